@@ -1,0 +1,24 @@
+"""Train vision-language models on megatron-core, from a laptop's CPU to a cluster."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Imported on first use: torch and megatron-core take seconds, and `--help` needs neither.
+_HOMES = {
+    "Float16Module": "nemo_vlm.nn.float16",
+    "Perceiver": "nemo_vlm.models.connectors.perceiver",
+    "PerceiverConfig": "nemo_vlm.config.model",
+    "VisionConfig": "nemo_vlm.config.model",
+    "VisionEncoder": "nemo_vlm.models.vision.encoder",
+    "MegatronStrategy": "nemo_vlm.training.strategy",
+    "load": "nemo_vlm.inference.api",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nemo_vlm' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

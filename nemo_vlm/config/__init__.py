@@ -1,0 +1,1 @@
+"""The typed schema of every setting, its checks, and user-facing errors."""

@@ -1,0 +1,8 @@
+"""The error that users are meant to read."""
+
+
+class UserError(Exception):
+    """A mistake that the user can fix. Commands print the message alone, with no traceback.
+
+    The message is short and gives the cause, then the fix.
+    """

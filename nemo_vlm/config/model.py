@@ -1,0 +1,215 @@
+"""The architecture of a model: a vision encoder, a connector and a decoder."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Part = Literal["vision", "connector", "decoder"]
+PARTS: tuple[Part, ...] = ("vision", "connector", "decoder")
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "squared_relu", "geglu", "reglu", "swiglu"]
+Normalization = Literal["LayerNorm", "RMSNorm"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartConfig:
+    """How a part trades time for memory. None of these changes an output or a gradient."""
+
+    recompute_granularity: Literal["full", "selective"] | None = None
+    recompute_method: Literal["uniform", "block", "custom"] | None = None  # None is uniform
+    recompute_num_layers: int | None = None  # None is 1
+    custom_recompute_split: tuple[int, ...] | None = None
+    distribute_saved_activations: bool = False
+    cpu_offloading: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackConfig(PartConfig):
+    """A stack of transformer layers."""
+
+    num_layers: int = 2
+    hidden_size: int = 64
+    ffn_hidden_size: int | None = None  # None is 4 * hidden_size
+    num_attention_heads: int = 4
+    num_query_groups: int | None = None  # KV heads; None is one per head
+    kv_channels: int | None = None  # a head's size; None is hidden_size / heads
+    activation: Activation = "gelu"
+    bias: bool = True
+    qkv_bias: bool | None = None  # None follows bias
+    qk_layernorm: bool = False
+    normalization: Normalization = "LayerNorm"
+    layernorm_epsilon: float = 1e-5
+    transformer_block_type: Literal["pre_ln", "post_ln", "normformer"] = "pre_ln"
+    headscale: bool = False
+    normalize_attention_scores: bool = True
+    fp32_residual_connection: bool = False
+    hidden_dropout: float = 0.0
+    attention_dropout: float = 0.0
+    ffn_dropout: float = 0.0
+    init_method_std: float = 0.02
+    output_layer_init_std: float | None = None  # None is init_method_std / sqrt(2 * depth)
+
+    @property
+    def depth(self) -> int:
+        """How many transformer layers the stack has."""
+        return self.num_layers
+
+    @property
+    def ffn_size(self) -> int:
+        return self.ffn_hidden_size or 4 * self.hidden_size
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_query_groups or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.kv_channels or self.hidden_size // self.num_attention_heads
+
+    @property
+    def has_qkv_bias(self) -> bool:
+        return self.bias if self.qkv_bias is None else self.qkv_bias
+
+    @property
+    def gated(self) -> bool:
+        return self.activation in ("geglu", "reglu", "swiglu")
+
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self.hidden_dropout or self.attention_dropout or self.ffn_dropout)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionConfig(StackConfig):
+    pretrained: str | None = None  # for model=composed
+    patch_size: int = 8
+    temporal_patch_size: int = 1  # frames in one patch; an image is repeated to fill them
+    patch_bias: bool = True
+    image_size: int = 32  # images, or their tiles, become squares of this side; 0 keeps their shape
+    spatial_merge_size: int = 1  # the sides of a grid of patches are multiples of this
+    position_table_size: int = 4  # side of the learned table, interpolated to other grids; 0: none
+    rotary_base: float | None = None  # of the 2-D rotary positions; None has none
+    window_size: int | None = None  # in pixels; None is full attention in every layer
+    full_attention_layers: tuple[int, ...] = ()
+    deepstack_layers: tuple[int, ...] = ()  # layers whose outputs are handed out as taps
+    final_norm: bool = True
+    image_mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    image_std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    resample: Literal["bilinear", "bicubic", "lanczos"] = "bicubic"
+
+    @property
+    def patch_values(self) -> int:
+        """The length of one flattened patch, `[channel, frame, row, column]`."""
+        return 3 * self.temporal_patch_size * self.patch_size**2
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerceiverConfig(StackConfig):
+    """`num_layers` counts blocks: one cross-attention layer and the self-attention layers after it."""
+
+    type: Literal["perceiver"] = "perceiver"
+    hidden_steps: int = 32
+    num_self_attention_per_cross_attention: int = 1
+
+    @property
+    def depth(self) -> int:
+        return self.num_layers * (1 + self.num_self_attention_per_cross_attention)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergerConfig(PartConfig):
+    """Norm, then each square of patches through two linear layers. Each tap gets a merger too."""
+
+    type: Literal["merger"] = "merger"
+    merge_size: int = 2
+    normalization: Normalization = "LayerNorm"
+    layernorm_epsilon: float = 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class PixelShuffleConfig(PartConfig):
+    """Each square of patches through one linear layer with no bias."""
+
+    type: Literal["pixel_shuffle"] = "pixel_shuffle"
+    merge_size: int = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLPConfig(PartConfig):
+    """Each patch through two linear layers."""
+
+    type: Literal["mlp"] = "mlp"
+    ffn_hidden_size: int | None = None  # None is the decoder's width
+
+
+@dataclass(frozen=True, kw_only=True)
+class CustomConnectorConfig(PartConfig):
+    """A user's `nn.Module`, called as `module(features [patches, width], grids [views, 3])`."""
+
+    type: Literal["custom"] = "custom"
+    _target_: str
+    arguments: dict[str, Any] = field(default_factory=dict)  # the keys beside _target_
+
+
+ConnectorConfig = (
+    PerceiverConfig | MergerConfig | PixelShuffleConfig | MLPConfig | CustomConnectorConfig
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeScaling:
+    """transformers' rotary scalings, under its names."""
+
+    type: Literal["linear", "yarn", "llama3"]
+    factor: float
+    original_max_position_embeddings: int | None = None  # yarn and llama3
+    attention_factor: float | None = None  # yarn; None is 0.1 * ln(factor) + 1
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+    low_freq_factor: float = 1.0  # llama3
+    high_freq_factor: float = 4.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderConfig(StackConfig):
+    pretrained: str | None = None  # for model=composed
+    vocab_size: int = 320
+    share_embeddings_and_output_weights: bool = False
+    max_position_embeddings: int = 32768
+    rotary_base: float = 10000.0
+    rope_scaling: RopeScaling | None = None
+    mrope_section: tuple[int, ...] | None = None  # frequencies for time, height, width; None is 1-D
+    mrope_interleaved: bool = False
+    sliding_window: int | None = None  # keys that a token sees, its own included
+    sliding_window_layers: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    # The family decides how media are cut and written into the text, and the form of an export.
+    family: Literal["composed", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm"]
+    vision: VisionConfig
+    connector: ConnectorConfig
+    decoder: DecoderConfig
+    pretrained: str | None = None
+    tokenizer: str = "bytes"  # anything that `pretrained` may be, or the built-in byte-level one
+    freeze: tuple[Part, ...] = ()
+    tokens_per_second: float | None = None  # Qwen2.5-VL: time positions in one second of video
+    tiled_image_size: int | None = None  # SmolVLM: an image's longest side before it is tiled
+
+    def part(self, name: Part) -> PartConfig:
+        return getattr(self, name)
+
+    @property
+    def stacks(self) -> dict[Part, StackConfig]:
+        """The parts that are made of transformer layers."""
+        return {name: part for name in PARTS if isinstance(part := self.part(name), StackConfig)}
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The vision layers whose outputs reach the decoder. Only a merger carries them."""
+        return self.vision.deepstack_layers if isinstance(self.connector, MergerConfig) else ()
+
+    @property
+    def merge_size(self) -> int:
+        """The side of the square of patches that the connector makes one token of."""
+        return getattr(self.connector, "merge_size", 1)

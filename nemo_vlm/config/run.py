@@ -1,0 +1,219 @@
+"""Every setting of a run but the model's architecture. The values come from `conf/`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from nemo_vlm.config.model import PARTS, ModelConfig, Part
+
+Precision = Literal["32", "bf16-mixed", "16-mixed"]
+LoraModule = Literal["q", "k", "v", "o", "gate", "up", "down", "projection"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSource:
+    path: str  # a file, a folder or a glob
+    weight: float = 1.0  # how many times an epoch holds each of its samples
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """A table's column names. None looks for the usual ones."""
+
+    image: tuple[str, ...] | None
+    video: tuple[str, ...] | None
+    question: str | None
+    answer: tuple[str, ...] | None  # several columns make a JSON answer
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataLimits:
+    image_megapixels: float
+    record_mb: float
+    nesting: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    train: tuple[DataSource, ...]  # empty: the digits example
+    val: tuple[DataSource, ...]
+    val_fraction: float
+    media_root: str | None
+    prompt: str | None
+    system: str | None
+    chat_template: str | None  # a template's text, or a file that holds it
+    columns: Columns
+    encoding: str | None  # of text files whose encoding cannot be told from their bytes
+    limits: DataLimits
+    max_bad_fraction: float
+    global_batch_size: int
+    seq_length: int
+    pack_length: int | None  # a pack stops growing here; None is seq_length
+    min_pixels: int | None
+    max_pixels: int | None
+    fps: float
+    max_frames: int
+    video_max_pixels: int | None
+    video_max_tokens: int | None  # None is what seq_length leaves
+    shuffle: bool
+    packing: bool
+    group_by_media: bool
+    share_prefixes: bool
+    truncate: bool
+    num_workers: int  # 0 decodes in the training process
+    prefetch_mb: float  # decoded pixels that wait for the model, over all ranks of a node
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineLayers:
+    """Each stage's layer count, one row per virtual chunk. None balances the stages by cost."""
+
+    vision: tuple[tuple[int, ...], ...] | None
+    decoder: tuple[tuple[int, ...], ...] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StrategyConfig:
+    tensor_model_parallel_size: int
+    pipeline_model_parallel_size: int
+    virtual_pipeline_model_parallel_size: int | None
+    context_parallel_size: int
+    sequence_parallel: bool
+    use_distributed_optimizer: bool
+    overlap_grad_reduce: bool
+    pipeline_num_layers: PipelineLayers
+    timeout_minutes: float
+
+    @property
+    def ranks_per_replica(self) -> int:
+        """How many ranks hold one copy of the model and work on the same samples."""
+        return (
+            self.tensor_model_parallel_size
+            * self.pipeline_model_parallel_size
+            * self.context_parallel_size
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerConfig:
+    devices: int
+    num_nodes: int
+    max_steps: int | None  # wins over max_epochs
+    max_epochs: int | None
+    val_check_interval: int | float | None  # steps, or a share of an epoch; None is every epoch
+    val_generate_samples: int  # how many validation samples get a generated answer
+    deterministic: bool
+    precision: Precision | None  # None is bf16 on a GPU and 32 on a CPU
+    max_nonfinite_steps: int  # this many skipped updates in a row stop the run
+    profile: bool  # write a torch profiler trace of a few steps
+    callbacks: dict[str, dict[str, Any]]  # by name: a _target_ and its arguments
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.num_nodes
+
+
+@dataclass(frozen=True, kw_only=True)
+class LrScale:
+    vision: float
+    connector: float
+    decoder: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimConfig:
+    lr: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    clip_grad: float  # 0 does not clip
+    warmup_steps: int | None  # None is 3% of the run
+    schedule: Literal["cosine", "linear", "constant"]
+    min_lr: float
+    lr_scale: LrScale
+    initial_loss_scale: float  # fp16
+    min_loss_scale: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraConfig:
+    rank: int
+    alpha: float
+    dropout: float
+    parts: tuple[Part, ...]
+    modules: tuple[LoraModule, ...] | None  # None is every linear layer of those parts' layers
+    train_in_full: tuple[Part, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    every_n_steps: int | None
+    every_minutes: float | None
+    keep_last: int
+    keep_best: Literal["val/loss", "val/exact_match"] | None
+    background: bool
+    export: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureCacheConfig:
+    enabled: bool  # used only where it is exact
+    max_gb: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationConfig:
+    max_new_tokens: int | None  # None is enough for the longest reference, or 256 without one
+    temperature: float
+    top_p: float
+    top_k: int  # 0 keeps every token
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoggerConfig:
+    type: Literal["wandb", "tensorboard", "csv", "none"]
+    # W&B's alone:
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+    group: str | None = None
+    mode: Literal["online", "offline", "disabled"] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    model: ModelConfig
+    peft: LoraConfig | None
+    data: DataConfig
+    strategy: StrategyConfig
+    trainer: TrainerConfig
+    optim: OptimConfig
+    checkpoint: CheckpointConfig
+    feature_cache: FeatureCacheConfig
+    generation: GenerationConfig
+    logger: LoggerConfig
+    seed: int
+    run_dir: str
+    cache_dir: str
+
+    @property
+    def data_parallel_size(self) -> int:
+        return self.trainer.world_size // self.strategy.ranks_per_replica
+
+    @property
+    def trained_in_full(self) -> tuple[Part, ...]:
+        if self.peft:
+            return self.peft.train_in_full
+        return tuple(part for part in PARTS if part not in self.model.freeze)
+
+    @property
+    def trained_parts(self) -> tuple[Part, ...]:
+        """The parts in which anything is trained, adapters included."""
+        adapted = self.peft.parts if self.peft else ()
+        return tuple(part for part in PARTS if part in adapted or part in self.trained_in_full)
+
+    @property
+    def has_dropout(self) -> bool:
+        """Frozen parts run without dropout."""
+        stacks = self.model.stacks
+        in_layers = any(stacks[part].has_dropout for part in self.trained_parts if part in stacks)
+        return in_layers or bool(self.peft and self.peft.dropout)

@@ -1,0 +1,1 @@
+"""From users' files to packs: formats, conversations, tokens and patches, steps, packs."""

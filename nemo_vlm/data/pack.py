@@ -1,0 +1,83 @@
+"""The micro-batch. It says everything, so the model never shifts labels or looks for placeholders.
+
+A pack is NumPy on the host, where every rank can read it without waiting for a GPU.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Boundaries:
+    """Which queries see which keys: segment i of the queries sees segment i of the keys.
+
+    Keys may outnumber queries; a causal mask then aligns the last query with the last key.
+    """
+
+    cu_seqlens_q: Ints  # [segments + 1], from 0
+    cu_seqlens_k: Ints
+    key_rows: Ints | None = None  # [cu_seqlens_k[-1]]: the row of each key, if not its own place
+
+    @classmethod
+    def of(
+        cls, queries: ArrayLike, keys: ArrayLike | None = None, key_rows: Ints | None = None
+    ) -> Self:
+        """From the segments' lengths."""
+        keys = queries if keys is None else keys
+        return cls(_offsets(queries), _offsets(keys), key_rows)
+
+    @cached_property
+    def query_lengths(self) -> Ints:
+        return np.diff(self.cu_seqlens_q)
+
+    @cached_property
+    def key_lengths(self) -> Ints:
+        return np.diff(self.cu_seqlens_k)
+
+
+def _offsets(lengths: ArrayLike) -> Ints:
+    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class PackedSample:
+    index: int  # in its dataset
+    rows: Ints  # [its tokens]: where they are in the pack, a shared prefix included
+
+
+@dataclass(frozen=True, eq=False)
+class Pack:
+    samples: tuple[PackedSample, ...]
+    tokens: Ints  # [tokens]
+    positions: Ints  # [3, tokens]: time, height, width
+    boundaries: Boundaries
+    visual_sources: Ints  # [tokens]: the row of the connector's output that goes here, or -1
+
+    # A view is what the vision encoder takes as one input: an image, a tile or a video.
+    grids: Ints  # [views, 3]: temporal slices, rows and columns of patches
+    view_samples: Ints  # [views]: a sample that shows it, as an index into `samples`
+
+    label_rows: Ints  # [labels]: the rows that predict a token; shared rows may repeat
+    targets: Ints  # [labels]
+    label_samples: Ints  # [labels]: an index into `samples`
+
+    # Only the first pipeline stage decodes media. Patches run over all views in natural order
+    # (slice, row, column), and each rank holds `shard_rows` of them.
+    pixels: NDArray[np.uint8] | None = None  # [patches, channel * frame * row * column]
+    decoded: NDArray[np.bool_] | None = None  # [samples]: False if its media failed on this rank
+
+    @property
+    def patches(self) -> int:
+        return int(self.grids.prod(axis=1).sum())
+
+
+def shard_rows(rows: int, rank: int, ranks: int) -> range:
+    """A rank's contiguous share. The last shares may be short or empty."""
+    size = -(-rows // ranks)
+    return range(min(rank * size, rows), min((rank + 1) * size, rows))

@@ -1,0 +1,1 @@
+"""Which backend runs the model, and the CPU adaptation of megatron-core."""

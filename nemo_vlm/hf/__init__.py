@@ -1,0 +1,1 @@
+"""Moving weights from and to Hugging Face folders."""

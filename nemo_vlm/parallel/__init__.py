@@ -1,0 +1,1 @@
+"""Process groups, and how rows and weights are shared among their ranks."""

@@ -1,0 +1,1 @@
+"""Arithmetic about a run, free of torch: shapes, costs, pipeline stages and memory."""

@@ -1,0 +1,1 @@
+"""Training under Lightning: the strategy, the module, the optimizer and the callbacks."""
