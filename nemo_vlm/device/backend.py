@@ -1,0 +1,32 @@
+"""Which device runs the model. Import this before megatron-core."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from nemo_vlm.config.run import Precision
+from nemo_vlm.device import cpu
+
+HAS_GPU = torch.cuda.device_count() > 0  # unlike is_available, this leaves CUDA uninitialised
+DISTRIBUTED_BACKEND = "nccl" if HAS_GPU else "gloo"
+_DTYPES = {"32": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+if not HAS_GPU:
+    cpu.adapt_megatron()
+
+
+def current_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if HAS_GPU else torch.device("cpu")
+
+
+def chosen_precision(precision: Precision | None) -> Precision:
+    return precision or ("bf16-mixed" if HAS_GPU else "32")
+
+
+def weights_dtype(precision: Precision | None) -> torch.dtype:
+    return _DTYPES[chosen_precision(precision)]
+
+
+def building_optimizer() -> AbstractContextManager[None]:
+    """Wraps the construction of megatron-core's optimizer."""
+    return nullcontext() if HAS_GPU else cpu.cuda_type_names()
