@@ -1,0 +1,63 @@
+"""A generated answer beside its question and pictures, for people to read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from PIL.Image import Image as Picture
+from PIL.Image import Resampling
+
+from nemo_vlm.data.conversation import BadSample, Box, Conversation, Image, Media, Reference
+from nemo_vlm.inference.answers import Answer
+from nemo_vlm.inference.metrics import is_right
+
+FRAMES_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class Example:
+    conversation: Conversation
+    answer: Answer
+
+    @property
+    def right(self) -> bool:
+        reference = self.answer.reference
+        return reference is not None and is_right(self.answer.prediction, reference)
+
+    @property
+    def question(self) -> str:
+        """The text of the user's turn that was answered."""
+        turns = self.conversation.turns
+        answered = max(
+            (i for i, turn in enumerate(turns) if turn.role == "assistant"), default=None
+        )
+        asked = [turn for turn in turns[:answered] if turn.role == "user"]
+        return "".join(map(_text, asked[-1].parts)).strip() if asked else ""
+
+    def pictures(self, side: int) -> Iterator[Picture]:
+        """Every image and a few frames of every video, none longer than `side`."""
+        for media in self.conversation.media:
+            try:
+                yield from _thumbnails(media, side)
+            except BadSample:  # the file changed after it was answered; the text still shows
+                continue
+
+
+def _text(part: str | Media | Box | Reference) -> str:
+    if isinstance(part, Box):
+        return "[" + ", ".join(f"{value:g}" for value in part.coordinates) + "]"
+    if isinstance(part, Reference):
+        return part.text
+    return part if isinstance(part, str) else ""
+
+
+def _thumbnails(media: Media, side: int) -> Iterator[Picture]:
+    from nemo_vlm.data.media.decode import read_frames, read_image
+
+    scale = min(1.0, side / max(media.width, media.height))
+    size = (max(1, round(media.width * scale)), max(1, round(media.height * scale)))
+    if isinstance(media, Image):
+        yield read_image(media).resize(size, Resampling.BICUBIC)
+    else:
+        last = len(media.times) - 1
+        frames = sorted({round(last * i / (FRAMES_SHOWN - 1)) for i in range(FRAMES_SHOWN)})
+        yield from read_frames(media, frames, size, Resampling.BICUBIC)

@@ -1,0 +1,179 @@
+"""Scores of generated answers against their references."""
+
+import json
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Any
+
+Corners = tuple[float, float, float, float]  # x1, y1, x2, y2
+Fields = Counter[tuple[str, str]]  # how often each (field, value) occurs
+
+_NUMBER = r"\s*(-?\d+(?:\.\d+)?)\s*"
+_BOX = re.compile(
+    rf"\({_NUMBER},{_NUMBER}\)\s*,\s*\({_NUMBER},{_NUMBER}\)"  # (x1,y1),(x2,y2)
+    rf"|\[{_NUMBER},{_NUMBER},{_NUMBER},{_NUMBER}\]"  # [x1, y1, x2, y2]
+)
+_CODE_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+
+
+def scores(pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
+    """Every metric that applies to these (prediction, reference) pairs.
+
+    JSON metrics cover the pairs whose reference is JSON, and box accuracy those with a box.
+    """
+    if not pairs:
+        return {}
+    result = {
+        metric.__name__: fmean(metric(*pair) for pair in pairs)
+        for metric in (exact_match, token_f1, anls)
+    }
+    if structured := [pair for pair in pairs if parse_json(pair[1]) is not None]:
+        result |= json_scores(structured)
+    if boxed := [pair for pair in pairs if parse_boxes(pair[1])]:
+        result["box_accuracy"] = fmean(box_accuracy(*pair) for pair in boxed)
+    return result
+
+
+def is_right(prediction: str, reference: str) -> bool:
+    """By the test that suits the reference: its boxes, its JSON fields, or its text."""
+    if parse_boxes(reference):
+        return box_accuracy(prediction, reference) == 1
+    if (wanted := parse_json(reference)) is not None:
+        given = parse_json(prediction)
+        return given is not None and _fields(given) == _fields(wanted)
+    return exact_match(prediction, reference)
+
+
+def exact_match(prediction: str, reference: str) -> bool:
+    """Ignores case, surrounding space and a final full stop."""
+    return _plain(prediction) == _plain(reference)
+
+
+def _plain(text: str) -> str:
+    return text.strip().removesuffix(".").rstrip().casefold()
+
+
+def token_f1(prediction: str, reference: str) -> float:
+    """F1 over words, whatever their order, case and punctuation. `12.50` is one word."""
+    given, wanted = (
+        Counter(re.findall(r"\w+(?:(?<=\d)[.,]\d+)*", text.casefold()))
+        for text in (prediction, reference)
+    )
+    if not given and not wanted:
+        return float(exact_match(prediction, reference))
+    return 2 * (given & wanted).total() / (given.total() + wanted.total())
+
+
+def anls(prediction: str, reference: str) -> float:
+    """Normalised Levenshtein similarity, or 0 where half the characters or more need editing."""
+    given, wanted = (" ".join(text.lower().split()) for text in (prediction, reference))
+    distance = edit_distance(given, wanted) / max(len(given), len(wanted), 1)
+    return 1 - distance if distance < 0.5 else 0.0
+
+
+def edit_distance(first: str, second: str) -> int:
+    """Levenshtein distance by Myers' method, as answers can be whole pages.
+
+    A column of the usual table is two integers, whose bits mark where it rises and falls.
+    """
+    places: dict[str, int] = defaultdict(int)
+    for place, character in enumerate(first):
+        places[character] |= 1 << place
+    column = (1 << len(first)) - 1
+    rises, falls = column, 0
+    for character in second:
+        matches = places[character] | falls
+        same_as_diagonal = (((matches & rises) + rises) ^ rises) | matches
+        row_rises = (falls | ~(same_as_diagonal | rises)) << 1 | 1
+        row_falls = (rises & same_as_diagonal) << 1
+        rises = (row_falls | ~(same_as_diagonal | row_rises)) & column
+        falls = row_rises & same_as_diagonal & column
+    return len(second) + rises.bit_count() - falls.bit_count()
+
+
+def parse_json(text: str) -> dict[str, Any] | list[Any] | None:
+    """The object or array that `text` is, bare or in a code fence. Numbers stay text."""
+    fenced = _CODE_FENCE.fullmatch(text.strip())
+    try:
+        value = json.loads(fenced[1] if fenced else text, parse_int=str, parse_float=str)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict | list) else None
+
+
+def json_scores(pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
+    """The parse rate, and F1 of (field, value) pairs: over all, and for each field apart."""
+    right: Counter[str] = Counter()
+    given: Counter[str] = Counter()
+    wanted: Counter[str] = Counter()
+    parsed = 0
+    for prediction, reference in pairs:
+        value = parse_json(prediction)
+        parsed += value is not None
+        ours, theirs = _fields(value or {}), _fields(parse_json(reference))
+        for counts, fields in ((right, ours & theirs), (given, ours), (wanted, theirs)):
+            counts.update(name for name, _ in fields.elements())
+    result = {"json_parse_rate": parsed / len(pairs)}
+    if total := given.total() + wanted.total():
+        result["field_f1"] = 2 * right.total() / total
+    for name in filter(None, wanted):
+        result[f"field_f1/{name}"] = 2 * right[name] / (given[name] + wanted[name])
+    return result
+
+
+def _fields(value: Any) -> Fields:
+    return Counter(_leaves(value, ""))
+
+
+def _leaves(value: Any, name: str) -> Iterator[tuple[str, str]]:
+    """Nested names are joined with dots, and the items of a list share one."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, f"{name}.{key}" if name else key)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _leaves(item, name)
+    else:
+        yield name, _value(value if isinstance(value, str) else json.dumps(value))
+
+
+def _value(text: str) -> str:
+    """`12.50` equals `12.5`, but `007` is a code and not 7."""
+    text = _plain(text)
+    if re.fullmatch(r"-?(0|[1-9]\d*)\.\d+", text):
+        return text.rstrip("0").removesuffix(".")
+    return text
+
+
+def parse_boxes(text: str) -> list[Corners]:
+    """The boxes in `text`, as any of the families writes them."""
+    boxes = []
+    for match in _BOX.finditer(text):
+        x1, y1, x2, y2 = (float(number) for number in match.groups() if number is not None)
+        if x1 < x2 and y1 < y2:
+            boxes.append((x1, y1, x2, y2))
+    return boxes
+
+
+def iou(first: Corners, second: Corners) -> float:
+    """The same in pixels and in thousandths of a side, so boxes need no rescaling."""
+    overlap = math.prod(
+        max(0.0, min(first[axis + 2], second[axis + 2]) - max(first[axis], second[axis]))
+        for axis in (0, 1)
+    )
+    areas = sum((x2 - x1) * (y2 - y1) for x1, y1, x2, y2 in (first, second))
+    return overlap / (areas - overlap)
+
+
+def box_accuracy(prediction: str, reference: str) -> float:
+    """The share of boxes paired one to one at IoU 0.5 or more. A surplus box is a miss."""
+    given, wanted = parse_boxes(prediction), parse_boxes(reference)
+    overlaps = [(iou(a, b), i, j) for i, a in enumerate(given) for j, b in enumerate(wanted)]
+    paired: dict[int, int] = {}
+    for overlap, i, j in sorted(overlaps, reverse=True):
+        if overlap >= 0.5 and i not in paired and j not in paired.values():
+            paired[i] = j
+    return len(paired) / max(len(given), len(wanted), 1)

@@ -1,0 +1,23 @@
+"""What happens around a step: reports, checkpoints and stopping."""
+
+from typing import TYPE_CHECKING
+
+from lightning.pytorch import Callback
+
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.training.callbacks.answers import AnswerTable
+from nemo_vlm.training.callbacks.metrics import MetricsWriter, SkippedWriter
+from nemo_vlm.training.callbacks.terminal import Terminal
+
+if TYPE_CHECKING:
+    from nemo_vlm.training.module import VLMModule
+
+
+def reporting_callbacks(config: RunConfig, module: "VLMModule") -> list[Callback]:
+    """They go before checkpointing, so that no checkpoint is ahead of `metrics.jsonl`."""
+    return [
+        MetricsWriter(config),
+        SkippedWriter(config, module.data),
+        AnswerTable(module.data),
+        Terminal(config, module),
+    ]

@@ -1,0 +1,38 @@
+"""Sends some of each validation's answers, with their images, to Weights & Biases."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from lightning.pytorch import Trainer
+
+from nemo_vlm.inference.answers import Answer
+from nemo_vlm.inference.examples import Example
+from nemo_vlm.training.reports import StepCallback, StepReport
+from nemo_vlm.training.wandb_logger import SafeWandbLogger
+
+if TYPE_CHECKING:
+    from nemo_vlm.training.data_module import DataModule
+
+TABLE_ROWS = 16
+
+
+def some_examples(data: "DataModule", answers: Sequence[Answer], count: int) -> list[Example]:
+    """Evenly spread, and so the same samples at every validation."""
+    if data.val_set is None:
+        return []
+    count = min(count, len(answers))
+    chosen = (answers[i * len(answers) // count] for i in range(count))
+    return [Example(data.val_set[answer.index], answer) for answer in chosen]
+
+
+class AnswerTable(StepCallback):
+    def __init__(self, data: "DataModule") -> None:
+        self._data = data
+
+    def on_step_end(self, trainer: Trainer, report: StepReport) -> None:
+        if not (trainer.is_global_zero and report.answers):
+            return
+        for logger in trainer.loggers:
+            if isinstance(logger, SafeWandbLogger):
+                examples = some_examples(self._data, report.answers, TABLE_ROWS)
+                logger.log_examples(examples, report.step)
