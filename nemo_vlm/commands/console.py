@@ -46,6 +46,8 @@ def calm() -> None:
     warnings.filterwarnings("ignore", module=rf"({'|'.join(DEPENDENCIES)})(\.|$)")
     # A library blames its deprecations on the caller, and users can do nothing about ours.
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"nemo_vlm\.")
+    if _rank() != 0:
+        warnings.simplefilter("ignore")
 
 
 def _verbose() -> bool:

@@ -6,7 +6,7 @@ import secrets
 import shlex
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class SafeWandbLogger(WandbLogger):
         self._folder = run_dir.absolute() / "wandb"
         self._closed = False
         self._failed = False
+        self._cleanup = ExitStack()
 
     @property
     @rank_zero_experiment
@@ -95,8 +96,10 @@ class SafeWandbLogger(WandbLogger):
         # The client takes these from the environment alone, some of them as it is imported.
         os.environ["WANDB_SILENT"] = "true"
         os.environ["WANDB_ERROR_REPORTING"] = "false"
-        os.environ.setdefault("WANDB_DATA_DIR", str(self._folder / "data"))
-        os.environ.setdefault("WANDB_CACHE_DIR", str(self._folder / "cache"))
+        for name, folder in (("WANDB_DATA_DIR", "data"), ("WANDB_CACHE_DIR", "cache")):
+            if name not in os.environ:
+                os.environ[name] = str(self._folder / folder)
+                self._cleanup.callback(os.environ.pop, name, None)  # before a sweep's next job
         import wandb
 
         mode = self._mode()
@@ -163,7 +166,7 @@ class SafeWandbLogger(WandbLogger):
         """Ends the client's helper process."""
         if not self._closed:
             self._closed = True
-            with suppress(Exception):
+            with self._cleanup, suppress(Exception):
                 import wandb
 
                 wandb.teardown(exit_code=int(self._failed))
