@@ -6,3 +6,8 @@ class UserError(Exception):
 
     The message is short and gives the cause, then the fix.
     """
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)

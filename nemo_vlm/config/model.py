@@ -103,7 +103,7 @@ class VisionConfig(StackConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class PerceiverConfig(StackConfig):
-    """`num_layers` counts blocks: one cross-attention layer and the self-attention layers after it."""
+    """`num_layers` counts blocks: a cross-attention layer and the self-attention ones after it."""
 
     type: Literal["perceiver"] = "perceiver"
     hidden_steps: int = 32

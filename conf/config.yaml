@@ -1,0 +1,90 @@
+# Every setting of a run but the model's, with its general default. These values are the last
+# resort: docs/configuration.md lists what comes before them. No defaults list includes this file.
+
+seed: 0
+run_dir: null  # a new folder under runs/; under SLURM, named after the job
+cache_dir: null  # nemo-vlm under XDG_CACHE_HOME, or under ~/.cache
+
+data:
+  train: []  # a file, folder or glob, or a list of them or of {path, weight}; none is the digits
+  val: []
+  val_fraction: 0.0  # hold out this share of data.train, by media file
+  media_root: null  # where relative media paths start; null is beside the file that names them
+  prompt: null  # the question for records that have none
+  system: null  # the system turn for records that have none
+  chat_template: null  # a template, or its file, in place of the checkpoint's
+  columns: {image: null, video: null, question: null, answer: null}  # null tries the usual names
+  encoding: null  # of text files whose bytes do not tell, such as cp1252
+  limits: {image_megapixels: 250, record_mb: 256, nesting: 64}
+  max_bad_fraction: 0.01  # more bad samples than this stop the run
+  global_batch_size: 16  # samples in one optimizer step, over all ranks
+  seq_length: 8192  # most tokens in one sample, and in one packed micro-batch
+  pack_length: null  # a pack stops growing here; null is seq_length
+  min_pixels: null  # an image's size; null is the family's
+  max_pixels: null
+  fps: 2.0
+  max_frames: 768
+  video_max_pixels: null  # one frame's size
+  video_max_tokens: null  # a whole video's tokens; null is what seq_length leaves
+  shuffle: true
+  packing: true
+  group_by_media: true  # keep the samples of one image in the same step
+  share_prefixes: true  # compute the tokens that such samples start with once
+  truncate: false  # cut an overlong sample's text, instead of leaving the sample out
+  num_workers: 2  # decoding processes for each rank; 0 decodes in the training process
+  prefetch_mb: 1024  # decoded pixels that wait for the model, over all ranks of a node
+
+strategy:  # data parallelism takes the ranks left over
+  tensor_model_parallel_size: 1
+  pipeline_model_parallel_size: 1
+  virtual_pipeline_model_parallel_size: null
+  context_parallel_size: 1
+  sequence_parallel: false
+  use_distributed_optimizer: false
+  overlap_grad_reduce: true
+  pipeline_num_layers: {vision: null, decoder: null}  # such as [3,1]; null balances by cost
+  timeout_minutes: 30
+
+trainer:
+  devices: 1  # processes on each node, on a CPU too
+  num_nodes: 1
+  max_steps: null  # wins over max_epochs
+  max_epochs: 1
+  val_check_interval: null  # steps, or a share of an epoch; null is every epoch
+  val_generate_samples: 64  # validation samples that get a generated answer
+  deterministic: false
+  precision: null  # 32, bf16-mixed or 16-mixed; null is bf16 on a GPU and 32 on a CPU
+  max_nonfinite_steps: 20  # this many skipped updates in a row stop the run
+  profile: false  # write a torch profiler trace of a few steps
+  callbacks: {}  # Lightning callbacks by name, each a _target_ and its arguments
+
+optim:  # AdamW
+  lr: 1.0e-5
+  betas: [0.9, 0.999]
+  eps: 1.0e-8
+  weight_decay: 0.01  # never on norms and biases
+  clip_grad: 1.0  # 0 does not clip
+  warmup_steps: null  # null is 3% of the run
+  schedule: cosine  # or linear, constant
+  min_lr: 0.0
+  lr_scale: {vision: 1.0, connector: 1.0, decoder: 1.0}
+  initial_loss_scale: 65536  # fp16
+  min_loss_scale: 1.0
+
+checkpoint:  # the last step is always saved; null turns the first two, or keep_best, off
+  every_n_steps: null
+  every_minutes: 30
+  keep_last: 2
+  keep_best: val/loss  # or val/exact_match
+  background: true  # write while training goes on
+  export: true  # write hf/ at the end, for the published families
+
+feature_cache:  # a frozen vision encoder's outputs, on disk
+  enabled: true  # used only where it is exact
+  max_gb: 20
+
+generation:
+  max_new_tokens: null  # null is enough for the longest reference, or 256 without one
+  temperature: 0.0  # 0 is greedy
+  top_p: 1.0
+  top_k: 0  # 0 keeps every token

@@ -1,0 +1,7 @@
+# Weights & Biases. Each null takes its WANDB_* variable, if that is set.
+type: wandb
+project: null  # WANDB_PROJECT
+entity: null  # WANDB_ENTITY
+name: null  # WANDB_NAME
+group: null  # WANDB_RUN_GROUP; else, in a sweep, the name of its folder
+mode: null  # WANDB_MODE; else online if you are logged in, and offline if not

@@ -1,0 +1,5 @@
+# Qwen's: a norm, then each square of patches through two linear layers.
+type: merger
+merge_size: 2
+normalization: LayerNorm  # or RMSNorm
+layernorm_epsilon: 1.0e-6

@@ -1,0 +1,3 @@
+# SmolVLM's: each square of patches through one linear layer.
+type: pixel_shuffle
+merge_size: 2

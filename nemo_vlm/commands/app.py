@@ -1,0 +1,98 @@
+"""Makes a console script of a function that takes a config."""
+
+import argparse
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+from nemo_vlm.commands.console import calm
+from nemo_vlm.config.compose import Composer
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.files import CONF, to_yaml
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.schema import build
+from nemo_vlm.families.resolve import resolve
+
+Run = Callable[..., int | None]
+
+
+def command(name: str, extras_type: type | None = None) -> Callable[[Run], "Command"]:
+    """Decorates `run(config[, extras])`, whose docstring becomes the text of `--help`.
+
+    The groups come from `conf/<name>.yaml`. `extras_type` is a dataclass of the command's own
+    keys. Its `str` and `Path` fields, and tuples of them, take text as it was typed.
+    """
+    return lambda run: Command(name, run, extras_type)
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    run: Run
+    extras_type: type | None
+
+    def __call__(self, argv: Sequence[str] | None = None) -> NoReturn:
+        calm()
+        options = self._parser().parse_intermixed_args(argv)
+        sys.exit(exit_status(lambda: self._main(options)))
+
+    def _main(self, options: argparse.Namespace) -> int | None:
+        config_dir = options.config_dir and options.config_dir.expanduser().absolute()
+        if config_dir and not config_dir.is_dir():
+            raise UserError(f"--config-dir: there is no folder {config_dir}.")
+        composer = Composer(self.name, self.extras_type, config_dir)
+        overrides = composer.translate(options.overrides, sweeping=options.multirun)
+        if options.multirun:
+            from nemo_vlm.commands.sweep import run_sweep
+
+            return run_sweep(composer, overrides, self._arguments, self.run)
+        arguments = self._arguments(composer, overrides)
+        if options.cfg:
+            print(to_yaml(arguments[0]), end="")
+            return 0
+        return self.run(*arguments)
+
+    def _arguments(self, composer: Composer, overrides: Sequence[str]) -> tuple[Any, ...]:
+        """What `run` is called with: the config, then the extras if the command has any."""
+        settings = composer.settings(overrides)
+        if not self.extras_type:
+            return (resolve(settings, self.name),)
+        own = {f.name: settings.pop(f.name, None) for f in fields(self.extras_type)}
+        config: RunConfig = resolve(settings, self.name)
+        return config, build(self.extras_type, own)
+
+    def _parser(self) -> argparse.ArgumentParser:
+        composer = Composer(self.name)
+        groups = ("model", "model/connector", "peft", "logger", "experiment")
+        choices = "\n".join(f"  {group}= {', '.join(composer.options(group))}" for group in groups)
+        parser = argparse.ArgumentParser(
+            prog=f"nemo-vlm-{self.name.replace('_', '-')}",
+            description=inspect.getdoc(self.run) or inspect.getdoc(inspect.getmodule(self.run)),
+            epilog=f"groups:\n{choices}\n\nEvery setting and its default: {CONF / 'config.yaml'}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings to change")
+        mode = parser.add_mutually_exclusive_group()
+        mode.add_argument(
+            "-m", "--multirun", action="store_true", help="run a job for each value of key=a,b"
+        )
+        mode.add_argument("-c", "--cfg", choices=["job"], help="print the whole config and stop")
+        parser.add_argument(
+            "-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own groups"
+        )
+        return parser
+
+
+def exit_status(work: Callable[[], int | None]) -> int:
+    """Calls `work`. A user's mistake becomes its message alone."""
+    try:
+        return work() or 0
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

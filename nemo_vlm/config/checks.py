@@ -1,0 +1,164 @@
+"""Refuses settings that have the right types but cannot work, or would do nothing."""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from nemo_vlm.config.errors import UserError, require
+from nemo_vlm.config.layout_checks import check_layout
+from nemo_vlm.config.model_checks import check_model, check_recompute
+from nemo_vlm.config.run import DataConfig, RunConfig
+
+# Every number must be above 0, but for those named here.
+_MAY_BE_ZERO = {
+    "seed",
+    "image_size",
+    "position_table_size",
+    "full_attention_layers",
+    "deepstack_layers",
+    "sliding_window_layers",
+    "mrope_section",
+    "image_mean",
+    "num_workers",
+    "max_bad_fraction",
+    "val_generate_samples",
+    "pipeline_num_layers",
+    "lr",
+    "lr_scale",
+    "min_lr",
+    "weight_decay",
+    "clip_grad",
+    "warmup_steps",
+    "temperature",
+    "top_k",
+}
+_BELOW_ONE = {
+    "dropout",
+    "hidden_dropout",
+    "attention_dropout",
+    "ffn_dropout",
+    "betas",
+    "val_fraction",
+}
+_AT_MOST_ONE = {"max_bad_fraction", "top_p"}
+
+
+def check_config(config: RunConfig, *, training: bool, runs_model: bool) -> None:
+    """`training` and `runs_model` say what the command will do; it is refused for nothing else."""
+    for key, number in _numbers(config, ""):
+        _check_range(key, number)
+    check_model(config.model)
+    check_recompute(config.model)
+    _check_data(config.data)
+    _check_logger(config)
+    _check_peft(config)
+    if runs_model:
+        check_layout(config, training=training)
+    if training:
+        _check_training(config)
+
+
+def _numbers(value: Any, key: str) -> Iterator[tuple[str, float]]:
+    if is_dataclass(value):
+        for field in fields(value):
+            yield from _numbers(getattr(value, field.name), f"{key}.{field.name}".lstrip("."))
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _numbers(item, key)
+    elif type(value) in (int, float):
+        yield key, value
+
+
+def _check_range(key: str, number: float) -> None:
+    names = set(key.split("."))
+    if names & _BELOW_ONE:
+        require(0 <= number < 1, f"{key} must be at least 0 and below 1, not {number}.")
+    elif names & _MAY_BE_ZERO:
+        require(number >= 0, f"{key} must be at least 0, not {number}.")
+    else:
+        require(number > 0, f"{key} must be above 0, not {number}.")
+    if names & _AT_MOST_ONE:
+        require(number <= 1, f"{key} must be at most 1, not {number}.")
+
+
+def _check_data(data: DataConfig) -> None:
+    require(
+        not (data.val and data.val_fraction),
+        "data.val and data.val_fraction both say what to validate on. Set only one.",
+    )
+    require(
+        (data.pack_length or 0) <= data.seq_length,
+        f"data.pack_length ({data.pack_length}) is above data.seq_length ({data.seq_length}), "
+        "the most tokens in a pack. Lower it, or leave it unset.",
+    )
+    if data.min_pixels and data.max_pixels:
+        require(
+            data.min_pixels <= data.max_pixels,
+            f"data.min_pixels ({data.min_pixels}) is above data.max_pixels ({data.max_pixels}). "
+            "Lower the first or raise the second.",
+        )
+    try:
+        codecs.lookup(data.encoding or "utf-8")
+    except LookupError:
+        raise UserError(
+            f"data.encoding: there is no encoding {data.encoding!r}. Use a name such as cp1252."
+        ) from None
+
+
+def _check_logger(config: RunConfig) -> None:
+    logger = config.logger
+    for name in (field.name for field in fields(logger) if field.name != "type"):
+        require(
+            logger.type == "wandb" or getattr(logger, name) is None,
+            f"logger.{name} does nothing with logger={logger.type}. Drop it, or use logger=wandb.",
+        )
+
+
+def _check_peft(config: RunConfig) -> None:
+    if not (peft := config.peft):
+        return
+    require(peft.parts, "peft.parts is empty, so LoRA would adapt nothing. Name a part.")
+    require(peft.modules != (), "peft.modules is empty. Name a layer, or leave it unset for all.")
+    for part in peft.parts:
+        require(
+            part not in peft.train_in_full,
+            f"The {part} is in both peft.parts and peft.train_in_full. Keep it in one.",
+        )
+
+
+def _check_training(config: RunConfig) -> None:
+    require(
+        config.trained_parts,
+        "model.freeze names every part, so nothing would be trained. Take one out.",
+    )
+    for part in config.model.freeze:
+        require(
+            part not in config.trained_parts,
+            f"model.freeze names the {part}, but peft trains it. With peft=lora, every part "
+            "outside peft.parts and peft.train_in_full is frozen already: drop model.freeze.",
+        )
+    optim, trainer = config.optim, config.trainer
+    require(
+        optim.min_lr <= optim.lr,
+        f"optim.min_lr ({optim.min_lr}) is above optim.lr ({optim.lr}). Lower it.",
+    )
+    require(
+        optim.min_loss_scale <= optim.initial_loss_scale,
+        "optim.min_loss_scale is above optim.initial_loss_scale. Lower it.",
+    )
+    interval = trainer.val_check_interval
+    require(
+        not isinstance(interval, float) or interval <= 1,
+        f"trainer.val_check_interval is {interval}. Give a whole number of steps, or a share of "
+        "an epoch up to 1.0.",
+    )
+    for name, callback in trainer.callbacks.items():
+        require(
+            isinstance(callback.get("_target_"), str),
+            f"trainer.callbacks.{name} has no _target_. Set it to the callback's class.",
+        )
+    require(
+        not Path(config.run_dir).is_file(), f"run_dir: {config.run_dir} is a file. Give a folder."
+    )

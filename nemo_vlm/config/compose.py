@@ -1,0 +1,177 @@
+"""Hydra's part: from a command line to the settings that the user asked for, and no others."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.files import CONF, load_yaml
+from nemo_vlm.config.overrides import parse, to_hydra
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.schema import Settings, key_types, nearest
+
+_GROUPS = ("model", "peft", "logger", "experiment")
+
+
+@dataclass(frozen=True)
+class Composer:
+    """Composes `conf/<command>.yaml`."""
+
+    command: str
+    extras_type: type | None = None  # the dataclass of the command's own keys
+    config_dir: Path | None = None  # a user's own groups, such as experiment/
+
+    @property
+    def config_name(self) -> str:
+        return self.command.replace("-", "_")
+
+    def translate(self, arguments: Sequence[str], sweeping: bool = False) -> list[str]:
+        """The command line's `key=value` arguments in Hydra's grammar."""
+        types = key_types(RunConfig) | (key_types(self.extras_type) if self.extras_type else {})
+        overrides = []
+        for argument in arguments:
+            key, equals, value = argument.lstrip("+").partition("=")
+            if key.startswith("~"):  # Hydra's way to unset a key
+                key, equals, value = key[1:], "=", "null"
+            if not equals or not re.fullmatch(r"[\w./@-]+", key):
+                raise UserError(f"{argument!r} is not a setting. Write key=value, with no spaces.")
+            if key == "experiment":
+                overrides.append(f"{key}={self._experiments(value)}")
+            elif key in _GROUPS or "/" in key:
+                overrides.append(f"{key}={'none' if value == 'null' else value}")
+            elif key.startswith("hydra."):
+                overrides.append(argument)
+            elif key not in types and not _parses(f"{key}={value}"):
+                # Probably a misspelt key for text: let the schema name the key that was meant.
+                overrides.append(to_hydra(key, value, str, sweeping=False))
+            else:
+                overrides.append(to_hydra(key, value, types.get(key), sweeping))
+        if self.config_dir:
+            folder = QuotedString(f"file://{self.config_dir}", Quote.double).with_quotes()
+            overrides.append(f"hydra.searchpath=[{folder}]")
+        return overrides
+
+    def settings(self, overrides: Sequence[str]) -> Settings:
+        """What the chosen groups and the translated overrides say, with no defaults."""
+        given = set()
+        for override in map(parse, overrides):
+            given.add(override.key_or_group)
+            if override.is_sweep_override():
+                raise UserError(
+                    f"{override.key_or_group} has several values. Add --multirun to run a job "
+                    "for each, or write a list as [a,b]."
+                )
+        with self.hydra():
+            composed = hydra.compose(self.config_name, list(overrides))
+            settings = _resolve(composed)
+        if "experiment" in settings:
+            raise UserError("The experiment's file must start with the line: # @package _global_")
+        if "trainer.max_epochs" in given and "trainer.max_steps" not in given:
+            settings["trainer"]["max_steps"] = None  # a recipe's would win otherwise
+        return settings
+
+    @contextmanager
+    def hydra(self) -> Iterator[None]:
+        """Sets Hydra up on `conf/`, and puts its errors in our words."""
+        try:
+            with hydra.initialize_config_dir(str(CONF), self.command, version_base="1.3"):
+                yield
+        except MissingConfigException as error:
+            raise UserError(self._no_such_option(error)) from None
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+            raise UserError(self._explain(error)) from None
+
+    def options(self, group: str) -> list[str]:
+        folders = [folder / group for folder in (CONF, self.config_dir) if folder]
+        return sorted({file.stem for folder in folders for file in folder.glob("*.yaml")})
+
+    def _experiments(self, value: str) -> str:
+        """Names stay; each path of a YAML file becomes the name that Hydra now knows it by."""
+        if Path(value).is_file() and value not in self.options("experiment"):
+            return _register(Path(value))
+        return re.sub(
+            r"[^\[\],]+\.ya?ml(?=[\],]|$)", lambda path: _register(Path(path[0].strip())), value
+        )
+
+    def _no_such_option(self, error: MissingConfigException) -> str:
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        options = error.options or self.options(group)
+        options = [option for option in options if not option.startswith("file_")]
+        if not group or not options:
+            return str(error).splitlines()[0]
+        match = nearest(name, options)
+        fix = f"Did you mean {group}={match}?" if match else f"Choose from {', '.join(options)}."
+        if group == "model" and not match:
+            fix += " For a hub id or a folder, write model=auto model.pretrained=NAME."
+        return f"There is no {group}={name}. {fix}"
+
+    def _explain(self, error: BaseException) -> str:
+        message = str(error).strip()
+        if unknown := re.search(r"Could not override '([\w@]+/[\w/@]+)'", message):
+            if unknown[1] == "model/connector":
+                return (
+                    "This model has its own connector. model/connector= goes with "
+                    "model=composed or model=perceiver_tiny."
+                )
+            groups = ", ".join([*_GROUPS, "model/connector", "hydra/launcher"])
+            return f"There is no group {unknown[1]}. The groups are {groups}."
+        if isinstance(error, yaml.YAMLError):
+            return f"Cannot read a config file: {' '.join(message.split())}"
+        if isinstance(error, OmegaConfBaseException) and error.full_key:
+            return f"{error.full_key}: {message.splitlines()[0]}"
+        cause = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
+        return message.splitlines()[0] + cause
+
+
+def _register(path: Path) -> str:
+    """Offers a file to Hydra as an experiment."""
+    path = path.expanduser().absolute()
+    if not path.is_file():
+        raise UserError(f"experiment: there is no file {path}.")
+    content = load_yaml(path)
+    if "defaults" not in content and OmegaConf.select(content, "model.family"):
+        content.defaults = [{"override /model": "auto"}]  # a whole model: no preset lies under it
+    name = f"file_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    ConfigStore.instance().store(name, content, group="experiment", package="_global_")
+    return name
+
+
+def _resolve(composed: DictConfig) -> Settings:
+    """Plain values. An interpolation may also name a key that only `config.yaml` has."""
+
+    def pick(shape: Any, values: Any) -> Any:
+        if isinstance(shape, dict) and isinstance(values, dict):
+            return {key: pick(item, values[key]) for key, item in shape.items()}
+        return values
+
+    shape = OmegaConf.to_container(composed)
+    assert isinstance(shape, dict)
+    whole = OmegaConf.create(
+        _overlay(OmegaConf.to_container(load_yaml(CONF / "config.yaml")), shape)
+    )
+    return pick(shape, OmegaConf.to_container(whole, resolve=True, throw_on_missing=True))
+
+
+def _overlay(below: Any, above: Any) -> Any:
+    if isinstance(below, dict) and isinstance(above, dict):
+        return below | {key: _overlay(below.get(key), item) for key, item in above.items()}
+    return above
+
+
+def _parses(override: str) -> bool:
+    try:
+        return not parse(override).is_sweep_override() or " " not in override
+    except UserError:
+        return False

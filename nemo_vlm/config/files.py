@@ -1,0 +1,77 @@
+"""A config as plain values and as a YAML file, in which users' text stays text."""
+
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.schema import Settings, build
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries conf/ inside the package; a checkout has it beside the package.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+# OmegaConf has no escape for its mark of a missing value, so we write an expression that gives it.
+_THREE_QUESTION_MARKS = "${oc.select:_,'?'}??"
+
+
+def as_dict(config: Any) -> Settings:
+    """A config, or a section of one, as dicts, lists and scalars."""
+    return _map_text(asdict(config), str)
+
+
+def to_yaml(config: RunConfig) -> str:
+    return OmegaConf.to_yaml(_map_text(asdict(config), escape))
+
+
+def write_config(config: RunConfig, path: str | Path) -> None:
+    """Writes the file whole or not at all. `experiment=` takes it as it is."""
+    partial = Path(f"{path}.partial")
+    partial.write_text(to_yaml(config), encoding="utf-8")
+    partial.replace(path)
+
+
+def read_config(path: str | Path) -> RunConfig:
+    """What `write_config` wrote. No interpolation runs: the file may be a stranger's."""
+    settings = _map_text(OmegaConf.to_container(load_yaml(path)), _unescape)
+    try:
+        return build(RunConfig, settings)
+    except UserError as error:
+        raise UserError(f"{path} is not a run's config: {error}") from None
+
+
+def load_yaml(path: str | Path) -> DictConfig:
+    try:
+        content = OmegaConf.load(path)
+    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"Cannot read {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(content, DictConfig):
+        raise UserError(f"{path} holds a list. It must hold keys and their values.")
+    return content
+
+
+def escape(text: str) -> str:
+    """What OmegaConf reads back as `text`."""
+    if text == "???":
+        return _THREE_QUESTION_MARKS
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def _unescape(text: str) -> str:
+    if text == _THREE_QUESTION_MARKS:
+        return "???"
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", text)
+
+
+def _map_text(value: Any, change: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

@@ -1,0 +1,161 @@
+"""Refuses architectures that cannot be built, and recompute settings that contradict."""
+
+from nemo_vlm.config.errors import require
+from nemo_vlm.config.model import (
+    PARTS,
+    DecoderConfig,
+    ModelConfig,
+    PartConfig,
+    StackConfig,
+    VisionConfig,
+)
+
+
+def check_model(model: ModelConfig) -> None:
+    for part, stack in model.stacks.items():
+        _check_heads(f"model.{part}", stack)
+    _check_vision(model.vision, model.merge_size)
+    _check_decoder(model.decoder)
+    require(
+        len(model.taps) <= model.decoder.depth,
+        f"model.vision.deepstack_layers has {len(model.taps)} taps, but the decoder has only "
+        f"{model.decoder.depth} layers to add them to. List fewer.",
+    )
+    for part in ("vision", "decoder"):
+        require(
+            model.family == "composed" or not getattr(model, part).pretrained,
+            f"model.{part}.pretrained is for model=composed. Here, use model.pretrained.",
+        )
+
+
+def check_recompute(model: ModelConfig) -> None:
+    for name in PARTS:
+        key, part = f"model.{name}", model.part(name)
+        if isinstance(part, StackConfig):
+            _check_groups(key, part)
+        else:
+            _check_whole_part(key, part)
+
+
+def _check_heads(key: str, stack: StackConfig) -> None:
+    heads, width = stack.num_attention_heads, stack.hidden_size
+    require(
+        stack.kv_channels or width % heads == 0,
+        f"{key}.num_attention_heads ({heads}) does not divide {key}.hidden_size ({width}). "
+        f"Choose a number that does, or set {key}.kv_channels.",
+    )
+    require(
+        heads % stack.kv_heads == 0,
+        f"{key}.num_query_groups ({stack.kv_heads}) must divide {key}.num_attention_heads "
+        f"({heads}).",
+    )
+
+
+def _check_vision(vision: VisionConfig, merge_size: int) -> None:
+    for name in ("image_mean", "image_std"):
+        require(len(getattr(vision, name)) == 3, f"model.vision.{name} must list 3 values, R G B.")
+    for name in ("full_attention_layers", "deepstack_layers"):
+        _check_layers(f"model.vision.{name}", getattr(vision, name), vision.depth)
+    unit = vision.patch_size * max(merge_size, vision.spatial_merge_size)
+    require(
+        vision.image_size % unit == 0,
+        f"model.vision.image_size ({vision.image_size}) must be a multiple of {unit}, the patch "
+        "size times the side of the squares that the connector merges.",
+    )
+    require(
+        vision.image_size or vision.spatial_merge_size % merge_size == 0,
+        f"model.vision.spatial_merge_size ({vision.spatial_merge_size}) must be a multiple of "
+        f"model.connector.merge_size ({merge_size}) when images keep their shape.",
+    )
+    unit = vision.patch_size * vision.spatial_merge_size
+    require(
+        (vision.window_size or 0) % unit == 0,
+        f"model.vision.window_size ({vision.window_size}) must be a multiple of {unit} pixels.",
+    )
+    require(
+        not vision.rotary_base or vision.head_size % 4 == 0,
+        f"model.vision.rotary_base needs a head size that is a multiple of 4, not "
+        f"{vision.head_size}. Change model.vision.hidden_size or num_attention_heads.",
+    )
+
+
+def _check_decoder(decoder: DecoderConfig) -> None:
+    require(
+        decoder.head_size % 2 == 0,
+        f"Rotary positions need an even head size, and the decoder's is {decoder.head_size}. "
+        "Change model.decoder.hidden_size, num_attention_heads or kv_channels.",
+    )
+    if (sections := decoder.mrope_section) is not None:
+        require(
+            len(sections) == 3 and sum(sections) == decoder.head_size // 2,
+            f"model.decoder.mrope_section is {list(sections)}. It must be three numbers that sum "
+            f"to {decoder.head_size // 2}, half the head size.",
+        )
+    require(
+        sections or not decoder.mrope_interleaved,
+        "model.decoder.mrope_interleaved does nothing without model.decoder.mrope_section.",
+    )
+    layers = decoder.sliding_window_layers
+    _check_layers("model.decoder.sliding_window_layers", layers, decoder.depth)
+    require(
+        decoder.sliding_window or not layers,
+        "model.decoder.sliding_window_layers does nothing without model.decoder.sliding_window.",
+    )
+    if (scaling := decoder.rope_scaling) and scaling.type != "linear":
+        require(
+            scaling.original_max_position_embeddings,
+            f"{scaling.type} scaling needs "
+            "model.decoder.rope_scaling.original_max_position_embeddings. Set it.",
+        )
+
+
+def _check_layers(key: str, layers: tuple[int, ...], depth: int) -> None:
+    require(
+        all(layer < depth for layer in layers),
+        f"{key} is {list(layers)}, but the layers are numbered from 0 to {depth - 1}.",
+    )
+
+
+def _recompute_details(part: PartConfig) -> list[str]:
+    names = (
+        "recompute_method",
+        "recompute_num_layers",
+        "custom_recompute_split",
+        "distribute_saved_activations",
+    )
+    return [name for name in names if getattr(part, name)]
+
+
+def _check_whole_part(key: str, part: PartConfig) -> None:
+    """A connector without transformer layers is recomputed whole or not at all."""
+    selective = ["recompute_granularity=selective"] * (part.recompute_granularity == "selective")
+    for name in selective + _recompute_details(part):
+        require(
+            False,
+            f"{key}.{name} needs transformer layers, and this connector has none. It takes "
+            "recompute_granularity=full alone, and cpu_offloading.",
+        )
+
+
+def _check_groups(key: str, stack: StackConfig) -> None:
+    for name in _recompute_details(stack):
+        require(
+            stack.recompute_granularity == "full",
+            f"{key}.{name} does nothing without {key}.recompute_granularity=full.",
+        )
+    split = list(stack.custom_recompute_split or ())
+    if stack.recompute_method != "custom":
+        require(
+            not split,
+            f"{key}.custom_recompute_split does nothing without {key}.recompute_method=custom.",
+        )
+        return
+    require(
+        stack.recompute_num_layers is None,
+        f"{key}.recompute_num_layers does nothing with recompute_method=custom. Remove it.",
+    )
+    require(
+        split and split == sorted(set(split)) and split[-1] == stack.depth,
+        f"{key}.custom_recompute_split must list rising layer counts that end at the depth, "
+        f"{stack.depth}; it is {split or 'unset'}.",
+    )

@@ -1,0 +1,79 @@
+"""Where a run reads and writes: absolute paths, and the folders that it gets by default."""
+
+import glob
+import os
+import re
+import secrets
+import time
+from pathlib import Path
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.schema import Settings
+from nemo_vlm.config.spellings import section
+
+
+def settle_paths(settings: Settings) -> None:
+    """Makes every path absolute, in place, and refuses inputs that do not exist."""
+    for key in ("run_dir", "cache_dir"):
+        if settings.get(key) is not None:
+            settings[key] = str(_absolute(settings[key]))
+    model, data = section(settings, "model"), section(settings, "data")
+    for owner in (model, section(model, "vision"), section(model, "decoder")):
+        for key in ("pretrained", "tokenizer"):
+            name = owner.get(key)
+            if name and name != "bytes" and _absolute(name).exists():  # or else it is a hub id
+                owner[key] = str(_absolute(name))
+    for split in ("train", "val"):
+        for source in data.get(split) or ():
+            source["path"] = _existing_source(f"data.{split}", source["path"])
+    if data.get("media_root") is not None:
+        data["media_root"] = str(_absolute(data["media_root"]))
+        if not Path(data["media_root"]).is_dir():
+            raise UserError(f"data.media_root: there is no folder {data['media_root']}.")
+    if data.get("chat_template") is not None:
+        data["chat_template"] = _template(data["chat_template"])
+
+
+def default_run_dir(command: str) -> str:
+    """A new folder. A SLURM job keeps its name and id when it is requeued, and so its folder."""
+    job, name = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_JOB_NAME", "slurm")
+    if job and name not in ("bash", "interactive"):  # one shell starts many different runs
+        folder = f"{re.sub(r'[^0-9A-Za-z_.-]+', '_', name)}-{job}"
+    else:
+        folder = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}-{secrets.token_hex(2)}"
+    return str(_absolute("runs") / (folder if command == "train" else f"{folder}-{command}"))
+
+
+def default_cache_dir() -> str:
+    return str(_absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nemo-vlm")
+
+
+def _existing_source(key: str, name: str) -> str:
+    if re.match(r"\w+://", name):
+        raise UserError(f"{key}: {name} is a web address. Download the files first.")
+    if not name:
+        raise UserError(f"{key} is empty. Give a file, a folder or a glob.")
+    path = _absolute(name)
+    if path.exists():
+        return str(path)
+    # The working folder's own name is not part of the pattern.
+    pattern = os.path.join(glob.escape(str(Path.cwd())), os.path.expanduser(name))  # noqa: PTH111, PTH118
+    if any(glob.iglob(pattern, recursive=True)):  # noqa: PTH207
+        return os.path.normpath(pattern)
+    raise UserError(f"{key}: no file or folder matches {path}.")
+
+
+def _template(text: str) -> str:
+    """A file's text takes the place of its name, so that a run's config stands alone."""
+    if "{{" in text or "{%" in text:
+        return text
+    try:
+        return _absolute(text).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError):
+        raise UserError(
+            f"data.chat_template: {text} is neither a Jinja template nor a UTF-8 file."
+        ) from None
+
+
+def _absolute(name: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111 - links stay

@@ -1,0 +1,77 @@
+"""Refuses settings that contradict the checkpoint that they are meant to load."""
+
+from dataclasses import fields
+from typing import Any, NoReturn
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.model import PARTS, ModelConfig, PartConfig
+from nemo_vlm.config.schema import Settings
+from nemo_vlm.config.spellings import section
+
+# These change how the weights are trained, or were first drawn, and not what they mean.
+_FREE = {field.name for field in fields(PartConfig)} | {
+    "pretrained",
+    "hidden_dropout",
+    "attention_dropout",
+    "ffn_dropout",
+    "fp32_residual_connection",
+    "init_method_std",
+    "output_layer_init_std",
+    "max_position_embeddings",
+}
+_FREE_WHEN_COMPOSED = {"image_size", "spatial_merge_size"}  # the position table is interpolated
+# Where None stands for a value that follows from other keys, that value is what must agree.
+_IN_EFFECT = {
+    "ffn_hidden_size": "ffn_size",
+    "num_query_groups": "kv_heads",
+    "kv_channels": "head_size",
+    "qkv_bias": "has_qkv_bias",
+}
+
+
+def check_identity(asked: Settings, implied: Settings) -> None:
+    """The keys that decide which other keys exist, and the code that a checkpoint would run."""
+    ours, theirs = section(asked, "connector"), section(implied, "connector")
+    for key, value, published in (
+        ("family", asked.get("family"), implied.get("family")),
+        ("connector.type", ours.get("type"), theirs.get("type")),
+    ):
+        if value and published and value != published:
+            _refuse(key, value, published)
+    for key, target in _targets(theirs, "model.connector").items():
+        if key not in _targets(ours, "model.connector"):
+            raise UserError(
+                f"This checkpoint has a custom connector, and loading it runs the code of "
+                f"{target!r}. If you trust that class, name it yourself with {key}=CLASS."
+            )
+
+
+def check_agreement(model: ModelConfig, published: ModelConfig) -> None:
+    free = _FREE | (_FREE_WHEN_COMPOSED if model.family == "composed" else set())
+    for part in PARTS:
+        ours, theirs = model.part(part), published.part(part)
+        for name in (field.name for field in fields(ours)):
+            in_effect = _IN_EFFECT[name] if hasattr(ours, _IN_EFFECT.get(name, "")) else name
+            value, expected = getattr(ours, in_effect), getattr(theirs, in_effect)
+            if name not in free and name != "_target_" and value != expected:
+                _refuse(f"{part}.{name}", value, expected)
+    if model.pretrained and model.tokens_per_second != published.tokens_per_second:
+        _refuse("tokens_per_second", model.tokens_per_second, published.tokens_per_second)
+
+
+def _targets(settings: Any, key: str) -> dict[str, Any]:
+    """Every `_target_` by its dotted key; arguments may name classes too."""
+    found = {}
+    if isinstance(settings, dict | list):
+        for name, value in settings.items() if isinstance(settings, dict) else enumerate(settings):
+            if name == "_target_" and value:
+                found[f"{key}.{name}"] = value
+            found |= _targets(value, f"{key}.{name}")
+    return found
+
+
+def _refuse(key: str, value: Any, published: Any) -> NoReturn:
+    raise UserError(
+        f"model.{key} is {value}, but the checkpoint has {published}. Use model=auto to take the "
+        "checkpoint's architecture, and leave that key unset."
+    )

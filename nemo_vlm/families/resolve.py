@@ -1,0 +1,184 @@
+"""From what the user asked for to a whole, checked `RunConfig`."""
+
+import copy
+import os
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from nemo_vlm.config.checks import check_config
+from nemo_vlm.config.compose import Composer
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.files import CONF, load_yaml
+from nemo_vlm.config.model import PARTS, CustomConnectorConfig, ModelConfig, PartConfig
+from nemo_vlm.config.places import default_cache_dir, default_run_dir, settle_paths
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.schema import Settings, build, check_given
+from nemo_vlm.config.spellings import normalize, section
+from nemo_vlm.families.agreement import check_agreement, check_identity
+from nemo_vlm.planning.shapes import adapter_shapes
+
+_TAKE_A_FINISHED_MODEL = ("evaluate", "generate", "export")
+_BUILD_NO_MODEL = ("export", "check-data", "plan")
+_TRAIN = ("train", "verify")
+# For these keys a null that the user wrote means "none", and not "unset".
+_NULL_TURNS_OFF = {
+    "checkpoint": ("every_n_steps", "every_minutes", "keep_best"),
+    "data": ("prompt", "system", "chat_template"),
+}
+_WANDB_VARIABLES = {
+    "project": "WANDB_PROJECT",
+    "entity": "WANDB_ENTITY",
+    "name": "WANDB_NAME",
+    "group": "WANDB_RUN_GROUP",
+    "mode": "WANDB_MODE",
+}
+
+
+def load_config(overrides: Sequence[str], command: str = "train") -> RunConfig:
+    """The config that `nemo-vlm-<command> <overrides>` would run with."""
+    composer = Composer(command)
+    settings = composer.settings(composer.translate(overrides))
+    own_keys = set(_conf(composer.config_name)) - {field.name for field in fields(RunConfig)}
+    return resolve({key: settings[key] for key in settings if key not in own_keys}, command)
+
+
+def resolve(settings: Settings, command: str) -> RunConfig:
+    """Fills in what `settings` leaves unset, and checks the whole."""
+    command, asked = command.replace("_", "-"), copy.deepcopy(settings)
+    normalize(asked)
+    check_given(RunConfig, asked)
+    settle_paths(asked)
+    implied = _implied_by_checkpoints(section(asked, "model"), command)
+    check_identity(section(asked, "model"), section(implied, "model"))
+    defaults = _defaults(_first_set(asked, implied), command)
+    filled = _first_set(asked, implied, defaults)
+    _keep_explicit_choices(asked, filled)
+    config = build(RunConfig, filled)
+    if implied:
+        as_published = build(ModelConfig, _published_model(filled, implied, defaults), "model")
+        check_agreement(config.model, as_published)
+    check_config(config, training=command in _TRAIN, runs_model=command not in _BUILD_NO_MODEL)
+    _check_adapters(config)
+    if command not in _BUILD_NO_MODEL and config.strategy.pipeline_model_parallel_size > 1:
+        from nemo_vlm.planning.stages import plan_stages
+
+        plan_stages(config)
+    return config
+
+
+def _implied_by_checkpoints(model: Settings, command: str) -> Settings:
+    if not _pretrained_parts(model):
+        return {}
+    from nemo_vlm.families.settings import source_settings
+
+    implied = source_settings(copy.deepcopy(model))
+    normalize(implied)
+    # How a run was trained says nothing of how the next one should be.
+    section(implied, "model").pop("freeze", None)
+    for part in PARTS:
+        for field in fields(PartConfig):
+            section(implied, "model", part).pop(field.name, None)
+    if command not in _TAKE_A_FINISHED_MODEL:
+        implied.pop("peft", None)
+    return implied
+
+
+def _pretrained_parts(model: Settings) -> list[str]:
+    return [
+        part for part in PARTS if model.get("pretrained") or section(model, part).get("pretrained")
+    ]
+
+
+def _published_model(filled: Settings, implied: Settings, defaults: Settings) -> Settings:
+    """The model that we would build if the user had said nothing of its pretrained parts."""
+    published = _first_set(implied, defaults)["model"]
+    pretrained = _pretrained_parts(filled["model"])
+    return published | {part: filled["model"][part] for part in PARTS if part not in pretrained}
+
+
+def _defaults(known: Settings, command: str) -> Settings:
+    """The defaults that suit what was asked, the most particular first."""
+    model = section(known, "model")
+    if not model.get("family"):
+        raise UserError(
+            "model=auto takes its architecture from a checkpoint. Add model.pretrained= with a "
+            "hub id, a Hugging Face folder or a run folder."
+        )
+    if known.get("peft") and not set(_conf("peft/lora")) - {"modules"} <= set(known["peft"]):
+        raise UserError(f"peft.{next(iter(known['peft']))} does nothing alone. Add peft=lora.")
+    from_scratch = not _pretrained_parts(model)
+    applies = {
+        "experiment/digits": from_scratch and not section(known, "data").get("train"),
+        "defaults/lora": bool(known.get("peft")),
+        "defaults/scratch": from_scratch,
+        f"family/{model['family']}": (CONF / f"family/{model['family']}.yaml").exists(),
+        "config": True,
+    }
+    tokenizer = model.get("pretrained") or section(model, "decoder").get("pretrained")
+    computed: Settings = {
+        "model": {"tokenizer": tokenizer, "vision": {}, "decoder": {}},
+        "run_dir": default_run_dir(command),
+        "cache_dir": default_cache_dir(),
+    }
+    if section(known, "logger").get("type") == "wandb":
+        variables = _WANDB_VARIABLES.items()
+        computed["logger"] = {key: os.environ.get(name) or None for key, name in variables}
+    return _first_set(*(_conf(name) for name in applies if applies[name]), computed)
+
+
+def _keep_explicit_choices(asked: Settings, filled: Settings) -> None:
+    """Undoes the filling where a default must not stand beside what the user gave."""
+    for name, keys in _NULL_TURNS_OFF.items():
+        filled[name] |= {key: value for key, value in section(asked, name).items() if key in keys}
+    trainer = filled["trainer"]
+    if section(asked, "trainer").get("max_epochs") is not None:
+        trainer["max_steps"] = asked["trainer"].get("max_steps")
+    if trainer["max_steps"] is not None:
+        trainer["max_epochs"] = None
+
+
+def _check_adapters(config: RunConfig) -> None:
+    if not config.peft:
+        return
+    if "connector" in config.peft.parts and isinstance(
+        config.model.connector, CustomConnectorConfig
+    ):
+        raise UserError(
+            "LoRA cannot adapt a custom connector. Move connector from peft.parts to "
+            "peft.train_in_full."
+        )
+    layers = [name.split(".") for name in adapter_shapes(config.model, config.peft)]
+    for module in config.peft.modules or ():
+        if not any(layer[-2] == module for layer in layers):
+            raise UserError(
+                f"peft.modules: no layer in {', '.join(config.peft.parts)} is a {module!r}. "
+                "Remove it, or leave peft.modules unset to adapt every linear layer."
+            )
+    for part in config.peft.parts:
+        if not any(layer[0] == part for layer in layers):
+            raise UserError(
+                f"peft.parts: peft.modules matches no layer of the {part}. Remove the part, "
+                "or leave peft.modules unset to adapt every linear layer."
+            )
+
+
+def _first_set(*layers: Any) -> Any:
+    """Merges mappings key by key; the first value that is not None wins."""
+    given = [layer for layer in layers if layer is not None]
+    if not given or not isinstance(given[0], dict):
+        return given[0] if given else None
+    mappings = [layer for layer in given if isinstance(layer, dict)]
+    keys = dict.fromkeys(key for mapping in mappings for key in mapping)
+    return {key: _first_set(*(mapping.get(key) for mapping in mappings)) for key in keys}
+
+
+def _conf(name: str) -> Settings:
+    """One file of conf/ on its own, without its defaults list."""
+    settings: Any = OmegaConf.to_container(load_yaml(Path(CONF, f"{name}.yaml")))
+    settings.pop("defaults", None)
+    normalize(settings)
+    return settings
