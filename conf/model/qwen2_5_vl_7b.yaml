@@ -1,0 +1,14 @@
+family: qwen2_5_vl
+pretrained: Qwen/Qwen2.5-VL-7B-Instruct
+vision:
+  num_layers: 32
+  hidden_size: 1280
+  ffn_hidden_size: 3420
+decoder:
+  num_layers: 28
+  hidden_size: 3584
+  ffn_hidden_size: 18944
+  num_attention_heads: 28
+  num_query_groups: 4
+  vocab_size: 152064
+  share_embeddings_and_output_weights: false

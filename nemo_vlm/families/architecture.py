@@ -1,0 +1,70 @@
+"""What a family must say about itself, and the two-way use of its table of weight names."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_vlm.config.model import ModelConfig, Part
+from nemo_vlm.families.fields import Fields
+
+Settings = dict[str, Any]  # in the shape of the whole config: {"model": ..., "data": ...}
+Files = dict[str, dict[str, Any]]  # JSON files by name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Writer:
+    """How a model becomes the JSON files of a Hugging Face folder."""
+
+    # For a model with no source to copy them from; the dict is the tokenizer's vocabulary.
+    files: Callable[[ModelConfig, dict[str, int]], Files]
+    # Changes to the `image_processor` and `video_processor`, given the run's data settings.
+    budgets: Callable[[ModelConfig, Any], dict[str, dict[str, Any]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """One `model_type` of transformers.
+
+    `names` maps our modules to theirs. `*` stands for an index, and `{vision}` and `{text}` for a
+    prefix out of `roots`. Modules that map to the same one are stacked in it, in the table's order.
+    """
+
+    parts: tuple[Part, ...]
+    read: Callable[[Fields, Fields], Settings]  # from config.json and the image processor's config
+    names: dict[str, str]
+    roots: dict[str, tuple[str, ...]]  # the hub's form first, transformers' module names last
+    unused: tuple[str, ...] = ()  # patterns of stored tensors that take no part in our model
+    writer: Writer | None = None
+
+    def roots_in(self, stored: Collection[str]) -> dict[str, str]:
+        """The prefixes that these tensor names use: the longest that occurs, else the hub's."""
+        return {
+            root: max(
+                (prefix for prefix in prefixes if any(name.startswith(prefix) for name in stored)),
+                key=len,
+                default=prefixes[0],
+            )
+            for root, prefixes in self.roots.items()
+        }
+
+    @property
+    def module_roots(self) -> dict[str, str]:
+        return {root: prefixes[-1] for root, prefixes in self.roots.items()}
+
+    def translate(self, ours: Collection[str], roots: dict[str, str]) -> dict[str, list[str]]:
+        """Each of their tensors, with those of ours that are stacked in it."""
+        theirs: dict[str, list[str]] = {}
+        for module, their_module in self.names.items():
+            pattern = re.compile(re.escape(module).replace(r"\*", r"(?P<index>\d+)") + r"\.\w+")
+            for match in filter(None, map(pattern.fullmatch, ours)):
+                index = match.groupdict().get("index", "")
+                kind = match[0].rpartition(".")[2]
+                name = f"{their_module.format(**roots).replace('*', index)}.{kind}"
+                theirs.setdefault(name, []).append(match[0])
+        return theirs
+
+
+def within(ours: str, theirs: str, names: dict[str, str]) -> dict[str, str]:
+    """The rows of a table for the modules inside one module."""
+    return {f"{ours}.{name}": f"{theirs}.{their_name}" for name, their_name in names.items()}

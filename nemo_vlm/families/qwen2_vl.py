@@ -1,0 +1,80 @@
+"""Qwen2-VL."""
+
+from typing import Any
+
+from nemo_vlm.config.model import ModelConfig
+from nemo_vlm.families import qwen, text
+from nemo_vlm.families.architecture import Architecture, Files, Settings, Writer, within
+from nemo_vlm.families.fields import Fields
+from nemo_vlm.families.images import ACTIVATIONS
+
+MERGER_NAMES = within(
+    "connector", "{vision}merger", {"norm": "ln_q", "mlp.up": "mlp.0", "mlp.down": "mlp.2"}
+)
+_TEXT_DEFAULTS = text.QWEN_DEFAULTS | {
+    "vocab_size": 152064,
+    "hidden_size": 8192,
+    "intermediate_size": 29568,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "max_window_layers": 80,
+}
+
+
+def read_decoder(config: Fields) -> dict[str, Any]:
+    """The hub's files are flat; transformers 5 nests the decoder under `text_config`."""
+    nested = config.get("text_config") is not None
+    fields = (config.section("text_config") if nested else config).with_defaults(**_TEXT_DEFAULTS)
+    decoder = text.read_qwen2(fields) | qwen.read_mrope(fields, [16, 24, 24], interleaved=False)
+    fields.require(head_dim=fields["hidden_size"] // fields["num_attention_heads"])
+    return decoder | text.tying(config if config.get("tie_word_embeddings") else fields)
+
+
+def write_decoder(model: ModelConfig) -> dict[str, Any]:
+    return text.write_decoder(model.decoder) | text.write_windows(model.decoder)
+
+
+def _read(config: Fields, processor: Fields) -> Settings:
+    vision = config.section("vision_config").with_defaults(
+        **qwen.VISION_DEFAULTS, embed_dim=1280, mlp_ratio=4.0, hidden_act="quick_gelu"
+    )
+    model = {
+        "family": "qwen2_vl",
+        "vision": qwen.read_vision(vision, processor, qwen.CLIP_MEAN, qwen.CLIP_STD)
+        | {
+            "hidden_size": vision["embed_dim"],
+            "ffn_hidden_size": int(vision["embed_dim"] * vision["mlp_ratio"]),
+            "activation": vision.choose("hidden_act", ACTIVATIONS),
+        },
+        "connector": qwen.read_merger(vision, "LayerNorm"),
+        "decoder": read_decoder(config),
+    }
+    return {"model": model, "data": qwen.read_budgets(vision, processor)}
+
+
+def _files(model: ModelConfig, vocabulary: dict[str, int]) -> Files:
+    vision = model.vision
+    vision_config = {
+        "embed_dim": vision.hidden_size,
+        "hidden_size": model.decoder.hidden_size,
+        "mlp_ratio": vision.ffn_size // vision.hidden_size,
+        "hidden_act": text.their_name(vision.activation, ACTIVATIONS),
+    }
+    return qwen.files(model, vocabulary, "Qwen2VL", write_decoder(model), vision_config)
+
+
+QWEN2_VL = Architecture(
+    parts=("vision", "connector", "decoder"),
+    read=_read,
+    names={
+        **qwen.VISION_NAMES,
+        **within("vision.layers.*.mlp", "{vision}blocks.*.mlp", {"up": "fc1", "down": "fc2"}),
+        **MERGER_NAMES,
+        **text.DECODER_NAMES,
+    },
+    roots=qwen.ROOTS,
+    writer=Writer(files=_files, budgets=qwen.budgets),
+)

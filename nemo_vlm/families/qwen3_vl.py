@@ -1,0 +1,88 @@
+"""Qwen3-VL: a learned position table and deepstack taps, before a Qwen3 decoder."""
+
+import math
+
+from nemo_vlm.config.model import ModelConfig
+from nemo_vlm.families import qwen, text
+from nemo_vlm.families.architecture import Architecture, Files, Settings, Writer, within
+from nemo_vlm.families.fields import Fields
+from nemo_vlm.families.images import ACTIVATIONS
+
+_VISION_DEFAULTS = qwen.VISION_DEFAULTS | {
+    "depth": 27,
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "hidden_act": "gelu_pytorch_tanh",
+    "patch_size": 16,
+    "num_position_embeddings": 2304,
+    "deepstack_visual_indexes": [8, 16, 24],
+}
+_TEXT_DEFAULTS = text.QWEN_DEFAULTS | {"max_position_embeddings": 128000, "rope_theta": 5e5}
+_MLP_NAMES = {"mlp.up": "linear_fc1", "mlp.down": "linear_fc2"}
+
+
+def _read(config: Fields, processor: Fields) -> Settings:
+    vision = config.section("vision_config").with_defaults(**_VISION_DEFAULTS)
+    decoder = config.section("text_config").with_defaults(**_TEXT_DEFAULTS)
+    decoder.require(use_sliding_window=False)
+    side, taps = math.isqrt(vision["num_position_embeddings"]), vision["deepstack_visual_indexes"]
+    if side**2 != vision["num_position_embeddings"]:
+        vision.refuse("num_position_embeddings", "it must be a square")
+    if taps != sorted(set(taps)):
+        vision.refuse("deepstack_visual_indexes", "they must rise")
+    # Qwen3-VL's own files say 0.5; one that is silent gets the processor class's default.
+    mean, std = (qwen.CLIP_MEAN, qwen.CLIP_STD) if processor.values else ([0.5] * 3, [0.5] * 3)
+    model = {
+        "family": "qwen3_vl",
+        "vision": qwen.read_vision(vision, processor, mean, std)
+        | {
+            "hidden_size": vision["hidden_size"],
+            "ffn_hidden_size": vision["intermediate_size"],
+            "activation": vision.choose("hidden_act", ACTIVATIONS),
+            "patch_bias": True,
+            "position_table_size": side,
+            "deepstack_layers": taps,
+        },
+        "connector": qwen.read_merger(vision, "LayerNorm"),
+        "decoder": text.read_qwen3(decoder)
+        | qwen.read_mrope(decoder, [24, 20, 20], interleaved=True)
+        | text.tying(config),
+    }
+    return {"model": model, "data": qwen.read_budgets(vision, processor)}
+
+
+def _files(model: ModelConfig, vocabulary: dict[str, int]) -> Files:
+    vision, decoder = model.vision, model.decoder
+    config = {
+        "tie_word_embeddings": decoder.share_embeddings_and_output_weights,
+        "text_config": text.write_decoder(decoder) | {"head_dim": decoder.head_size},
+    }
+    vision_config = {
+        "hidden_size": vision.hidden_size,
+        "intermediate_size": vision.ffn_size,
+        "out_hidden_size": decoder.hidden_size,
+        "hidden_act": text.their_name(vision.activation, ACTIVATIONS),
+        "num_position_embeddings": vision.position_table_size**2,
+        "deepstack_visual_indexes": list(vision.deepstack_layers),
+    }
+    return qwen.files(model, vocabulary, "Qwen3VL", config, vision_config)
+
+
+QWEN3_VL = Architecture(
+    parts=("vision", "connector", "decoder"),
+    read=_read,
+    names={
+        **qwen.VISION_NAMES,
+        "vision.position_embedding": "{vision}pos_embed",
+        **within("vision.layers.*", "{vision}blocks.*.mlp", _MLP_NAMES),
+        **within("connector", "{vision}merger", {"norm": "norm"} | _MLP_NAMES),
+        **within(
+            "connector.deepstack.*",
+            "{vision}deepstack_merger_list.*",
+            {"norm": "norm"} | _MLP_NAMES,
+        ),
+        **text.DECODER_NAMES,
+    },
+    roots={"vision": ("model.visual.",), "text": ("model.language_model.",)},
+    writer=Writer(files=_files, budgets=qwen.budgets),
+)

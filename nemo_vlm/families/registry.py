@@ -1,0 +1,54 @@
+"""The architectures that we read, by the `model_type` in config.json."""
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.families.architecture import Architecture
+from nemo_vlm.families.fields import Fields
+from nemo_vlm.families.qwen2_5_vl import QWEN2_5_VL
+from nemo_vlm.families.qwen2_vl import QWEN2_VL
+from nemo_vlm.families.qwen3_vl import QWEN3_VL
+from nemo_vlm.families.siglip import SIGLIP
+from nemo_vlm.families.smolvlm import SMOLVLM
+from nemo_vlm.families.text import LLAMA, QWEN2, QWEN3
+
+COMPOSED_TYPE = "nemo_vlm_composed"  # our own export, with our settings and our weight names
+
+ARCHITECTURES = {
+    "qwen2_vl": QWEN2_VL,
+    "qwen2_5_vl": QWEN2_5_VL,
+    "qwen3_vl": QWEN3_VL,
+    "idefics3": SMOLVLM,
+    "siglip": SIGLIP,
+    "siglip_vision_model": SIGLIP,
+    "llama": LLAMA,
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+}
+
+
+def family_architecture(family: str) -> Architecture:
+    return ARCHITECTURES["idefics3" if family == "smolvlm" else family]
+
+
+def find_architecture(config: Fields) -> Architecture:
+    """The architecture of a config.json, if its weights are ones that we can train."""
+    folder = config.file.parent
+    if not config.values:
+        raise UserError(f"{folder} has no config.json. Name a folder that transformers saved.")
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in ARCHITECTURES:
+        raise UserError(
+            f"{folder} has model_type={kind} ({config.get('architectures', 'no architectures')}), "
+            f"which is not supported. Supported: {', '.join(ARCHITECTURES)}."
+        )
+    for fields in (config, config.section("text_config"), config.section("vision_config")):
+        if fields.get("quantization_config") is not None:
+            raise UserError(
+                f"{folder} is quantised (config.json has {fields.path}quantization_config), and "
+                "cannot be trained. Use the checkpoint that it was made from."
+            )
+        if fields.get("auto_map"):
+            raise UserError(
+                f"{folder} brings its own code (config.json has {fields.path}auto_map), which is "
+                f"never run. If it is a plain {kind} model, remove that field."
+            )
+    return ARCHITECTURES[kind]

@@ -1,0 +1,112 @@
+"""The settings that a model's checkpoints imply."""
+
+from dataclasses import fields
+from typing import Any
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.model import PARTS, PartConfig
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.families.architecture import Settings
+from nemo_vlm.families.fields import Fields
+from nemo_vlm.families.images import image_processor
+from nemo_vlm.families.registry import COMPOSED_TYPE, find_architecture
+from nemo_vlm.families.sources import EXPORT_RECORD, Source, locate, read_json
+
+_PIXEL_BUDGETS = ("min_pixels", "max_pixels", "video_max_pixels")
+# A run's chat template is not among these: it is saved with the tokenizer.
+_INHERITED_DATA = (
+    *_PIXEL_BUDGETS,
+    *("seq_length", "fps", "max_frames", "video_max_tokens", "prompt", "system", "columns"),
+)
+_NOT_ARCHITECTURE = {"pretrained", "tokenizer", "freeze", *(f.name for f in fields(PartConfig))}
+
+
+def source_settings(model: dict[str, Any]) -> Settings:
+    """What the checkpoints named in the user's raw `model` mapping say, shaped like the config."""
+    parts = {part: (model.get(part) or {}).get("pretrained") for part in ("vision", "decoder")}
+    given = {part: str(reference) for part, reference in parts.items() if reference}
+    if given and (model.get("pretrained") or model.get("family") not in (None, "composed")):
+        raise UserError(
+            f"model.{next(iter(given))}.pretrained is for model=composed with no "
+            "model.pretrained. Give either a whole model or its parts."
+        )
+    if model.get("pretrained"):
+        tokenizer = str(model["pretrained"])
+        settings = _whole_model(tokenizer, model.get("connector") or {})
+    else:
+        tokenizer = given.get("decoder", "")
+        settings = _parts(given)
+    if tokenizer and not model.get("tokenizer"):
+        settings["model"]["tokenizer"] = tokenizer
+    return settings
+
+
+def describe(source: Source) -> Settings:
+    """The parts that one source holds, and its data settings."""
+    from nemo_vlm.config.files import read_config
+
+    if source.is_checkpoint:
+        return run_settings(read_config(source.folder / "config.yaml"))
+    config = Fields.read(source.folder / "config.json")
+    if config.get("model_type") == COMPOSED_TYPE:
+        settings = {"model": _architecture(config.section("model").values), "data": {}}
+    else:
+        settings = find_architecture(config).read(config, image_processor(source.folder))
+    trained_with = read_json(source.folder / EXPORT_RECORD).get("data", {})
+    settings["data"] |= {key: trained_with[key] for key in _INHERITED_DATA if key in trained_with}
+    return settings
+
+
+def run_settings(config: RunConfig) -> Settings:
+    """What a run hands on to whatever starts from its weights."""
+    from nemo_vlm.config.files import as_dict
+
+    values = as_dict(config)
+    data = {key: values["data"][key] for key in _INHERITED_DATA}
+    return {"model": _architecture(values["model"]), "data": data}
+
+
+def _architecture(model: dict[str, Any]) -> dict[str, Any]:
+    def kept(values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if key not in _NOT_ARCHITECTURE}
+
+    return kept(model) | {part: kept(model[part]) for part in PARTS if part in model}
+
+
+def _whole_model(reference: str, users_connector: dict[str, Any]) -> Settings:
+    settings = describe(locate(reference, weights=False))
+    model = settings["model"]
+    if "family" not in model:
+        part = next(iter(model))
+        raise UserError(
+            f"{reference} holds only a {'vision encoder' if part == 'vision' else 'text decoder'}. "
+            f"Use model=composed model.{part}.pretrained={reference}"
+        )
+    # A checkpoint never chooses what code is imported.
+    target = model.get("connector", {}).pop("_target_", None)
+    if target and not users_connector.get("_target_"):
+        raise UserError(
+            f"{reference} was trained with the connector class {target}, and a checkpoint never "
+            f"chooses what code runs. If you trust it, add model/connector=custom "
+            f"model.connector._target_={target}"
+        )
+    return settings
+
+
+def _parts(references: dict[str, str]) -> Settings:
+    settings: Settings = {"model": {}, "data": {}}
+    for part, reference in references.items():
+        described = describe(locate(reference, weights=False))
+        model = described["model"]
+        if part not in model or (
+            part == "decoder" and model.get("family", "composed") != "composed"
+        ):
+            wanted = {
+                "vision": "SigLIP, or a supported vision-language model",
+                "decoder": "a Llama, Qwen2 or Qwen3 text model",
+            }
+            raise UserError(f"{reference} cannot be model.{part}.pretrained. Name {wanted[part]}.")
+        settings["model"] |= {"family": "composed", part: model[part]}
+        if part == "vision" and not model[part]["image_size"]:
+            settings["data"] = {key: described["data"].get(key) for key in _PIXEL_BUDGETS}
+    return settings

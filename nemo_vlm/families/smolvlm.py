@@ -1,0 +1,96 @@
+"""SmolVLM (Idefics3): SigLIP on square tiles, pixel shuffle, and a Llama decoder."""
+
+from typing import Any
+
+from nemo_vlm.config.model import ModelConfig
+from nemo_vlm.config.run import DataConfig
+from nemo_vlm.families import siglip, text
+from nemo_vlm.families.architecture import Architecture, Files, Settings, Writer
+from nemo_vlm.families.fields import Fields
+from nemo_vlm.families.images import ACTIVATIONS, read_pixels, write_pixels
+
+_VISION_DEFAULTS = siglip.DEFAULTS | {
+    "hidden_size": 1152,
+    "num_attention_heads": 16,
+    "patch_size": 32,
+}
+
+
+def _read(config: Fields, processor: Fields) -> Settings:
+    vision = config.section("vision_config").with_defaults(**_VISION_DEFAULTS)
+    decoder = config.section("text_config")
+    decoder.require(model_type="llama", use_resampler=False)
+    tile = vision["image_size"]
+    processor.section("max_image_size").require(longest_edge=tile)
+    longest = processor.section("size").with_defaults(longest_edge=4 * tile)["longest_edge"]
+    model = {
+        "family": "smolvlm",
+        "vision": siglip.read_vision(vision) | read_pixels(processor, [0.5] * 3, [0.5] * 3, 1),
+        "connector": {
+            "type": "pixel_shuffle",
+            "merge_size": config.with_defaults(scale_factor=2)["scale_factor"],
+        },
+        "decoder": text.read_llama(decoder) | text.tying(config),
+        "tiled_image_size": longest,
+    }
+    one_tile = not processor.get("do_image_splitting", True)
+    return {"model": model, "data": {"max_pixels": tile**2} if one_tile else {}}
+
+
+def _files(model: ModelConfig, vocabulary: dict[str, int]) -> Files:
+    vision, decoder = model.vision, model.decoder
+    config = {
+        "architectures": ["Idefics3ForConditionalGeneration"],
+        "model_type": "idefics3",
+        "image_token_id": vocabulary["<image>"],
+        "scale_factor": model.merge_size,
+        "tie_word_embeddings": decoder.share_embeddings_and_output_weights,
+        "text_config": text.write_decoder(decoder)
+        | {
+            "model_type": "llama",
+            "head_dim": decoder.head_size,
+            "attention_bias": decoder.has_qkv_bias,
+            "mlp_bias": decoder.bias,
+        },
+        "vision_config": {
+            "num_hidden_layers": vision.num_layers,
+            "hidden_size": vision.hidden_size,
+            "intermediate_size": vision.ffn_size,
+            "num_attention_heads": vision.num_attention_heads,
+            "hidden_act": text.their_name(vision.activation, ACTIVATIONS),
+            "layer_norm_eps": vision.layernorm_epsilon,
+            "attention_dropout": vision.attention_dropout,
+            "patch_size": vision.patch_size,
+            "image_size": vision.image_size,
+        },
+    }
+    processor = {"processor_class": "Idefics3Processor"}
+    tile_tokens = (vision.image_size // vision.patch_size // model.merge_size) ** 2
+    return {
+        "config.json": config,
+        "processor_config.json": processor | {"image_seq_len": tile_tokens},
+        "preprocessor_config.json": processor
+        | write_pixels(vision)
+        | {
+            "image_processor_type": "Idefics3ImageProcessor",
+            "max_image_size": {"longest_edge": vision.image_size},
+            "size": {"longest_edge": model.tiled_image_size},
+        },
+    }
+
+
+def _budgets(model: ModelConfig, data: DataConfig) -> dict[str, dict[str, Any]]:
+    return {}
+
+
+SMOLVLM = Architecture(
+    parts=("vision", "connector", "decoder"),
+    read=_read,
+    names={
+        **siglip.VISION_NAMES,
+        "connector.projection": "model.connector.modality_projection.proj",
+        **text.DECODER_NAMES,
+    },
+    roots={"vision": ("model.vision_model.",), "text": ("model.text_model.",)},
+    writer=Writer(files=_files, budgets=_budgets),
+)

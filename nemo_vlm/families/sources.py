@@ -1,0 +1,134 @@
+"""Find the folder that a `pretrained` setting names."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from nemo_vlm.config.errors import UserError
+
+WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+EXPORT_RECORD = "nemo_vlm.json"  # in our exports: their files, and training's data settings
+
+# Never code or pickles, and nothing in subfolders such as onnx/.
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class Source:
+    reference: str  # as the user typed it
+    folder: Path
+    is_checkpoint: bool = False  # one of ours, and not a Hugging Face folder
+    is_hub: bool = False
+
+    @property
+    def assets(self) -> Path:
+        """The folder with the tokenizer and config files."""
+        return self.folder / "assets" if self.is_checkpoint else self.folder
+
+    @property
+    def address(self) -> str:
+        """A reference to the same weights from any working directory, after any further saves."""
+        return self.reference if self.is_hub else str(self.folder.resolve())
+
+
+def locate(reference: str, weights: bool = True) -> Source:
+    """A hub id, Hugging Face folder, run folder (its newest checkpoint) or checkpoint folder."""
+    path = Path(reference).expanduser()
+    if path.is_dir():
+        return _in_folder(reference, path)
+    if path.exists():
+        raise UserError(f"{reference} is a file. Name the model's folder: {path.parent}")
+    if not _HUB_ID.fullmatch(reference):
+        raise UserError(
+            f"There is no folder {path.absolute()}. Name a Hugging Face folder, a run folder, "
+            "a checkpoint folder or a hub id such as HuggingFaceTB/SmolVLM-256M-Instruct."
+        )
+    return Source(reference, _download(reference, weights), is_hub=True)
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """The object in one of a model's JSON files; empty if there is no such file."""
+    if not file.is_file():
+        return {}
+    try:
+        content = json.loads(file.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{file} cannot be read ({error}). Copy or download it again.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{file} does not hold a JSON object. Copy or download it again.")
+    return content
+
+
+def _in_folder(reference: str, path: Path) -> Source:
+    if (path / "config.json").is_file():
+        return Source(reference, path)
+    if (path / "manifest.json").is_file() or (path / "assets").is_dir():
+        return Source(reference, path, is_checkpoint=True)
+    steps = {
+        int(match[1]): folder
+        for folder in (*path.glob("checkpoints/step-*"), *path.glob("step-*"))
+        if (match := re.fullmatch(r"step-(\d+)", folder.name))
+    }
+    if steps:
+        return Source(reference, steps[max(steps)], is_checkpoint=True)
+    if (path / "config.yaml").is_file():
+        raise UserError(f"The run in {path} has saved no checkpoint yet. Train it further first.")
+    if (path / "adapter_config.json").is_file():
+        raise UserError(
+            f"{path} holds a PEFT adapter, not a whole model. "
+            "Name the run that trained it, or a folder with the adapter merged in."
+        )
+    if (path / "tokenizer.json").is_file():  # enough for model.tokenizer
+        return Source(reference, path)
+    raise UserError(
+        f"{path} has neither config.json nor checkpoints/step-N. "
+        "Name a Hugging Face folder, a run folder or a checkpoint folder."
+    )
+
+
+@cache
+def _download(repository: str, weights: bool) -> Path:
+    """What is in the hub's cache is used as it is, so a resumed run keeps its revision."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
+
+    cached = try_to_load_from_cache(repository, "config.json")
+    folder = Path(cached).parent if isinstance(cached, str) else None
+    if folder and _is_whole(folder):
+        return folder
+    quiet = not weights and not are_progress_bars_disabled()
+    if quiet:
+        disable_progress_bars()
+    try:
+        return Path(
+            snapshot_download(
+                repository,
+                allow_patterns=_SMALL_FILES + (["model*.safetensors"] if weights else []),
+                ignore_patterns=["*/*"],
+            )
+        )
+    except Exception as error:  # the hub client raises its HTTP library's errors too
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise UserError(
+            f"{repository} is not a folder here, and the Hugging Face hub did not give it "
+            f"({cause}). Check the name, the network and `hf auth login`, or name a local folder."
+        ) from None
+    finally:
+        if quiet:
+            enable_progress_bars()
+
+
+def _is_whole(folder: Path) -> bool:
+    """Whether a cached snapshot has its tokenizer and all of its weights."""
+    shards = set(read_json(folder / WEIGHTS_INDEX).get("weight_map", {}).values())
+    needed = {"tokenizer_config.json", *(shards or [WEIGHTS_FILE])}
+    return all((folder / name).is_file() for name in needed)
