@@ -1,0 +1,104 @@
+"""Finding, publishing and removing the checkpoints in a run's `checkpoints/` folder.
+
+A folder is named `step-N` only while it is whole: it is written, and taken apart, under a name
+that ends in `.partial`.
+"""
+
+import itertools
+import json
+import math
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from nemo_vlm.checkpoint.manifest import sync
+from nemo_vlm.config.run import CheckpointConfig
+
+BEST = "best"
+RECORD = "record.json"
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def newest_first(root: Path) -> list[Path]:
+    found = [path for path in root.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
+    return sorted(found, key=step_of, reverse=True)
+
+
+def partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def publish(path: Path) -> None:
+    """Give `partial(path)` its real name, in place of any checkpoint that has it."""
+    remove(path)
+    partial(path).rename(path)
+    sync(path.parent)
+
+
+def remove(checkpoint: Path) -> None:
+    if checkpoint.exists():
+        doomed = partial(checkpoint.with_name(f"{checkpoint.name}.old"))
+        _delete(checkpoint.rename(doomed))
+
+
+def remove_leftovers(root: Path) -> None:
+    for path in root.glob(".*.partial"):
+        _delete(path)
+
+
+def _delete(path: Path) -> None:
+    if path.is_symlink():
+        path.unlink()
+    else:
+        # On NFS a folder cannot go while a reader has a file open. The next start tries again.
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def set_aside(checkpoint: Path) -> Path:
+    """Rename a damaged checkpoint, so that it is neither resumed from nor deleted."""
+    suffixes = itertools.chain([""], (f".{number}" for number in itertools.count(2)))
+    names = (checkpoint.with_name(f"damaged-{checkpoint.name}{suffix}") for suffix in suffixes)
+    return checkpoint.rename(next(name for name in names if not name.exists()))
+
+
+def read_record(checkpoint: Path) -> dict[str, Any]:
+    return json.loads((checkpoint / RECORD).read_bytes())
+
+
+def merit(metrics: dict[str, float], metric: str | None) -> float:
+    """A step's score, turned so that more is better. It is -inf for a step that has none."""
+    if metric is None or not math.isfinite(value := metrics.get(metric, math.nan)):
+        return -math.inf
+    return -value if metric == "val/loss" else value
+
+
+def find_best(root: Path, metric: str | None) -> tuple[Path | None, float]:
+    """The checkpoint with the best score, the earliest of equals, and its merit."""
+    best, best_merit = None, -math.inf
+    for checkpoint in reversed(newest_first(root)):
+        try:
+            found = merit(read_record(checkpoint)["metrics"], metric)
+        except (OSError, ValueError, KeyError):  # damaged, so no use as the best
+            continue
+        if found > best_merit:
+            best, best_merit = checkpoint, found
+    return best, best_merit
+
+
+def prune(root: Path, config: CheckpointConfig) -> None:
+    """Point `best` at the best checkpoint, then remove those that are neither it nor recent."""
+    best, _ = find_best(root, config.keep_best)
+    link = root / BEST
+    if link.is_symlink() or not link.exists():  # copying a run can turn the link into a folder
+        if best is None:
+            link.unlink(missing_ok=True)
+        elif link.resolve() != best.resolve():
+            partial(link).symlink_to(best.name, target_is_directory=True)
+            partial(link).replace(link)
+    for checkpoint in newest_first(root)[config.keep_last :]:
+        if checkpoint != best:
+            remove(checkpoint)

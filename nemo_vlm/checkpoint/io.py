@@ -1,0 +1,93 @@
+"""Lightning's way to megatron-core's distributed checkpoints."""
+
+import json
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import nemo_vlm.device.backend  # noqa: F401
+
+# isort: split
+from lightning.pytorch.plugins.io import CheckpointIO
+from megatron.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue
+
+from nemo_vlm.checkpoint import folders
+from nemo_vlm.checkpoint.manifest import DamagedCheckpoint, check_files, read_manifest
+from nemo_vlm.checkpoint.saving import Save
+from nemo_vlm.checkpoint.unpickling import can_be_restored, dumps, loads
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.parallel.waiting import on_rank_zero
+
+COMMON = "common.pt"
+
+
+class MegatronCheckpointIO(CheckpointIO):
+    """Every rank calls `save_checkpoint`, `poll` and `wait` together.
+
+    A checkpoint's "state_dict" is a list of pieces, and its "record" is kept as JSON. The rest is
+    small, and rank 0's is saved. Each checkpoint gets a copy of what the folder `extras` holds,
+    and `after_save` runs on rank 0 once it has its name.
+    """
+
+    def __init__(
+        self,
+        *,
+        background: bool = False,
+        extras: Path | None = None,
+        after_save: Callable[[], None] | None = None,
+    ) -> None:
+        super().__init__()
+        self.background, self.extras, self.after_save = background, extras, after_save
+        self._queue = AsyncCallsQueue()
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Path | str, storage_options: Any = None
+    ) -> None:
+        self.wait()  # one copy of the tensors in memory is enough
+        save = Save(Path(path), lambda: _small_files(checkpoint), self.extras)
+        request = save.request(checkpoint["state_dict"])
+        if after_save := self.after_save:
+            request.add_finalize_fn(lambda: on_rank_zero(after_save))
+        if self.background:
+            self._queue.schedule_async_request(request)
+        else:
+            request.execute_sync()
+
+    def poll(self) -> None:
+        """Publish the checkpoint in the background, if every rank has written its part."""
+        self._queue.maybe_finalize_async_calls(blocking=False)
+
+    def wait(self) -> None:
+        self._queue.maybe_finalize_async_calls(blocking=True)
+
+    def load_checkpoint(
+        self, path: Path | str, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """All but the tensors, which `tensors.load_pieces` reads."""
+        folder = Path(path)
+        entries = read_manifest(folder)
+        check_files(folder, {name: entry for name, entry in entries.items() if name == COMMON})
+        try:
+            return loads((folder / COMMON).read_bytes())
+        except pickle.UnpicklingError:
+            raise DamagedCheckpoint(folder, f"{COMMON} is not plain data") from None
+
+    def remove_checkpoint(self, path: Path | str) -> None:
+        folders.remove(Path(path))
+
+
+def check_callback_states(states: dict[str, Any]) -> None:
+    for name, state in states.items():
+        if not can_be_restored(state):
+            raise UserError(
+                f"The state of the callback {name} could not be loaded safely from a checkpoint. "
+                "Its state_dict may hold tensors, arrays, numbers, strings, lists and dicts."
+            )
+
+
+def _small_files(checkpoint: dict[str, Any]) -> dict[str, bytes]:
+    check_callback_states(checkpoint.get("callbacks", {}))
+    rest = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "record")}
+    record = json.dumps(checkpoint.get("record", {}), indent=1)
+    return {COMMON: dumps(rest), folders.RECORD: record.encode()}

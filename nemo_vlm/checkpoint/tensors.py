@@ -1,0 +1,102 @@
+"""Reading any block of a checkpoint's tensors, whatever layout saved them."""
+
+import io
+import pickle
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
+
+from nemo_vlm.checkpoint.manifest import DamagedCheckpoint, check_files, read_manifest
+from nemo_vlm.checkpoint.unpickling import load_metadata
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.parallel.pieces import Piece
+
+METADATA = ".metadata"
+
+
+class Reader:
+    """Needs no process group. Only the saved blocks that a read touches leave the disk."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path).resolve()  # `best` may move on while we read
+        self._files = read_manifest(self.path)
+        check_files(self.path, self._files, checksums=False)
+        # The tensors' files are large, so they are checked block by block as they are read.
+        small = {name: entry for name, entry in self._files.items() if not name.endswith(".distcp")}
+        check_files(self.path, small)
+        try:
+            metadata = load_metadata(self.path / METADATA)
+        except pickle.UnpicklingError as error:
+            raise DamagedCheckpoint(self.path, f"{METADATA} is not plain data ({error})") from None
+        self._places = metadata.storage_data
+        self._tensors = {
+            name: tensor
+            for name, tensor in metadata.state_dict_metadata.items()
+            if isinstance(tensor, TensorStorageMetadata)
+        }
+        self.shapes = {name: tuple(tensor.size) for name, tensor in self._tensors.items()}
+        self.dtypes = {name: tensor.properties.dtype for name, tensor in self._tensors.items()}
+        self._recent: dict[MetadataIndex, Tensor] = {}  # of one tensor: pieces often share a block
+
+    def read(self, name: str, region: tuple[slice, ...] | None = None) -> Tensor:
+        """A new tensor that holds `whole[region]`."""
+        if name not in self.shapes:
+            raise UserError(f"The checkpoint {self.path} has no tensor {name}.")
+        shape = self.shapes[name]
+        region = (*(region or ()), *[slice(None)] * len(shape))
+        spans = [range(size)[cut] for size, cut in zip(shape, region, strict=False)]
+        result = torch.empty([len(span) for span in spans], dtype=self.dtypes[name])
+        filled = 0
+        for chunk in self._tensors[name].chunks:
+            source, target = [], []
+            for span, start, size in zip(spans, chunk.offsets, chunk.sizes, strict=True):
+                low = max(span.start, start)
+                high = max(low, min(span.stop, start + size))
+                source.append(slice(low - start, high - start))
+                target.append(slice(low - span.start, high - span.start))
+            if (overlap := result[tuple(target)]).numel():
+                overlap.copy_(self._block(MetadataIndex(name, chunk.offsets))[tuple(source)])
+                filled += overlap.numel()
+        if filled != result.numel():
+            raise DamagedCheckpoint(self.path, f"a part of {name} is missing")
+        return result
+
+    def _block(self, index: MetadataIndex) -> Tensor:
+        if index not in self._recent:
+            self._recent = {key: kept for key, kept in self._recent.items() if key.fqn == index.fqn}
+            self._recent[index] = self._load(index)
+        return self._recent[index]
+
+    def _load(self, index: MetadataIndex) -> Tensor:
+        place = self._places[index]
+        if place.relative_path not in self._files:
+            raise DamagedCheckpoint(self.path, f"{index.fqn} lies outside it")
+        with (self.path / place.relative_path).open("rb") as stream:
+            stream.seek(place.offset)
+            block = io.BytesIO(stream.read(place.length))
+        try:
+            # A block is a zip archive, whose CRCs torch writes but does not check.
+            if zipfile.ZipFile(block).testzip() is None:
+                block.seek(0)
+                return torch.load(block, map_location="cpu", weights_only=True)
+        except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, ValueError, EOFError):
+            pass
+        raise DamagedCheckpoint(self.path, f"{index.fqn} in {place.relative_path} cannot be read")
+
+
+@torch.no_grad()
+def load_pieces(path: Path | str, pieces: Iterable[Piece]) -> None:
+    """Fill each piece from the checkpoint. Ranks need not call this together."""
+    reader = Reader(path)
+    for piece in sorted(pieces, key=lambda piece: piece.name):
+        saved = reader.shapes.get(piece.name, piece.shape)
+        if saved != tuple(piece.shape):
+            raise UserError(
+                f"{piece.name} has the shape {saved} in the checkpoint {path}, "
+                f"and {piece.shape} in this model."
+            )
+        piece.data.copy_(reader.read(piece.name, piece.region))

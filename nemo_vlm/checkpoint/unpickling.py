@@ -1,0 +1,68 @@
+"""Reading the pickles in a checkpoint without running code from them."""
+
+import io
+import pickle
+from collections import OrderedDict
+from pathlib import Path, PosixPath
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint import filesystem, metadata
+
+# All that torch's `.metadata` is made of. None of it does anything but hold values.
+_METADATA_TYPES: dict[str, Any] = {
+    "Metadata": metadata.Metadata,
+    "MetadataIndex": metadata.MetadataIndex,
+    "StorageMeta": metadata.StorageMeta,
+    "TensorProperties": metadata.TensorProperties,
+    "TensorStorageMetadata": metadata.TensorStorageMetadata,
+    "ChunkStorageMetadata": metadata.ChunkStorageMetadata,
+    "_MEM_FORMAT_ENCODING": metadata._MEM_FORMAT_ENCODING,
+    "_StorageInfo": filesystem._StorageInfo,
+    "_get_layout": torch.serialization._get_layout,
+    "Size": torch.Size,
+    **{name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
+}
+
+# What callbacks tend to keep besides tensors and plain Python values.
+_STATE_TYPES: list[Any] = [
+    OrderedDict,
+    PosixPath,
+    np.ndarray,
+    np.dtype,
+    np.empty(0).__reduce__()[0],
+    np.float64(0).__reduce__()[0],
+    *{type(np.dtype(code)) for code in "?bBhHiIlLefd"},
+]
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] != "torch" or name not in _METADATA_TYPES:
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}")
+        return _METADATA_TYPES[name]
+
+
+def load_metadata(file: Path) -> metadata.Metadata:
+    with file.open("rb") as stream:
+        return _MetadataUnpickler(stream).load()
+
+
+def dumps(state: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    return buffer.getvalue()
+
+
+def loads(content: bytes) -> Any:
+    with torch.serialization.safe_globals(_STATE_TYPES):
+        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+
+
+def can_be_restored(state: Any) -> bool:
+    try:
+        loads(dumps(state))
+    except (pickle.PickleError, TypeError, AttributeError):
+        return False
+    return True

@@ -1,0 +1,144 @@
+"""Which ranks this process is to start, read from what started it."""
+
+import importlib.metadata
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from typing import Literal
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.run import TrainerConfig
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Placement:
+    starter: Literal["user", "torchrun", "slurm", "submitit"]  # submitit: its local executor
+    ranks: dict[int, int]  # the local rank of each rank that this process starts
+    master: tuple[str, str] | None = None  # address and port; None meets through a file
+
+
+def place(trainer: TrainerConfig) -> Placement:
+    environment = os.environ
+    if {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= environment.keys():
+        return _under_torchrun(trainer)
+    if environment.get("SUBMITIT_LOCAL_NTASKS", "1") != "1":
+        return _under_local_submitit(trainer)
+    if _is_slurm_task():
+        return _under_slurm(trainer)
+    if trainer.num_nodes == 1:
+        return Placement("user", {rank: rank for rank in range(trainer.devices)})
+    return _on_one_of_several_nodes(trainer)
+
+
+def _on_one_of_several_nodes(trainer: TrainerConfig) -> Placement:
+    names = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
+    if missing := [name for name in names if name not in os.environ]:
+        raise UserError(
+            f"trainer.num_nodes={trainer.num_nodes} needs {', '.join(missing)} in the environment. "
+            "Set them on each node, or start the run with torchrun or srun."
+        )
+    address, port, node = (os.environ[name] for name in names)
+    if not node.isdecimal() or int(node) >= trainer.num_nodes:
+        raise UserError(f"NODE_RANK is {node}, and must be from 0 to {trainer.num_nodes - 1}.")
+    first = int(node) * trainer.devices
+    ranks = {first + local: local for local in range(trainer.devices)}
+    return Placement("user", ranks, (address, port))
+
+
+def _under_torchrun(trainer: TrainerConfig) -> Placement:
+    tasks = int(os.environ["WORLD_SIZE"])
+    nodes = tasks // int(os.environ.get("LOCAL_WORLD_SIZE", min(tasks, trainer.devices)))
+    fix = f"--nnodes={trainer.num_nodes} --nproc-per-node={trainer.devices}"
+    _check_count(trainer, "torchrun", tasks, nodes, fix)
+    ranks = {int(os.environ["RANK"]): int(os.environ["LOCAL_RANK"])}
+    if tasks == 1:
+        return Placement("torchrun", ranks)
+    if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        raise UserError("RANK and WORLD_SIZE are set, so MASTER_ADDR and MASTER_PORT must be too.")
+    return Placement("torchrun", ranks, (os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]))
+
+
+def _under_local_submitit(trainer: TrainerConfig) -> Placement:
+    fix = f"hydra.launcher.tasks_per_node={trainer.devices}"
+    _check_count(trainer, "submitit", int(os.environ["SUBMITIT_LOCAL_NTASKS"]), 1, fix)
+    rank = int(os.environ["SUBMITIT_LOCAL_GLOBALID"])
+    port = _port(os.environ["SUBMITIT_LOCAL_JOB_ID"])
+    return Placement("submitit", {rank: rank}, (LOOPBACK, port))
+
+
+def _is_slurm_task() -> bool:
+    """A batch script, or a shell in an allocation, has SLURM's variables but is not a task."""
+    script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
+    shell = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    return {"SLURM_NTASKS", "SLURM_PROCID"} <= os.environ.keys() and not script and not shell
+
+
+def _under_slurm(trainer: TrainerConfig) -> Placement:
+    tasks, rank = int(os.environ["SLURM_NTASKS"]), int(os.environ["SLURM_PROCID"])
+    nodes = int(_first_set("SLURM_STEP_NUM_NODES", "SLURM_NNODES") or trainer.num_nodes)
+    fix = f"--nodes={trainer.num_nodes} --ntasks-per-node={trainer.devices}"
+    if "SUBMITIT_EXECUTOR" in os.environ:
+        fix = f"hydra.launcher.nodes={trainer.num_nodes} "
+        fix += f"hydra.launcher.tasks_per_node={trainer.devices}"
+    _check_count(trainer, "SLURM", tasks, nodes, fix)
+    ranks = {rank: int(os.environ.get("SLURM_LOCALID", rank % trainer.devices))}
+    if tasks == 1:
+        return Placement("slurm", ranks)
+    hosts = _first_set("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    address = os.environ.get("MASTER_ADDR") or (LOOPBACK if nodes == 1 else first_host(hosts))
+    if not address:
+        raise UserError("SLURM gave no list of nodes. Set MASTER_ADDR to the first node's name.")
+    return Placement("slurm", ranks, (address, _port(os.environ.get("SLURM_JOB_ID", "0"))))
+
+
+def first_host(hosts: str) -> str:
+    """`gpu[07-09,12],big1` starts with `gpu07`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]
+
+
+def _first_set(*names: str) -> str:
+    return next((os.environ[name] for name in names if os.environ.get(name)), "")
+
+
+def _port(job: str) -> str:
+    """The same in all tasks of a job, and seldom in two jobs that share a node."""
+    return os.environ.get("MASTER_PORT") or str(15000 + int(job) % 10000)
+
+
+def _check_count(trainer: TrainerConfig, starter: str, tasks: int, nodes: int, fix: str) -> None:
+    if (tasks, nodes) != (trainer.world_size, trainer.num_nodes):
+        raise UserError(
+            f"{starter} started {tasks} task(s) on {nodes} node(s), but trainer.devices="
+            f"{trainer.devices} x trainer.num_nodes={trainer.num_nodes} needs one for each of "
+            f"{trainer.world_size} rank(s). Use {fix}, or change those two keys."
+        )
+
+
+def count_gpus() -> int:
+    """How many GPUs the ranks will see. Asking torch is slow, and leaves CUDA unfit to fork."""
+    if importlib.metadata.version("torch").endswith("+cpu"):
+        return 0
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
+    return sum(name.strip() not in ("", "-1") for name in visible.split(","))
+
+
+def threads_per_rank(trainer: TrainerConfig) -> int:
+    if (given := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        return max(1, int(given))
+    import psutil
+
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    if _is_slurm_task() and (allotted := os.environ.get("SLURM_CPUS_PER_TASK")):
+        return min(cores, int(allotted))
+    return max(1, cores // trainer.devices)

@@ -1,0 +1,115 @@
+"""The life of one rank's process, and how it tells its launcher the way it ended."""
+
+import contextlib
+import ctypes
+import os
+import re
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Literal
+
+from nemo_vlm.commands.console import calm
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.training.interruptions import STOP_SIGNALS, Stopped
+from nemo_vlm.training.shortages import explain_shortage
+
+Job = Callable[[RunConfig], int | None]
+
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|Connection was likely closed|Broken pipe.*gloo"
+    r"|gloo.*(Broken pipe|Read error|Socket closed)|ncclRemoteError|remote process exited"
+)
+_TIMED_OUT = re.compile(r"Timed out (waiting|after)|wait timeout after|client socket has timed out")
+
+
+@dataclass(frozen=True)
+class Ending:
+    """A rank that is "cut off" failed only because another did."""
+
+    kind: Literal["returned", "stopped", "failed", "cut off"]
+    code: int
+    message: str = ""
+    time: float = field(default_factory=time.monotonic)
+
+
+def run_rank(
+    job: Job, config: RunConfig, environment: dict[str, str], launcher: int, pipe: Connection
+) -> None:
+    _die_with(launcher)
+    _take_children_along()
+    for number in STOP_SIGNALS:  # until training starts there is nothing to save
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    os.environ.update(environment)
+    calm()
+    if torch := sys.modules.get("torch"):  # it was imported before the variable was set
+        torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    try:
+        ending = Ending("returned", job(config) or 0)
+    except BaseException as error:
+        ending = _ending_of(error, config, environment["RANK"])
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    pipe.send(ending)
+    os._exit(ending.code)  # an orderly exit can wait for ever on a peer or a worker
+
+
+def _ending_of(error: BaseException, config: RunConfig, rank: str) -> Ending:
+    if isinstance(error, Stopped):
+        return Ending("stopped", 128 + error.signal, str(error))
+    if isinstance(error, UserError):
+        return Ending("failed", 1, f"Error: {error}")
+    if isinstance(error, SystemExit) and not error.code:
+        return Ending("returned", 0)
+    if shortage := explain_shortage(error, config):
+        return Ending("failed", 1, f"Error: {shortage}")
+    if _LOST_PEER.search(str(error)):
+        return Ending("cut off", 1, f"Rank {rank} lost another rank, whose output has the cause.")
+    if config.trainer.world_size > 1 and _TIMED_OUT.search(str(error)):
+        message = (
+            f"Rank {rank} waited in vain for another rank, which is stuck or never started. If it "
+            f"is only slow, raise strategy.timeout_minutes (now {config.strategy.timeout_minutes})."
+        )
+        return Ending("cut off", 1, message)
+    heading = f"Rank {rank} failed:\n" if config.trainer.world_size > 1 else ""
+    return Ending("failed", 1, heading + "".join(traceback.format_exception(error)).rstrip())
+
+
+def _die_with(parent: int) -> None:
+    if sys.platform == "linux":
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+    else:
+        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
+
+
+def _watch(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _take_children_along() -> None:
+    """Make data workers and checkpoint writers die with the rank, even a killed one."""
+    parents: dict[int, int | None] = {}
+
+    def before() -> None:
+        # Linux signals a child when the thread that forked it ends, so only the main one will do.
+        main = threading.current_thread() is threading.main_thread()
+        parents[threading.get_ident()] = os.getpid() if main else None
+
+    def in_child() -> None:
+        if parent := parents.get(threading.get_ident()):
+            _die_with(parent)
+
+    os.register_at_fork(before=before, after_in_child=in_child)

@@ -1,0 +1,120 @@
+"""When to save, and when to stop."""
+
+import math
+import shutil
+import time
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from nemo_vlm.checkpoint import folders
+from nemo_vlm.checkpoint.io import MegatronCheckpointIO, check_callback_states
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.device.backend import weights_dtype
+from nemo_vlm.parallel.waiting import any_rank, gather, on_rank_zero
+from nemo_vlm.training.folder import RunFolder
+from nemo_vlm.training.interruptions import StopRequest
+from nemo_vlm.training.reports import StepCallback, StepReport
+
+
+class Checkpointing(StepCallback):
+    """Runs after every other callback. `record` goes into each checkpoint's record.json."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        folder: RunFolder,
+        io: MegatronCheckpointIO,
+        record: dict[str, Any],
+        step: int,
+    ) -> None:
+        self.config, self.folder, self.io, self.record = config, folder, io, record
+        self.request = StopRequest()
+        self.stopped_by = 0  # the signal, once all ranks know of it
+        self.saved_step = step
+        self._report: StepReport | None = None
+        self._saved_at = time.monotonic()
+        self._best = -math.inf
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        check_callback_states({each.state_key: each.state_dict() for each in trainer.callbacks})  # type: ignore[attr-defined]
+        on_rank_zero(lambda: self._check_space(pl_module))
+        metric = self.config.checkpoint.keep_best
+        _, self._best = on_rank_zero(lambda: folders.find_best(self.folder.checkpoints, metric))
+        self._saved_at = time.monotonic()
+        self.request.listen()
+
+    def on_step_end(self, trainer: Trainer, report: StepReport) -> None:
+        self._report = report
+        self.io.poll()
+        overdue, early = self._agree(trainer)
+        every = self.config.checkpoint.every_n_steps
+        regular = overdue or bool(every and report.step % every == 0)
+        # A run that is diverging must not push its sound checkpoints out of keep_last.
+        regular = regular and math.isfinite(report.metrics.get("train/loss", 0.0))
+        merit = folders.merit(report.metrics, self.config.checkpoint.keep_best)
+        last = report.step == report.total_steps
+        if early and not last:
+            self._note_early_stop(report)
+        if regular or merit > self._best or last or early or self.stopped_by:
+            self._save(trainer, report)
+        self._best = max(self._best, merit)
+        trainer.should_stop = early or bool(self.stopped_by)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        report = self._report
+        if report and report.step < report.total_steps and not self.stopped_by:
+            self._note_early_stop(report)  # a callback may have asked after the step's end
+            if self.saved_step != report.step:
+                self._save(trainer, report)
+        self.io.wait()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, error: Any) -> None:
+        if trainer.world_size == 1:  # other ranks may be gone, or inside a collective
+            self.io.wait()
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        metrics = self._report.metrics if self._report else {}
+        scores = {k: v for k, v in metrics.items() if k.startswith("val/") and math.isfinite(v)}
+        step = self._report.step if self._report else self.saved_step
+        checkpoint["record"] = {"step": step, "metrics": scores, **self.record}
+
+    def _agree(self, trainer: Trainer) -> tuple[bool, bool]:
+        """Whether any rank's clock asks for a save, and whether any rank's callbacks stop the run."""
+        minutes = self.config.checkpoint.every_minutes
+        overdue = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+        wishes = (overdue, bool(trainer.should_stop), self.request.signal)
+        if not any_rank(any(wishes)):
+            return False, False
+        clocks, callbacks, signals = zip(*gather(wishes), strict=True)
+        self.stopped_by = next(filter(None, signals), 0)
+        return any(clocks), any(callbacks)
+
+    def _save(self, trainer: Trainer, report: StepReport) -> None:
+        trainer.save_checkpoint(self.folder.checkpoints / f"step-{report.step}")
+        self.saved_step, self._saved_at = report.step, time.monotonic()
+
+    def _note_early_stop(self, report: StepReport) -> None:
+        """Noted before the save: the run is finished as soon as that checkpoint exists."""
+        stop = {"step": report.step, "of": report.total_steps}
+        on_rank_zero(lambda: self.folder.note(stopped_early=stop))
+
+    def _check_space(self, module: Any) -> None:
+        total, trained = map(sum, zip(*module.summary.parameters.values(), strict=True))
+        width = weights_dtype(self.config.trainer.precision).itemsize
+        optimizer_width = 8 if width == 4 else 12  # two moments, and a master copy of half weights
+        needed = (trained if self.config.peft else total) * width + trained * optimizer_width
+        free = shutil.disk_usage(self.folder.path).free
+        if free < needed:
+            raise UserError(
+                f"A checkpoint of this model takes {_size(needed)}, and the disk of "
+                f"{self.folder.path} has {_size(free)} free. Free some space, or choose another "
+                "run_dir."
+            )
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.2f} MB"

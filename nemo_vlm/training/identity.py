@@ -1,0 +1,91 @@
+"""What a restart must share with the run that it continues."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.files import as_dict
+from nemo_vlm.config.model import PARTS, PartConfig
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.training.secrets import without_secrets
+
+Settings = dict[str, Any]  # by dotted key
+
+_FREE_TO_CHANGE = (
+    # Files may move: the fingerprints stand for what is in them.
+    *("model.pretrained", "model.vision.pretrained", "model.decoder.pretrained", "model.tokenizer"),
+    *("data.train", "data.val", "data.media_root", "data.encoding"),
+    # These change how a step is computed, and not which samples it has or what they give.
+    *("data.packing", "data.pack_length", "data.share_prefixes"),
+    *("data.num_workers", "data.prefetch_mb", "data.max_bad_fraction", "data.limits"),
+    *(f"model.{part}.{field.name}" for part in PARTS for field in dataclasses.fields(PartConfig)),
+)
+_SHOWN = 12
+
+
+def identity(config: RunConfig, fingerprints: dict[str, Any]) -> Settings:
+    plain = as_dict(without_secrets(config))
+    plain["data"]["chat_template"] = _template_digest(config.data.chat_template)
+    settings = _flatten({key: plain[key] for key in ("model", "peft", "data", "seed")})
+    kept = {key: value for key, value in settings.items() if key not in _FREE_TO_CHANGE}
+    kept = {key: value for key, value in kept.items() if not key.startswith("data.limits.")}
+    return {**fingerprints, **kept}
+
+
+def tuning(config: RunConfig) -> Settings:
+    """What a restart may change, though the result is then no longer the unbroken run's."""
+    return {
+        **_flatten(as_dict(config.optim), "optim."),
+        "trainer.precision": config.trainer.precision,
+    }
+
+
+def differences(before: Settings, now: Settings) -> list[str]:
+    """Keys that only one release of nemo-vlm knows are not compared."""
+    return [
+        f"{key}: was {_show(before[key])}, now {_show(value)}"
+        for key, value in now.items()
+        if before.get(key, value) != value
+    ]
+
+
+def refuse_if_different(before: Settings, now: Settings, checkpoint: Path) -> None:
+    if not (lines := differences(before, now)):
+        return
+    if len(lines) > _SHOWN:
+        lines[_SHOWN:] = [f"and {len(lines) - _SHOWN} more"]
+    raise UserError(
+        f"{checkpoint.parents[1]} holds a different run:\n"
+        + "".join(f"  {line}\n" for line in lines)
+        + "To resume it, undo these changes. To start a new run from its weights, use another "
+        f"run_dir and model=auto model.pretrained={shlex.quote(str(checkpoint))}"
+    )
+
+
+def _flatten(tree: dict[str, Any], prefix: str = "") -> Settings:
+    flat: Settings = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            flat[f"{prefix}{key}"] = "set"  # a section may be null instead
+            flat |= _flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def _template_digest(template: str | None) -> str | None:
+    if template is None:
+        return None
+    is_file = os.path.isfile(template)  # noqa: PTH113 (Path's fails on a long text)
+    content = Path(template).read_bytes() if is_file else template.encode()
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _show(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 40 else f"{text[:37]}..."

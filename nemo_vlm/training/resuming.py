@@ -1,0 +1,72 @@
+"""Choosing the checkpoint to resume from."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch.distributed as dist
+
+from nemo_vlm.checkpoint import folders
+from nemo_vlm.checkpoint.manifest import DamagedCheckpoint, check_files, read_manifest
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.parallel.waiting import gather, on_rank_zero
+from nemo_vlm.training.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Found:
+    checkpoint: Path | None  # the newest that is whole
+    damaged: dict[Path, str]  # the newer ones, and what is wrong with each
+
+    @property
+    def step(self) -> int:
+        return folders.step_of(self.checkpoint) if self.checkpoint else 0
+
+    def set_damaged_aside(self) -> None:
+        for checkpoint, fault in self.damaged.items():
+            logger.warning(
+                "The checkpoint %s is damaged: %s. It is kept as %s, and the run resumes from %s.",
+                *(checkpoint, fault, folders.set_aside(checkpoint).name, f"step-{self.step}"),
+            )
+
+
+def find_checkpoint(folder: RunFolder) -> Found:
+    """Changes nothing. All ranks call it, and share the reading."""
+    damaged = {}
+    for checkpoint in on_rank_zero(lambda: folders.newest_first(folder.checkpoints)):
+        if (fault := _fault(checkpoint)) is None:
+            return Found(checkpoint, damaged)
+        damaged[checkpoint] = fault
+    on_rank_zero(lambda: _refuse_to_start_over(folder, damaged))
+    return Found(None, {})
+
+
+def _fault(checkpoint: Path) -> str | None:
+    fault = None
+    try:
+        # Largest first, so that each rank gets about one rank's file of tensors.
+        entries = sorted(read_manifest(checkpoint).items(), key=lambda item: -item[1].size)
+        check_files(checkpoint, dict(entries[dist.get_rank() :: dist.get_world_size()]))
+    except DamagedCheckpoint as error:
+        fault = error.fault
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or checkpoint}: {error.strerror}.") from None
+    return next(filter(None, gather(fault)), None)
+
+
+def _refuse_to_start_over(folder: RunFolder, damaged: dict[Path, str]) -> None:
+    faults = [f"{checkpoint.name}: {fault}" for checkpoint, fault in damaged.items()]
+    faults += [f"{path.name}: set aside earlier" for path in folder.checkpoints.glob("damaged-*")]
+    if faults:
+        raise UserError(
+            f"No checkpoint in {folder.checkpoints} is whole:\n"
+            + "".join(f"  {fault}\n" for fault in faults)
+            + "Restore one from a backup, or choose another run_dir to start again."
+        )
+    if folder.export.exists():
+        raise UserError(
+            f"{folder.path} holds an exported model, but no checkpoint to resume from. "
+            "Choose another run_dir."
+        )

@@ -1,0 +1,156 @@
+"""One rank's whole training job, from claiming the run folder to the export."""
+
+import dataclasses
+import logging
+import shlex
+import shutil
+import signal
+from pathlib import Path
+from typing import Any
+
+from nemo_vlm.checkpoint import folders
+from nemo_vlm.checkpoint.io import MegatronCheckpointIO
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.files import write_config
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.hf.assets import write_assets
+from nemo_vlm.hf.export import export
+from nemo_vlm.hf.load import check_weights, fingerprint
+from nemo_vlm.parallel.groups import join
+from nemo_vlm.parallel.waiting import gather, on_rank_zero
+from nemo_vlm.training.callbacks import reporting_callbacks, terminal
+from nemo_vlm.training.callbacks.checkpointing import Checkpointing
+from nemo_vlm.training.data_module import DataModule
+from nemo_vlm.training.folder import RunFolder
+from nemo_vlm.training.identity import differences, identity, refuse_if_different, tuning
+from nemo_vlm.training.interruptions import Stopped
+from nemo_vlm.training.loggers import make_logger
+from nemo_vlm.training.module import VLMModule
+from nemo_vlm.training.resuming import Found, find_checkpoint
+from nemo_vlm.training.secrets import without_secrets
+from nemo_vlm.training.shortages import explain_shortage
+from nemo_vlm.training.trainer import make_trainer
+
+logger = logging.getLogger(__name__)
+
+
+def train(config: RunConfig) -> int:
+    """Train, or resume. Raises `Stopped` after a signal, once the step is saved."""
+    join(config)
+    # A default run_dir is named after the time, and under torchrun each rank has chosen its own.
+    config = dataclasses.replace(config, run_dir=on_rank_zero(lambda: config.run_dir))
+    folder = RunFolder(config.run_dir)
+    on_rank_zero(lambda: check_weights(config.model))
+    on_rank_zero(folder.claim)
+    try:
+        found = find_checkpoint(folder)
+        data = DataModule(config)
+        record = on_rank_zero(lambda: _describe(config, data, found))
+        on_rank_zero(lambda: _tidy(folder, found))
+        step = found.step
+        if on_rank_zero(lambda: _is_finished(folder, step, data.total_steps)):
+            logger.info("This run has already finished, at step %d.", step)
+        else:
+            step = _fit(config, data, folder, found, record)
+        terminal.farewell(config, on_rank_zero(lambda: _export(config, folder, step)))
+    finally:
+        folder.release()
+    return 0
+
+
+def _describe(config: RunConfig, data: DataModule, found: Found) -> dict[str, Any]:
+    """The run as its checkpoints record it, if that is the run that the folder holds."""
+    fingerprints = {
+        "base weights": fingerprint(config.model),
+        "training data": data.train_set.fingerprint,
+        "validation data": data.val_set.fingerprint if data.val_set is not None else None,
+    }
+    record = {"identity": identity(config, fingerprints), "tuning": tuning(config)}
+    if found.checkpoint:
+        before = folders.read_record(found.checkpoint)
+        refuse_if_different(before["identity"], record["identity"], found.checkpoint)
+        for change in differences(before["tuning"], record["tuning"]):
+            logger.warning("Since step %d was saved, this has changed: %s.", found.step, change)
+    return {**record, "fingerprints": fingerprints}
+
+
+def _tidy(folder: RunFolder, found: Found) -> None:
+    with folder.writing():
+        folders.remove_leftovers(folder.checkpoints)
+        found.set_damaged_aside()
+
+
+def _is_finished(folder: RunFolder, step: int, total_steps: int) -> bool:
+    stopped_early = folder.record().get("stopped_early") == {"step": step, "of": total_steps}
+    return step >= total_steps or stopped_early
+
+
+def _fit(
+    config: RunConfig, data: DataModule, folder: RunFolder, found: Found, record: dict[str, Any]
+) -> int:
+    """Returns the last step, which has been saved."""
+    extras = folders.partial(folder.checkpoints / "extras")
+
+    def begin() -> None:
+        if folder.record().get("starts") and not found.checkpoint:
+            logger.info("%s has no checkpoint yet, so the run starts at step 1.", folder.path)
+        folder.note_start(config, found.step, record["fingerprints"])
+        with folder.writing():
+            write_config(without_secrets(config), folder.path / "config.yaml")
+            (extras / "assets").mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder.path / "config.yaml", extras / "config.yaml")
+            write_assets(config, data.encoder.tokenizer, extras / "assets")
+
+    on_rank_zero(begin)
+    io = MegatronCheckpointIO(
+        background=config.checkpoint.background,
+        extras=extras,
+        after_save=lambda: _prune(config, folder),
+    )
+    module = VLMModule(config, data)
+    saver = Checkpointing(config, folder, io, record, found.step)
+    callbacks = [*reporting_callbacks(config, module), saver]
+    trainer = make_trainer(
+        config, data, callbacks=callbacks, logger=make_logger(config), checkpoint_io=io
+    )
+    # Lightning's SIGTERM handler broadcasts, which hangs a rank that is in another collective.
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    try:
+        trainer.fit(module, datamodule=data, ckpt_path=found.checkpoint)
+    except (MemoryError, RuntimeError, OSError) as error:
+        if message := explain_shortage(error, config, module.micro_batch):
+            raise UserError(message) from None
+        raise
+    on_rank_zero(lambda: folders.remove_leftovers(folder.checkpoints))
+    if number := next(filter(None, gather(saver.stopped_by or saver.request.signal)), 0):
+        on_rank_zero(lambda: terminal.sync_hint(config))
+        raise Stopped(number, _how_to_resume(number, saver.saved_step, folder))
+    saver.request.stop_listening()
+    return saver.saved_step
+
+
+def _how_to_resume(number: int, step: int, folder: RunFolder) -> str:
+    return (
+        f"Stopped by {signal.Signals(number).name} after step {step}, which is saved. To resume, "
+        f"run the same command with run_dir={shlex.quote(str(folder.path))}"
+    )
+
+
+def _prune(config: RunConfig, folder: RunFolder) -> None:
+    try:
+        folders.prune(folder.checkpoints, config.checkpoint)
+    except OSError as error:  # the new checkpoint is safe, so this need not end the run
+        logger.warning("Could not tidy %s: %s", folder.checkpoints, error)
+
+
+def _export(config: RunConfig, folder: RunFolder, step: int) -> Path | None:
+    _prune(config, folder)  # in case the run was killed just after its last save
+    model = config.model
+    sources = (model.pretrained, model.vision.pretrained, model.decoder.pretrained)
+    if not config.checkpoint.export or (model.family == "composed" and not any(sources)):
+        return None
+    if folder.record().get("exported_step") != step or not folder.export.exists():
+        with folder.writing():
+            export(folder.checkpoints / f"step-{step}", folder.export)
+        folder.note(exported_step=step)
+    return folder.export

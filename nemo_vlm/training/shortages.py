@@ -1,0 +1,72 @@
+"""Telling the user what ran out, and what would help."""
+
+import re
+import signal
+
+from nemo_vlm.config.run import RunConfig
+
+_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|cannot allocate memory|bad_alloc|_ALLOC_FAILED", re.I
+)
+_SHARED_MEMORY = re.compile(r"/dev/shm|</torch_|shared memory|bus error|SIGBUS", re.I)
+_MORE_SHARED_MEMORY = (
+    "Give the container more (docker run --shm-size=8g or --ipc=host), "
+    "or use data.num_workers=0 or a lower data.prefetch_mb."
+)
+
+
+def explain_shortage(
+    error: BaseException, config: RunConfig, micro_batch: object = None
+) -> str | None:
+    """A message for an error that is a lack of memory, and None for any other."""
+    if not isinstance(error, MemoryError | RuntimeError | OSError):
+        return None
+    text = str(error).strip()
+    cause = text.splitlines()[0][:200] if text else type(error).__name__
+    size = _size(config, micro_batch)
+    if _SHARED_MEMORY.search(text):
+        return f"Shared memory (/dev/shm) ran out: {cause}\n{size} {_MORE_SHARED_MEMORY}"
+    if isinstance(error, MemoryError) or _MEMORY.search(text):
+        return f"Out of memory: {cause}\n{size} {_ways_to_save_memory(config)}"
+    return None
+
+
+def explain_death(who: str, number: int, config: RunConfig) -> str:
+    """A message for a process that signal `number` ended."""
+    if number == signal.SIGKILL:
+        return (
+            f"{who} was killed (SIGKILL). Unless someone did that, the machine or the container "
+            f"ran out of memory.\n{_size(config)} {_ways_to_save_memory(config)}"
+        )
+    if number == signal.SIGBUS:
+        return (
+            f"{who} died of a bus error (SIGBUS), which usually means that shared memory "
+            f"(/dev/shm) ran out.\n{_size(config)} {_MORE_SHARED_MEMORY}"
+        )
+    return f"{who} was ended by signal {number} ({signal.strsignal(number)})."
+
+
+def _size(config: RunConfig, micro_batch: object = None) -> str:
+    if micro_batch:
+        return f"The micro-batch: {micro_batch}."
+    return f"A micro-batch holds up to {config.data.seq_length:,} tokens."
+
+
+def _ways_to_save_memory(config: RunConfig) -> str:
+    data, strategy = config.data, config.strategy
+    recompute = [
+        f"model.{part}.recompute_granularity=full"
+        for part, stack in config.model.stacks.items()
+        if stack.recompute_granularity != "full"
+    ]
+    keeping = [*recompute, f"a lower data.pack_length (now {data.pack_length or data.seq_length})"]
+    if config.data_parallel_size > 1 and not strategy.use_distributed_optimizer:
+        keeping.append("strategy.use_distributed_optimizer=true")
+    keeping.append("more devices with a higher strategy.tensor_model_parallel_size")
+    changing = ["a lower data.seq_length, data.max_pixels or data.max_frames"]
+    if config.peft is None:
+        changing.append("peft=lora")
+    return (
+        f"These would help, and the run resumes with them: {'; '.join(keeping)}. "
+        f"So would these, in a new run: {'; '.join(changing)}."
+    )
