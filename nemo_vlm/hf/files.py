@@ -1,0 +1,138 @@
+"""Read and write a folder of safetensors files, one tensor at a time."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.families.sources import WEIGHTS_FILE, WEIGHTS_INDEX, read_json
+from nemo_vlm.planning.shapes import Shapes
+
+Region = tuple[slice, ...]
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+DTYPES = FLOATS | {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
+SHARD_BYTES = 5 * 10**9
+
+
+class TensorFolder:
+    """The tensors of a Hugging Face folder, under its names. Opening it reads only headers."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.shards = _find_shards(folder)
+        self.shapes: Shapes = {}
+        self.dtypes: dict[str, str] = {}
+        self._homes: dict[str, Path] = {}
+        for shard in self.shards:
+            try:
+                with safe_open(shard, "pt") as file:
+                    for name in file.keys():  # noqa: SIM118, not a mapping
+                        header = file.get_slice(name)
+                        self.shapes[name] = tuple(header.get_shape())
+                        self.dtypes[name] = header.get_dtype()
+                        self._homes[name] = shard
+            except (SafetensorError, OSError) as error:
+                raise UserError(
+                    f"{shard} is cut short or damaged ({error}). Copy or download it again."
+                ) from None
+
+    def read(self, name: str, region: Region | None = None) -> Tensor:
+        # The file is mapped anew each time, so pages already read do not pile up in this process.
+        with safe_open(self._homes[name], "pt") as file:
+            return file.get_slice(name)[region] if region else file.get_tensor(name)
+
+
+def digest(file: Path) -> str:
+    """A file's SHA-256. The hub's cache names a file by it, and any other is read once a process."""
+    file = file.resolve()
+    if file.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", file.name):
+        return file.name
+    status = file.stat()
+    return _digest(file, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@cache
+def _digest(file: Path, version: tuple[int, ...]) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def write_shards(
+    folder: Path, shapes: Shapes, dtypes: dict[str, str], read: Callable[[str], Tensor]
+) -> None:
+    """One file, or numbered shards and their index, as transformers names them."""
+    sizes = {name: _size(shape, dtypes[name]) for name, shape in shapes.items()}
+    shards: list[Shapes] = []
+    room = 0
+    for name, size in sizes.items():
+        if not shards or size > room:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][name] = shapes[name]
+        room -= size
+    if len(shards) == 1:
+        write_tensors(folder / WEIGHTS_FILE, shapes, dtypes, read)
+        return
+    homes: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        write_tensors(folder / file, shard, dtypes, read)
+        homes |= dict.fromkeys(shard, file)
+    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}
+    write_json(folder / WEIGHTS_INDEX, index)
+
+
+def write_tensors(
+    file: Path, shapes: Shapes, dtypes: dict[str, str], read: Callable[[str], Tensor]
+) -> None:
+    """safetensors' own writer needs every tensor of a file in memory; this needs only one."""
+    # The widest types come first, which keeps every tensor aligned.
+    names = sorted(shapes, key=lambda name: -DTYPES[dtypes[name]].itemsize)
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        start, end = end, end + _size(shapes[name], dtypes[name])
+        header[name] = {"dtype": dtypes[name], "shape": shapes[name], "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with file.open("wb") as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            tensor = read(name).to(DTYPES[dtypes[name]]).reshape(math.prod(shapes[name]))
+            stream.write(tensor.contiguous().view(torch.uint8).numpy().data)
+
+
+def write_json(file: Path, content: object) -> None:
+    file.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _size(shape: tuple[int, ...], dtype: str) -> int:
+    return math.prod(shape) * DTYPES[dtype].itemsize
+
+
+def _find_shards(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS_FILE).is_file():
+        return [folder / WEIGHTS_FILE]
+    if names := sorted(set(read_json(folder / WEIGHTS_INDEX).get("weight_map", {}).values())):
+        if missing := [name for name in names if not (folder / name).is_file()]:
+            raise UserError(
+                f"{folder} lacks the shard {missing[0]} ({len(missing)} of {len(names)} are "
+                "missing). Copy or download the model again."
+            )
+        return [folder / name for name in names]
+    if any(folder.glob("model-*.safetensors")):
+        raise UserError(f"{folder} has shards but no {WEIGHTS_INDEX}. Copy or download it again.")
+    pickles = [file.name for kind in ("bin", "pt", "pth") for file in folder.glob(f"*.{kind}")]
+    found = f"only pickles ({min(pickles)}), which can run code" if pickles else "no safetensors"
+    raise UserError(
+        f"{folder} has {found}. Weights must be in {WEIGHTS_FILE} or its shards; "
+        "transformers' save_pretrained writes them."
+    )
