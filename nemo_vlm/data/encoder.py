@@ -1,0 +1,277 @@
+"""From a conversation to a sample: tokens, positions, labels and views."""
+
+import hashlib
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import PIL.Image
+from numpy.typing import NDArray
+
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.data.chat import Chat
+from nemo_vlm.data.conversation import BadSample, Conversation, Image, Media, Turn, Video
+from nemo_vlm.data.pack import Ints
+from nemo_vlm.data.pixels import read_pictures
+from nemo_vlm.data.positions import sample_positions
+from nemo_vlm.data.sample import Sample, View
+from nemo_vlm.data.tokenizer import any_of, load_tokenizer
+from nemo_vlm.families.media import media_rules
+from nemo_vlm.families.media.layout import CountTokens, Layout
+from nemo_vlm.planning.costs import Costs
+
+_ORDINARY_TEXT = "Is there a fracture in the left arm? No, but the picture shows some swelling."
+
+
+class Measure(NamedTuple):
+    tokens: int
+    patches: int
+    cost: float  # forward FLOPs
+    media_cost: float  # the part of it that samples which begin with the same media can share
+
+
+class _ImageMeasure(NamedTuple):
+    layout: Layout
+    tokens: int  # with the text that the family writes around the placeholders
+    cost: int  # in the vision encoder and the connector
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    """A conversation's ids, before each placeholder is repeated to the length of its run."""
+
+    ids: Ints
+    supervised: NDArray[np.bool_]
+    layouts: list[Layout]
+
+    def __len__(self) -> int:
+        return len(self.ids) + sum(layout.tokens - len(layout.runs) for layout in self.layouts)
+
+
+class Encoder:
+    def __init__(self, config: RunConfig, count_tokens: CountTokens | None = None) -> None:
+        """`count_tokens` gives a custom connector's tokens for one grid of patches."""
+        self._model, self._data = config.model, config.data
+        self.rules = media_rules(config.model, config.data, count_tokens)
+        self.tokenizer = load_tokenizer(config)
+        self._chat = Chat(self.tokenizer, self.rules)
+        self._costs = Costs(config.model)
+        self._slots = re.compile(any_of(self.rules.slots))
+        self._image_id = self.tokenizer.token_id(self.rules.image_token)
+        self._video_id = self.tokenizer.token_id(self.rules.video_token)
+        self._image = lru_cache(maxsize=16384)(self._measure_image)
+        self._count_once = lru_cache(maxsize=1024)(self._count)
+        self._view_cost = lru_cache(maxsize=16384)(
+            lambda grid: self._costs.vision(grid) + self._costs.connector(grid)
+        )
+
+        self._tokens_per_byte = self._count(_ORDINARY_TEXT) / len(_ORDINARY_TEXT)
+        exchange = (Turn("user", ("a",)), Turn("assistant", ("a",)))
+        once, twice = (
+            self._count(self._chat.training_text(Conversation(exchange * n))) for n in (1, 2)
+        )
+        self._turn_tokens = (twice - once - 1) // 2
+        self._template_tokens = once - 2 * self._turn_tokens - 2
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes whenever a measure could."""
+        names = "seq_length truncate min_pixels max_pixels fps max_frames video_max_pixels"
+        budgets = [getattr(self._data, name) for name in (*names.split(), "video_max_tokens")]
+        costs = self._image(640, 480), self._costs.decoder(1000), self._costs.output_head(1)
+        vision, depth = self._model.vision, self._model.vision.temporal_patch_size
+        shapes = self._model.family, self._model.tiled_image_size, vision.image_size, depth
+        described = repr((budgets, costs, shapes, self.rules.multiple)) + self.tokenizer.describe()
+        return hashlib.sha256(described.encode()).hexdigest()
+
+    def measure(self, conversation: Conversation) -> Measure:
+        """A quick estimate, which is exact wherever the sample might be too long."""
+        text = answers = media_tokens = patches = cost = media_cost = 0
+        is_plain = not conversation.tools
+        for turn in conversation.turns:
+            is_plain = is_plain and not turn.tool_calls and turn.role != "tool"
+            before = text
+            for part in turn.parts:
+                if isinstance(part, Image):
+                    image = self._image(part.width, part.height)
+                    if not patches and text == before:
+                        media_cost = image.cost + self._costs.decoder(image.tokens)
+                    media_tokens += image.tokens
+                    patches += image.layout.patches
+                    cost += image.cost
+                elif isinstance(part, Video):
+                    is_plain = False
+                else:
+                    text += _utf8_length(part if isinstance(part, str) else self._chat.write(part))
+            if turn.supervised:
+                answers += text - before + 1
+        turns = len(conversation.turns)
+        fixed = media_tokens + self._template_tokens + turns * self._turn_tokens
+        # A token is a byte at least. Twice a turn's header allows for roles with longer names.
+        if not is_plain or fixed + text + turns * self._turn_tokens > self._data.seq_length:
+            return self._measure_exactly(conversation)
+        tokens = fixed + round(text * self._tokens_per_byte)
+        cost += self._costs.decoder(tokens)
+        cost += self._costs.output_head(round(answers * self._tokens_per_byte))
+        return Measure(tokens, patches, cost, media_cost)
+
+    def encode(self, conversation: Conversation) -> Sample:
+        media = conversation.media
+        tokens = self._fit(self._chat.training_text(conversation), media)
+        if not self._data.truncate:
+            self._check_length(tokens)
+        sample = self._sample(tokens, media)
+        if len(sample) > self._data.seq_length:
+            sample = _truncate(sample, self._data.seq_length)
+            if not len(sample.targets):
+                raise BadSample(
+                    f"no answer begins within data.seq_length={self._data.seq_length} of its "
+                    f"{len(tokens)} tokens"
+                )
+        if not len(sample.targets):
+            raise BadSample("no assistant text is supervised")
+        return sample
+
+    def prompt(self, conversation: Conversation) -> Sample:
+        """The question of the last assistant turn, or of the next if the conversation has none."""
+        turns = conversation.turns
+        answers = [place for place, turn in enumerate(turns) if turn.role == "assistant"]
+        question = replace(conversation, turns=turns[: answers[-1]] if answers else turns)
+        tokens = self._fit(self._chat.prompt_text(question), question.media)
+        self._check_length(tokens)
+        sample = self._sample(tokens, question.media)
+        return replace(
+            sample,
+            label_rows=np.array([len(sample) - 1]),
+            targets=np.zeros(1, dtype=np.int64),
+            reference=self._chat.plain_text(turns[answers[-1]]) if answers else None,
+        )
+
+    def pictures(self, view: View) -> list[PIL.Image.Image]:
+        """What the vision encoder sees of a view: one picture, or a video's frames."""
+        return list(read_pictures(view.media, [view.cut], self._model.vision))
+
+    def _count(self, text: str) -> int:
+        return len(self.tokenizer.encode(text)[0])
+
+    def _measure_image(self, width: int, height: int) -> _ImageMeasure:
+        layout = self.rules.image((width, height))
+        around = self._count_once(self.rules.opening + layout.text + self.rules.closing)
+        cost = sum(self._view_cost(cut.grid) for cut in layout.cuts)
+        return _ImageMeasure(layout, layout.tokens + around - len(layout.runs), cost)
+
+    def _measure_exactly(self, conversation: Conversation) -> Measure:
+        sample = self.encode(conversation)
+        costs = [self._view_cost(view.cut.grid) for view in sample.views]
+        media_cost = 0
+        if sample.views and _begins_with_media(conversation):
+            first = [i for i, view in enumerate(sample.views) if view.place == 0]
+            tokens = sum(sample.views[i].cut.tokens for i in first)
+            media_cost = sum(costs[i] for i in first) + self._costs.decoder(tokens)
+        cost = self._costs.decoder(len(sample)) + self._costs.output_head(len(sample.targets))
+        patches = sum(view.cut.patches for view in sample.views)
+        return Measure(len(sample), patches, cost + sum(costs), media_cost)
+
+    def _check_length(self, tokens: _Tokens) -> None:
+        if len(tokens) > self._data.seq_length:
+            visual = sum(layout.tokens for layout in tokens.layouts)
+            raise BadSample(
+                f"{len(tokens)} tokens ({visual} for media) are more than "
+                f"data.seq_length={self._data.seq_length}"
+            )
+
+    def _fit(self, text: str, media: list[Media]) -> _Tokens:
+        """Videos share what `seq_length` leaves, unless they have a budget of their own."""
+        pieces = self._slots.split(text)
+        if len(pieces) != len(media) + 1:
+            raise BadSample(
+                f"the chat template wrote {len(pieces) - 1} of its {len(media)} images and videos"
+            )
+        videos = [place for place, item in enumerate(media) if isinstance(item, Video)]
+        limit = self._data.seq_length
+        budget = self._data.video_max_tokens or limit
+        while True:
+            layouts = [self._layout(item, budget) for item in media]
+            texts = (layout.text + after for layout, after in zip(layouts, pieces[1:], strict=True))
+            tokens = _Tokens(*self.tokenizer.encode(pieces[0] + "".join(texts)), layouts)
+            excess = len(tokens) - limit
+            if excess <= 0 or not videos or self._data.video_max_tokens:
+                return tokens
+            sizes = [layouts[place].tokens for place in videos]
+            if max(sizes) > budget:  # it can shrink no further
+                return tokens
+            budget = _even_share(sizes, sum(sizes) - excess)
+
+    def _layout(self, media: Media, budget: int) -> Layout:
+        if isinstance(media, Image):
+            return self._image(media.width, media.height).layout
+        return self.rules.video((media.width, media.height), media.times, media.duration, budget)
+
+    def _sample(self, tokens: _Tokens, media: list[Media]) -> Sample:
+        runs = [run for layout in tokens.layouts for run in layout.runs]
+        is_placeholder = (tokens.ids == self._image_id) | (tokens.ids == self._video_id)
+        repeats = np.ones(len(tokens.ids), dtype=np.int64)
+        repeats[is_placeholder] = [run.tokens for run in runs]
+        starts = (repeats.cumsum() - repeats)[is_placeholder].tolist()
+        ids = tokens.ids.repeat(repeats)
+        views = tuple(
+            View(media[place], place, cut)
+            for place, layout in enumerate(tokens.layouts)
+            for cut in layout.cuts
+        )
+        visual_rows = is_placeholder.repeat(repeats).nonzero()[0]
+        edges = accumulate((view.cut.tokens for view in views), initial=0)
+        label_rows = (tokens.supervised & ~is_placeholder).repeat(repeats)[1:].nonzero()[0]
+        return Sample(
+            tokens=ids,
+            positions=sample_positions(len(ids), zip(starts, runs, strict=True)),
+            views=views,
+            view_rows=tuple(visual_rows[start:stop] for start, stop in pairwise(edges)),
+            label_rows=label_rows,
+            targets=ids[label_rows + 1],
+        )
+
+
+def _utf8_length(text: str) -> int:
+    try:
+        return len(text) if text.isascii() else len(text.encode())
+    except UnicodeEncodeError:
+        raise BadSample("the text holds half a surrogate pair, which is not Unicode") from None
+
+
+def _begins_with_media(conversation: Conversation) -> bool:
+    """Whether the first turn with media has it before its text."""
+    turn = next(t for t in conversation.turns if any(isinstance(p, Media) for p in t.parts))
+    return isinstance(next(part for part in turn.parts if part != ""), Media)
+
+
+def _even_share(sizes: list[int], total: int) -> int:
+    """The largest cap that brings the sum of `sizes` down to `total`."""
+    for place, size in enumerate(sorted(sizes)):
+        share = total // (len(sizes) - place)
+        if size > share:
+            break
+        total -= size
+    return max(share, 0)
+
+
+def _truncate(sample: Sample, length: int) -> Sample:
+    """An image or video that would be cut goes whole, with all its tiles or frames."""
+    kept = sum(rows[-1] < length for rows in sample.view_rows)
+    if kept < len(sample.views):
+        views = sample.views
+        while kept and views[kept - 1].place == views[kept].place:
+            kept -= 1
+        length = min(length, int(sample.view_rows[kept][0]))
+    labelled = sample.label_rows < length - 1
+    return Sample(
+        tokens=sample.tokens[:length],
+        positions=sample.positions[:, :length],
+        views=sample.views[:kept],
+        view_rows=sample.view_rows[:kept],
+        label_rows=sample.label_rows[labelled],
+        targets=sample.targets[labelled],
+    )

@@ -1,0 +1,195 @@
+"""Hands a rank its packs, step by step, while workers prepare the next ones."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from itertools import islice
+
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.data.conversation import BadSample, Media, Problem
+from nemo_vlm.data.dataset import Dataset
+from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.pack import Pack, shard_rows
+from nemo_vlm.data.packing import pack, shares_prefixes
+from nemo_vlm.data.pixels import Decoded, Source, decode, list_sources
+from nemo_vlm.data.steps import Steps
+from nemo_vlm.data.workers import Workers
+
+
+@dataclass(eq=False)
+class Step:
+    number: int  # from 0
+    packs: list[Pack]  # without pixels; the same on all ranks of a replica
+    problems: list[Problem]  # grows as packs are decoded
+    references: dict[int, str | None]  # of prompts, by their index in the dataset
+    sources: list[list[Source]]  # of each pack's pixels
+    load: Callable[[int], Pack] | None = field(default=None, repr=False)
+
+    def loaded(self) -> Iterator[Pack]:
+        """The packs with their pixels, on a rank that needs any. Each is held only by the caller."""
+        return map(self.load, range(len(self.packs))) if self.load else iter(self.packs)
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What the workers do."""
+
+    dataset: Dataset
+    encoder: Encoder
+    config: RunConfig
+    steps: Steps
+    rank: int
+    share: bool
+    prompts: bool
+
+    def plan(self, number: int) -> Step:
+        encode = self.encoder.prompt if self.prompts else self.encoder.encode
+        samples, problems = {}, []
+        for index in self.steps.share(number, self.rank).tolist():
+            try:
+                samples[index] = encode(self.dataset[index])
+            except BadSample as error:
+                problems.append(self.dataset.problem(index, str(error)))
+        packs = pack(samples, self.config.data, self.share)
+        references = {i: sample.reference for i, sample in samples.items() if self.prompts}
+        return Step(number, packs, problems, references, [list_sources(p, samples) for p in packs])
+
+    def decode(self, sources: list[Source], rows: range) -> Decoded:
+        read_media = lru_cache(maxsize=1)(lambda index: self.dataset[index].media)
+
+        def find(source: Source) -> Media:
+            return read_media(source.index)[source.place]
+
+        return decode(sources, rows, find, self.config.model.vision)
+
+
+class StepLoader:
+    def __init__(
+        self,
+        dataset: Dataset,
+        encoder: Encoder,
+        config: RunConfig,
+        *,
+        rank: int,
+        ranks: int,
+        pixel_shard: tuple[int, int] | None,
+        training: bool,
+        prompts: bool = False,
+        limit: int | None = None,
+    ) -> None:
+        """Forks the workers.
+
+        `rank` and `ranks` are data-parallel. `pixel_shard` is the rank and the ranks that divide a
+        pack's patches, or None on a stage that needs no pixels. `prompts` packs questions to
+        answer. `limit` keeps only that many samples, evenly spread.
+        """
+        data = config.data
+        shuffle = training and data.shuffle
+        steps = Steps(dataset, config, shuffle=shuffle, ranks=ranks, training=training, limit=limit)
+        self.per_epoch = steps.per_epoch
+        share = shares_prefixes(config, training)
+        work = _Work(dataset, encoder, config, steps, rank, share, prompts)
+        self.workers = Workers(work, data.num_workers)
+        self._dataset, self._config, self._shard = dataset, config, pixel_shard
+
+    def steps(self, start: int, stop: int) -> Iterator[Step]:
+        ahead = _Prefetch(self.workers, range(start, stop), self._config, self._shard)
+        try:
+            for _ in range(start, stop):
+                step = ahead.next_step()
+                load = None if self._shard is None else partial(self._load, ahead, step)
+                yield replace(step, load=load)
+        finally:
+            ahead.cancel()
+
+    def close(self) -> None:
+        self.workers.close()
+
+    def _load(self, ahead: "_Prefetch", step: Step, place: int) -> Pack:
+        decoded, bare = ahead.take(step, place), step.packs[place]
+        for sample, cause in decoded.causes.items():
+            problem = self._dataset.problem(bare.samples[sample].index, cause)
+            if problem not in step.problems:
+                step.problems.append(problem)
+        return decoded.fill(bare)
+
+
+class _Prefetch:
+    """Keeps the workers ahead: a few steps in planning, and as many pixels as the budget holds."""
+
+    def __init__(
+        self, workers: Workers, numbers: range, config: RunConfig, shard: tuple[int, int] | None
+    ) -> None:
+        self._workers, self._numbers, self._shard = workers, iter(numbers), shard
+        self._steps_ahead = len(workers.pids) + 1 if workers.pids else 0
+        budget = config.data.prefetch_mb * 2**20 / config.trainer.devices
+        self._max_rows = budget / config.model.vision.patch_values
+        self._planning: deque[Future[Step]] = deque()
+        self._planned: deque[Step] = deque()
+        self._waiting: deque[tuple[Step, int]] = deque()  # packs that the budget has no room for
+        self._decoding: dict[tuple[Step, int], Future[Decoded]] = {}
+        self._rows = 0  # of patches, in all that is decoding or decoded and not yet taken
+
+    def next_step(self) -> Step:
+        room = 1 + self._steps_ahead - len(self._planning) - len(self._planned)
+        for number in islice(self._numbers, room):
+            self._planning.append(self._workers.submit("plan", number))
+        if not self._planned:
+            self._collect_plan()
+        step = self._planned.popleft()
+        # Whatever the caller left of earlier steps must not use up the budget.
+        while self._waiting and self._waiting[0][0].number < step.number:
+            self._waiting.popleft()
+        for key in [key for key in self._decoding if key[0].number < step.number]:
+            self._release(key).cancel()
+        self._top_up()
+        return step
+
+    def take(self, step: Step, place: int) -> Decoded:
+        if (step, place) not in self._decoding:
+            if (step, place) in self._waiting:
+                self._waiting.remove((step, place))
+            self._submit(step, place)
+        self._top_up()
+        decoded = self._decoding[step, place].result()
+        self._release((step, place))
+        self._top_up()
+        return decoded
+
+    def cancel(self) -> None:
+        for plan in self._planning:
+            plan.cancel()
+        for key in list(self._decoding):
+            self._release(key).cancel()
+        self._planning.clear()
+        self._waiting.clear()
+
+    def _collect_plan(self) -> None:
+        step = self._planning.popleft().result()
+        self._planned.append(step)
+        if self._shard is not None and self._steps_ahead:
+            self._waiting += [(step, place) for place in range(len(step.packs))]
+
+    def _top_up(self) -> None:
+        while self._planning and self._planning[0].done():
+            self._collect_plan()
+        while self._waiting:
+            rows = len(self._shard_rows(*self._waiting[0]))
+            if self._decoding and self._rows + rows > self._max_rows:
+                return
+            self._submit(*self._waiting.popleft())
+
+    def _submit(self, step: Step, place: int) -> None:
+        rows = self._shard_rows(step, place)
+        self._decoding[step, place] = self._workers.submit("decode", step.sources[place], rows)
+        self._rows += len(rows)
+
+    def _release(self, key: tuple[Step, int]) -> Future[Decoded]:
+        self._rows -= len(self._shard_rows(*key))
+        return self._decoding.pop(key)
+
+    def _shard_rows(self, step: Step, place: int) -> range:
+        assert self._shard is not None
+        return shard_rows(step.packs[place].patches, *self._shard)

@@ -1,0 +1,172 @@
+"""Puts samples end to end in packs. Those that begin alike keep that beginning once."""
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nemo_vlm.config.run import DataConfig, RunConfig
+from nemo_vlm.data.pack import Boundaries, Ints, Pack, PackedSample
+from nemo_vlm.data.sample import Sample
+
+# Gathering keys has a price, which a prefix of text alone repays only from about this length.
+LONG_PREFIX = 128
+# Every sample gathers its prefix's keys anew. This bounds them, per token that a pack may hold.
+KEYS_PER_TOKEN = 8
+
+
+@dataclass(frozen=True)
+class _Bundle:
+    """Samples that must be in one pack, because they share their first `prefix` tokens."""
+
+    indexes: list[int]
+    prefix: int
+    size: int  # the room that they take
+
+
+def shares_prefixes(config: RunConfig, training: bool) -> bool:
+    """With dropout each sample has to draw its own mask, so sharing would not be exact."""
+    data = config.data
+    return data.share_prefixes and data.packing and not (training and config.has_dropout)
+
+
+def pack(
+    samples: Sequence[Sample] | Mapping[int, Sample], data: DataConfig, share: bool = False
+) -> list[Pack]:
+    """A `PackedSample.index` is that sample's key or place in `samples`."""
+    indexed = samples if isinstance(samples, Mapping) else dict(enumerate(samples))
+    if not data.packing:
+        return [_join([_alone(index, indexed)], indexed) for index in indexed]
+    length = min(data.pack_length or data.seq_length, data.seq_length)
+    if share:
+        bundles = _bundles(indexed, length, data.seq_length)
+    else:
+        bundles = [_alone(index, indexed) for index in indexed]
+    return [_join(together, indexed) for together in _best_fit(bundles, length)]
+
+
+def _alone(index: int, samples: Mapping[int, Sample]) -> _Bundle:
+    return _Bundle([index], 0, len(samples[index]))
+
+
+def _bundles(samples: Mapping[int, Sample], pack_length: int, seq_length: int) -> list[_Bundle]:
+    by_media: dict[Hashable, list[int]] = defaultdict(list)
+    for index, sample in samples.items():
+        by_media[_through_first_view(sample) if sample.views else index].append(index)
+    bundles: list[_Bundle] = []
+    by_text: dict[Hashable, list[int]] = defaultdict(list)
+    for indexes in by_media.values():
+        if len(indexes) > 1:
+            bundles += _split(indexes, samples, seq_length)
+            continue
+        sample = samples[indexes[0]]
+        text = sample.view_rows[0][0] if sample.views else len(sample)
+        key = sample.tokens[:LONG_PREFIX].tobytes() if text >= LONG_PREFIX else indexes[0]
+        by_text[key] += indexes
+    for indexes in by_text.values():
+        bundles += _split(indexes, samples, pack_length)
+    return bundles
+
+
+def _through_first_view(sample: Sample) -> Hashable:
+    """Equal for samples that are the same up to the end of their first image or video."""
+    first = [view.cut for view in sample.views if view.place == 0]
+    end = sample.view_rows[len(first) - 1][-1] + 1
+    return sample.views[0].media, *first, sample.tokens[:end].tobytes()
+
+
+def _split(indexes: list[int], samples: Mapping[int, Sample], limit: int) -> Iterator[_Bundle]:
+    """Samples with a common beginning, in as few bundles as stay within `limit`."""
+    while indexes:
+        first = samples[indexes[0]]
+        bundle, prefix, total = _alone(indexes[0], samples), len(first), len(first)
+        for count, index in enumerate(indexes[1:], start=2):
+            prefix = min(prefix, _common_length(first, samples[index]))
+            total += len(samples[index])
+            size = max(total - (count - 1) * prefix, total // KEYS_PER_TOKEN)
+            if size > limit:
+                break
+            bundle = _Bundle(indexes[:count], prefix, size)
+        yield bundle
+        indexes = indexes[len(bundle.indexes) :]
+
+
+def _common_length(one: Sample, other: Sample) -> int:
+    """Of the beginning in which tokens and media are the same. It never ends inside either."""
+    length = min(len(one), len(other))
+    differences = np.flatnonzero(one.tokens[:length] != other.tokens[:length])
+    length = int(differences[0]) if len(differences) else length
+    for sample, twin in (one, other), (other, one):
+        place, start = None, 0
+        for number, (view, rows) in enumerate(zip(sample.views, sample.view_rows, strict=True)):
+            if view.place != place:
+                place, start = view.place, int(rows[0])
+            if rows[-1] >= length or twin.views[number : number + 1] != (view,):
+                length = min(length, start)
+                break
+    return length
+
+
+def _best_fit(bundles: list[_Bundle], length: int) -> list[list[_Bundle]]:
+    """The largest first, each into the fullest pack that has room for it."""
+    packs: list[list[_Bundle]] = []
+    rooms: list[tuple[int, int]] = []  # sorted: the room left, and in which pack
+    for bundle in sorted(bundles, key=lambda bundle: -bundle.size):
+        place = bisect_left(rooms, (bundle.size, 0))
+        room, number = rooms.pop(place) if place < len(rooms) else (length, len(packs))
+        if number == len(packs):
+            packs.append([])
+        packs[number].append(bundle)
+        insort(rooms, (room - bundle.size, number))
+    return packs
+
+
+def _join(bundles: list[_Bundle], samples: Mapping[int, Sample]) -> Pack:
+    packed: list[PackedSample] = []
+    queries: list[int] = []
+    keys: list[Ints] = []
+    length = 0
+    for bundle in bundles:
+        shared = np.arange(length, length + bundle.prefix)
+        length += bundle.prefix
+        if bundle.prefix:
+            queries.append(bundle.prefix)
+            keys.append(shared)
+        for index in bundle.indexes:
+            own = len(samples[index]) - bundle.prefix
+            rows = np.concatenate([shared, np.arange(length, length + own)])
+            length += own
+            packed.append(PackedSample(index, rows))
+            if own:
+                queries.append(own)
+                keys.append(rows)
+    key_lengths = [len(rows) for rows in keys]
+    key_rows = np.concatenate(keys) if key_lengths != queries else None
+
+    tokens = np.empty(length, dtype=np.int64)
+    positions = np.empty((3, length), dtype=np.int64)
+    is_visual = np.zeros(length, dtype=bool)
+    grids, view_samples = [], []
+    members = [samples[member.index] for member in packed]
+    for number, (member, sample) in enumerate(zip(packed, members, strict=True)):
+        tokens[member.rows], positions[:, member.rows] = sample.tokens, sample.positions
+        for view, rows in zip(sample.views, sample.view_rows, strict=True):
+            if not is_visual[member.rows[rows[0]]]:
+                is_visual[member.rows[rows]] = True
+                grids.append(view.cut.grid)
+                view_samples.append(number)
+    label_rows = [m.rows[sample.label_rows] for m, sample in zip(packed, members, strict=True)]
+    return Pack(
+        samples=tuple(packed),
+        tokens=tokens,
+        positions=positions,
+        boundaries=Boundaries.of(queries, key_lengths, key_rows),
+        visual_sources=np.where(is_visual, is_visual.cumsum() - 1, -1),
+        grids=np.array(grids, dtype=np.int64).reshape(-1, 3),
+        view_samples=np.array(view_samples, dtype=np.int64),
+        label_rows=np.concatenate(label_rows),
+        targets=np.concatenate([sample.targets for sample in members]),
+        label_samples=np.arange(len(packed)).repeat([len(rows) for rows in label_rows]),
+    )

@@ -1,0 +1,29 @@
+"""Each token's time, height and width position (M-RoPE), for one sample."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from nemo_vlm.data.pack import Ints
+from nemo_vlm.families.media.layout import Run
+
+
+def sample_positions(length: int, runs: Iterable[tuple[int, Run]]) -> Ints:
+    """`[3, length]`, given each run of visual tokens and the row where it starts.
+
+    Text counts up. Whatever comes next starts at one more than the largest position so far.
+    """
+    positions = np.empty((3, length), dtype=np.int64)
+    row = position = 0
+    for start, run in runs:
+        if run.grid is None:
+            continue
+        positions[:, row:start] = position + np.arange(start - row)
+        position += start - row
+        block = np.indices(run.grid).reshape(3, -1)
+        block[0] = block[0].astype(np.float32) * np.float32(run.time_step)  # floored
+        row = start + run.tokens
+        positions[:, start:row] = position + block
+        position += int(block.max()) + 1
+    positions[:, row:] = position + np.arange(length - row)
+    return positions

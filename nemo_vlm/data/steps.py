@@ -1,0 +1,76 @@
+"""Which samples make up each step, and which data-parallel rank takes each of them."""
+
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.data.balance import balance
+from nemo_vlm.data.pack import Ints
+from nemo_vlm.data.packing import shares_prefixes
+
+
+class Measured(Protocol):
+    """What steps need of a dataset: one entry a sample in each."""
+
+    @property
+    def costs(self) -> NDArray: ...
+    @property
+    def media_costs(self) -> NDArray: ...
+    @property
+    def media_groups(self) -> NDArray: ...
+
+
+class Steps:
+    """A step's samples follow from the seed, the data and its number, whatever the layout."""
+
+    def __init__(
+        self,
+        dataset: Measured,
+        config: RunConfig,
+        *,
+        shuffle: bool,
+        ranks: int,
+        training: bool = True,
+        limit: int | None = None,
+    ) -> None:
+        """`limit` keeps only that many samples, evenly spread."""
+        self._dataset, self._config, self._shuffle, self._ranks = dataset, config, shuffle, ranks
+        self._shares_media = shares_prefixes(config, training)
+        total = len(dataset.costs)
+        self._count = total if limit is None else min(limit, total)
+        self.per_epoch = -(-self._count // config.data.global_batch_size)
+        self._epoch: int | None = None
+
+    def samples(self, step: int) -> Ints:
+        """Steps count from 0, and run on over epochs. An epoch's last may be smaller."""
+        epoch, place = divmod(step, self.per_epoch)
+        if epoch != self._epoch:
+            self._order, self._epoch = self._epoch_order(epoch), epoch
+        size = self._config.data.global_batch_size
+        return self._order[place * size : (place + 1) * size]
+
+    def share(self, step: int, rank: int) -> Ints:
+        """This rank's samples. All ranks get about as much work, not as many samples."""
+        samples, dataset = self.samples(step), self._dataset
+        if self._ranks == 1:
+            return samples
+        shared_costs = dataset.media_costs[samples] * self._shares_media
+        groups = dataset.media_groups[samples]
+        return samples[balance(dataset.costs[samples], shared_costs, groups, self._ranks) == rank]
+
+    def _epoch_order(self, epoch: int) -> Ints:
+        order = np.arange(self._count) * len(self._dataset.costs) // self._count
+        if not self._shuffle:
+            return order
+        # NumPy keeps this generator's stream the same in every release, so a resume cannot differ.
+        random = np.random.RandomState([self._config.seed % 2**32, epoch])
+        if not self._config.data.group_by_media:
+            return random.permutation(order)
+        # Groups are numbered by where they first appear, since their ids may come from paths.
+        _, firsts, groups = np.unique(
+            self._dataset.media_groups[order], return_index=True, return_inverse=True
+        )
+        places = random.permutation(self._count)
+        return order[np.lexsort((random.permutation(self._count), places[firsts[groups]]))]

@@ -1,0 +1,236 @@
+"""Text to ids and back, with users' text kept apart from the tokens that give a chat its structure."""
+
+import json
+import re
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.data.pack import Ints
+from nemo_vlm.data.template import CHATML, Template
+from nemo_vlm.families.media import RULES
+from nemo_vlm.families.media.rules import MediaRules
+
+# Users type these on purpose, so they stay tokens.
+MARKUP = (
+    *("<|box_start|>", "<|box_end|>", "<|quad_start|>", "<|quad_end|>"),
+    *("<|object_ref_start|>", "<|object_ref_end|>", "<think>", "</think>"),
+    *("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"),
+)
+
+# Our own marks in a text are halves of surrogate pairs, which no valid text holds.
+ESCAPE = "\ud800"  # breaks up a special token that a user typed
+SUPERVISION = "\ud801"  # before and after each supervised stretch
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        chat_template: str,
+        named_tokens: dict[str, str],
+        eos_ids: Iterable[int],
+        write_files: Callable[[Path], object],
+    ) -> None:
+        self._backend, self._write_files = backend, write_files
+        added = backend.get_added_tokens_decoder()
+        self._special = {token.content: id_ for id_, token in added.items() if token.special}
+        self._control = {text: id_ for text, id_ in self._special.items() if text not in MARKUP}
+        self._control_ids = frozenset(self._control.values())
+        self._control_pattern = re.compile(any_of(self._control))
+        self.template = Template(chat_template, named_tokens, self._control_pattern)
+        self.stop_ids = tuple(dict.fromkeys([self._control[self.template.end_of_turn], *eos_ids]))
+
+        # The backend cannot tell a template's special tokens from a user's. So this copy knows
+        # none, and `encode` puts a stand-in, which nobody can type, where the real ones are.
+        self._plain = tokenizers.Tokenizer.from_str(backend.to_str())
+        self._plain.encode_special_tokens = True
+        self._plain.post_processor = None
+        self._plain.no_truncation()
+        self._plain.no_padding()
+        self._stand_in = f"\uf8ff{secrets.token_hex(6)}"
+        self._plain.add_tokens([tokenizers.AddedToken(self._stand_in, normalized=False)])
+        self._stand_in_id = self._plain.token_to_id(self._stand_in)
+        self._marks = re.compile(f"({any_of([*self._special, ESCAPE, SUPERVISION])})")
+        self._strips = {token.content: token for token in added.values()}
+
+    def __len__(self) -> int:
+        return self._backend.get_vocab_size()
+
+    def token_id(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
+    def describe(self) -> str:
+        """Everything that decides the ids of a conversation."""
+        return self._backend.to_str() + self.template.source
+
+    def escape(self, text: str) -> str:
+        """A user's text, in a form in which `encode` finds no special token but markup."""
+        if not text.isascii():
+            text.encode()  # a UnicodeEncodeError if it holds a surrogate, as our marks are
+        return self._control_pattern.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
+
+    def encode(self, text: str) -> tuple[Ints, NDArray[np.bool_]]:
+        """The ids, and which of them reach into a stretch between two SUPERVISION marks."""
+        plain, special_ids, edges = "", [], []
+        pieces = self._marks.split(text)
+        for place in range(1, len(pieces), 2):
+            before, mark = pieces[place - 1], pieces[place]
+            if mark in self._special:
+                token = self._strips[mark]
+                plain += (before.rstrip() if token.lstrip else before) + self._stand_in
+                if token.rstrip:
+                    pieces[place + 1] = pieces[place + 1].lstrip()
+                special_ids.append(self._special[mark])
+            else:
+                plain += before
+                if mark == SUPERVISION:
+                    edges.append(len(plain))
+        encoding = self._plain.encode(plain + pieces[-1], add_special_tokens=False)
+        ids = np.array(encoding.ids, dtype=np.int64)
+        ids[ids == self._stand_in_id] = special_ids
+        ends = np.array([end for _, end in encoding.offsets], dtype=np.int64)
+        return ids, np.searchsorted(edges, ends) % 2 == 1
+
+    def decode(self, ids: Sequence[int] | Ints, *, control_tokens: bool = False) -> str:
+        """Markup is kept. The tokens that give a chat its structure are left out unless asked for."""
+        kept = [int(id_) for id_ in ids if control_tokens or id_ not in self._control_ids]
+        return self._backend.decode(kept, skip_special_tokens=False)
+
+    def save(self, folder: Path) -> None:
+        """In the form that transformers' AutoTokenizer loads, with the template in use."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        self._write_files(folder)
+        (folder / "chat_template.jinja").write_text(self.template.source, encoding="utf-8")
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern that matches the longest of these texts."""
+    return "|".join(map(re.escape, sorted(set(texts), key=len, reverse=True))) or "(?!)"
+
+
+def load_tokenizer(config: RunConfig) -> Tokenizer:
+    model, rules = config.model, RULES[config.model.family]
+    template = _users_template(config.data.chat_template)
+    if model.tokenizer == "bytes":
+        tokenizer = _byte_tokenizer(rules, template)
+    else:
+        tokenizer = _published_tokenizer(model.tokenizer, rules, template)
+    # A placeholder is never embedded, so it alone may lie past the table.
+    placeholders = (rules.image_token, rules.video_token)
+    needed = 1 + max(
+        id_ for text, id_ in tokenizer.vocabulary().items() if text not in placeholders
+    )
+    if needed > model.decoder.vocab_size:
+        raise UserError(
+            f"The tokenizer ({model.tokenizer}) has {needed} tokens, but the decoder has only "
+            f"{model.decoder.vocab_size}. Raise model.decoder.vocab_size, or change model.tokenizer."
+        )
+    return tokenizer
+
+
+def _users_template(setting: str | None) -> str | None:
+    if setting is None or "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        return _read_template(Path(setting).expanduser())
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(
+            f"data.chat_template is not a Jinja template, nor a file that holds one ({error}). "
+            "Give the template's text or its path."
+        ) from None
+
+
+def _read_template(file: Path) -> str:
+    text = file.read_text(encoding="utf-8-sig")
+    return json.loads(text)["chat_template"] if file.suffix == ".json" else text
+
+
+def _byte_tokenizer(rules: type[MediaRules], template: str | None) -> Tokenizer:
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {byte: id_ for id_, byte in enumerate(alphabet)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    named = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    media = [rules.image_token, *rules.required_tokens, *rules.optional_tokens]
+    backend.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>", *media])
+    backend.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in MARKUP])
+
+    def write_files(folder: Path) -> None:
+        backend.save(str(folder / "tokenizer.json"))
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **named}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+
+    eos_ids = [backend.token_to_id(named["eos_token"])]
+    return Tokenizer(backend, template or CHATML, named, eos_ids, write_files)
+
+
+def _published_tokenizer(
+    reference: str, rules: type[MediaRules], template: str | None
+) -> Tokenizer:
+    from transformers import AutoTokenizer
+
+    from nemo_vlm.families.sources import locate
+
+    folder = Path(locate(reference, weights=False).assets)
+    try:
+        published = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        backend = published.backend_tokenizer
+    except Exception as error:  # tokenizers raises plain Exceptions
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"The tokenizer of {reference} does not load ({cause}). "
+            "Set model.tokenizer to a model that has a tokenizer.json."
+        ) from None
+    # Without its files, transformers makes up a tokenizer of special tokens alone.
+    if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
+        raise UserError(f"{reference} has no tokenizer files. Add them, or set model.tokenizer.")
+    if missing := [token for token in rules.required_tokens if backend.token_to_id(token) is None]:
+        raise UserError(
+            f"The tokenizer of {reference} lacks {missing[0]}, which this family needs. "
+            "Set model.tokenizer to one of this family's models."
+        )
+    media = (rules.image_token, *rules.required_tokens)
+    special = {
+        token.content for token in backend.get_added_tokens_decoder().values() if token.special
+    }
+    published.add_tokens([token for token in media if token not in special], special_tokens=True)
+
+    named = {
+        name: token
+        for name, token in published.special_tokens_map.items()
+        if isinstance(token, str)
+    }
+    own = published.chat_template
+    template = template or _processors_template(folder)
+    template = template or (own.get("default") if isinstance(own, dict) else own)
+    if not template:
+        knows_chatml = backend.token_to_id("<|im_end|>") is not None
+        template = CHATML if knows_chatml else CHATML.replace("<|im_end|>", "' + eos_token + '")
+    published.chat_template = template
+    eos_ids = [published.eos_token_id, *_generation_eos_ids(folder)]
+    known_ids = [id_ for id_ in eos_ids if id_ is not None]
+    return Tokenizer(backend, template, named, known_ids, published.save_pretrained)
+
+
+def _processors_template(folder: Path) -> str | None:
+    """It knows about images, where the tokenizer's may not."""
+    files = (folder / "chat_template.jinja", folder / "chat_template.json")
+    return next((_read_template(file) for file in files if file.is_file()), None)
+
+
+def _generation_eos_ids(folder: Path) -> list[int | None]:
+    file = folder / "generation_config.json"
+    ids = json.loads(file.read_bytes()).get("eos_token_id") if file.is_file() else None
+    return ids if isinstance(ids, list) else [ids]

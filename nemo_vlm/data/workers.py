@@ -1,0 +1,163 @@
+"""Forked processes that run the methods of one object.
+
+multiprocessing's pools need /dev/shm, which containers keep small, and their workers outlive a
+parent that is killed. These talk over sockets and watch their parent.
+"""
+
+import gc
+import os
+import pickle
+import queue
+import signal
+import socket
+import struct
+import threading
+import time
+import traceback
+import weakref
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from nemo_vlm.config.errors import UserError
+
+# Terminals and schedulers signal every process of a job. The trainer decides when to stop.
+_IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_LARGE_BYTES = 1 << 16
+
+_Task = tuple[Future, str, tuple[Any, ...]]
+
+
+class Workers:
+    def __init__(self, target: object, count: int) -> None:
+        """With a `count` of 0, `submit` runs the method itself."""
+        self._target = target
+        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        forked = [_fork(target) for _ in range(count)]
+        self.pids = [pid for pid, _ in forked]
+        for _, channel in forked:
+            threading.Thread(target=_relay, args=(self._tasks, channel), daemon=True).start()
+        self._stop = weakref.finalize(self, _stop, os.getpid(), self.pids, self._tasks)
+
+    def submit(self, method: str, *arguments: Any) -> Future:
+        if not self._stop.alive:
+            raise RuntimeError("The data workers are closed.")
+        future: Future = Future()
+        if self.pids:
+            self._tasks.put((future, method, arguments))
+        else:
+            future.set_result(getattr(self._target, method)(*arguments))
+        return future
+
+    def close(self) -> None:
+        self._stop()
+
+
+def _fork(target: object) -> tuple[int, socket.socket]:
+    ours, theirs = socket.socketpair()
+    parent = os.getpid()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED)  # until the child ignores them
+    try:
+        if (pid := os.fork()) == 0:
+            ours.close()
+            _serve(target, theirs, parent)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    theirs.close()
+    return pid, ours
+
+
+def _serve(target: object, channel: socket.socket, parent: int) -> NoReturn:
+    try:
+        for number in _IGNORED:
+            signal.signal(number, signal.SIG_IGN)
+        gc.freeze()  # collecting the parent's objects would copy their pages, and run finalizers
+        threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+        while True:
+            method, arguments = _receive(channel)
+            try:
+                _send(channel, (getattr(target, method)(*arguments), None))
+            except UserError as error:
+                _send(channel, (None, error))
+            except Exception:
+                failure = RuntimeError(f"A data worker failed:\n{traceback.format_exc()}")
+                _send(channel, (None, failure))
+    finally:
+        os._exit(0)
+
+
+def _exit_with(parent: int) -> NoReturn:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(0)
+
+
+def _relay(tasks: "queue.SimpleQueue[_Task | None]", channel: socket.socket) -> None:
+    """The parent's thread for one worker. If that dies, this fails every task that it takes."""
+    with channel:
+        while task := tasks.get():
+            _run(*task, channel)
+            del task  # or its result would be kept until the next comes
+
+
+def _run(future: Future, method: str, arguments: tuple[Any, ...], channel: socket.socket) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
+    try:
+        _send(channel, (method, arguments))
+        result, error = _receive(channel)
+    except (EOFError, OSError):
+        error = UserError(
+            "A data worker died, most likely killed for lack of memory. "
+            "Lower data.num_workers or data.prefetch_mb, and run the same command to resume."
+        )
+    except Exception as unexpected:
+        error = unexpected
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)
+
+
+def _stop(owner: int, pids: list[int], tasks: "queue.SimpleQueue[_Task | None]") -> None:
+    if os.getpid() != owner:  # a fork of the owner is exiting
+        return
+    for pid in pids:
+        tasks.put(None)
+        with suppress(ProcessLookupError, ChildProcessError):
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+
+def _send(channel: socket.socket, value: object) -> None:
+    """Large arrays go beside the pickle, so that neither side copies them."""
+    large: list[memoryview] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _LARGE_BYTES:
+            return True
+        large.append(buffer.raw())
+        return False
+
+    body = pickle.dumps(value, protocol=5, buffer_callback=stays_inside)
+    sizes = [len(body), *(part.nbytes for part in large)]
+    channel.sendall(struct.pack(f"{1 + len(sizes)}Q", len(sizes), *sizes) + body)
+    for part in large:
+        channel.sendall(part)
+
+
+def _receive(channel: socket.socket) -> Any:
+    (count,) = struct.unpack("Q", _read(channel, 8))
+    sizes = struct.unpack(f"{count}Q", _read(channel, 8 * count))
+    body, *large = (_read(channel, size) for size in sizes)
+    return pickle.loads(body, buffers=large)
+
+
+def _read(channel: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    rest = memoryview(data)
+    while rest:
+        if not (count := channel.recv_into(rest, 0, socket.MSG_WAITALL)):
+            raise EOFError
+        rest = rest[count:]
+    return data

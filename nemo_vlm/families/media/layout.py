@@ -1,0 +1,49 @@
+"""What an image or a video becomes, worked out from its size alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+Size = tuple[int, int]  # width, height
+Grid = tuple[int, int, int]  # temporal slices, rows, columns
+CountTokens = Callable[[Grid], int]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """How one view, the vision encoder's input, is made from its file."""
+
+    grid: Grid  # of patches
+    tokens: int  # that the connector makes of it
+    sizes: tuple[Size, ...]  # resized to each in turn, because resampling twice gives other pixels
+    crop: tuple[int, int, int, int] | None = None  # after that: left, top, right, bottom
+    frames: tuple[int, ...] = ()  # of a video, filling every slice
+
+    @property
+    def patches(self) -> int:
+        return prod(self.grid)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive visual tokens."""
+
+    tokens: int
+    grid: Grid | None = None  # that their positions cover; None counts up as text does
+    time_step: float = 1.0  # time positions from one slice to the next
+
+
+@dataclass(frozen=True)
+class Layout:
+    text: str  # with one placeholder token for each run
+    runs: tuple[Run, ...]  # together they hold the tokens of the cuts, in order
+    cuts: tuple[Cut, ...]
+
+    @cached_property
+    def tokens(self) -> int:
+        return sum(cut.tokens for cut in self.cuts)
+
+    @cached_property
+    def patches(self) -> int:
+        return sum(cut.patches for cut in self.cuts)

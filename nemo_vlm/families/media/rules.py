@@ -1,0 +1,167 @@
+"""The media rules of a composed model, which the published families vary."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from math import lcm
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.model import CustomConnectorConfig, ModelConfig, PerceiverConfig
+from nemo_vlm.config.run import DataConfig
+from nemo_vlm.families.media.layout import CountTokens, Cut, Grid, Layout, Run, Size
+from nemo_vlm.families.media.sampling import cap_length, count_frames, fit_size, pick_frames
+
+# Published processors refuse thinner images, so there is no token count to agree with.
+MAX_ASPECT_RATIO = 200
+
+
+class MediaRules:
+    """An image or a video is one view, and one run of placeholders with nothing around it."""
+
+    image_token = video_token = "<image>"  # the placeholders
+    opening = closing = ""  # the tokens that chat templates put around a placeholder
+    required_tokens: tuple[str, ...] = ()  # a tokenizer without these is not this family's
+    optional_tokens: tuple[str, ...] = ()  # ordinary text where the tokenizer lacks them
+
+    def __init__(
+        self, model: ModelConfig, data: DataConfig, count_tokens: CountTokens | None = None
+    ) -> None:
+        self.model, self.vision, self.data = model, model.vision, data
+        self._count_custom_tokens = count_tokens
+        self.multiple = self.vision.patch_size * lcm(
+            self.vision.spatial_merge_size, model.merge_size
+        )
+        if self.vision.image_size % self.multiple:
+            raise UserError(
+                f"model.vision.image_size={self.vision.image_size} does not divide into merged "
+                f"patches of {self.multiple} pixels. Change it, or the connector's merge_size."
+            )
+        self.check_budgets()
+
+    def check_budgets(self) -> None:
+        if self.vision.image_size:
+            self.refuse("min_pixels", "max_pixels", "video_max_pixels")
+        for key in ("max_pixels", "video_max_pixels"):
+            if (pixels := getattr(self.data, key)) and pixels < self.multiple**2:
+                raise UserError(
+                    f"data.{key}={pixels} is less than this model's smallest picture. "
+                    f"Set it to {self.multiple**2} or more."
+                )
+
+    def refuse(self, *keys: str) -> None:
+        for key in keys:
+            if getattr(self.data, key) is not None:
+                raise UserError(
+                    f"data.{key} has no effect on this model, whose vision encoder takes squares "
+                    f"of {self.vision.image_size} pixels. Set data.{key}=null."
+                )
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        """What a layout's text replaces in a rendered conversation."""
+        return self.image_token, self.video_token
+
+    def image(self, size: Size) -> Layout:
+        fitted = self.fit(size, self.data.max_pixels)
+        if self.data.max_pixels and max(size) > MAX_ASPECT_RATIO * min(size):
+            fitted = cap_length(fitted, self.multiple, self.data.max_pixels)
+        cut = self.cut((fitted,))
+        return Layout(self.image_token, (self.run(cut.grid),), (cut,))
+
+    def video(self, size: Size, times: Sequence[float], duration: float, budget: int) -> Layout:
+        """Within `budget` tokens if that can be: frames shrink first, and then get fewer."""
+        depth = self.vision.temporal_patch_size
+        smallest = self.vision.image_size or self.multiple
+        count = count_frames(len(times), duration, self.data.fps, self.data.max_frames)
+        while count > max(2, depth) and self._video_tokens((smallest, smallest), count) > budget:
+            count -= 1
+        picked = pick_frames(times, count)
+        frames = (*picked, *picked[-1:] * (-count % depth))
+        return self.write_video(
+            self.frame_sizes(size, count, budget),
+            frames,
+            times=[times[frame] for frame in frames],
+            seconds_per_slice=depth * duration / count,
+        )
+
+    def frame_sizes(self, size: Size, count: int, budget: int) -> tuple[Size, ...]:
+        if self.vision.image_size:
+            return (self.fit(size, None),)
+        pixels = self.data.video_max_pixels or self.data.max_pixels
+        while True:
+            fitted = self.fit(size, pixels)
+            if pixels:
+                fitted = cap_length(fitted, self.multiple, pixels)
+            area, tokens = fitted[0] * fitted[1], self._video_tokens(fitted, count)
+            if tokens <= budget or area == self.multiple**2:
+                return (fitted,)
+            pixels = max(area * budget // tokens, self.multiple**2)
+
+    def write_video(
+        self,
+        sizes: tuple[Size, ...],
+        frames: tuple[int, ...],
+        times: Sequence[float],
+        seconds_per_slice: float,
+    ) -> Layout:
+        cut = self.cut(sizes, frames=frames)
+        run = self.run(cut.grid, self.time_step(seconds_per_slice))
+        return Layout(self.video_token, (run,), (cut,))
+
+    def time_step(self, seconds_per_slice: float) -> float:
+        return 1.0
+
+    def box(self, coordinates: Sequence[float], size: Size) -> str:
+        """A box or a point, given in the pixels of an original of this size."""
+        (width, height), (across, down) = size, self.box_extent(size)
+        return ",".join(
+            f"({round(x / width * across)},{round(y / height * down)})"
+            for x, y in zip(coordinates[::2], coordinates[1::2], strict=True)
+        )
+
+    def box_extent(self, size: Size) -> Size:
+        """The coordinates of an image's bottom right corner."""
+        return 1000, 1000
+
+    def reference(self, name: str) -> str:
+        return name
+
+    def fit(self, size: Size, max_pixels: int | None) -> Size:
+        if side := self.vision.image_size:
+            return side, side
+        min_pixels = self.data.min_pixels or 0
+        return fit_size(size, self.multiple, min(min_pixels, max_pixels or min_pixels), max_pixels)
+
+    def cut(self, sizes: tuple[Size, ...], frames: tuple[int, ...] = ()) -> Cut:
+        grid = self._grid(sizes[-1], len(frames) or 1)
+        return Cut(grid, self.count_tokens(grid), sizes, frames=frames)
+
+    def run(self, grid: Grid, time_step: float = 1.0) -> Run:
+        merged = self._merged(grid) if self._has_grid_positions else None
+        return Run(self.count_tokens(grid), merged, time_step)
+
+    def count_tokens(self, grid: Grid) -> int:
+        """How many tokens the connector makes of one view."""
+        connector = self.model.connector
+        if isinstance(connector, PerceiverConfig):
+            return grid[0] * connector.hidden_steps
+        if isinstance(connector, CustomConnectorConfig):
+            if self._count_custom_tokens is None:
+                raise TypeError("A custom connector's media rules need count_tokens.")
+            return self._count_custom_tokens(grid)
+        slices, rows, columns = self._merged(grid)
+        return slices * rows * columns
+
+    @cached_property
+    def _has_grid_positions(self) -> bool:
+        keeps_grid = not isinstance(self.model.connector, PerceiverConfig | CustomConnectorConfig)
+        return keeps_grid and self.model.decoder.mrope_section is not None
+
+    def _merged(self, grid: Grid) -> Grid:
+        return grid[0], grid[1] // self.model.merge_size, grid[2] // self.model.merge_size
+
+    def _grid(self, size: Size, frames: int) -> Grid:
+        patch = self.vision.patch_size
+        return -(-frames // self.vision.temporal_patch_size), size[1] // patch, size[0] // patch
+
+    def _video_tokens(self, size: Size, frames: int) -> int:
+        return self.count_tokens(self._grid(size, frames))

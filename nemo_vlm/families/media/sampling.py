@@ -1,0 +1,51 @@
+"""Which frames of a video are shown, and at what size a picture is."""
+
+from collections.abc import Sequence
+from math import ceil, floor, sqrt
+
+import numpy as np
+
+from nemo_vlm.families.media.layout import Size
+
+MIN_FRAMES = 4
+
+
+def count_frames(available: int, duration: float, fps: float, max_frames: int) -> int:
+    wanted = int(duration * fps + 1e-6)  # n frames at fps last n / fps, give or take a rounding
+    return min(max(wanted, MIN_FRAMES), max_frames, available)
+
+
+def pick_frames(times: Sequence[float], count: int) -> list[int]:
+    """`count` frames evenly spaced in time, from the first to the last."""
+    indexes = np.arange(len(times))
+    even_times = np.linspace(times[0], times[-1], len(times))
+    jitter = np.abs(even_times - times).max()
+    # Containers round times to milliseconds. That must not decide between two frames.
+    if count == len(times) or jitter <= 1e-3:
+        picked = np.linspace(0, indexes[-1], count)
+    else:
+        picked = np.interp(np.linspace(times[0], times[-1], count), times, indexes)
+    return picked.round().astype(int).tolist()
+
+
+def fit_size(size: Size, multiple: int, min_pixels: int, max_pixels: int | None) -> Size:
+    """The nearest size within the budgets whose sides are multiples, as Qwen's processors round.
+
+    A thin picture can stay over `max_pixels`, as its short side cannot shrink: see `cap_length`.
+    """
+    width, height = size
+    across, down = round(width / multiple), round(height / multiple)
+    if max_pixels and across * down * multiple**2 > max_pixels:
+        shrink = sqrt(width * height / max_pixels)
+        across, down = (max(1, floor(side / shrink / multiple)) for side in size)
+    elif across * down * multiple**2 < max(min_pixels, 1):
+        grow = sqrt(max(min_pixels, multiple**2) / (width * height))
+        across, down = (ceil(side * grow / multiple) for side in size)
+    return across * multiple, down * multiple
+
+
+def cap_length(size: Size, multiple: int, max_pixels: int) -> Size:
+    """Shortens the longer side until the area is within `max_pixels`."""
+    longest = max(1, max_pixels // min(size) // multiple) * multiple
+    width, height = size
+    return (min(width, longest), height) if width >= height else (width, min(height, longest))

@@ -1,0 +1,97 @@
+"""SmolVLM's media rules: Idefics3's tiles, then the whole image as one more."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from math import isqrt
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.families.media.layout import Cut, Layout, Size
+from nemo_vlm.families.media.rules import MediaRules
+
+AROUND, WHOLE = "<fake_token_around_image>", "<global-img>"
+
+
+def _tile_tag(row: int, column: int) -> str:
+    return f"<row_{row + 1}_col_{column + 1}>"
+
+
+class SmolVLMRules(MediaRules):
+    required_tokens = (AROUND, MediaRules.image_token)
+    optional_tokens = (WHOLE, *(_tile_tag(*place) for place in product(range(6), repeat=2)))
+
+    def check_budgets(self) -> None:
+        self.refuse("min_pixels", "video_max_pixels")
+        tile, pixels = self.vision.image_size, self.data.max_pixels
+        if not tile:
+            raise UserError("SmolVLM cuts images into tiles. Set model.vision.image_size.")
+        if pixels is not None and pixels < tile**2:
+            raise UserError(
+                f"data.max_pixels={pixels} is less than one of this model's tiles. "
+                f"Set it to {tile**2} or more."
+            )
+
+    @property
+    def longest_side(self) -> int:
+        """Of an image before it is tiled: the processor's `size.longest_edge`."""
+        tile = self.vision.image_size
+        longest = self.model.tiled_image_size or tile
+        if self.data.max_pixels is None:
+            return longest
+        return min(longest, isqrt(self.data.max_pixels) // tile * tile)
+
+    def image(self, size: Size) -> Layout:
+        tile = self.vision.image_size
+        sizes = self._sizes(size, self.longest_side)
+        columns, rows = (side // tile for side in sizes[-1])
+        if rows == columns == 1:
+            return self._layout(self._whole, [self.cut(sizes)])
+        whole = self.cut((*sizes, (tile, tile)))
+        text, cuts = "", []
+        for row in range(rows):
+            for column in range(columns):
+                text += AROUND + _tile_tag(row, column) + self.image_token
+                left, top = column * tile, row * tile
+                cuts.append(replace(whole, sizes=sizes, crop=(left, top, left + tile, top + tile)))
+            text += "\n"
+        return self._layout(f"{text}\n{self._whole}", [*cuts, whole])
+
+    def frame_sizes(self, size: Size, count: int, budget: int) -> tuple[Size, ...]:
+        return self._sizes(size, self.vision.image_size)
+
+    def write_video(
+        self,
+        sizes: tuple[Size, ...],
+        frames: tuple[int, ...],
+        times: Sequence[float],
+        seconds_per_slice: float,
+    ) -> Layout:
+        cuts = [self.cut(sizes, frames=(frame,)) for frame in frames]
+        return self._layout(self._whole * len(cuts), cuts)
+
+    @property
+    def _whole(self) -> str:
+        return AROUND + WHOLE + self.image_token + AROUND
+
+    def _layout(self, text: str, cuts: list[Cut]) -> Layout:
+        return Layout(text, tuple(self.run(cut.grid) for cut in cuts), tuple(cuts))
+
+    def _sizes(self, size: Size, longest: int) -> tuple[Size, Size]:
+        """Scaled to the longest side, then stretched to whole tiles."""
+        width, height = _scaled(size, longest)
+        if width >= height:
+            scaled = width, max(1, height + height % 2)
+        else:
+            scaled = max(1, width + width % 2), height
+        if not self.model.tiled_image_size:
+            scaled = longest, longest
+        width, height = _scaled(scaled, self._whole_tiles(max(scaled)))
+        return scaled, (self._whole_tiles(width), self._whole_tiles(height))
+
+    def _whole_tiles(self, side: int) -> int:
+        return max(1, -(-side // self.vision.image_size)) * self.vision.image_size
+
+
+def _scaled(size: Size, longest: int) -> Size:
+    ratio = size[0] / size[1]
+    return (longest, int(longest / ratio)) if ratio >= 1 else (int(longest * ratio), longest)
