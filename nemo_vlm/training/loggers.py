@@ -22,7 +22,7 @@ def make_logger(config: RunConfig) -> Logger | Literal[False]:
     run_dir = Path(config.run_dir)
     match config.logger.type:
         case "wandb":
-            return SafeWandbLogger(config.logger, run_dir)
+            return SafeWandbLogger(config)
         case "tensorboard":
             return ResumingTensorBoardLogger(run_dir)
         case "csv":

@@ -14,10 +14,11 @@ from lightning.fabric.loggers.logger import _DummyExperiment, rank_zero_experime
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from nemo_vlm.config.run import LoggerConfig
+from nemo_vlm.config.run import RunConfig
 from nemo_vlm.inference.examples import Example
 from nemo_vlm.training.printable import one_line
 from nemo_vlm.training.rows import replacing
+from nemo_vlm.training.secrets import scrub
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +33,10 @@ def sync_command(run_dir: Path) -> str | None:
 
 
 class SafeWandbLogger(WandbLogger):
-    def __init__(self, config: LoggerConfig, run_dir: Path) -> None:
-        super().__init__(save_dir=run_dir, project=config.project or "nemo-vlm")
+    def __init__(self, config: RunConfig) -> None:
+        super().__init__(save_dir=config.run_dir, project=config.logger.project or "nemo-vlm")
         self._config = config
-        self._folder = run_dir.absolute() / "wandb"
+        self._folder = Path(config.run_dir).absolute() / "wandb"
         self._closed = False
         self._failed = False
         self._cleanup = ExitStack()
@@ -109,9 +110,9 @@ class SafeWandbLogger(WandbLogger):
             mode=mode,
             dir=self._folder.parent,
             project=self._project,
-            entity=self._config.entity,
-            name=self._config.name or self._folder.parent.name,
-            group=self._config.group,
+            entity=self._config.logger.entity,
+            name=self._config.logger.name or self._folder.parent.name,
+            group=self._config.logger.group,
             settings=wandb.Settings(
                 silent=True,
                 console="off",
@@ -133,11 +134,11 @@ class SafeWandbLogger(WandbLogger):
             log.info("Weights & Biases: %s", run.url)
 
     def _mode(self) -> Any:
-        if self._config.mode in ("offline", "disabled"):
-            return self._config.mode
+        if self._config.logger.mode in ("offline", "disabled"):
+            return self._config.logger.mode
         if _logged_in():
             return "online"
-        if self._config.mode == "online":
+        if self._config.logger.mode == "online":
             log.warning("Weights & Biases runs offline: nobody is logged in. Run `wandb login`.")
         return "offline"
 
@@ -158,7 +159,7 @@ class SafeWandbLogger(WandbLogger):
                 log.warning(
                     "Weights & Biases failed (%s). Training goes on without it, "
                     "and metrics.jsonl has every metric.",
-                    _without_key(error),
+                    one_line(scrub(str(error) or type(error).__name__, self._config), 200),
                 )
             self._close()
 
@@ -179,10 +180,3 @@ def _logged_in() -> bool:
 
     host = wandb_setup.singleton().settings.base_url
     return wbauth.authenticate_session(host=host, source="nemo-vlm", prompt=False) is not None
-
-
-def _without_key(error: Exception) -> str:
-    text = str(error) or type(error).__name__
-    if key := os.environ.get("WANDB_API_KEY", "").strip():
-        text = text.replace(key, "***")
-    return one_line(text, 200)

@@ -4,8 +4,8 @@ import shlex
 import psutil
 import pytest
 
-from nemo_vlm.config.run import LoggerConfig
 from nemo_vlm.training.wandb_logger import SafeWandbLogger, sync_command
+from tests.support.config import make_config
 from tests.support.logged import offline_runs
 
 pytestmark = pytest.mark.slow
@@ -41,7 +41,8 @@ def init_calls(monkeypatch):
 
 
 def make(run_dir, **settings):
-    return SafeWandbLogger(LoggerConfig(type="wandb", **settings), run_dir)
+    overrides = [f"logger.{key}={value}" for key, value in settings.items() if value]
+    return SafeWandbLogger(make_config(run_dir, f"run_dir={run_dir}", "logger=wandb", *overrides))
 
 
 def services():

@@ -10,6 +10,7 @@ from nemo_vlm.config.run import RunConfig
 from nemo_vlm.training.loggers import ResumingCSVLogger, ResumingTensorBoardLogger
 from nemo_vlm.training.reports import StepCallback, StepReport
 from nemo_vlm.training.rows import JsonLines, SkippedSamples
+from nemo_vlm.training.secrets import without_secrets
 
 if TYPE_CHECKING:
     from nemo_vlm.training.data_module import DataModule
@@ -25,11 +26,11 @@ class MetricsWriter(StepCallback):
             return
         # The steps after the checkpoint are about to be taken again.
         resumed = trainer.global_step
-        self._file.write(row for row in self._file.read() if row["step"] <= resumed)
+        self._file.write(row for row in self._file.read() if 0 < row.get("step", 0) <= resumed)
         for logger in trainer.loggers:
             if isinstance(logger, ResumingCSVLogger | ResumingTensorBoardLogger):
                 logger.rewind(resumed)
-            logger.log_hyperparams(as_dict(self._config))
+            logger.log_hyperparams(as_dict(without_secrets(self._config)))
 
     def on_step_end(self, trainer: Trainer, report: StepReport) -> None:
         if trainer.is_global_zero:
