@@ -1,0 +1,120 @@
+"""Parquet and Arrow.
+
+A Parquet row costs its whole row group to read, which shuffling would pay for every sample. So
+Parquet, and compressed Arrow, is copied once to plain Arrow, whose rows are mapped from the disk.
+"""
+
+import json
+import zlib
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from nemo_vlm.config.run import DataConfig, DataLimits
+from nemo_vlm.data.containers.base import (
+    BLOCK,
+    BadFile,
+    Container,
+    Entry,
+    Layout,
+    Located,
+    Spool,
+    check_size,
+)
+from nemo_vlm.data.containers.text import head
+from nemo_vlm.data.conversation import BadSample
+from nemo_vlm.data.formats.values import check_nesting
+
+_ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
+
+
+class Arrow(Container):
+    def __init__(self, layout: Layout, limits: DataLimits) -> None:
+        super().__init__(layout, limits)
+        self.batches = list(_arrow_batches(Path(layout.paths[0])))
+        self.starts = [0, *accumulate(batch.num_rows for batch in self.batches)]
+
+    @staticmethod
+    def locate(path: Path, data: DataConfig, spool: Spool) -> Located:
+        if head(path, 4) == b"PAR1" or _is_compressed(path):
+            source = path
+            path = spool(".arrow", lambda out: _copy(source, out))
+        rows = 0
+        with _damage_is_a_bad_file():
+            for batch in _arrow_batches(path):
+                batch.validate(full=True)  # reading trusts the offsets in it
+                rows += batch.num_rows
+        numbers = np.arange(rows)
+        spans = np.stack([numbers, np.ones_like(numbers), numbers + 1], axis=1)
+        return Located(Layout("arrow", [str(path)]), spans)
+
+    def read(self, start: int, size: int) -> Entry:
+        if start >= self.starts[-1]:
+            raise BadSample("the file has lost rows since the run started")
+        place = bisect_right(self.starts, start) - 1
+        row = self.batches[place].slice(start - self.starts[place], 1)
+        try:
+            if row.get_total_buffer_size() > self.limits.record_mb * 1e6:
+                check_size(row.nbytes, self.limits)
+            (record,) = row.to_pylist()
+        except _ERRORS as error:
+            raise BadSample(f"the row cannot be read: {error}") from None
+        check_nesting(record, self.limits.nesting)
+        return Entry(record, zlib.crc32(json.dumps(record, default=_summary).encode()))
+
+
+def _summary(value: Any) -> int | str:
+    return zlib.crc32(value) if isinstance(value, bytes) else str(value)
+
+
+@contextmanager
+def _damage_is_a_bad_file() -> Iterator[None]:
+    try:
+        yield
+    except _ERRORS as error:
+        raise BadFile(f"it is damaged or cut short: {error!s:.200}") from None
+
+
+def _arrow_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    source = pa.memory_map(str(path))
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    if head(path, 6) == b"ARROW1":
+        file = pa.ipc.open_file(source, options=options)
+        yield from map(file.get_batch, range(file.num_record_batches))
+    else:  # the stream format, which Hugging Face datasets saves
+        yield from pa.ipc.open_stream(source, options=options)
+
+
+def _is_compressed(path: Path) -> bool:
+    """A mapped batch allocates nothing."""
+    with _damage_is_a_bad_file():
+        before = pa.total_allocated_bytes()
+        batch = next((batch for batch in _arrow_batches(path) if batch.num_rows), None)
+        return batch is not None and pa.total_allocated_bytes() > before
+
+
+def _source_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    with _damage_is_a_bad_file():
+        if head(path, 4) != b"PAR1":
+            yield from _arrow_batches(path)
+            return
+        with pq.ParquetFile(path, buffer_size=BLOCK, pre_buffer=False) as file:
+            for place in range(file.num_row_groups):
+                group = file.metadata.row_group(place)
+                rows = min(max(BLOCK * group.num_rows // max(group.total_byte_size, 1), 1), 1024)
+                yield from file.iter_batches(rows, row_groups=[place], use_threads=False)
+
+
+def _copy(path: Path, out: BinaryIO) -> None:
+    writer = None
+    for batch in _source_batches(path):
+        writer = writer or pa.ipc.new_stream(out, batch.schema)
+        writer.write_batch(batch)
+    (writer or pa.ipc.new_stream(out, pa.schema([]))).close()

@@ -1,0 +1,79 @@
+"""What every kind of file offers: where its records are, and one record by its place."""
+
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_vlm.config.run import DataConfig, DataLimits
+from nemo_vlm.data.conversation import BadSample
+
+BLOCK = 4 << 20
+
+# Writes a working copy with this suffix, for a file that has no cheap random access.
+Spool = Callable[[str, Callable[[BinaryIO], object]], Path]
+
+
+class BadFile(Exception):
+    """No record of this file can be read. The message is the cause, without the file's name."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that opening a file again needs, in JSON's types."""
+
+    kind: str
+    paths: list[str]  # the user's file, or working copies of it
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Located:
+    layout: Layout
+    spans: NDArray[np.int64]  # [records, 3]: start, size and line
+    notes: list[str] = field(default_factory=list)  # what was assumed of the file
+
+
+class Entry(NamedTuple):
+    record: Any
+    checksum: int
+    members: dict[str, bytes] | None = None
+
+
+class Container(ABC):
+    def __init__(self, layout: Layout, limits: DataLimits) -> None:
+        self.layout = layout
+        self.limits = limits
+
+    @staticmethod
+    @abstractmethod
+    def locate(path: Path, data: DataConfig, spool: Spool) -> Located: ...
+
+    @abstractmethod
+    def read(self, start: int, size: int) -> Entry: ...
+
+
+class ByteFile:
+    """Has no position of its own, so forked workers and threads can share it."""
+
+    def __init__(self, path: str | Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self.size = os.fstat(self._descriptor).st_size
+
+    def read(self, start: int, size: int) -> bytes:
+        return os.pread(self._descriptor, size, start)
+
+
+def check_size(size: int, limits: DataLimits) -> None:
+    if size > limits.record_mb * 1e6:
+        raise BadSample(
+            f"the record takes {size / 1e6:.4g} MB, more than the limit of {limits.record_mb:g} MB "
+            "(data.limits.record_mb)"
+        )

@@ -1,0 +1,162 @@
+"""JSON Lines and JSON arrays."""
+
+import json
+import re
+import zlib
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from nemo_vlm.config.run import DataConfig, DataLimits
+from nemo_vlm.data.containers import text
+from nemo_vlm.data.containers.base import (
+    BLOCK,
+    ByteFile,
+    Container,
+    Entry,
+    Layout,
+    Located,
+    Spool,
+    check_size,
+)
+from nemo_vlm.data.formats.messages import TURN_KEYS
+from nemo_vlm.data.formats.values import parse_json
+
+# With the no-break space, a byte order mark, and the character that ended files under DOS.
+_BLANK = b" \t\r\n\x0b\x0c\xc2\xa0\xef\xbb\xbf\x1a"
+_WINDOW = 1 << 18
+
+
+class JsonText(Container):
+    def __init__(self, layout: Layout, limits: DataLimits) -> None:
+        super().__init__(layout, limits)
+        self.file = ByteFile(layout.paths[0])
+
+    @staticmethod
+    def locate(path: Path, data: DataConfig, spool: Spool) -> Located:
+        path, notes = text.as_utf8(path, data.encoding, False, spool)
+        file = ByteFile(path)
+        if _has_a_record_a_line(file.read(0, 1 << 20)):
+            spans = text.line_spans(path)
+            short = np.flatnonzero(spans[:, 1] < 40)  # no record is, so few lines are read twice
+            blank = [i for i in short if not file.read(*spans[i, :2]).strip(_BLANK)]
+            spans = np.delete(spans, blank, axis=0)
+        else:
+            edges = array("q", (edge for span in _Elements(file) for edge in span))
+            starts, stops = np.array(edges, np.int64).reshape(-1, 2).T
+            spans = np.stack([starts, stops - starts, np.arange(1, len(starts) + 1)], axis=1)
+        return Located(Layout("json", [str(path)]), spans, notes=notes)
+
+    def read(self, start: int, size: int) -> Entry:
+        check_size(size, self.limits)
+        raw = self.file.read(start, size).rstrip(b" \t\r\n\x1a,")
+        return Entry(parse_json(text.decode(raw), self.limits.nesting), zlib.crc32(raw))
+
+
+def _has_a_record_a_line(start: bytes) -> bool:
+    """Told from the shape of the first lines, any of which may be broken."""
+    lines = [bare for line in start.split(b"\n", 200)[:200] if (bare := line.strip(_BLANK))]
+    if not lines or lines[0] in (b"[", b"[{"):
+        return not lines
+    whole = sum(
+        line.startswith(b"{") and line.endswith(b"}") and not after.startswith((b"]", b"}", b","))
+        for line, after in zip(lines, [*lines[1:], b""], strict=True)
+    )
+    if 2 * whole >= len(lines):
+        return True
+    spread_out = len(lines) > 1 and lines[1].startswith((b'"', b'{"from"', b'{"role"'))
+    return not (lines[0].startswith(b"[") or (lines[0].startswith(b"{") and spread_out))
+
+
+class _Elements:
+    """The byte ranges of an array's elements, or of objects that follow one another.
+
+    The file is seen through a window, as Latin-1, so that a character's index is its byte's.
+    """
+
+    _OPENING = re.compile(r"[\s\xef\xbb\xbf]*\[?")
+    _BETWEEN = re.compile(r"(?:[\s,\x1a\xef\xbb\xbf]+|\](?:\s*\[)?)*")
+    _FIRST_KEY = re.compile(r'\{\s*"([^"\\]{1,80})"\s*:')
+    _DECODER = json.JSONDecoder(strict=False)
+
+    def __init__(self, file: ByteFile) -> None:
+        self.file = file
+        self.first_keys = {"id", *TURN_KEYS}
+        self._move(0)
+
+    def _move(self, place: int) -> None:
+        self.origin = place
+        self.window = self.file.read(place, _WINDOW).decode("latin-1")
+        self.edge = place + len(self.window)
+
+    def _skip(self, pattern: re.Pattern[str], place: int) -> int:
+        if not self.origin <= place < self.edge - (0 if self.edge == self.file.size else 1024):
+            self._move(place)
+        match = pattern.match(self.window, place - self.origin)
+        assert match  # the patterns match nothing too
+        return self.origin + match.end()
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        place = self._skip(self._OPENING, 0)
+        while (start := self._skip(self._BETWEEN, place)) < self.file.size:
+            if start == self.edge:
+                place = start
+                continue
+            key = self._FIRST_KEY.match(self.window, start - self.origin)
+            if key and len(self.first_keys) < 100:
+                self.first_keys.add(key[1])
+            place = self._end(start) or self._next_record(start + 1)
+            yield start, place
+
+    def _end(self, start: int) -> int | None:
+        """None if the element is broken."""
+        try:
+            return self.origin + self._DECODER.raw_decode(self.window, start - self.origin)[1]
+        except json.JSONDecodeError as error:
+            at_edge = error.msg.startswith("Unterminated") or error.pos > len(self.window) - 16
+            if not at_edge or self.edge >= self.file.size:
+                return None
+            if start > self.origin:
+                self._move(start)
+                return self._end(start)
+        except (RecursionError, ValueError):
+            pass
+        return self._closing_bracket(start)
+
+    def _closing_bracket(self, place: int) -> int | None:
+        """For an element too large or too deep to parse here."""
+        depth = quotes = 0
+        escaped = False
+        while block := self.file.read(place, BLOCK):
+            plain = (b" " + block[1:] if escaped else block).replace(b"\\\\", b"  ")
+            escaped = plain.endswith(b"\\")
+            codes = np.frombuffer(plain.replace(b'\\"', b"  "), np.uint8)
+            folded = codes | 0x20  # square brackets become curly
+            marks = np.flatnonzero(
+                (codes == ord('"')) | (folded == ord("{")) | (folded == ord("}"))
+            )
+            seen = quotes + np.cumsum(codes[marks] == ord('"'))
+            steps = (folded[marks] == ord("{")).astype(np.int8) - (folded[marks] == ord("}"))
+            depths = depth + np.cumsum(steps * (seen % 2 == 0))
+            closed = np.flatnonzero((depths <= 0) & (seen % 2 == 0))
+            if len(closed):
+                return place + int(marks[closed[0]]) + 1
+            if len(marks):
+                depth, quotes = int(depths[-1]), int(seen[-1])
+            place += len(block)
+        return None
+
+    def _next_record(self, place: int) -> int:
+        """After a broken element: the next object that opens as this file's records do."""
+        if not self.origin <= place < self.edge:
+            self._move(place)
+        while True:
+            for key in self._FIRST_KEY.finditer(self.window, place - self.origin):
+                if key[1] in self.first_keys:
+                    return self.origin + key.start()
+            if self.edge >= self.file.size:
+                return self.file.size
+            place = max(place, self.edge - 1024)
+            self._move(place)

@@ -1,0 +1,100 @@
+"""WebDataset: a tar in which the members of one sample share a name up to the extension."""
+
+import json
+import tarfile
+import zlib
+from pathlib import Path, PurePosixPath
+
+from nemo_vlm.config.run import DataConfig, DataLimits
+from nemo_vlm.data.containers import text
+from nemo_vlm.data.containers.base import (
+    BadFile,
+    ByteFile,
+    Container,
+    Entry,
+    Layout,
+    Located,
+    Spool,
+    check_size,
+)
+from nemo_vlm.data.conversation import BadSample
+from nemo_vlm.data.formats.values import parse_json
+from nemo_vlm.data.media.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+
+Places = dict[str, tuple[int, int]]  # each member's start and size, by name
+
+_MEDIA = IMAGE_SUFFIXES + VIDEO_SUFFIXES
+_PICKLES = (".jpgs", ".pngs", ".videos", ".pkl", ".pickle", ".pyd", ".pt", ".pth")
+
+
+class Tar(Container):
+    """A sample's members may lie anywhere, so spans point into a listing with a sample a line."""
+
+    def __init__(self, layout: Layout, limits: DataLimits) -> None:
+        super().__init__(layout, limits)
+        self.archive, self.samples = map(ByteFile, layout.paths)
+
+    @staticmethod
+    def locate(path: Path, data: DataConfig, spool: Spool) -> Located:
+        def lines() -> list[bytes]:
+            return [json.dumps(sample).encode() + b"\n" for sample in _samples(_members(path))]
+
+        listing = spool(".members", lambda out: out.writelines(lines()))
+        return Located(Layout("tar", [str(path), str(listing)]), text.line_spans(listing))
+
+    def read(self, start: int, size: int) -> Entry:
+        places: Places = json.loads(self.samples.read(start, size))
+        pickles = [name for name in places if name.lower().endswith(_PICKLES)]
+        if pickles and not any(name.lower().endswith(_MEDIA) for name in places):
+            raise BadSample(
+                f"{pickles[0]} is a pickle, which is never loaded as it can run code; "
+                "store each image as a member of its own"
+            )
+        wanted = sorted(n for n in places if n.lower().endswith((*_MEDIA, ".json", ".txt")))
+        check_size(sum(places[name][1] for name in wanted), self.limits)
+        contents = {name: self.archive.read(*places[name]) for name in wanted}
+        checksum = 0
+        for member in contents.values():
+            checksum = zlib.crc32(member, checksum)
+
+        texts = {name.lower().rpartition(".")[2]: member for name, member in contents.items()}
+        if "json" not in texts and "txt" not in texts:
+            raise BadSample(f"{next(iter(places))} has no .json or .txt member beside it")
+        record = parse_json(text.decode(texts.get("json", b"{}")), self.limits.nesting)
+        if "txt" in texts and isinstance(record, dict) and not record.get("caption"):
+            record["caption"] = text.decode(texts["txt"]).rstrip("\r\n")
+        media = {name: member for name, member in contents.items() if name.lower().endswith(_MEDIA)}
+        return Entry(record, checksum, media)
+
+
+def _members(path: Path) -> Places:
+    places: Places = {}
+    try:
+        with tarfile.open(path, "r:") as archive:
+            for member in archive:
+                name = PurePosixPath(member.name)
+                if name.name.startswith(".") or "__MACOSX" in name.parts:
+                    continue
+                if member.isfile() and member.size >= 0:
+                    places[str(name)] = (member.offset_data, member.size)
+                elif member.islnk() and (target := str(PurePosixPath(member.linkname))) in places:
+                    places[str(name)] = places[target]
+            # tarfile takes a damaged header for the end.
+            if ByteFile(path).read(archive.offset, tarfile.BLOCKSIZE).strip(b"\0"):
+                raise tarfile.ReadError(f"no member header at byte {archive.offset}")
+    except (tarfile.TarError, ValueError) as error:
+        raise BadFile(f"it is damaged or cut short: {error}") from None
+    return places
+
+
+def _samples(places: Places) -> list[Places]:
+    """A key ends at the first dot, unless a longer one has a record, as `a.v2.json` does."""
+    keys = {name.rpartition(".")[0] for name in places if name.lower().endswith((".json", ".txt"))}
+    samples: dict[str, Places] = {}
+    for name, place in places.items():
+        key = name
+        while key not in keys and "." in key.rpartition("/")[2]:
+            key = key.rpartition(".")[0]
+        if name.lower().endswith((*_MEDIA, *_PICKLES, ".json", ".txt")):
+            samples.setdefault(key, {})[name] = place
+    return list(samples.values())

@@ -1,0 +1,116 @@
+"""Text files in whatever encoding and line ending, as lines of UTF-8."""
+
+import codecs
+import io
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_vlm.data.containers.base import BLOCK, BadFile, Spool
+from nemo_vlm.data.conversation import BadSample
+
+_MARKS = {  # UTF-32's begins with UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+_SET_ENCODING = "save it as UTF-8, or name its encoding, as in data.encoding=cp1252"
+
+
+def head(path: Path, size: int) -> bytes:
+    with path.open("rb") as stream:
+        return stream.read(size)
+
+
+def blocks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as stream:
+        yield from iter(lambda: stream.read(BLOCK), b"")
+
+
+def decode(raw: bytes) -> str:
+    """Files that were joined end to end have byte order marks in the middle."""
+    try:
+        return raw.decode().lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        byte = raw[error.start]
+        raise BadSample(f"not UTF-8 text (byte 0x{byte:02x}); {_SET_ENCODING}") from None
+
+
+def as_utf8(
+    path: Path, declared: str | None, is_table: bool, spool: Spool
+) -> tuple[Path, list[str]]:
+    """The file or a copy of it, with "\\n" in its line ends; and a note if we had to guess."""
+    start = head(path, 1 << 16)
+    encoding, notes = _evident_encoding(start), []
+    if encoding is None and (declared or is_table) and _is_code_page(path):
+        encoding = declared or _guess_code_page(path)
+        if not declared:
+            notes = ["is not UTF-8, and is read as Windows-1252. If it is not, set data.encoding"]
+    encoding = encoding or "utf-8"
+    if encoding == "utf-8" and (b"\n" in start or b"\r" not in start):
+        return path, notes
+
+    def write(out: BinaryIO) -> None:
+        # Damaged characters stay damaged, so that only their own lines are bad.
+        errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+        text = io.TextIOWrapper(out, "utf-8", errors="surrogatepass", newline="")
+        try:
+            with path.open(encoding=encoding, errors=errors) as source:
+                shutil.copyfileobj(source, text)
+        except (UnicodeError, LookupError) as error:
+            raise BadFile(f"it cannot be read as {encoding} text: {error}") from None
+        finally:
+            text.detach()
+
+    return spool(".txt", write), notes
+
+
+def _evident_encoding(start: bytes) -> str | None:
+    for mark, encoding in _MARKS.items():
+        if start.startswith(mark):
+            return encoding
+    if re.match(rb"(?:[^\0]\0){4}", start):
+        return "utf-16-le"
+    if re.match(rb"(?:\0[^\0]){4}", start):
+        return "utf-16-be"
+    return None
+
+
+def _is_code_page(path: Path) -> bool:
+    """False of UTF-8, even with a few damaged characters."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    damaged = beyond_ascii = 0
+    for block in blocks(path):
+        if not block.isascii():
+            text = decoder.decode(block)
+            damaged += text.count("\ufffd") - block.count("\ufffd".encode())
+            beyond_ascii += len(text) - len(text.encode("ascii", "ignore"))
+    return damaged > beyond_ascii / 4
+
+
+def _guess_code_page(path: Path) -> str:
+    """Western text has an accent here and there. Other scripts have whole words beyond ASCII."""
+    block = next(block for block in blocks(path) if not block.isascii())
+    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", block)]
+    if sum(runs) > 1.5 * len(runs) or re.search(rb"[\x81\x8d\x8f\x90\x9d]", block):
+        raise BadFile(f"it is not UTF-8, and its bytes do not tell what it is; {_SET_ENCODING}")
+    return "cp1252"
+
+
+def line_spans(path: Path) -> NDArray[np.int64]:
+    """[lines, 3]: each line's start, its size with its newline, and its number."""
+    ends, size = [np.zeros(1, np.int64)], 0
+    for block in blocks(path):
+        ends.append(np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")) + (size + 1))
+        size += len(block)
+    edges = np.concatenate(ends)
+    if edges[-1] < size:
+        edges = np.append(edges, size)
+    return np.stack([edges[:-1], np.diff(edges), np.arange(1, len(edges))], axis=1)

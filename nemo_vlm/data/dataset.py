@@ -1,0 +1,158 @@
+"""The samples of a run, read from the users' files when they are needed."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Sequence
+from functools import cached_property, partial
+
+import numpy as np
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.run import DataConfig, RunConfig
+from nemo_vlm.data import digits, faults, mixing
+from nemo_vlm.data.cache import Cache
+from nemo_vlm.data.conversation import BadSample, Conversation, Problem
+from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.index import index_files
+from nemo_vlm.data.index_cache import FileIndex
+from nemo_vlm.data.mixing import Ints
+from nemo_vlm.data.record_files import RecordFiles
+from nemo_vlm.data.sources import SourceFile, find_files
+
+logger = logging.getLogger(__name__)
+
+
+class Dataset:
+    """A choice of the usable records of some files. `chosen` numbers them over all the files."""
+
+    def __init__(
+        self, indexes: Sequence[FileIndex], chosen: Ints, problems: list[Problem], data: DataConfig
+    ) -> None:
+        self.problems = problems  # the records that start-up rejected
+        self.records = len(chosen) + len(problems)
+        self._indexes = indexes
+        self._chosen = chosen
+        self._starts = np.cumsum([0, *(len(index.rows) for index in indexes)])
+        self._files = RecordFiles(data)
+        self.tokens = self._column("tokens").astype(np.int64)
+        self.patches = self._column("patches").astype(np.int64)
+        self.costs = self._column("cost")
+        self.media_costs = self._column("media_cost")
+        groups = mixing.media_groups(int(self._starts[-1]), *mixing.media_links(indexes))
+        self.media_groups = groups[chosen]
+        # The copies that a weight makes of a text-only record have nothing to share.
+        alone = np.flatnonzero(self.patches == 0)
+        self.media_groups[alone] = self._starts[-1] + alone
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def __getitem__(self, sample: int) -> Conversation:
+        index, row = self._find(sample)
+        conversation, checksum = self._files.read(
+            index.path, index.layout, int(row["start"]), int(row["size"])
+        )
+        if checksum != row["checksum"]:
+            raise BadSample("the record has changed since the run started")
+        return conversation
+
+    def problem(self, sample: int, cause: str) -> Problem:
+        index, row = self._find(sample)
+        return Problem(str(index.path), int(row["line"]), cause)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the records' contents and order, not of where or when they were saved."""
+        digest = hashlib.sha256(self._column("checksum"))
+        digest.update(self.media_groups)
+        return digest.hexdigest()[:32]
+
+    def _column(self, name: str) -> np.ndarray:
+        return np.concatenate([index.rows[name] for index in self._indexes])[self._chosen]
+
+    def _find(self, sample: int) -> tuple[FileIndex, np.void]:
+        record = self._chosen[sample]
+        file = int(self._starts.searchsorted(record, side="right")) - 1
+        return self._indexes[file], self._indexes[file].rows[record - self._starts[file]]
+
+
+def open_datasets(config: RunConfig, encoder: Encoder) -> tuple[Dataset, Dataset | None]:
+    """The training data, and the validation data if there is any."""
+    cache = open_cache(config)
+    train_files, val_files = source_files(config.data, cache)
+    indexes = _checked("data.train", train_files, config, encoder, cache)
+    problems = faults.problems_of(indexes)
+    held = np.zeros(sum(len(index.rows) for index in indexes), bool)
+    val = None
+    if val_files:
+        val = _validation(val_files, config, encoder, cache)
+    elif config.data.val_fraction:
+        held = mixing.held_out(len(held), *mixing.media_links(indexes), config.data.val_fraction)
+        val = Dataset(indexes, np.flatnonzero(held), [], config.data)
+    return Dataset(indexes, _mixed(train_files, indexes, held), problems, config.data), val
+
+
+def open_validation(config: RunConfig, encoder: Encoder) -> Dataset:
+    """`data.val` alone, or the held-out digits if no data is set."""
+    cache = open_cache(config)
+    if config.data.val:
+        return _validation(find_files(config.data.val, "data.val"), config, encoder, cache)
+    if config.data.train:
+        raise UserError("There is no validation data. Set data.val.")
+    return _validation(_digits("val", cache), config, encoder, cache)
+
+
+def open_cache(config: RunConfig) -> Cache:
+    return Cache(config.cache_dir, quiet=not _speaks())
+
+
+def source_files(data: DataConfig, cache: Cache) -> tuple[list[SourceFile], list[SourceFile]]:
+    """For training and for validation."""
+    val = find_files(data.val, "data.val")
+    if data.train:
+        return find_files(data.train, "data.train", leave_out=val), val
+    return _digits("train", cache), val or ([] if data.val_fraction else _digits("val", cache))
+
+
+def _digits(split: digits.Split, cache: Cache) -> list[SourceFile]:
+    name = f"digits-{split}-v{digits.VERSION}.jsonl"
+    return [SourceFile(cache.need(name, partial(digits.write_split, split)), 1.0)]
+
+
+def _speaks() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _validation(
+    files: list[SourceFile], config: RunConfig, encoder: Encoder, cache: Cache
+) -> Dataset:
+    indexes = _checked("data.val", files, config, encoder, cache)
+    none_held = np.zeros(sum(len(index.rows) for index in indexes), bool)
+    chosen = _mixed(files, indexes, none_held)
+    return Dataset(indexes, chosen, faults.problems_of(indexes), config.data)
+
+
+def _checked(
+    key: str, files: list[SourceFile], config: RunConfig, encoder: Encoder, cache: Cache
+) -> list[FileIndex]:
+    paths = [file.path for file in files]
+    indexes = index_files(paths, config.data, encoder, cache, quiet=not _speaks())
+    faults.refuse_bad_data(key, indexes, config.data)
+    if _speaks():
+        for index in indexes:
+            for note in index.notes:
+                logger.warning("%s %s.", index.path, note)
+        if problems := faults.problems_of(indexes):
+            causes = faults.first_causes(problems)
+            logger.warning("Leaving out %d bad sample(s) of %s:\n%s", len(problems), key, causes)
+    return indexes
+
+
+def _mixed(files: list[SourceFile], indexes: list[FileIndex], held: np.ndarray) -> Ints:
+    chosen, first = [], 0
+    for file, index in zip(files, indexes, strict=True):
+        kept = first + np.flatnonzero(~held[first : first + len(index.rows)])
+        chosen.append(mixing.weighted(kept, file.weight))
+        first += len(index.rows)
+    return np.concatenate(chosen)

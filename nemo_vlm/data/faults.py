@@ -1,0 +1,69 @@
+"""When bad samples stop the run, and the one message that says why."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.run import DataConfig
+from nemo_vlm.data.conversation import Problem
+from nemo_vlm.data.index_cache import FileIndex
+from nemo_vlm.data.media.files import ABSENT, MISSING, stamp
+from nemo_vlm.data.record_files import media_root
+
+_CAUSES_SHOWN = 5
+
+
+def problems_of(indexes: Sequence[FileIndex]) -> list[Problem]:
+    """A file that is listed twice counts once."""
+    files = {str(index.path): index for index in indexes}
+    return [Problem(file, *problem) for file, index in files.items() for problem in index.problems]
+
+
+def first_causes(problems: Sequence[Problem]) -> str:
+    lines = [f"  {p.file}:{p.line}: {p.cause}" for p in problems[:_CAUSES_SHOWN]]
+    if len(problems) > _CAUSES_SHOWN:
+        lines.append(f"  and {len(problems) - _CAUSES_SHOWN:,} more")
+    return "\n".join(lines)
+
+
+def refuse_bad_data(key: str, indexes: Sequence[FileIndex], data: DataConfig) -> None:
+    files = list({index.path: index for index in indexes}.values())
+    for index in files:
+        if index.fault:
+            raise UserError(f"Cannot read {index.path} ({key}): {index.fault}.")
+    usable = sum(len(index.rows) for index in files)
+    bad = sum(len(index.problems) for index in files)
+    if usable and bad / (usable + bad) <= data.max_bad_fraction:
+        return
+    if not bad:
+        raise UserError(f"{key} has no records: {files[0].path} is empty.")
+    for index in files:
+        if message := wrong_root(index, data):
+            raise UserError(message)
+    causes = first_causes(problems_of(files))
+    if not usable:
+        raise UserError(f"{key} has no usable sample among its {bad:,} record(s):\n{causes}")
+    raise UserError(
+        f"{bad:,} of the {usable + bad:,} records of {key} are bad, more than "
+        f"data.max_bad_fraction={data.max_bad_fraction:g}:\n{causes}\n"
+        "nemo-vlm-check-data lists them all. Mend them, or raise data.max_bad_fraction."
+    )
+
+
+def wrong_root(index: FileIndex, data: DataConfig) -> str | None:
+    """The message for a file none of whose media can be found."""
+    if (index.media.stamps != ABSENT).any():
+        return None
+    causes = (cause for _, cause in index.problems if cause.startswith(MISSING))
+    tried = [Path(cause.removeprefix(MISSING)) for cause in list(dict.fromkeys(causes))[:3]]
+    if not tried:
+        return None
+    root = Path(media_root(index.path, data))
+    fix = "Set data.media_root to the folder where these paths start."
+    if tried[0].is_relative_to(root):
+        name, beside = tried[0].relative_to(root), index.path.parent
+        nearby = (beside, Path.cwd(), root.parent, beside / "images", root / "images")
+        if found := next((folder for folder in nearby if stamp(folder / name) != ABSENT), None):
+            fix = f"Set data.media_root={found}, which has the first of them."
+    paths = "\n".join(f"  {path}" for path in tried)
+    return f"None of the media that {index.path} names can be found. Tried:\n{paths}\n{fix}"

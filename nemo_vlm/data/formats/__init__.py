@@ -1,0 +1,19 @@
+"""The forms that a record can take, each read into a `Conversation`."""
+
+from collections.abc import Sequence
+
+from nemo_vlm.config.run import DataConfig
+from nemo_vlm.data.conversation import Conversation, Image, Turn, Video
+from nemo_vlm.data.formats import tags
+from nemo_vlm.data.formats.values import as_text
+
+
+def question(
+    prompt: str | None, images: Sequence[Image], videos: Sequence[Video], data: DataConfig
+) -> Conversation:
+    """A conversation that waits for its answer, laid out as a record's would be."""
+    parts: tags.Draft = [as_text(prompt or data.prompt)]
+    if images or videos:
+        tags.place_media([parts], parts, images, videos)
+    system = [Turn("system", (data.system,))] if data.system else []
+    return Conversation((*system, Turn("user", tuple(part for part in parts if part != ""))))

@@ -1,0 +1,179 @@
+"""From a record in any form to a conversation."""
+
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+from typing import Any
+
+from nemo_vlm.config.run import DataConfig
+from nemo_vlm.data.conversation import BadSample, Conversation, Media, Video
+from nemo_vlm.data.formats import rows
+from nemo_vlm.data.formats.messages import (
+    TURN_KEYS,
+    MediaPart,
+    Message,
+    read_messages,
+    read_tools,
+)
+from nemo_vlm.data.formats.turns import assemble
+from nemo_vlm.data.formats.values import (
+    Record,
+    as_numbers,
+    as_text,
+    is_empty,
+    parse_json,
+    plain_name,
+    unpacked,
+    with_plain_keys,
+)
+from nemo_vlm.data.media.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, MediaFiles
+from nemo_vlm.data.media.headers import video_of_frames
+
+Members = dict[str, bytes]  # the files beside a record in a tar, by name
+
+
+class RecordReader:
+    """Reads the records of one file, whose relative media paths start at `root`."""
+
+    def __init__(self, data: DataConfig, files: MediaFiles, root: str) -> None:
+        self.data = data
+        self.files = files
+        self.root = root
+        self.nesting = data.limits.nesting
+
+    def read(self, raw: Any, members: Members | None = None) -> Conversation:
+        record = with_plain_keys(raw, "a record")
+        images = self._sources(record, self.data.columns.image, rows.IMAGE_KEYS)
+        videos = self._sources(record, self.data.columns.video, rows.VIDEO_KEYS)
+        messages = self._turns(record)
+        if messages is None:
+            names = dict.fromkeys(map(plain_name, raw))
+            if members is None and names.keys().isdisjoint(self._media_columns()):
+                images, videos = rows.row_file(record, self.data)
+            messages = rows.row_messages(record, names, self.data)
+        _check_answers(messages)
+        if len(videos) > 1 and all(map(_is_frame, videos)):
+            videos = [videos]
+        if members:
+            images, videos = _from_members(members, images, videos, messages)
+        turns = assemble(
+            messages,
+            [self.files.image(source, self.root) for source in images],
+            [self._video(source, record, place) for place, source in enumerate(videos)],
+            self.data.prompt,
+            as_text(record.get("system", "")) or self.data.system,
+            open_part=lambda part: self._part(part, record),
+            objects=unpacked(record.get("objects"), self.nesting),
+        )
+        identifier = record.get("id")
+        if not isinstance(identifier, int | None):
+            identifier = as_text(identifier)
+        return Conversation(turns, identifier, read_tools(record.get("tools"), self.nesting))
+
+    def _turns(self, record: Record) -> list[Message] | None:
+        """None for a flat record."""
+        answer = self.data.columns.answer
+        if answer and all(plain_name(name) in record for name in answer):
+            return None
+        keys = [key for key in TURN_KEYS if key in record]
+        for key in keys:
+            if record[key]:
+                return read_messages(record[key], self.nesting)
+        if isinstance(record.get("prompt"), list) and isinstance(record.get("completion"), list):
+            prompt = read_messages(record["prompt"], self.nesting)  # TRL trains on the completion
+            for message in prompt:
+                message.supervised = False
+            return prompt + read_messages(record["completion"], self.nesting)
+        return [] if keys and record.keys().isdisjoint(rows.ANSWER_KEYS) else None
+
+    def _media_columns(self) -> list[str]:
+        columns = self.data.columns
+        named = (*(columns.image or ()), *(columns.video or ()))
+        return [*rows.IMAGE_KEYS, *rows.VIDEO_KEYS, *map(plain_name, named)]
+
+    def _sources(self, record: Record, named: Sequence[str] | None, usual: Sequence[str]) -> list:
+        """All the columns that the user named, or else the first usual one that is filled."""
+        if named and (keys := [key for key in map(plain_name, named) if key in record]):
+            return [source for key in keys for source in self._listed(record[key])]
+        for key in usual:
+            if key in record and (sources := self._listed(record[key])):
+                return sources
+        return []
+
+    def _listed(self, value: Any) -> list:
+        if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+            value = parse_json(value, self.nesting)
+        if isinstance(value, list):
+            return [item for item in value if not is_empty(item)]
+        return [] if is_empty(value) else [value]
+
+    def _part(self, part: MediaPart, record: Record) -> Media:
+        if part.kind == "image":
+            return self.files.image(part.source, self.root)
+        return self._video(part.source, record | part.fields, 0)
+
+    def _video(self, source: Any, fields: Record, place: int) -> Video:
+        """`timestamps` and `fps` may hold one entry for each of the record's videos."""
+        if not isinstance(source, list):
+            return self.files.video(source, self.root)
+        fps = unpacked(fields.get("fps"), self.nesting)
+        if isinstance(fps, list) and place < len(fps):
+            fps = fps[place]
+        (fps,) = as_numbers([self.data.fps if is_empty(fps) else fps], "fps")
+        if fps < 1e-6:
+            raise BadSample(f"fps should be above 0, not {fps:g}")
+        times = unpacked(fields.get("timestamps"), self.nesting)
+        if isinstance(times, list) and place < len(times) and isinstance(times[place], list | None):
+            times = times[place]
+        frames = [self.files.image(frame, self.root) for frame in source]
+        return video_of_frames(
+            frames, fps, None if is_empty(times) else as_numbers(times, "timestamps")
+        )
+
+
+def _check_answers(messages: list[Message]) -> None:
+    answers = [message for message in messages if message.supervised]
+    if not answers:
+        unsupervised = any(message.role == "assistant" for message in messages)
+        reason = "every assistant turn has loss: false" if unsupervised else "no assistant turn"
+        raise BadSample(f"no assistant text to learn from: {reason}")
+    for message in answers:
+        if not message.tool_calls and all(map(is_empty, message.content)):
+            raise BadSample("no assistant text: an answer is empty")
+
+
+def _is_frame(source: Any) -> bool:
+    name = source.get("path") if isinstance(source, dict) else source
+    if not isinstance(name, str):
+        return False
+    # Several GIFs are several clips.
+    is_still = plain_name(name[-8:]).endswith(IMAGE_SUFFIXES) and not name.lower().endswith(".gif")
+    return is_still or name.startswith("data:image/")
+
+
+def _from_members(
+    members: Members, images: list, videos: list, messages: list[Message]
+) -> tuple[list, list]:
+    """A tar's members stand for the files that the record names, or are its media if none."""
+    by_name = {PurePosixPath(name).name: contents for name, contents in members.items()}
+    by_name |= {name.partition(".")[2]: contents for name, contents in by_name.items()}
+
+    def contents(source: Any) -> Any:
+        if isinstance(source, list):
+            return [contents(frame) for frame in source]
+        name = source.get("url") if isinstance(source, dict) else source
+        return by_name.get(PurePosixPath(name).name, source) if isinstance(name, str) else source
+
+    parts = [p for m in messages for p in m.content if isinstance(p, MediaPart) and p.source]
+    for part in parts:
+        part.source = contents(part.source)
+    stills = [data for name, data in members.items() if name.lower().endswith(IMAGE_SUFFIXES)]
+    clips = [data for name, data in members.items() if name.lower().endswith(VIDEO_SUFFIXES)]
+    if not (images or videos or parts):
+        return stills, clips
+    images, videos = contents(images), contents(videos)
+    # A record may still carry the name that its file had before it was packed.
+    if len(images) == len(stills) and all(isinstance(source, str) for source in images):
+        images = stills
+    if len(videos) == len(clips) and all(isinstance(source, str) for source in videos):
+        videos = clips
+    return images, videos

@@ -1,0 +1,88 @@
+"""A flat record, such as a table's row: a question and an answer in columns."""
+
+import json
+from collections.abc import Collection
+from typing import Any
+
+from nemo_vlm.config.run import Columns, DataConfig
+from nemo_vlm.data.conversation import BadSample
+from nemo_vlm.data.formats.messages import TURN_KEYS, Message
+from nemo_vlm.data.formats.values import Record, as_text, is_empty, plain_name
+from nemo_vlm.data.media.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+
+IMAGE_KEYS = ("image", "images", "image_path", "image_url", "img")
+VIDEO_KEYS = ("video", "videos", "video_path")
+FILE_KEYS = ("file_name", "filename", "file")  # an image or a video, by its extension
+QUESTION_KEYS = ("question", "prompt", "query")
+ANSWER_KEYS = ("answer", "response", "completion", "caption")
+
+
+def named_columns(columns: Columns) -> list[str]:
+    question = [columns.question] if columns.question else []
+    return [*(columns.image or ()), *(columns.video or ()), *question, *(columns.answer or ())]
+
+
+def known_columns(columns: Columns) -> set[str]:
+    usual = (*TURN_KEYS, *IMAGE_KEYS, *VIDEO_KEYS, *FILE_KEYS, *QUESTION_KEYS, *ANSWER_KEYS)
+    return {*usual, *map(plain_name, named_columns(columns))}
+
+
+def columns_fault(names: Collection[str], data: DataConfig) -> str | None:
+    """Why rows with these plain column names cannot be read, if they cannot."""
+    columns = data.columns
+    absent = [name for name in named_columns(columns) if plain_name(name) not in names]
+    if not columns.answer and any(key in names for key in TURN_KEYS):
+        return None
+    if absent:
+        fault = f"data.columns names {absent[0]!r}, which is not there"
+    elif not columns.answer and not any(key in names for key in ANSWER_KEYS):
+        fault = "no conversations, messages, answer or caption; set data.columns.answer"
+    elif (
+        columns.question
+        or data.prompt is not None
+        or any(k in names for k in QUESTION_KEYS)
+        or ("caption" in names and not columns.answer)
+    ):
+        return None
+    else:
+        fault = "no question; set data.columns.question, or data.prompt to ask every row the same"
+    return f"{fault} (found: {', '.join(filter(None, names)):.200})"
+
+
+def row_messages(row: Record, names: Collection[str], data: DataConfig) -> list[Message]:
+    """`names` has the row's null columns too."""
+    if fault := columns_fault(names, data):
+        raise BadSample(fault)
+    columns = data.columns
+    question = _cell(row, names, [columns.question] if columns.question else QUESTION_KEYS)
+    if columns.answer and len(columns.answer) > 1:
+        fields = {name: row.get(plain_name(name)) for name in columns.answer}
+        filled = not all(map(is_empty, fields.values()))
+        answer = json.dumps(fields, ensure_ascii=False, default=str) if filled else ""
+    else:
+        answer = _cell(row, names, columns.answer or ANSWER_KEYS)
+    return [Message("user", [as_text(question)]), Message("assistant", [as_text(answer)], True)]
+
+
+def _cell(row: Record, names: Collection[str], keys: Collection[str]) -> Any:
+    return next((row.get(key) for key in map(plain_name, keys) if key in names), None)
+
+
+def row_file(row: Record, data: DataConfig) -> tuple[list[Any], list[Any]]:
+    """The images and videos of a row that has none of the usual media columns."""
+    for key in FILE_KEYS:
+        if not is_empty(name := row.get(key)):
+            is_video = plain_name(str(name)).endswith(VIDEO_SUFFIXES)
+            return ([], [name]) if is_video else ([name], [])
+    known = known_columns(data.columns)
+    for key, value in row.items():
+        is_name = isinstance(value, str) and plain_name(value[-8:]).endswith(
+            IMAGE_SUFFIXES + VIDEO_SUFFIXES
+        )
+        if key not in known and (is_name or (isinstance(value, dict) and "bytes" in value)):
+            # Training on the text alone would look like success.
+            raise BadSample(
+                f"column {key!r} holds media but is not read; name it in data.columns.image "
+                "or data.columns.video"
+            )
+    return [], []

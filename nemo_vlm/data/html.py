@@ -1,0 +1,64 @@
+"""Self-contained HTML pages, in which users' text stays text."""
+
+import base64
+import io
+from typing import Any
+
+import jinja2
+import PIL.Image
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>{{ title }}</title>
+<style>
+:root { color-scheme: light dark; --line: #8884; --good: #1a7f37; --bad: #d1343e; }
+body { font: 15px/1.5 system-ui, sans-serif; margin: 2rem auto; max-width: 70rem; padding: 0 1rem; }
+h2 { margin-top: 2rem; }
+table { border-collapse: collapse; }
+th, td { border-bottom: 1px solid var(--line); padding: .3rem 1.2rem .3rem 0; text-align: left;
+         vertical-align: top; }
+.number { font-variant-numeric: tabular-nums; text-align: right; }
+.card { border: 1px solid var(--line); border-radius: 8px; margin: 1rem 0; padding: 1rem; }
+.pictures { align-items: flex-start; display: flex; flex-wrap: wrap; gap: .5rem; margin: .5rem 0; }
+.pictures img { max-width: 100%; outline: 1px solid var(--line); }
+.text { font: 13px/1.6 ui-monospace, monospace; overflow-wrap: anywhere; white-space: pre-wrap; }
+.muted { opacity: .65; overflow-wrap: anywhere; }
+.good { color: var(--good); }
+.bad { color: var(--bad); }
+mark { background: #ffe27a; border-radius: 3px; color: #000; }
+</style>
+</head>
+<body>
+<h1>{{ title }}</h1>
+{% block body %}{% endblock %}
+</body>
+</html>
+"""
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.DictLoader({"page": _PAGE}), autoescape=True, undefined=jinja2.StrictUndefined
+)
+
+
+def render_page(title: str, body: str, **values: Any) -> str:
+    """`body` is a Jinja template of ours. Users' text goes in `values`, which are escaped."""
+    template = _TEMPLATES.from_string(
+        '{% extends "page" %}{% block body %}' + body + "{% endblock %}"
+    )
+    # A file's name may hold bytes that are not text.
+    return template.render(title=title, **values).encode(errors="replace").decode()
+
+
+def data_uri(picture: PIL.Image.Image, longest: int = 768) -> str:
+    """The picture for an `<img src>`, shrunk if a side is above `longest`."""
+    picture = picture.convert("RGB")
+    picture.thumbnail((longest, longest))
+    kind = "png" if picture.width * picture.height <= 128 * 128 else "jpeg"
+    file = io.BytesIO()
+    picture.save(file, kind, quality=88)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

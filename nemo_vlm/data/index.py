@@ -1,0 +1,136 @@
+"""What start-up learns of a file: where each usable record is, and what it costs."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_vlm.config.run import DataConfig
+from nemo_vlm.data import containers
+from nemo_vlm.data.cache import Cache
+from nemo_vlm.data.containers.base import BadFile, Layout, Located
+from nemo_vlm.data.conversation import BadSample, File
+from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.index_cache import LINK, ROW, FileIndex, IndexCache, MediaStamps
+from nemo_vlm.data.parallel_map import parallel_map
+from nemo_vlm.data.record_files import RecordFiles
+
+_FEWEST_IN_A_TASK, _MOST_IN_A_TASK = 16, 2000
+
+
+@dataclass
+class _Findings:
+    """Of a run of records."""
+
+    rows: NDArray[np.void]
+    links: NDArray[np.void]
+    problems: list[tuple[int, str]]
+    stamps: dict[str, int]
+
+
+def index_files(
+    paths: Sequence[Path],
+    data: DataConfig,
+    encoder: Encoder,
+    cache: Cache,
+    *,
+    quiet: bool,
+    refresh: bool = False,
+) -> list[FileIndex]:
+    """From the cache where it is up to date, unless `refresh`."""
+    saved = {path: IndexCache(path, data, encoder.identity, cache) for path in paths}
+    indexes = {} if refresh else {p: index for p in saved if (index := saved[p].load())}
+    new = [path for path in saved if path not in indexes]
+
+    def locate(path: Path) -> Located | BadFile:
+        try:
+            return containers.locate(path, data, saved[path].spool)
+        except BadFile as fault:
+            return fault
+
+    sizes = [path.stat().st_size for path in new]
+    located = {}
+    results = parallel_map(locate, new, sizes, None if quiet else "Finding records")
+    for path, found in zip(new, results, strict=True):
+        if isinstance(found, BadFile):
+            indexes[path] = FileIndex.unreadable(path, str(found))
+        else:
+            located[path] = found
+
+    files = RecordFiles(data)
+    tasks = [(path, part) for path, found in located.items() for part in _parts(found.spans)]
+    findings = parallel_map(
+        lambda task: _measure(files, encoder, task[0], located[task[0]].layout, task[1]),
+        tasks,
+        [len(part) for _, part in tasks],
+        None if quiet else "Reading records",
+    )
+    for path, pairs in groupby(zip(tasks, findings, strict=True), key=lambda pair: pair[0][0]):
+        indexes[path] = _joined(path, located[path], (found for _, found in pairs))
+        saved[path].save(indexes[path])
+    cache.warn_if_spare_used()
+    return [indexes[path] for path in paths]
+
+
+def _parts(spans: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+    size = min(max(len(spans) // 200, _FEWEST_IN_A_TASK), _MOST_IN_A_TASK)
+    return [spans[start : start + size] for start in range(0, max(len(spans), 1), size)]
+
+
+def _measure(
+    files: RecordFiles, encoder: Encoder, path: Path, layout: Layout, spans: NDArray[np.int64]
+) -> _Findings:
+    rows: list[tuple] = []
+    links, problems = [], []
+    files.media.stamps = stamps = {}
+    for start, size, line in spans.tolist():
+        try:
+            conversation, checksum = files.read(path, layout, start, size)
+            found = encoder.measure(conversation)
+        except BadSample as error:
+            problems.append((line, str(error)))
+            continue
+        for media in conversation.media:
+            for file in media.file if isinstance(media.file, tuple) else (media.file,):
+                links.append((line, _media_key(file)))
+        measures = (found.tokens, found.patches, found.cost, found.media_cost)
+        rows.append((start, size, line, checksum, *measures))
+    return _Findings(np.array(rows, ROW), np.array(links, LINK), problems, stamps)
+
+
+def _media_key(file: File) -> int:
+    return _digest(file) if isinstance(file, bytes) else _path_key(file)
+
+
+@lru_cache(maxsize=4096)
+def _path_key(path: Path) -> int:
+    return _digest(os.fsencode(os.path.normpath(path)))
+
+
+def _digest(contents: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(contents).digest()[:8], signed=True)
+
+
+def _joined(path: Path, located: Located, parts: Iterable[_Findings]) -> FileIndex:
+    rows, links, problems, stamps = [], [], [], {}
+    causes: dict[str, str] = {}  # one string for a cause that repeats
+    for part in parts:
+        rows.append(part.rows)
+        links.append(part.links)
+        problems += [(line, causes.setdefault(cause, cause)) for line, cause in part.problems]
+        stamps.update(part.stamps)
+    return FileIndex(
+        path=path,
+        layout=located.layout,
+        rows=np.concatenate(rows),
+        links=np.concatenate(links),
+        problems=problems,
+        notes=located.notes,
+        media=MediaStamps.of(stamps),
+    )

@@ -1,0 +1,134 @@
+"""A file's index, and how it is kept between runs."""
+
+import hashlib
+import json
+import os
+import time
+import zipfile
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import BinaryIO, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_vlm import __version__
+from nemo_vlm.config.run import DataConfig
+from nemo_vlm.data.cache import Cache
+from nemo_vlm.data.containers.base import Layout
+from nemo_vlm.data.media.files import ABSENT, stamp
+from nemo_vlm.data.record_files import media_root
+
+ROW = np.dtype(
+    [
+        ("start", "i8"),
+        ("size", "i8"),
+        ("line", "u4"),
+        ("checksum", "u4"),
+        ("tokens", "i4"),
+        ("patches", "i4"),
+        ("cost", "f8"),
+        ("media_cost", "f8"),
+    ]
+)
+LINK = np.dtype([("line", "u4"), ("media", "i8")])  # a record shows this media file
+
+_FORMAT = 1  # raise it when the same file would give another index
+_MEDIA_CHECKED = 50_000
+
+
+@dataclass(frozen=True)
+class MediaStamps:
+    """The media files that an index depends on."""
+
+    names: NDArray[np.uint8]  # their paths, each ended by a zero
+    stamps: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, stamps: dict[str, int]) -> Self:
+        names = os.fsencode("\0".join([*stamps, ""]))
+        return cls(np.frombuffer(names, np.uint8), np.fromiter(stamps.values(), np.int64))
+
+    def changed(self) -> bool:
+        """Looks at every missing file, and at the others or, if they are many, at a share.
+
+        The share moves on each day, not at random: all ranks must come to the same answer.
+        """
+        shares = len(self.stamps) // _MEDIA_CHECKED + 1
+        due = self.stamps == ABSENT
+        due[int(time.time() // 86400) % shares :: shares] = True
+        edges = np.concatenate([[-1], np.flatnonzero(self.names == 0)])
+        return any(
+            stamp(self.names[edges[place] + 1 : edges[place + 1]].tobytes()) != self.stamps[place]
+            for place in np.flatnonzero(due)
+        )
+
+
+@dataclass(frozen=True)
+class FileIndex:
+    path: Path
+    layout: Layout
+    rows: NDArray[np.void]  # ROW: the usable records, in file order
+    links: NDArray[np.void]  # LINK, in the order that the media appear
+    problems: list[tuple[int, str]]  # line and cause
+    notes: list[str]
+    media: MediaStamps
+    fault: str | None = None  # why the whole file cannot be read
+
+    @classmethod
+    def unreadable(cls, path: Path, fault: str) -> Self:
+        rows, links = np.empty(0, ROW), np.empty(0, LINK)
+        return cls(path, Layout("", []), rows, links, [(1, fault)], [], MediaStamps.of({}), fault)
+
+
+class IndexCache:
+    """One source file's entries in the cache: `<path>-<version of the file>-<settings>`."""
+
+    def __init__(self, path: Path, data: DataConfig, encoder_identity: str, cache: Cache) -> None:
+        self.path = path
+        self.cache = cache
+        self.source = _name(str(path))
+        self.version = f"{self.source}-{_name(stamp(path), _FORMAT)}"
+        self.encoding = data.encoding
+        settings = (data.prompt, data.system, data.columns, data.encoding, data.limits, data.fps)
+        name = _name(__version__, encoder_identity, media_root(path, data), *settings)
+        self.name = f"{self.version}-{name}.npz"
+
+    def spool(self, suffix: str, write: Callable[[BinaryIO], object]) -> Path:
+        return self.cache.need(f"{self.version}-{_name(self.encoding)}{suffix}", write)
+
+    def load(self) -> FileIndex | None:
+        try:
+            with (self.cache.folder / self.name).open("rb") as stream, np.load(stream) as saved:
+                facts = json.loads(saved["facts"].tobytes())
+                layout = Layout(**facts["layout"])
+                media = MediaStamps(saved["names"], saved["stamps"])
+                if not all(Path(path).is_file() for path in layout.paths) or media.changed():
+                    return None
+                problems = [(line, cause) for line, cause in facts["problems"]]
+                rows, links = saved["rows"], saved["links"]
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            return None
+        return FileIndex(self.path, layout, rows, links, problems, facts["notes"], media)
+
+    def save(self, index: FileIndex) -> None:
+        if any(Path(path).is_relative_to(self.cache.spare) for path in index.layout.paths):
+            return  # its working copy ends with this run
+        facts = {"layout": asdict(index.layout), "problems": index.problems, "notes": index.notes}
+        self.cache.keep(
+            self.name,
+            lambda out: np.savez(
+                out,
+                facts=np.frombuffer(json.dumps(facts).encode(), np.uint8),
+                rows=index.rows,
+                links=index.links,
+                names=index.media.names,
+                stamps=index.media.stamps,
+            ),
+        )
+        self.cache.remove(f"{self.source}-*", but=self.version)
+
+
+def _name(*facts: object) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""Images and videos: finding their files, reading their headers, and decoding them."""

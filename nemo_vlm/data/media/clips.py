@@ -1,0 +1,145 @@
+"""A video file's frames: when each is shown, and how to reach one without decoding the rest."""
+
+import io
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import av
+from av.container import InputContainer
+
+from nemo_vlm.data.conversation import BadSample, File
+from nemo_vlm.data.media.pictures import name_of, too_many_pixels
+
+_DEFAULT_RATE = 25  # FFmpeg's, for a stream that has no clock
+# A playlist can name web addresses, which are never fetched.
+_LOCAL_ONLY = {"protocol_whitelist": "file"}
+
+
+@dataclass(frozen=True)
+class Timeline:
+    width: int  # rotation applied
+    height: int
+    quarter_turns: int  # counter-clockwise
+    times: tuple[float, ...]
+    duration: float
+    stamps: list[int] | None  # each frame's presentation stamp, if they can be trusted
+    keyframes: list[int]  # their stamps
+
+
+@contextmanager
+def _opened(file: File) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    try:
+        if not (file.stat().st_size if isinstance(file, Path) else len(file)):
+            raise BadSample(f"empty video file ({name_of(file)})")
+        source = str(file.absolute()) if isinstance(file, Path) else io.BytesIO(file)
+        with av.open(source, "r", container_options=_LOCAL_ONLY, metadata_errors="ignore") as clip:
+            stream = clip.streams.best("video")
+            if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+                raise BadSample(f"no video stream that can be decoded ({name_of(file)})")
+            stream.codec_context.thread_count = 1  # the workers are the parallelism
+            yield clip, stream
+    except (av.FFmpegError, OSError, ValueError, IndexError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise BadSample(f"corrupt video ({name_of(file)}): {reason}") from None
+
+
+def read_timeline(file: File, max_pixels: float) -> Timeline:
+    """From the packets, since headers often have the wrong count and rate."""
+    stamps, keyframes, lengths = [], [], {}
+    first = None
+    with _opened(file) as (clip, stream):
+        if stream.width * stream.height > max_pixels:
+            raise too_many_pixels(file, max_pixels)
+        for packet in clip.demux(stream):
+            if first is None:  # only a decoded frame tells the rotation
+                first = next(iter(packet.decode()), None)
+            if packet.is_corrupt:
+                raise BadSample(f"corrupt video ({name_of(file)}): it is damaged or cut short")
+            if packet.size and not packet.is_discard:
+                stamps.append(packet.pts)
+                lengths[packet.pts] = packet.duration
+            if packet.is_keyframe and packet.pts is not None:
+                keyframes.append(packet.pts)
+        tick = stream.time_base
+        period = 1 / float(stream.guessed_rate or stream.average_rate or _DEFAULT_RATE)
+        # AVI numbers frames as they are stored, which is not always as they are shown.
+        reordered = clip.format.name == "avi" and stream.codec_context.has_b_frames
+    if first is None or not stamps:
+        raise BadSample(f"corrupt video ({name_of(file)}): it has no frames")
+
+    turns = round(first.rotation / 90) % 4
+    width, height = (first.height, first.width) if turns % 2 else (first.width, first.height)
+    # A clip cut without re-encoding may begin with packets that give no frame.
+    shown = sorted({s for s in stamps if s is not None and first.pts is not None})
+    if reordered or not tick or len(shown) < len(stamps) or first.pts not in shown:
+        times = tuple(index * period for index in range(len(stamps)))
+        return Timeline(width, height, turns, times, len(times) * period, None, [])
+    shown = shown[shown.index(first.pts) :]
+    times = tuple((stamp - shown[0]) * tick.numerator / tick.denominator for stamp in shown)
+    last = float((lengths[shown[-1]] or 0) * tick) or period
+    return Timeline(width, height, turns, times, times[-1] + last, shown, sorted(keyframes))
+
+
+def timeline_of(file: File, max_pixels: float) -> Timeline:
+    """As `read_timeline`, but a clip that is decoded soon after its header is demuxed once."""
+    try:
+        status = file.stat() if isinstance(file, Path) else None
+    except OSError:
+        status = None
+    if status is None:
+        return read_timeline(file, max_pixels)
+    timeline = _recent.get(key := (file, status.st_size, status.st_ctime_ns))
+    if timeline is None or timeline.width * timeline.height > max_pixels:
+        if len(_recent) >= _RECENT_CLIPS:
+            _recent.clear()
+        timeline = _recent[key] = read_timeline(file, max_pixels)
+    return timeline
+
+
+_RECENT_CLIPS = 8
+_recent: dict[tuple[File, int, int], Timeline] = {}
+
+
+def frames_at(file: File, timeline: Timeline, indexes: Sequence[int]) -> Iterator[av.VideoFrame]:
+    """The frames at these distinct, rising indexes."""
+    found = 0
+    for frame in _by_seeking(file, timeline, indexes):
+        found += 1
+        yield frame
+    if found < len(indexes):
+        yield from _by_counting(file, indexes[found:])
+
+
+def _by_seeking(file: File, timeline: Timeline, indexes: Sequence[int]) -> Iterator[av.VideoFrame]:
+    """Stops early in a file whose seeks miss."""
+    if timeline.stamps is None:
+        return
+    with _opened(file) as (clip, stream):
+        frames, place = clip.decode(stream), timeline.stamps[0]
+        for index in indexes:
+            wanted = timeline.stamps[index]
+            before = bisect_right(timeline.keyframes, wanted)
+            if before and timeline.keyframes[before - 1] > place:
+                try:
+                    clip.seek(timeline.keyframes[before - 1], stream=stream)
+                except av.FFmpegError:
+                    return
+                frames = clip.decode(stream)
+            frame = next((f for f in frames if f.pts is None or f.pts >= wanted), None)
+            if frame is None or frame.pts != wanted:
+                return
+            place = wanted
+            yield frame
+
+
+def _by_counting(file: File, indexes: Sequence[int]) -> Iterator[av.VideoFrame]:
+    with _opened(file) as (clip, stream):
+        numbered = enumerate(clip.decode(stream))
+        for wanted in indexes:
+            frame = next((frame for index, frame in numbered if index == wanted), None)
+            if frame is None:
+                raise BadSample(f"corrupt video ({name_of(file)}): frame {wanted} does not decode")
+            yield frame

@@ -1,0 +1,45 @@
+"""The size of an image and the times of a video's frames, without decoding them."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from nemo_vlm.config.run import DataLimits
+from nemo_vlm.data.conversation import BadSample, File, Image, Video
+from nemo_vlm.data.media.pictures import LIST_THE_PAGES, name_of, opened, upright_size
+
+
+def open_image(file: File, limits: DataLimits) -> Image:
+    with opened(file, limits.image_megapixels * 1e6) as picture:
+        if picture.format == "TIFF" and getattr(picture, "is_animated", False):
+            raise BadSample(f"a TIFF of several pages ({name_of(file)}); {LIST_THE_PAGES}")
+        return Image(file, *upright_size(picture))
+
+
+def open_video(file: File | Sequence[File], limits: DataLimits, fps: float) -> Video:
+    """One clip, or a list of frames that are `fps` a second."""
+    if isinstance(file, list | tuple):
+        return video_of_frames([open_image(frame, limits) for frame in file], fps)
+    from nemo_vlm.data.media.clips import timeline_of  # FFmpeg loads only for those with video
+
+    assert isinstance(file, File)
+    timeline = timeline_of(file, limits.image_megapixels * 1e6)
+    return Video(file, timeline.width, timeline.height, timeline.times, timeline.duration)
+
+
+def video_of_frames(
+    frames: Sequence[Image], fps: float, timestamps: Sequence[float] | None = None
+) -> Video:
+    """Every frame is shown at the size of the first."""
+    if not frames:
+        raise BadSample("a video has an empty list of frames")
+    if timestamps is None:
+        times = tuple(index / fps for index in range(len(frames)))
+    elif len(timestamps) != len(frames):
+        raise BadSample(f"{len(timestamps)} timestamps for {len(frames)} frames")
+    elif any(later <= earlier for earlier, later in pairwise(timestamps)):
+        raise BadSample("the frames' timestamps do not rise")
+    else:
+        times = tuple(time - timestamps[0] for time in timestamps)
+    last = times[-1] / (len(times) - 1) if timestamps and len(times) > 1 else 1 / fps
+    files = tuple(frame.file for frame in frames)
+    return Video(files, frames[0].width, frames[0].height, times, times[-1] + last)

@@ -1,0 +1,75 @@
+"""Which records a dataset holds: the held-out share, and the weights of a mix.
+
+Nothing here depends on where the files lie or on the run's seed, so moved data resumes and runs
+with different seeds are scored on the same samples.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.data.index_cache import FileIndex
+
+Ints = NDArray[np.int64]
+
+
+def media_links(indexes: Sequence[FileIndex]) -> tuple[Ints, Ints]:
+    """Pairs of a record and a media file that it shows. Records are numbered over all the files."""
+    records, first = [], 0
+    for index in indexes:
+        records.append(first + np.searchsorted(index.rows["line"], index.links["line"]))
+        first += len(index.rows)
+    return np.concatenate(records), np.concatenate([index.links["media"] for index in indexes])
+
+
+def _first_showing(records: Ints, media: Ints) -> Ints:
+    """For each pair, the record of the first pair with the same media file."""
+    _, first, inverse = np.unique(media, return_index=True, return_inverse=True)
+    return records[first][inverse]
+
+
+def media_groups(count: int, records: Ints, media: Ints) -> Ints:
+    """[count]: the first record with the same first media file, or the record itself."""
+    leading = np.flatnonzero(np.diff(records, prepend=-1))
+    groups = np.arange(count)
+    groups[records[leading]] = _first_showing(records[leading], media[leading])
+    return groups
+
+
+def held_out(count: int, records: Ints, media: Ints, fraction: float) -> NDArray[np.bool_]:
+    """[count]. Records that share a media file, even through other records, stay together."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    edges = (np.ones(len(records), bool), (records, _first_showing(records, media)))
+    families, family = connected_components(coo_array(edges, (count, count)), directed=False)
+    if families < 2:
+        raise UserError(
+            "data.val_fraction cannot split data.train: its samples all share a media file, "
+            "or there is only one. Set data.val instead."
+        )
+    sizes = np.bincount(family)
+    taken = np.zeros(families, bool)
+    room = fraction * count
+    for candidate in np.random.RandomState(0).permutation(families):  # a frozen generator
+        if room <= 0.5:
+            break
+        if sizes[candidate] < 2 * room:  # it brings us nearer
+            taken[candidate] = True
+            room -= sizes[candidate]
+    if not taken.any() or taken.all():  # each side gets something
+        taken[sizes.argmin()] ^= True
+    return taken[family]
+
+
+def weighted(records: Ints, weight: float) -> Ints:
+    """Each record `weight` times, in order. A fraction is a fixed choice of them, at least one."""
+    copies = np.tile(records, int(weight))
+    extra = round(weight % 1 * len(records))
+    if weight > 0 and len(records) and not len(copies):
+        extra = max(extra, 1)
+    if not extra:
+        return copies
+    return np.concatenate([copies, np.sort(np.random.RandomState(0).permutation(records)[:extra])])

@@ -1,0 +1,44 @@
+"""Conversations, read by their place in their files."""
+
+import os
+from collections import OrderedDict
+from pathlib import Path
+
+from nemo_vlm.config.run import DataConfig
+from nemo_vlm.data.containers import open_container
+from nemo_vlm.data.containers.base import Container, Layout
+from nemo_vlm.data.conversation import BadSample, Conversation
+from nemo_vlm.data.formats.reader import RecordReader
+from nemo_vlm.data.media.files import MediaFiles
+
+_OPEN_FILES = 64
+
+
+def media_root(path: Path, data: DataConfig) -> str:
+    root = Path(data.media_root).expanduser() if data.media_root else path.parent
+    return os.path.abspath(root)  # noqa: PTH100 (resolve() would follow links)
+
+
+class RecordFiles:
+    """Keeps the latest few of any number of files open."""
+
+    def __init__(self, data: DataConfig) -> None:
+        self.data = data
+        self.media = MediaFiles(data)
+        self._open: OrderedDict[Path, tuple[Container, RecordReader]] = OrderedDict()
+
+    def read(self, path: Path, layout: Layout, start: int, size: int) -> tuple[Conversation, int]:
+        """With the record's checksum."""
+        try:
+            container, reader = self._open.get(path) or self._add(path, layout)
+            entry = container.read(start, size)
+        except OSError as error:
+            raise BadSample(f"the file cannot be read: {error}") from None
+        return reader.read(entry.record, entry.members), entry.checksum
+
+    def _add(self, path: Path, layout: Layout) -> tuple[Container, RecordReader]:
+        if len(self._open) >= _OPEN_FILES:
+            self._open.popitem(last=False)
+        reader = RecordReader(self.data, self.media, media_root(path, self.data))
+        self._open[path] = opened = open_container(layout, self.data.limits), reader
+        return opened

@@ -1,0 +1,78 @@
+"""From the files, folders and globs of the config to the files themselves."""
+
+import glob
+import os
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.run import DataSource
+from nemo_vlm.data.containers import SUFFIXES
+
+# What Hugging Face datasets and LLaMA-Factory keep beside the records.
+_NOT_RECORDS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: Path  # absolute, with links kept: media lie beside the link
+    weight: float
+
+
+def find_files(
+    sources: Sequence[DataSource], key: str, leave_out: Collection[SourceFile] = ()
+) -> list[SourceFile]:
+    """`leave_out` keeps the validation files out of a training folder or glob that holds them."""
+    others = {file.path for file in leave_out}
+    files = []
+    for source in sources:
+        paths = _expand(source.path, key)
+        paths = [path for path in paths if path not in others] or paths
+        files += [SourceFile(path, source.weight) for path in paths]
+    return files
+
+
+def _expand(pattern: str, key: str) -> list[Path]:
+    if "://" in pattern:
+        raise UserError(
+            f"{key}={pattern}: web addresses are not fetched. Download the files first."
+        )
+    path = Path(os.path.abspath(os.path.expanduser(pattern)))  # noqa: PTH100, PTH111
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        found = _in_folder(path)
+    elif path.exists():
+        raise UserError(f"{key}={pattern} is a pipe or a device. Save the records to a file.")
+    else:
+        names = glob.glob(os.path.expanduser(pattern), recursive=True)  # noqa: PTH111, PTH207
+        matches = sorted(Path(os.path.abspath(name)) for name in names)  # noqa: PTH100
+        if not matches:
+            raise UserError(f"{key}={pattern}: no such file (looked for {path}).")
+        found = _data_files(matches) or [p for p in matches if p.is_file()]
+        found = found or [file for folder in matches for file in _in_folder(folder)]
+    if not found:
+        raise UserError(f"{key}={pattern} holds no file of records ({', '.join(SUFFIXES)}).")
+    return found
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    """Subfolders are searched only if the folder itself has none, as they often hold the media."""
+    nested = (
+        path
+        for path in folder.rglob("*")
+        if not any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
+    )
+    return _data_files(folder.glob("*")) or _data_files(nested)
+
+
+def _data_files(paths: Iterable[Path]) -> list[Path]:
+    return sorted(
+        path
+        for path in paths
+        if path.name.lower().removesuffix(".gz").endswith((*SUFFIXES, ".tgz"))
+        and not path.name.startswith((".", "~$"))
+        and path.name not in _NOT_RECORDS
+        and path.is_file()
+    )
