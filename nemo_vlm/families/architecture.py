@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_vlm.config.model import ModelConfig, Part
+from nemo_vlm.config.run import DataConfig
 from nemo_vlm.families.fields import Fields
 
 Settings = dict[str, Any]  # in the shape of the whole config: {"model": ..., "data": ...}
@@ -16,10 +17,11 @@ Files = dict[str, dict[str, Any]]  # JSON files by name
 class Writer:
     """How a model becomes the JSON files of a Hugging Face folder."""
 
-    # For a model with no source to copy them from; the dict is the tokenizer's vocabulary.
-    files: Callable[[ModelConfig, dict[str, int]], Files]
+    # For a model with no source to copy them from. The dict has the special tokens' ids.
+    config: Callable[[ModelConfig, dict[str, int]], dict[str, Any]]
+    processors: Callable[[ModelConfig], Files]
     # Changes to the `image_processor` and `video_processor`, given the run's data settings.
-    budgets: Callable[[ModelConfig, Any], dict[str, dict[str, Any]]]
+    budgets: Callable[[ModelConfig, DataConfig], dict[str, dict[str, Any]]]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,6 +38,13 @@ CLIP_STD = [0.26862954, 0.26130258, 0.27577711]
 # The checkpoints' own limits make a scanned page 11,000 tokens.
 _IMAGE_TOKENS = 1280
 _FRAME_TOKENS = 768
+_CLASS_NAMES = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL", "qwen3_vl": "Qwen3VL"}
+_TOKENS = {
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
 _EPSILON = 1e-6  # fixed in transformers' code, as is the vision encoder's lack of dropout
 
 
@@ -106,39 +113,37 @@ def read_budgets(vision: Fields, processor: Fields) -> dict[str, int]:
     }
 
 
-def files(
-    model: ModelConfig,
-    vocabulary: dict[str, int],
-    name: str,
-    config: dict[str, Any],
-    vision_config: dict[str, Any],
-) -> Files:
-    """`name` starts the names of transformers' classes; the dicts are the family's own fields."""
+def write_config(
+    model: ModelConfig, token_ids: dict[str, int], own: dict[str, Any], own_vision: dict[str, Any]
+) -> dict[str, Any]:
+    """`own` and `own_vision` are the fields in which the families differ."""
     vision = model.vision
-    patches = {"patch_size": vision.patch_size, "temporal_patch_size": vision.temporal_patch_size}
-    tokens = {
-        "image_token_id": "<|image_pad|>",
-        "video_token_id": "<|video_pad|>",
-        "vision_start_token_id": "<|vision_start|>",
-        "vision_end_token_id": "<|vision_end|>",
-    }
-    shared = {
-        "depth": vision.num_layers,
-        "num_heads": vision.num_attention_heads,
-        "spatial_merge_size": model.merge_size,
-        "rope_parameters": {"rope_type": "axial", "rope_theta": vision.rotary_base},
-    }
-    processor = write_pixels(vision) | patches
-    processor |= {"merge_size": model.merge_size, "processor_class": f"{name}Processor"}
-    video_class = "Qwen3VLVideoProcessor" if name == "Qwen3VL" else "Qwen2VLVideoProcessor"
     return {
-        "config.json": {
-            "architectures": [f"{name}ForConditionalGeneration"],
-            "model_type": model.family,
-            **{key: vocabulary[token] for key, token in tokens.items()},
-            **config,
-            "vision_config": shared | patches | vision_config,
+        "architectures": [f"{_CLASS_NAMES[model.family]}ForConditionalGeneration"],
+        "model_type": model.family,
+        **{key: token_ids[token] for key, token in _TOKENS.items() if token in token_ids},
+        **own,
+        "vision_config": {
+            "depth": vision.num_layers,
+            "num_heads": vision.num_attention_heads,
+            "patch_size": vision.patch_size,
+            "temporal_patch_size": vision.temporal_patch_size,
+            "spatial_merge_size": model.merge_size,
+            "rope_parameters": {"rope_type": "axial", "rope_theta": vision.rotary_base},
+            **own_vision,
         },
+    }
+
+
+def write_processors(model: ModelConfig) -> Files:
+    processor = write_pixels(model.vision) | {
+        "processor_class": f"{_CLASS_NAMES[model.family]}Processor",
+        "patch_size": model.vision.patch_size,
+        "temporal_patch_size": model.vision.temporal_patch_size,
+        "merge_size": model.merge_size,
+    }
+    video_class = "Qwen3VLVideoProcessor" if model.family == "qwen3_vl" else "Qwen2VLVideoProcessor"
+    return {
         "preprocessor_config.json": processor | {"image_processor_type": "Qwen2VLImageProcessor"},
         "video_preprocessor_config.json": processor | {"video_processor_type": video_class},
     }

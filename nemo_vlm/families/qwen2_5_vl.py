@@ -1,8 +1,10 @@
 """Qwen2.5-VL: Qwen2-VL's decoder, after an encoder with windows, RMSNorm and SwiGLU."""
 
+from typing import Any
+
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.families import qwen, qwen2_vl, text
-from nemo_vlm.families.architecture import Architecture, Files, Settings, Writer, within
+from nemo_vlm.families.architecture import Architecture, Settings, Writer, within
 from nemo_vlm.families.fields import Fields
 
 _VISION_DEFAULTS = qwen.VISION_DEFAULTS | {
@@ -36,7 +38,7 @@ def _read(config: Fields, processor: Fields) -> Settings:
     return {"model": model, "data": qwen.read_budgets(vision, processor)}
 
 
-def _files(model: ModelConfig, vocabulary: dict[str, int]) -> Files:
+def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
     vision = model.vision
     vision_config = {
         "hidden_size": vision.hidden_size,
@@ -47,7 +49,7 @@ def _files(model: ModelConfig, vocabulary: dict[str, int]) -> Files:
         "window_size": vision.window_size,
         "fullatt_block_indexes": list(vision.full_attention_layers),
     }
-    return qwen.files(model, vocabulary, "Qwen2_5_VL", qwen2_vl.write_decoder(model), vision_config)
+    return qwen.write_config(model, token_ids, qwen2_vl.write_decoder(model), vision_config)
 
 
 QWEN2_5_VL = Architecture(
@@ -64,5 +66,5 @@ QWEN2_5_VL = Architecture(
         **text.DECODER_NAMES,
     },
     roots=qwen.ROOTS,
-    writer=Writer(files=_files, budgets=qwen.budgets),
+    writer=Writer(config=_write, processors=qwen.write_processors, budgets=qwen.budgets),
 )

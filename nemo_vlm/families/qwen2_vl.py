@@ -4,7 +4,7 @@ from typing import Any
 
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.families import qwen, text
-from nemo_vlm.families.architecture import Architecture, Files, Settings, Writer, within
+from nemo_vlm.families.architecture import Architecture, Settings, Writer, within
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.images import ACTIVATIONS
 
@@ -55,7 +55,7 @@ def _read(config: Fields, processor: Fields) -> Settings:
     return {"model": model, "data": qwen.read_budgets(vision, processor)}
 
 
-def _files(model: ModelConfig, vocabulary: dict[str, int]) -> Files:
+def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
     vision = model.vision
     vision_config = {
         "embed_dim": vision.hidden_size,
@@ -63,7 +63,7 @@ def _files(model: ModelConfig, vocabulary: dict[str, int]) -> Files:
         "mlp_ratio": vision.ffn_size // vision.hidden_size,
         "hidden_act": text.their_name(vision.activation, ACTIVATIONS),
     }
-    return qwen.files(model, vocabulary, "Qwen2VL", write_decoder(model), vision_config)
+    return qwen.write_config(model, token_ids, write_decoder(model), vision_config)
 
 
 QWEN2_VL = Architecture(
@@ -76,5 +76,5 @@ QWEN2_VL = Architecture(
         **text.DECODER_NAMES,
     },
     roots=qwen.ROOTS,
-    writer=Writer(files=_files, budgets=qwen.budgets),
+    writer=Writer(config=_write, processors=qwen.write_processors, budgets=qwen.budgets),
 )

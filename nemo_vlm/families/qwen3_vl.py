@@ -1,10 +1,11 @@
 """Qwen3-VL: a learned position table and deepstack taps, before a Qwen3 decoder."""
 
 import math
+from typing import Any
 
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.families import qwen, text
-from nemo_vlm.families.architecture import Architecture, Files, Settings, Writer, within
+from nemo_vlm.families.architecture import Architecture, Settings, Writer, within
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.images import ACTIVATIONS
 
@@ -51,7 +52,7 @@ def _read(config: Fields, processor: Fields) -> Settings:
     return {"model": model, "data": qwen.read_budgets(vision, processor)}
 
 
-def _files(model: ModelConfig, vocabulary: dict[str, int]) -> Files:
+def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
     vision, decoder = model.vision, model.decoder
     config = {
         "tie_word_embeddings": decoder.share_embeddings_and_output_weights,
@@ -65,7 +66,7 @@ def _files(model: ModelConfig, vocabulary: dict[str, int]) -> Files:
         "num_position_embeddings": vision.position_table_size**2,
         "deepstack_visual_indexes": list(vision.deepstack_layers),
     }
-    return qwen.files(model, vocabulary, "Qwen3VL", config, vision_config)
+    return qwen.write_config(model, token_ids, config, vision_config)
 
 
 QWEN3_VL = Architecture(
@@ -84,5 +85,5 @@ QWEN3_VL = Architecture(
         **text.DECODER_NAMES,
     },
     roots={"vision": ("model.visual.",), "text": ("model.language_model.",)},
-    writer=Writer(files=_files, budgets=qwen.budgets),
+    writer=Writer(config=_write, processors=qwen.write_processors, budgets=qwen.budgets),
 )

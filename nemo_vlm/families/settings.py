@@ -4,6 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.files import as_dict, read_config
 from nemo_vlm.config.model import PARTS, PartConfig
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.families.architecture import Settings
@@ -43,8 +44,6 @@ def source_settings(model: dict[str, Any]) -> Settings:
 
 def describe(source: Source) -> Settings:
     """The parts that one source holds, and its data settings."""
-    from nemo_vlm.config.files import read_config
-
     if source.is_checkpoint:
         return run_settings(read_config(source.folder / "config.yaml"))
     config = Fields.read(source.folder / "config.json")
@@ -59,8 +58,6 @@ def describe(source: Source) -> Settings:
 
 def run_settings(config: RunConfig) -> Settings:
     """What a run hands on to whatever starts from its weights."""
-    from nemo_vlm.config.files import as_dict
-
     values = as_dict(config)
     data = {key: values["data"][key] for key in _INHERITED_DATA}
     return {"model": _architecture(values["model"]), "data": data}
@@ -82,14 +79,9 @@ def _whole_model(reference: str, users_connector: dict[str, Any]) -> Settings:
             f"{reference} holds only a {'vision encoder' if part == 'vision' else 'text decoder'}. "
             f"Use model=composed model.{part}.pretrained={reference}"
         )
-    # A checkpoint never chooses what code is imported.
-    target = model.get("connector", {}).pop("_target_", None)
-    if target and not users_connector.get("_target_"):
-        raise UserError(
-            f"{reference} was trained with the connector class {target}, and a checkpoint never "
-            f"chooses what code runs. If you trust it, add model/connector=custom "
-            f"model.connector._target_={target}"
-        )
+    # The user must name a custom connector's class again, and it may have moved since.
+    if "_target_" in model["connector"] and users_connector.get("_target_"):
+        model["connector"]["_target_"] = users_connector["_target_"]
     return settings
 
 

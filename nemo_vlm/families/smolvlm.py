@@ -37,12 +37,12 @@ def _read(config: Fields, processor: Fields) -> Settings:
     return {"model": model, "data": {"max_pixels": tile**2} if one_tile else {}}
 
 
-def _files(model: ModelConfig, vocabulary: dict[str, int]) -> Files:
+def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
     vision, decoder = model.vision, model.decoder
-    config = {
+    return {
         "architectures": ["Idefics3ForConditionalGeneration"],
         "model_type": "idefics3",
-        "image_token_id": vocabulary["<image>"],
+        "image_token_id": token_ids["<image>"],
         "scale_factor": model.merge_size,
         "tie_word_embeddings": decoder.share_embeddings_and_output_weights,
         "text_config": text.write_decoder(decoder)
@@ -64,10 +64,13 @@ def _files(model: ModelConfig, vocabulary: dict[str, int]) -> Files:
             "image_size": vision.image_size,
         },
     }
+
+
+def _processors(model: ModelConfig) -> Files:
+    vision = model.vision
     processor = {"processor_class": "Idefics3Processor"}
     tile_tokens = (vision.image_size // vision.patch_size // model.merge_size) ** 2
     return {
-        "config.json": config,
         "processor_config.json": processor | {"image_seq_len": tile_tokens},
         "preprocessor_config.json": processor
         | write_pixels(vision)
@@ -92,5 +95,5 @@ SMOLVLM = Architecture(
         **text.DECODER_NAMES,
     },
     roots={"vision": ("model.vision_model.",), "text": ("model.text_model.",)},
-    writer=Writer(files=_files, budgets=_budgets),
+    writer=Writer(config=_write, processors=_processors, budgets=_budgets),
 )

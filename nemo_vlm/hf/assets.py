@@ -1,0 +1,128 @@
+"""Everything but weights that an export needs, kept in each checkpoint so that it stands alone."""
+
+import shutil
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.model import ModelConfig
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.schema import build
+from nemo_vlm.families.agreement import check_agreement
+from nemo_vlm.families.architecture import Architecture, Files, Writer
+from nemo_vlm.families.fields import Fields
+from nemo_vlm.families.images import PROCESSOR_FILES
+from nemo_vlm.families.registry import ARCHITECTURES, COMPOSED_TYPE, family_architecture
+from nemo_vlm.families.settings import run_settings
+from nemo_vlm.families.sources import Source, read_json
+from nemo_vlm.hf.files import TensorFolder, write_json
+from nemo_vlm.hf.weights import ORIGIN, describe_origin, find_sources
+
+if TYPE_CHECKING:
+    from nemo_vlm.data.tokenizer import Tokenizer
+
+MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "processor_config.json",
+    *PROCESSOR_FILES.values(),
+)
+_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+TOKENIZER_FILES = (
+    *_TEMPLATE_FILES,
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "tokenizer.model"),
+)
+
+
+def write_assets(config: RunConfig, tokenizer: "Tokenizer", folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    sources = find_sources(config.model)
+    source = sources.get("connector")  # only a whole model has a connector
+    if source and _kind(source.assets) not in ARCHITECTURES:
+        source = None
+    if source and _uses_own_tokenizer(config, source):
+        copy_files(source.assets, folder, TOKENIZER_FILES)
+    else:
+        tokenizer.save(folder)
+    if source:
+        copy_files(source.assets, folder, MODEL_FILES)
+    else:
+        for name, content in _new_files(config, tokenizer, folder).items():
+            write_json(folder / name, content)
+    if (architecture := ARCHITECTURES.get(_kind(folder))) and architecture.writer:
+        _write_budgets(config, architecture.writer, folder)
+    origin = describe_origin(sources, with_fingerprint=bool(config.peft))
+    write_json(folder / ORIGIN, origin | {"dtypes": _stored_dtypes(source) if source else None})
+
+
+def copy_files(source: Path, folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if (source / name).is_file():
+            shutil.copyfile(source / name, folder / name)
+
+
+def _kind(folder: Path) -> str:
+    return read_json(folder / "config.json")["model_type"]
+
+
+def _uses_own_tokenizer(config: RunConfig, source: Source) -> bool:
+    """Then its files are kept byte for byte, which older readers than ours also understand."""
+    has_template = any((source.assets / name).is_file() for name in _TEMPLATE_FILES) or bool(
+        read_json(source.assets / "tokenizer_config.json").get("chat_template")
+    )
+    is_own = config.model.tokenizer == config.model.pretrained
+    return is_own and has_template and not config.data.chat_template
+
+
+def _stored_dtypes(source: Source) -> dict[str, str] | None:
+    if source.is_checkpoint:
+        return read_json(source.assets / ORIGIN)["dtypes"]
+    return TensorFolder(source.folder).dtypes
+
+
+def _new_files(config: RunConfig, tokenizer: "Tokenizer", folder: Path) -> Files:
+    """transformers' files if they can describe this model, and otherwise our own config.json."""
+    model, stops = config.model, sorted(tokenizer.stop_ids)
+    generation: Files = {"generation_config.json": {"eos_token_id": stops}}
+    if model.family != "composed":
+        architecture = family_architecture(model.family)
+        added = read_json(folder / "tokenizer.json")["added_tokens"]
+        token_ids = {token["content"]: token["id"] for token in added}
+        writer = architecture.writer
+        assert writer, "every family has one; only the parts of composed models do not"
+        files = {"config.json": writer.config(model, token_ids)} | writer.processors(model)
+        if _describes(files, architecture, model):
+            return files | generation
+    own = {"model_type": COMPOSED_TYPE, "model": run_settings(config)["model"]}
+    return {"config.json": own} | generation
+
+
+def _describes(files: Files, architecture: Architecture, model: ModelConfig) -> bool:
+    """Overrides can give a preset features that transformers' model of that family lacks."""
+    config, processor = (
+        Fields(Path(name), files[name]) for name in ("config.json", "preprocessor_config.json")
+    )
+    try:
+        read_back = build(ModelConfig, architecture.read(config, processor)["model"])
+        if read_back.connector.type != model.connector.type:
+            return False
+        check_agreement(replace(model, pretrained="itself"), read_back)
+    except UserError:
+        return False
+    return True
+
+
+def _write_budgets(config: RunConfig, writer: Writer, folder: Path) -> None:
+    """In each place where the folder describes a processor, as readers differ in which they use."""
+    model = config.model
+    shared = read_json(folder / "processor_config.json")
+    for processor, changes in writer.budgets(model, config.data).items():
+        file = folder / PROCESSOR_FILES[processor]
+        if processor in shared:
+            shared[processor] |= changes
+            write_json(folder / "processor_config.json", shared)
+        if processor not in shared or file.is_file():
+            write_json(file, (read_json(file) or writer.processors(model)[file.name]) | changes)
