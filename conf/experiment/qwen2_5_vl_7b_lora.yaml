@@ -1,0 +1,14 @@
+# @package _global_
+# LoRA on Qwen2.5-VL-7B's decoder, on one GPU. Add data.train= and data.val=.
+defaults:
+  - override /model: qwen2_5_vl_7b
+  - override /peft: lora
+
+model:
+  decoder:
+    recompute_granularity: full  # null is faster, where it fits
+data:
+  global_batch_size: 16
+  seq_length: 8192
+optim:
+  lr: 1.0e-4
