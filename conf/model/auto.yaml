@@ -1,2 +1,6 @@
 # The architecture that this checkpoint has.
+defaults:
+  - connector: null
+  - _self_
+
 pretrained: null  # a hub id, a Hugging Face folder, a run folder or a checkpoint folder

@@ -2,18 +2,21 @@
 
 import argparse
 import inspect
+import re
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
 from nemo_vlm.commands.console import calm
+from nemo_vlm.commands.status import exit_status
 from nemo_vlm.config.compose import Composer
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import CONF, to_yaml
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.config.schema import build
+from nemo_vlm.config.schema import build, check_names
 from nemo_vlm.families.resolve import resolve
 
 Run = Callable[..., int | None]
@@ -49,6 +52,8 @@ class Command:
             from nemo_vlm.commands.sweep import run_sweep
 
             return run_sweep(composer, overrides, self._arguments, self.run)
+        if any(re.match(r"\+*hydra[./](launcher|sweeper)", item) for item in overrides):
+            raise UserError("Hydra's launcher and sweeper run only with --multirun. Add it.")
         arguments = self._arguments(composer, overrides)
         if options.cfg:
             print(to_yaml(arguments[0]), end="")
@@ -60,14 +65,16 @@ class Command:
         settings = composer.settings(overrides)
         if not self.extras_type:
             return (resolve(settings, self.name),)
-        own = {f.name: settings.pop(f.name, None) for f in fields(self.extras_type)}
-        config: RunConfig = resolve(settings, self.name)
-        return config, build(self.extras_type, own)
+        names = [field.name for field in fields(self.extras_type)]
+        check_names(settings, [*names, *(field.name for field in fields(RunConfig))])
+        extras: Any = build(self.extras_type, {name: settings.pop(name, None) for name in names})
+        return resolve(settings, self.name), extras
 
     def _parser(self) -> argparse.ArgumentParser:
         composer = Composer(self.name)
         groups = ("model", "model/connector", "peft", "logger", "experiment")
-        choices = "\n".join(f"  {group}= {', '.join(composer.options(group))}" for group in groups)
+        lines = [f"  {group + '=':18}{', '.join(composer.options(group))}" for group in groups]
+        choices = "\n".join(textwrap.fill(line, 100, subsequent_indent=" " * 20) for line in lines)
         parser = argparse.ArgumentParser(
             prog=f"nemo-vlm-{self.name.replace('_', '-')}",
             description=inspect.getdoc(self.run) or inspect.getdoc(inspect.getmodule(self.run)),
@@ -85,14 +92,3 @@ class Command:
             "-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own groups"
         )
         return parser
-
-
-def exit_status(work: Callable[[], int | None]) -> int:
-    """Calls `work`. A user's mistake becomes its message alone."""
-    try:
-        return work() or 0
-    except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130

@@ -3,6 +3,7 @@
 from nemo_vlm.commands.app import command
 from nemo_vlm.commands.launch import launch
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.training.folder import check_folder_is_free
 
 
 @command("train")
@@ -16,7 +17,7 @@ def main(config: RunConfig) -> int:
       nemo-vlm-train experiment=my_recipe.yaml run_dir=runs/mine   (run it again to resume)
       nemo-vlm-train --multirun optim.lr=1e-3,3e-3
     """
-    return launch(config, _train)
+    return launch(config, _train, precheck=check_folder_is_free)
 
 
 def _train(config: RunConfig) -> int:

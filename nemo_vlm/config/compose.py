@@ -11,14 +11,13 @@ from typing import Any
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import CONF, load_yaml
-from nemo_vlm.config.overrides import parse, to_hydra
+from nemo_vlm.config.overrides import parse, quote, to_hydra
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.config.schema import Settings, key_types, nearest
 
@@ -51,6 +50,8 @@ class Composer:
                 overrides.append(f"{key}={self._experiments(value)}")
             elif key in _GROUPS or "/" in key:
                 overrides.append(f"{key}={'none' if value == 'null' else value}")
+            elif key in ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir"):
+                raise UserError(f"{key} does nothing here. Set run_dir.")
             elif key.startswith("hydra."):
                 overrides.append(argument)
             elif key not in types and not _parses(f"{key}={value}"):
@@ -59,8 +60,7 @@ class Composer:
             else:
                 overrides.append(to_hydra(key, value, types.get(key), sweeping))
         if self.config_dir:
-            folder = QuotedString(f"file://{self.config_dir}", Quote.double).with_quotes()
-            overrides.append(f"hydra.searchpath=[{folder}]")
+            overrides.append("hydra.searchpath=" + quote([f"file://{self.config_dir}"]))
         return overrides
 
     def settings(self, overrides: Sequence[str]) -> Settings:

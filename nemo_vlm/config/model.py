@@ -73,6 +73,11 @@ class StackConfig(PartConfig):
         return self.activation in ("geglu", "reglu", "swiglu")
 
     @property
+    def output_std(self) -> float:
+        """Of the initial weights that write to the residual stream."""
+        return self.output_layer_init_std or self.init_method_std / (2 * self.depth) ** 0.5
+
+    @property
     def has_dropout(self) -> bool:
         return bool(self.hidden_dropout or self.attention_dropout or self.ffn_dropout)
 

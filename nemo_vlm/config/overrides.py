@@ -29,12 +29,12 @@ def to_hydra(key: str, value: str, kind: Any, sweeping: bool) -> str:
     if value == "null" or not (takes_list or kind in _TEXT):
         parse(f"{key}={value}")
     elif sweeping and re.fullmatch(r"choice\(.*\)", value, re.DOTALL):
-        value = ",".join(map(_quote, _values(parse(f"{key}={value}"))))
+        value = ",".join(map(quote, parse(f"{key}={value}").sweep_iterator()))
     elif takes_list or key.rpartition(".")[2] in _INPUTS:
         choices = _split(value) if sweeping and not _exists(value) else [value]
-        value = ",".join(_quote(_names(choice, takes_list)) for choice in choices)
+        value = ",".join(quote(_names(choice, takes_list)) for choice in choices)
     else:
-        value = _quote(value)
+        value = quote(value)
     return f"++{key}={value}"
 
 
@@ -83,17 +83,14 @@ def _exists(text: str) -> bool:
     return "*" in path and not path.startswith("[") and any(glob.iglob(path))  # noqa: PTH207
 
 
-def _values(override: Override) -> list[Any]:
-    return list(override.sweep_iterator())
-
-
-def _quote(value: Any) -> str:
+def quote(value: Any) -> str:
+    """What Hydra reads back as `value`."""
     if isinstance(value, QuotedString):
         value = value.text
     if isinstance(value, list):
-        return f"[{','.join(map(_quote, value))}]"
+        return f"[{','.join(map(quote, value))}]"
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_quote(item)}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{quote(item)}" for key, item in value.items()) + "}"
     if isinstance(value, str):
         return QuotedString(escape(value), Quote.double).with_quotes()
     return "null" if value is None else str(value)

@@ -28,7 +28,7 @@ def build(schema: type[T], settings: Any, key: str = "") -> T:
 
     A key that is absent or None takes its field's default, or else None if it may.
     """
-    _check_names(schema, settings, key)
+    check_names(settings, list(_hints(schema)), key)
     values = {}
     for field in fields(schema):  # type: ignore[arg-type]
         kind, value, name = _hints(schema)[field.name], settings.get(field.name), field.name
@@ -43,7 +43,7 @@ def build(schema: type[T], settings: Any, key: str = "") -> T:
 
 def check_given(schema: type, settings: Any, key: str = "") -> None:
     """Refuses unknown keys and wrong types among settings that are not yet complete."""
-    _check_names(schema, settings, key)
+    check_names(settings, list(_hints(schema)), key)
     for name, value in settings.items():
         kind, where = _hints(schema)[name], _join(key, name)
         if value is None:
@@ -53,6 +53,22 @@ def check_given(schema: type, settings: Any, key: str = "") -> None:
             _convert(kind, value, where)
         elif len(sections) == 1 or not isinstance(value, dict) or value.get("type"):
             check_given(_choose(sections, value, where), value, where)
+
+
+def check_names(settings: Any, names: list[str], section: str = "") -> None:
+    """Refuses a key that is not among `names`, with the nearest that is, or else them all."""
+    _require_mapping(settings, section)
+    for name, value in settings.items():
+        if name in names:
+            continue
+        rest = ""
+        while isinstance(value, dict) and value:  # show the whole key, as it was typed
+            below, value = next(iter(value.items()))
+            rest += f".{below}"
+        fix = f"{section or 'The top level'} has {', '.join(names)}."
+        if match := nearest(str(name), names):
+            fix = f"Did you mean {_join(section, match)}{rest}?"
+        raise UserError(f"There is no setting {_join(section, name)}{rest}. {fix}")
 
 
 def key_types(schema: Any, key: str = "") -> dict[str, Any]:
@@ -126,29 +142,6 @@ def _choose(sections: list[Any], value: Any, key: str) -> Any:
             f"{key}.type cannot be {value.get('type')!r}. Choose from {', '.join(by_type)}."
         )
     return by_type[value["type"]]
-
-
-def _check_names(schema: Any, settings: Any, key: str) -> None:
-    _require_mapping(settings, key)
-    for name in settings:
-        if name not in _hints(schema):
-            raise UnknownKey(_join(key, name), settings[name], schema, key)
-
-
-class UnknownKey(UserError):
-    """Names the nearest key of the same section, or else lists them all."""
-
-    def __init__(self, key: str, value: Any, schema: Any, section: str) -> None:
-        names = list(_hints(schema))
-        match = nearest(key.rpartition(".")[2], names)
-        self.key = key
-        while isinstance(value, dict) and value:  # show the whole key, as it was typed
-            name, value = next(iter(value.items()))
-            self.key = _join(self.key, name)
-        fix = f"{section or 'The top level'} has {', '.join(names)}."
-        if match:
-            fix = f"Did you mean {_join(section, match)}{self.key.removeprefix(key)}?"
-        super().__init__(f"There is no setting {self.key}. {fix}")
 
 
 def _require_mapping(value: Any, key: str) -> None:

@@ -53,7 +53,7 @@ def check_agreement(model: ModelConfig, published: ModelConfig) -> None:
         for name in (field.name for field in fields(ours)):
             in_effect = _IN_EFFECT[name] if hasattr(ours, _IN_EFFECT.get(name, "")) else name
             value, expected = getattr(ours, in_effect), getattr(theirs, in_effect)
-            if name not in free and name != "_target_" and value != expected:
+            if name not in free and value != expected:
                 _refuse(f"{part}.{name}", value, expected)
     if model.pretrained and model.tokens_per_second != published.tokens_per_second:
         _refuse("tokens_per_second", model.tokens_per_second, published.tokens_per_second)

@@ -13,13 +13,15 @@ from nemo_vlm.config.checks import check_config
 from nemo_vlm.config.compose import Composer
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import CONF, load_yaml
-from nemo_vlm.config.model import PARTS, CustomConnectorConfig, ModelConfig, PartConfig
+from nemo_vlm.config.model import PARTS, CustomConnectorConfig, ModelConfig
 from nemo_vlm.config.places import default_cache_dir, default_run_dir, settle_paths
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.config.schema import Settings, build, check_given
 from nemo_vlm.config.spellings import normalize, section
 from nemo_vlm.families.agreement import check_agreement, check_identity
+from nemo_vlm.families.settings import source_settings
 from nemo_vlm.planning.shapes import adapter_shapes
+from nemo_vlm.planning.stages import plan_stages
 
 _TAKE_A_FINISHED_MODEL = ("evaluate", "generate", "export")
 _BUILD_NO_MODEL = ("export", "check-data", "plan")
@@ -63,9 +65,7 @@ def resolve(settings: Settings, command: str) -> RunConfig:
         check_agreement(config.model, as_published)
     check_config(config, training=command in _TRAIN, runs_model=command not in _BUILD_NO_MODEL)
     _check_adapters(config)
-    if command not in _BUILD_NO_MODEL and config.strategy.pipeline_model_parallel_size > 1:
-        from nemo_vlm.planning.stages import plan_stages
-
+    if command not in _BUILD_NO_MODEL:
         plan_stages(config)
     return config
 
@@ -73,15 +73,8 @@ def resolve(settings: Settings, command: str) -> RunConfig:
 def _implied_by_checkpoints(model: Settings, command: str) -> Settings:
     if not _pretrained_parts(model):
         return {}
-    from nemo_vlm.families.settings import source_settings
-
     implied = source_settings(copy.deepcopy(model))
     normalize(implied)
-    # How a run was trained says nothing of how the next one should be.
-    section(implied, "model").pop("freeze", None)
-    for part in PARTS:
-        for field in fields(PartConfig):
-            section(implied, "model", part).pop(field.name, None)
     if command not in _TAKE_A_FINISHED_MODEL:
         implied.pop("peft", None)
     return implied
@@ -96,6 +89,8 @@ def _pretrained_parts(model: Settings) -> list[str]:
 def _published_model(filled: Settings, implied: Settings, defaults: Settings) -> Settings:
     """The model that we would build if the user had said nothing of its pretrained parts."""
     published = _first_set(implied, defaults)["model"]
+    if target := filled["model"]["connector"].get("_target_"):  # only ever the user's
+        published["connector"] = section(published, "connector") | {"_target_": target}
     pretrained = _pretrained_parts(filled["model"])
     return published | {part: filled["model"][part] for part in PARTS if part not in pretrained}
 
@@ -118,9 +113,8 @@ def _defaults(known: Settings, command: str) -> Settings:
         f"family/{model['family']}": (CONF / f"family/{model['family']}.yaml").exists(),
         "config": True,
     }
-    tokenizer = model.get("pretrained") or section(model, "decoder").get("pretrained")
     computed: Settings = {
-        "model": {"tokenizer": tokenizer, "vision": {}, "decoder": {}},
+        "model": {"vision": {}, "decoder": {}},
         "run_dir": default_run_dir(command),
         "cache_dir": default_cache_dir(),
     }
@@ -134,6 +128,10 @@ def _keep_explicit_choices(asked: Settings, filled: Settings) -> None:
     """Undoes the filling where a default must not stand beside what the user gave."""
     for name, keys in _NULL_TURNS_OFF.items():
         filled[name] |= {key: value for key, value in section(asked, name).items() if key in keys}
+    budget, data = section(asked, "data").get("max_pixels"), filled["data"]
+    for key in ("min_pixels", "video_max_pixels"):
+        if budget and data[key] and asked["data"].get(key) is None:
+            data[key] = min(data[key], budget)
     trainer = filled["trainer"]
     if section(asked, "trainer").get("max_epochs") is not None:
         trainer["max_steps"] = asked["trainer"].get("max_steps")

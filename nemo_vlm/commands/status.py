@@ -1,0 +1,19 @@
+"""How a command's work ends: with an exit status, and a user's mistake with its message alone."""
+
+import sys
+from collections.abc import Callable
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.training.printable import printable
+
+INTERRUPTED = 130
+
+
+def exit_status(work: Callable[[], int | None]) -> int:
+    try:
+        return work() or 0
+    except UserError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return INTERRUPTED
