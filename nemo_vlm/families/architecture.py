@@ -17,7 +17,7 @@ Files = dict[str, dict[str, Any]]  # JSON files by name
 class Writer:
     """How a model becomes the JSON files of a Hugging Face folder."""
 
-    # For a model with no source to copy them from. The dict has the special tokens' ids.
+    # For a model with no source to copy them from. The dict is the tokenizer's vocabulary.
     config: Callable[[ModelConfig, dict[str, int]], dict[str, Any]]
     processors: Callable[[ModelConfig], Files]
     # Changes to the `image_processor` and `video_processor`, given the run's data settings.

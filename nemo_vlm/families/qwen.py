@@ -149,14 +149,20 @@ def write_processors(model: ModelConfig) -> Files:
     }
 
 
-def pixel_range(least: int | None, most: int | None) -> dict[str, Any]:
+def budgets(model: ModelConfig, data: DataConfig) -> dict[str, dict[str, Any]]:
+    token = (model.vision.patch_size * model.merge_size) ** 2
+    least, most = data.min_pixels or token, data.max_pixels or data.seq_length * token
+    frame = data.video_max_pixels or most
+    video = {"fps": data.fps, "max_frames": data.max_frames} | _pixel_range(least, frame)
+    if model.family == "qwen3_vl":  # its limit is for all frames together
+        tokens = data.video_max_tokens or data.seq_length
+        video |= _pixel_range(min(least, frame), tokens * token * model.vision.temporal_patch_size)
+        video |= {"cap_pixels_per_frame": True, "max_video_tokens": frame // token}
+    return {"image_processor": _pixel_range(least, most), "video_processor": video}
+
+
+def _pixel_range(least: int, most: int) -> dict[str, Any]:
     """Under both names, since processors differ in which they read."""
+    least = min(least, most)
     size = {"shortest_edge": least, "longest_edge": most}
     return {"min_pixels": least, "max_pixels": most, "size": size}
-
-
-def budgets(model: ModelConfig, data: DataConfig) -> dict[str, dict[str, Any]]:
-    return {
-        "image_processor": pixel_range(data.min_pixels, data.max_pixels),
-        "video_processor": {"fps": data.fps, "max_frames": data.max_frames},
-    }

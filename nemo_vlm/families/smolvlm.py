@@ -8,6 +8,7 @@ from nemo_vlm.families import siglip, text
 from nemo_vlm.families.architecture import Architecture, Files, Settings, Writer
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.images import ACTIVATIONS, read_pixels, write_pixels
+from nemo_vlm.families.media.smolvlm import SmolVLMRules
 
 _VISION_DEFAULTS = siglip.DEFAULTS | {
     "hidden_size": 1152,
@@ -31,10 +32,9 @@ def _read(config: Fields, processor: Fields) -> Settings:
             "merge_size": config.with_defaults(scale_factor=2)["scale_factor"],
         },
         "decoder": text.read_llama(decoder) | text.tying(config),
-        "tiled_image_size": longest,
+        "tiled_image_size": longest if processor.get("do_image_splitting", True) else None,
     }
-    one_tile = not processor.get("do_image_splitting", True)
-    return {"model": model, "data": {"max_pixels": tile**2} if one_tile else {}}
+    return {"model": model, "data": {}}
 
 
 def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
@@ -77,13 +77,17 @@ def _processors(model: ModelConfig) -> Files:
         | {
             "image_processor_type": "Idefics3ImageProcessor",
             "max_image_size": {"longest_edge": vision.image_size},
-            "size": {"longest_edge": model.tiled_image_size},
+            "size": {"longest_edge": model.tiled_image_size or vision.image_size},
+            "do_image_splitting": bool(model.tiled_image_size),
         },
     }
 
 
 def _budgets(model: ModelConfig, data: DataConfig) -> dict[str, dict[str, Any]]:
-    return {}
+    if not model.tiled_image_size:
+        return {"image_processor": {"do_image_splitting": False}}
+    size = {"longest_edge": SmolVLMRules(model, data).longest_side}
+    return {"image_processor": {"do_image_splitting": True, "size": size}}
 
 
 SMOLVLM = Architecture(

@@ -107,7 +107,7 @@ def serving_advice(folder: Path) -> str:
 
 
 def _joined(weights: CheckpointWeights, stored: Stored) -> tuple[Tensor, Tensor]:
-    """One adapter for a fused layer: A `[n * rank, inputs]`, block-diagonal B `[outputs, n * rank]`."""
+    """For n fused layers, one A `[n * rank, inputs]` and a block-diagonal B."""
     downs, ups = [], []
     for name in stored.names:
         layer = name.removesuffix(".weight")

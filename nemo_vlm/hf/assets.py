@@ -4,12 +4,12 @@ import shutil
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.config.schema import build
+from nemo_vlm.data.tokenizer import Tokenizer
 from nemo_vlm.families.agreement import check_agreement
 from nemo_vlm.families.architecture import Architecture, Files, Writer
 from nemo_vlm.families.fields import Fields
@@ -19,9 +19,6 @@ from nemo_vlm.families.settings import run_settings
 from nemo_vlm.families.sources import Source, read_json
 from nemo_vlm.hf.files import TensorFolder, write_json
 from nemo_vlm.hf.weights import ORIGIN, describe_origin, find_sources
-
-if TYPE_CHECKING:
-    from nemo_vlm.data.tokenizer import Tokenizer
 
 MODEL_FILES = (
     "config.json",
@@ -37,7 +34,7 @@ TOKENIZER_FILES = (
 )
 
 
-def write_assets(config: RunConfig, tokenizer: "Tokenizer", folder: Path) -> None:
+def write_assets(config: RunConfig, tokenizer: Tokenizer, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     sources = find_sources(config.model)
     source = sources.get("connector")  # only a whole model has a connector
@@ -50,7 +47,7 @@ def write_assets(config: RunConfig, tokenizer: "Tokenizer", folder: Path) -> Non
     if source:
         copy_files(source.assets, folder, MODEL_FILES)
     else:
-        for name, content in _new_files(config, tokenizer, folder).items():
+        for name, content in _new_files(config, tokenizer).items():
             write_json(folder / name, content)
     if (architecture := ARCHITECTURES.get(_kind(folder))) and architecture.writer:
         _write_budgets(config, architecture.writer, folder)
@@ -83,17 +80,17 @@ def _stored_dtypes(source: Source) -> dict[str, str] | None:
     return TensorFolder(source.folder).dtypes
 
 
-def _new_files(config: RunConfig, tokenizer: "Tokenizer", folder: Path) -> Files:
+def _new_files(config: RunConfig, tokenizer: Tokenizer) -> Files:
     """transformers' files if they can describe this model, and otherwise our own config.json."""
-    model, stops = config.model, sorted(tokenizer.stop_ids)
+    model, stops = config.model, list(tokenizer.stop_ids)
     generation: Files = {"generation_config.json": {"eos_token_id": stops}}
     if model.family != "composed":
         architecture = family_architecture(model.family)
-        added = read_json(folder / "tokenizer.json")["added_tokens"]
-        token_ids = {token["content"]: token["id"] for token in added}
         writer = architecture.writer
         assert writer, "every family has one; only the parts of composed models do not"
-        files = {"config.json": writer.config(model, token_ids)} | writer.processors(model)
+        files = {"config.json": writer.config(model, tokenizer.vocabulary())} | writer.processors(
+            model
+        )
         if _describes(files, architecture, model):
             return files | generation
     own = {"model_type": COMPOSED_TYPE, "model": run_settings(config)["model"]}

@@ -51,7 +51,7 @@ class TensorFolder:
 
 
 def digest(file: Path) -> str:
-    """A file's SHA-256. The hub's cache names a file by it, and any other is read once a process."""
+    """A file's SHA-256. The hub's cache names a file by it, and others are read once."""
     file = file.resolve()
     if file.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", file.name):
         return file.name

@@ -248,7 +248,7 @@ def _tokenizer(family):
 
 
 def _processor_files(family, config):
-    """In the form of the hub's files. Qwen's video processors cannot be built without torchvision."""
+    """In the form of the hub's files."""
     half = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     if family not in (*FAMILIES, "siglip"):
         return {}
