@@ -131,7 +131,7 @@ class Save(TorchDistSaveShardedStrategy):
                     fault="the process that was writing it died, perhaps for lack of memory. "
                     "Try checkpoint.background=false"
                 )
-        everyone = gather(written)
+        everyone = gather(written, patient=True)
         on_rank_zero(lambda: self._publish(everyone))
 
     def _publish(self, everyone: list[_Written]) -> None:

@@ -118,13 +118,15 @@ def _check_count(trainer: TrainerConfig, starter: str, tasks: int, nodes: int, f
 
 
 def count_gpus() -> int:
-    """How many GPUs the ranks will see. Asking torch is slow, and leaves CUDA unfit to fork."""
+    """How many GPUs this node's ranks have. Asking torch is slow, and leaves CUDA unfit to fork."""
     if importlib.metadata.version("torch").endswith("+cpu"):
         return 0
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError):
         return 0
+    if _is_slurm_task() and (allotted := os.environ.get("SLURM_GPUS_ON_NODE")):
+        return int(allotted)  # a task may be shown its own GPU alone
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
         return sum(line.startswith("GPU ") for line in listing.stdout.splitlines())

@@ -1,5 +1,6 @@
 """The life of one rank's process, and how it tells its launcher the way it ended."""
 
+import atexit
 import contextlib
 import ctypes
 import os
@@ -12,7 +13,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import Literal
+from typing import Literal, NoReturn
 
 from nemo_vlm.commands.console import calm
 from nemo_vlm.config.errors import UserError
@@ -41,12 +42,13 @@ class Ending:
 
 def run_rank(
     job: Job, config: RunConfig, environment: dict[str, str], launcher: int, pipe: Connection
-) -> None:
+) -> NoReturn:
     _die_with(launcher)
     _take_children_along()
     for number in STOP_SIGNALS:  # until training starts there is nothing to save
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    atexit._clear()  # those are the launcher's
     os.environ.update(environment)
     calm()
     if torch := sys.modules.get("torch"):  # it was imported before the variable was set
@@ -55,11 +57,14 @@ def run_rank(
         ending = Ending("returned", job(config) or 0)
     except BaseException as error:
         ending = _ending_of(error, config, environment["RANK"])
+    if ending.kind in ("returned", "stopped"):  # after a failure they may wait for a peer
+        atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
     pipe.send(ending)
-    os._exit(ending.code)  # an orderly exit can wait for ever on a peer or a worker
+    while True:  # until the launcher ends us: leaving now would cut off ranks that are behind
+        time.sleep(60)
 
 
 def _ending_of(error: BaseException, config: RunConfig, rank: str) -> Ending:

@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 
 def requeue_if_preempted(signals: set[int], submitit_handler: Any) -> None:
-    """`submitit_handler` is what handled SIGUSR2 before us. Under submitit it requeues and exits."""
+    """`submitit_handler` handled SIGUSR2 before we did. Under submitit it requeues and exits."""
     if signal.SIGINT in signals:
         return
     job = _job_id()

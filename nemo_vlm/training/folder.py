@@ -88,7 +88,7 @@ class RunFolder:
             "versions": _versions(),
         }
         starts = [*self.record().get("starts", []), start]
-        self.note(fingerprints=fingerprints, starts=starts, stopped_early=None, exported_step=None)
+        self.note(fingerprints=fingerprints, starts=starts, stopped_early=None)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:

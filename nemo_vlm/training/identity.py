@@ -1,9 +1,7 @@
 """What a restart must share with the run that it continues."""
 
 import dataclasses
-import hashlib
 import json
-import os
 import shlex
 from pathlib import Path
 from typing import Any
@@ -30,7 +28,6 @@ _SHOWN = 12
 
 def identity(config: RunConfig, fingerprints: dict[str, Any]) -> Settings:
     plain = as_dict(without_secrets(config))
-    plain["data"]["chat_template"] = _template_digest(config.data.chat_template)
     settings = _flatten({key: plain[key] for key in ("model", "peft", "data", "seed")})
     kept = {key: value for key, value in settings.items() if key not in _FREE_TO_CHANGE}
     kept = {key: value for key, value in kept.items() if not key.startswith("data.limits.")}
@@ -76,14 +73,6 @@ def _flatten(tree: dict[str, Any], prefix: str = "") -> Settings:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
-
-
-def _template_digest(template: str | None) -> str | None:
-    if template is None:
-        return None
-    is_file = os.path.isfile(template)  # noqa: PTH113 (Path's fails on a long text)
-    content = Path(template).read_bytes() if is_file else template.encode()
-    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _show(value: Any) -> str:

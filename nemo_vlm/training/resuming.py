@@ -53,7 +53,7 @@ def _fault(checkpoint: Path) -> str | None:
         fault = error.fault
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or checkpoint}: {error.strerror}.") from None
-    return next(filter(None, gather(fault)), None)
+    return next(filter(None, gather(fault, patient=True)), None)
 
 
 def _refuse_to_start_over(folder: RunFolder, damaged: dict[Path, str]) -> None:

@@ -13,6 +13,7 @@ from nemo_vlm.checkpoint.io import MegatronCheckpointIO
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import write_config
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.families.sources import EXPORT_RECORD, read_json
 from nemo_vlm.hf.assets import write_assets
 from nemo_vlm.hf.export import export
 from nemo_vlm.hf.load import check_weights, fingerprint
@@ -52,7 +53,8 @@ def train(config: RunConfig) -> int:
             logger.info("This run has already finished, at step %d.", step)
         else:
             step = _fit(config, data, folder, found, record)
-        terminal.farewell(config, on_rank_zero(lambda: _export(config, folder, step)))
+        exported = on_rank_zero(lambda: _export(config, folder, step, is_new=step > found.step))
+        terminal.farewell(config, exported)
     finally:
         folder.release()
     return 0
@@ -143,14 +145,17 @@ def _prune(config: RunConfig, folder: RunFolder) -> None:
         logger.warning("Could not tidy %s: %s", folder.checkpoints, error)
 
 
-def _export(config: RunConfig, folder: RunFolder, step: int) -> Path | None:
+def _export(config: RunConfig, folder: RunFolder, step: int, is_new: bool) -> Path | None:
     _prune(config, folder)  # in case the run was killed just after its last save
     model = config.model
     sources = (model.pretrained, model.vision.pretrained, model.decoder.pretrained)
     if not config.checkpoint.export or (model.family == "composed" and not any(sources)):
         return None
-    if folder.record().get("exported_step") != step or not folder.export.exists():
-        with folder.writing():
-            export(folder.checkpoints / f"step-{step}", folder.export)
-        folder.note(exported_step=step)
+    if is_new or not _is_exported(folder.export, step):
+        export(folder.checkpoints / f"step-{step}", folder.export)
     return folder.export
+
+
+def _is_exported(out: Path, step: int) -> bool:
+    record = read_json(out / EXPORT_RECORD)
+    return record.get("step") == step and all((out / name).exists() for name in record["files"])

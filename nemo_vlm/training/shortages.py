@@ -24,6 +24,8 @@ def explain_shortage(
     text = str(error).strip()
     cause = text.splitlines()[0][:200] if text else type(error).__name__
     size = _size(config, micro_batch)
+    if "SIGKILL" in text:
+        return explain_death("A data worker", signal.SIGKILL, config)
     if _SHARED_MEMORY.search(text):
         return f"Shared memory (/dev/shm) ran out: {cause}\n{size} {_MORE_SHARED_MEMORY}"
     if isinstance(error, MemoryError) or _MEMORY.search(text):

@@ -1,5 +1,6 @@
 """When to save, and when to stop."""
 
+import contextlib
 import math
 import shutil
 import time
@@ -72,7 +73,8 @@ class Checkpointing(StepCallback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, error: Any) -> None:
         if trainer.world_size == 1:  # other ranks may be gone, or inside a collective
-            self.io.wait()
+            with contextlib.suppress(UserError):  # it would hide the first cause
+                self.io.wait()
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -83,7 +85,7 @@ class Checkpointing(StepCallback):
         checkpoint["record"] = {"step": step, "metrics": scores, **self.record}
 
     def _agree(self, trainer: Trainer) -> tuple[bool, bool]:
-        """Whether any rank's clock asks for a save, and whether any rank's callbacks stop the run."""
+        """Whether on any rank the clock asks for a save, and a callback for a stop."""
         minutes = self.config.checkpoint.every_minutes
         overdue = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
         wishes = (overdue, bool(trainer.should_stop), self.request.signal)

@@ -1,0 +1,189 @@
+import json
+import os
+import pickle
+import shutil
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nemo_vlm.checkpoint.io import MegatronCheckpointIO
+from nemo_vlm.checkpoint.manifest import DamagedCheckpoint, check_files, describe, read_manifest
+from nemo_vlm.checkpoint.tensors import Reader, load_pieces
+from nemo_vlm.commands.launch import launch
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.parallel.groups import join
+from nemo_vlm.parallel.pieces import Piece
+from tests.support.commands import RunningCommand
+from tests.support.config import make_config
+
+WHOLE = torch.arange(35.0).reshape(5, 7) + 0.25
+BIAS = torch.arange(3, dtype=torch.bfloat16)
+
+
+def block(rows, columns, replica=0, source=WHOLE):
+    data = source[slice(*rows), slice(*columns)]
+    return Piece("weight", (5, 7), (rows[0], columns[0]), data, replica)
+
+
+def pieces_of(rank):
+    """Uneven, strided blocks; a replica with wrong values; an empty block; a rank with nothing."""
+    weight = WHOLE.clone()
+    return [
+        [block((0, 2), (0, 3), source=weight), block((4, 5), (0, 7), source=weight)],
+        [
+            block((0, 2), (3, 7), source=weight.T.contiguous().T),
+            block((2, 4), (0, 7), source=weight),
+            block((4, 5), (0, 7), replica=1, source=-weight),
+            block((4, 4), (0, 7), source=weight),
+            Piece("bias", (3,), (0,), BIAS.clone()),
+        ],
+        [],
+    ][rank]
+
+
+def on_ranks(tmp_path, ranks, job):
+    config = make_config(tmp_path, f"trainer.devices={ranks}")
+
+    def joined(config):
+        join(config)
+        job()
+
+    return RunningCommand(lambda: launch(config, joined), []).wait()
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    (folder / "extras/assets").mkdir(parents=True)
+    (folder / "extras/assets/note.txt").write_text("carried along")
+
+    def job():
+        io = MegatronCheckpointIO(background=True, extras=folder / "extras")
+        pieces, state = pieces_of(dist.get_rank()), {"best": np.float64(0.5), "seen": [1]}
+        io.save_checkpoint({"state_dict": pieces, "callbacks": {"mine": state}}, folder / "step-1")
+        for piece in pieces:  # training goes on
+            piece.data.zero_()
+        state["seen"].append(2)
+        assert not (folder / "step-1").exists()
+        io.wait()
+
+    result = on_ranks(folder, 3, job)
+    assert result.code == 0, result.err
+    return folder / "step-1"
+
+
+@pytest.fixture
+def copy(saved, tmp_path):
+    return shutil.copytree(saved, tmp_path / "step-1")
+
+
+def replace_file(folder, name, content):
+    """As the author of a harmful checkpoint would, with a manifest to match."""
+    (folder / name).write_bytes(content)
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["files"][name] = asdict(describe(folder / name))
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+def test_a_background_save_holds_the_values_of_its_moment(saved):
+    reader = Reader(saved)
+    assert reader.shapes == {"weight": (5, 7), "bias": (3,)}
+    assert torch.equal(reader.read("weight"), WHOLE)
+    assert torch.equal(reader.read("bias"), BIAS) and reader.dtypes["bias"] == torch.bfloat16
+    rest = MegatronCheckpointIO().load_checkpoint(saved)
+    assert rest == {"callbacks": {"mine": {"best": 0.5, "seen": [1]}}}
+
+
+def test_the_manifest_lists_every_file(saved):
+    files = {str(path.relative_to(saved)) for path in saved.rglob("*") if path.is_file()}
+    assert set(read_manifest(saved)) == files - {"manifest.json"} > {"assets/note.txt"}
+    check_files(saved, read_manifest(saved))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_torch_reads_the_same_tensors(saved):
+    import torch.distributed.checkpoint as dcp
+
+    state = {"weight": torch.empty(5, 7)}
+    dcp.load(state, checkpoint_id=saved, no_dist=True)
+    assert torch.equal(state["weight"], WHOLE)
+
+
+def span(size):
+    return st.lists(st.integers(0, size), min_size=2, max_size=2).map(sorted)
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@given(rows=span(5), columns=span(7))
+def test_any_block_loads_into_a_view(saved, rows, columns):
+    target, expected = torch.zeros(5, 7), torch.zeros(5, 7)
+    piece = block(rows, columns, source=target)
+    load_pieces(saved, [piece])
+    expected[piece.region] = WHOLE[piece.region]
+    assert torch.equal(target, expected)
+
+
+def test_a_missing_or_misshapen_tensor_is_named(saved):
+    with pytest.raises(UserError, match="no tensor other"):
+        load_pieces(saved, [Piece("other", (1,), (0,), torch.zeros(1))])
+    with pytest.raises(UserError, match=r"bias has the shape \(3,\).*\(2,\)"):
+        load_pieces(saved, [Piece("bias", (2,), (0,), torch.zeros(2))])
+
+
+def test_a_flipped_bit_in_a_tensor_is_found_as_it_is_read(copy):
+    file = copy / "__0_0.distcp"
+    content = bytearray(file.read_bytes())
+    content[content.index(WHOLE[4].numpy().tobytes())] ^= 1
+    file.write_bytes(content)
+    assert torch.equal(Reader(copy).read("weight", (slice(0, 4),)), WHOLE[:4])
+    with pytest.raises(DamagedCheckpoint, match=r"weight in __0_0\.distcp"):
+        Reader(copy).read("weight")
+
+
+def test_a_newer_format_is_refused_and_not_called_damaged(copy):
+    (copy / "manifest.json").write_text('{"format_version": 2}')
+    for load in (Reader, MegatronCheckpointIO().load_checkpoint):
+        with pytest.raises(UserError, match=r"format version 2.*Upgrade") as raised:
+            load(copy)
+        assert not isinstance(raised.value, DamagedCheckpoint)
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("name", [".metadata", "common.pt", "__0_0.distcp"])
+def test_no_code_runs_from_a_checkpoint(copy, tmp_path, name):
+    code = MakesAFolder(tmp_path / "ran")
+    torch.save(code, tmp_path / "archive")
+    archive = (tmp_path / "archive").read_bytes()
+    if name == "__0_0.distcp":
+        metadata = pickle.loads((copy / ".metadata").read_bytes())
+        for place in metadata.storage_data.values():
+            place.relative_path, place.offset, place.length = name, 0, len(archive)
+        replace_file(copy, ".metadata", pickle.dumps(metadata))
+    replace_file(copy, name, pickle.dumps(code) if name == ".metadata" else archive)
+    with pytest.raises(DamagedCheckpoint, match=name):
+        MegatronCheckpointIO().load_checkpoint(copy)
+        Reader(copy).read("weight")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_folder_that_is_not_a_checkpoint_is_not_overwritten(tmp_path):
+    (tmp_path / "step-1").mkdir()
+    (tmp_path / "step-1/thesis.txt").write_text("mine")
+    checkpoint = {"state_dict": [block((0, 5), (0, 7))]}
+    result = on_ranks(
+        tmp_path, 1, lambda: MegatronCheckpointIO().save_checkpoint(checkpoint, tmp_path / "step-1")
+    )
+    assert result.code == 1 and "is not a checkpoint" in result.err
+    assert (tmp_path / "step-1/thesis.txt").read_text() == "mine"

@@ -1,0 +1,146 @@
+"""Callbacks that make something go wrong in a real run, at a chosen step and on a chosen rank."""
+
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from lightning.pytorch import Callback
+
+from nemo_vlm.checkpoint import folders, saving
+
+
+class Mishap(Callback):
+    """Strikes as `step` begins. Rank -1 is the last."""
+
+    def __init__(self, step, rank=-1, **details):
+        self.step, self.rank = step, rank
+        vars(self).update(details)
+
+    def on_train_batch_start(self, trainer, pl_module, *_):
+        here = trainer.global_rank == self.rank % trainer.world_size
+        if here and trainer.global_step + 1 == self.step:
+            self.strike(trainer, pl_module)
+
+
+def kill_everything(*_):
+    os.killpg(0, signal.SIGKILL)  # tests give each command a process group of its own
+
+
+class Signal(Mishap):
+    """Sends the signal `name` `to` the "rank", the "launcher", a data "worker" or "all"."""
+
+    def strike(self, trainer, module):
+        if self.to == "worker":
+            target = psutil.Process().children()[0].pid
+        else:
+            target = {"rank": os.getpid(), "launcher": os.getppid(), "all": 0}[self.to]
+        os.kill(target, signal.Signals[self.name])
+        if self.to == "launcher":  # until it has been passed on, so that the test knows the step
+            while not any(
+                getattr(c, "request", None) and c.request.signal for c in trainer.callbacks
+            ):
+                time.sleep(0.01)
+
+
+class KillInSave(Mishap):
+    """Kills the whole run inside the save of `step`, or of the one after."""
+
+    def strike(self, trainer, module):
+        trainer.strategy.checkpoint_io.background = self.moment == "writing"
+        owner, name = {
+            "writing": (saving, "seal"),
+            "before the rename": (folders, "publish"),
+            "before pruning": (folders, "prune"),
+            "deleting": (folders, "_delete"),
+        }[self.moment]
+        setattr(owner, name, kill_everything)
+
+
+class KillWriter(Mishap):
+    def strike(self, trainer, module):
+        saving.Save._write = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+
+
+class KillInExport(Mishap):
+    def strike(self, trainer, module):
+        from nemo_vlm.checkpoint.tensors import Reader
+
+        Reader.read = kill_everything
+
+
+class Pause(Mishap):
+    """Makes the file `flag`, and waits until it has gone."""
+
+    def strike(self, trainer, module):
+        Path(self.flag).touch()
+        while Path(self.flag).exists():
+            time.sleep(0.02)
+
+
+class Fail(Mishap):
+    def strike(self, trainer, module):
+        raise ValueError("planted failure")
+
+
+class Exhaust(Mishap):
+    """Asks the real allocator for more memory than there is, during the step."""
+
+    def strike(self, trainer, module):
+        for weight in trained_weights(module):
+            weight.register_hook(lambda _: torch.empty(2**60, dtype=torch.uint8))
+
+
+class LimitFiles(Mishap):
+    """From here on, writing past `size` bytes of a file fails, as it would on a full disk."""
+
+    def strike(self, trainer, module):
+        trainer.strategy.checkpoint_io.background = self.background
+        resource.setrlimit(resource.RLIMIT_FSIZE, (self.size, self.size))
+
+
+class SpoilGradients(Mishap):
+    """Makes one weight's gradient NaN in `count` steps."""
+
+    def strike(self, trainer, module):
+        def spoil(gradient):
+            return (
+                gradient * torch.nan if trainer.global_step + 1 < self.step + self.count else None
+            )
+
+        trained_weights(module)[-1].register_hook(spoil)
+
+
+class SpoilWeights(Mishap):
+    """Puts a NaN into a weight after the update, where no check of a gradient sees it."""
+
+    def strike(self, trainer, module):
+        self.on_train_batch_end = lambda *_: trained_weights(module)[-1].data.fill_(torch.nan)
+
+
+class Tally(Callback):
+    """A user's callback with a state, and with arguments that must not be written down."""
+
+    def __init__(self, out=None, odd_state=False, **secrets):
+        self.out, self.odd_state, self.steps = out, odd_state, np.zeros(0, dtype=np.int64)
+
+    def on_train_batch_start(self, trainer, *_):
+        self.steps = np.append(self.steps, trainer.global_step + 1)
+
+    def on_train_end(self, trainer, _):
+        if self.out and trainer.is_global_zero:
+            Path(self.out).write_text(str(self.steps.tolist()))
+
+    def state_dict(self):
+        return {"steps": range(3) if self.odd_state else self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
+def trained_weights(module):
+    return [weight for weight in module.parameters() if weight.requires_grad]

@@ -1,0 +1,155 @@
+"""A very small training run with dropout, and ways to look at what it leaves behind."""
+
+import contextlib
+import hashlib
+import json
+import os
+import socket
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+import nemo_vlm.training.run  # noqa: F401 - the commands are forks, and inherit this import
+from nemo_vlm.checkpoint.tensors import Reader
+from tests.support.commands import read_metrics, start_command
+
+STEPS = 7  # two epochs and a step
+SETTINGS = (
+    *(f"model.{part}.num_layers=1" for part in ("vision", "connector", "decoder")),
+    "model.connector.hidden_steps=4",
+    "data.global_batch_size=4",
+    "data.num_workers=0",
+    f"trainer.max_steps={STEPS}",
+    "trainer.val_check_interval=4",
+    "trainer.val_generate_samples=1",
+    "generation.max_new_tokens=2",
+    "optim.lr=3e-3",
+    "optim.warmup_steps=2",
+    "checkpoint.every_n_steps=2",
+    "logger=none",
+)
+DROPOUT = tuple(f"model.{part}.hidden_dropout=0.1" for part in ("vision", "connector", "decoder"))
+
+
+def write_data(folder):
+    """Ten samples to train on, so that an epoch's last step is short, and two to validate on."""
+    folder.mkdir(parents=True, exist_ok=True)
+    random = np.random.default_rng(0)
+    for split, count in (("train", 10), ("val", 2)):
+        lines = []
+        for number in range(count):
+            name = f"{split}-{number}.png"
+            Image.fromarray(random.integers(0, 256, (8, 8, 3), dtype=np.uint8)).save(folder / name)
+            turns = [
+                {"from": "human", "value": "<image>\nWhich?"},
+                {"from": "gpt", "value": f"no. {number}"},
+            ]
+            lines.append(json.dumps({"id": name, "image": name, "conversations": turns}))
+        (folder / f"{split}.jsonl").write_text("\n".join(lines) + "\n")
+
+
+class Run:
+    """The same command, as often as a test likes. Later overrides win over earlier ones."""
+
+    def __init__(self, folder, *overrides, devices=1, dropout=True):
+        self.path, self.data = folder / "run", folder / "data"
+        self.overrides = [*SETTINGS, *(DROPOUT * dropout), f"trainer.devices={devices}", *overrides]
+        if not self.data.exists():
+            write_data(self.data)
+
+    def arguments(self, *overrides):
+        places = [f"data.{split}={self.data}/{split}.jsonl" for split in ("train", "val")]
+        everything = [*places, f"run_dir={self.path}", *self.overrides, *overrides]
+        return list({word.partition("=")[0]: word for word in everything}.values())
+
+    def start(self, *overrides, env=None):
+        return start_command("train", *self.arguments(*overrides), env=env)
+
+    def attempt(self, *overrides, env=None):
+        return end_of(self.start(*overrides, env=env))
+
+    def finish(self, *overrides, env=None):
+        result = self.attempt(*overrides, env=env)
+        assert result.code == 0, result.err
+        return result
+
+    @property
+    def checkpoints(self):
+        return sorted(path.name for path in (self.path / "checkpoints").iterdir())
+
+    def checkpoint(self, step):
+        return self.path / "checkpoints" / f"step-{step}"
+
+    def column(self, name):
+        return [row.get(name) for row in read_metrics(self.path)]
+
+    def outcome(self):
+        """Every metric but the timings, and every bit of the last checkpoint's tensors."""
+        rows = [
+            {key: value for key, value in row.items() if not key.startswith("perf/")}
+            for row in read_metrics(self.path)
+        ]
+        return rows, digests(self.checkpoint(rows[-1]["step"]))
+
+
+def digests(checkpoint):
+    reader = Reader(checkpoint)
+    tensors = {name: reader.read(name).float().numpy() for name in reader.shapes}
+    return {name: hashlib.sha256(values.tobytes()).hexdigest() for name, values in tensors.items()}
+
+
+def contents(folder):
+    files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def end_of(command):
+    """The command's result, once all of its processes have gone."""
+    try:
+        result = command.wait(timeout=240)
+        assert not survivors(command.pid), "the command left processes behind"
+    finally:
+        command.kill()
+    return result
+
+
+def survivors(session, patience=30):
+    """The processes of a command that are alive after `patience` seconds."""
+    deadline = time.monotonic() + patience
+    while True:
+        alive = []
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error, OSError):
+                if os.getsid(pid) == session and psutil.Process(pid).status() != "zombie":
+                    alive.append(pid)
+        if not alive or time.monotonic() > deadline:
+            return alive
+        time.sleep(0.05)
+
+
+def mishap(kind, **arguments):
+    """The override that plants a callback of `tests.support.mishaps` in a run."""
+    fields = {"_target_": f"tests.support.mishaps.{kind}", **arguments}
+    body = ",".join(f"{key}:{json.dumps(value, default=str)}" for key, value in fields.items())
+    return f"trainer.callbacks.{kind.lower()}={{{body}}}"
+
+
+def extra(*values):
+    """A test case that CI leaves out."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def flip_byte(file, position=None):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2 if position is None else position] ^= 0x40
+    file.write_bytes(content)
