@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from PIL.Image import Image as Picture
 from PIL.Image import Resampling
 
 from nemo_vlm.data.conversation import BadSample, Box, Conversation, Image, Media, Reference
+from nemo_vlm.data.media.decode import read_frames, read_image
 from nemo_vlm.inference.answers import Answer
 from nemo_vlm.inference.metrics import is_right
 
@@ -18,7 +20,7 @@ class Example:
     conversation: Conversation
     answer: Answer
 
-    @property
+    @cached_property
     def right(self) -> bool:
         reference = self.answer.reference
         return reference is not None and is_right(self.answer.prediction, reference)
@@ -51,8 +53,6 @@ def _text(part: str | Media | Box | Reference) -> str:
 
 
 def _thumbnails(media: Media, side: int) -> Iterator[Picture]:
-    from nemo_vlm.data.media.decode import read_frames, read_image
-
     scale = min(1.0, side / max(media.width, media.height))
     size = (max(1, round(media.width * scale)), max(1, round(media.height * scale)))
     if isinstance(media, Image):

@@ -94,23 +94,29 @@ def _line(row: Row) -> str:
 class SkippedSamples:
     """`skipped.jsonl`: each bad sample once, however many epochs and restarts meet it."""
 
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, warned_of: Iterable[Problem]) -> None:
+        """`warned_of` are those that were rejected, with a warning, as the data was opened."""
         self._file = JsonLines(run_dir / "skipped.jsonl")
         self._warnings = 0
         rows = list(self._file.read())
         self._listed = {(row["file"], row["line"]) for row in rows}
         if self._file.path.exists():
             self._file.write(rows)  # without a torn last line
+        self._append(warned_of)
 
     def add(self, problems: Iterable[Problem]) -> None:
+        for problem in self._append(problems):
+            self._warn(problem)
+
+    def _append(self, problems: Iterable[Problem]) -> list[Problem]:
         new = []
         for problem in problems:
             if (problem.file, problem.line) not in self._listed:
                 self._listed.add((problem.file, problem.line))
                 new.append(problem)
-                self._warn(problem)
         if new:
             self._file.append(map(asdict, new))
+        return new
 
     def _warn(self, problem: Problem) -> None:
         self._warnings += 1

@@ -1,10 +1,12 @@
 """Sends some of each validation's answers, with their images, to Weights & Biases."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from lightning.pytorch import Trainer
 
+from nemo_vlm.data.conversation import BadSample
 from nemo_vlm.inference.answers import Answer
 from nemo_vlm.inference.examples import Example
 from nemo_vlm.training.reports import StepCallback, StepReport
@@ -21,8 +23,11 @@ def some_examples(data: "DataModule", answers: Sequence[Answer], count: int) -> 
     if data.val_set is None:
         return []
     count = min(count, len(answers))
-    chosen = (answers[i * len(answers) // count] for i in range(count))
-    return [Example(data.val_set[answer.index], answer) for answer in chosen]
+    examples = []
+    for answer in (answers[i * len(answers) // count] for i in range(count)):
+        with suppress(BadSample):  # its file changed after it was answered
+            examples.append(Example(data.val_set[answer.index], answer))
+    return examples
 
 
 class AnswerTable(StepCallback):

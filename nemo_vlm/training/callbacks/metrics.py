@@ -53,10 +53,9 @@ class SkippedWriter(StepCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Runs before the model is built, so that bad samples are reported without that wait."""
         if trainer.is_global_zero:
-            self._skipped = SkippedSamples(self._run_dir)
-            for dataset in (self._data.train_set, self._data.val_set):
-                if dataset is not None:
-                    self._skipped.add(dataset.problems)
+            train, val = self._data.train_set, self._data.val_set
+            rejected = [*train.problems, *(() if val is None else val.problems)]
+            self._skipped = SkippedSamples(self._run_dir, rejected)
 
     def on_step_end(self, trainer: Trainer, report: StepReport) -> None:
         if trainer.is_global_zero:

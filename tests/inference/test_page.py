@@ -1,0 +1,69 @@
+import base64
+import io
+from html.parser import HTMLParser
+
+from PIL import Image as Pillow
+
+from nemo_vlm.data.conversation import Conversation, Image, Turn, Video
+from nemo_vlm.inference import page
+from nemo_vlm.inference.answers import Answer
+from nemo_vlm.inference.examples import Example
+
+
+class Parsed(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.texts, self.pictures = [], [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        if tag == "img":
+            contents = base64.b64decode(dict(attributes)["src"].partition("base64,")[2])
+            self.pictures.append(Pillow.open(io.BytesIO(contents)))
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+
+def png(colour):
+    file = io.BytesIO()
+    Pillow.new("RGB", (8, 8), colour).save(file, "PNG")
+    return file.getvalue()
+
+
+def example(media, prediction, question="Which colour?"):
+    earlier = (Turn("user", (media, "Hello")), Turn("assistant", ("Hi",)))
+    turns = (*earlier, Turn("user", (question,)), Turn("assistant", ("red",)))
+    return "a.jsonl", Example(Conversation(turns), Answer(0, prediction, "red", False))
+
+
+def test_wrong_answers_come_first_with_their_own_pictures():
+    examples = [example(Image(png(c), 8, 8), c) for c in ("red", "lime", "blue")]
+    parsed = Parsed(page.answers_page("", {}, examples))
+    colours = [picture.getpixel((0, 0)) for picture in parsed.pictures]
+    assert colours == [(0, 255, 0), (0, 0, 255), (255, 0, 0)]
+    assert parsed.texts.count("Which colour?") == 3
+    assert "Hello" not in parsed.texts
+    order = [parsed.texts.index(text) for text in ("Wrong (2)", "lime", "blue", "Right (1)")]
+    assert order == sorted(order)
+
+
+def test_users_text_stays_text():
+    text = "</dd><script>alert(1)</script> {{ 7 * 7 }} &amp;"
+    parsed = Parsed(page.answers_page(text, {text: "1"}, [example("", text, text)]))
+    assert "script" not in parsed.tags
+    assert parsed.texts.count(text) == 4
+
+
+def test_a_video_shows_frames_from_first_to_last():
+    video = Video(tuple(png((level, 0, 0)) for level in range(10)), 8, 8, tuple(range(10)), 10)
+    parsed = Parsed(page.answers_page("", {}, [example(video, "red")]))
+    assert [picture.getpixel((0, 0))[0] for picture in parsed.pictures] == [0, 3, 6, 9]
+
+
+def test_a_long_page_keeps_every_answer_but_not_every_picture(monkeypatch):
+    monkeypatch.setattr(page, "WITH_PICTURES", 2)
+    parsed = Parsed(page.answers_page("", {}, [example(Image(png("red"), 8, 8), "blue")] * 3))
+    assert (len(parsed.pictures), parsed.texts.count("blue")) == (2, 3)
+    assert any("Only the first 2" in text for text in parsed.texts)
