@@ -34,7 +34,7 @@ class Found:
 
 def find_checkpoint(folder: RunFolder) -> Found:
     """Changes nothing. All ranks call it, and share the reading."""
-    damaged = {}
+    damaged: dict[Path, str] = {}
     for checkpoint in on_rank_zero(lambda: folders.newest_first(folder.checkpoints)):
         if (fault := _fault(checkpoint)) is None:
             return Found(checkpoint, damaged)

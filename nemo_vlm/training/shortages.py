@@ -9,10 +9,7 @@ _MEMORY = re.compile(
     r"out of memory|can't allocate memory|cannot allocate memory|bad_alloc|_ALLOC_FAILED", re.I
 )
 _SHARED_MEMORY = re.compile(r"/dev/shm|</torch_|shared memory|bus error|SIGBUS", re.I)
-_MORE_SHARED_MEMORY = (
-    "Give the container more (docker run --shm-size=8g or --ipc=host), "
-    "or use data.num_workers=0 or a lower data.prefetch_mb."
-)
+_MORE_SHARED_MEMORY = "Give the container more: docker run --shm-size=8g, or --ipc=host."
 
 
 def explain_shortage(
@@ -24,8 +21,6 @@ def explain_shortage(
     text = str(error).strip()
     cause = text.splitlines()[0][:200] if text else type(error).__name__
     size = _size(config, micro_batch)
-    if "SIGKILL" in text:
-        return explain_death("A data worker", signal.SIGKILL, config)
     if _SHARED_MEMORY.search(text):
         return f"Shared memory (/dev/shm) ran out: {cause}\n{size} {_MORE_SHARED_MEMORY}"
     if isinstance(error, MemoryError) or _MEMORY.search(text):
