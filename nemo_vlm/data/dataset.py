@@ -64,8 +64,8 @@ class Dataset:
     @cached_property
     def fingerprint(self) -> str:
         """Of the records' contents and order, not of where or when they were saved."""
-        digest = hashlib.sha256(self._column("checksum"))
-        digest.update(self.media_groups)
+        digest = hashlib.sha256(self._column("checksum").data)
+        digest.update(self.media_groups.data)
         return digest.hexdigest()[:32]
 
     def _column(self, name: str) -> np.ndarray:
@@ -82,15 +82,8 @@ def open_datasets(config: RunConfig, encoder: Encoder) -> tuple[Dataset, Dataset
     cache = open_cache(config)
     train_files, val_files = source_files(config.data, cache)
     indexes = _checked("data.train", train_files, config, encoder, cache)
-    problems = faults.problems_of(indexes)
-    held = np.zeros(sum(len(index.rows) for index in indexes), bool)
-    val = None
-    if val_files:
-        val = _validation(val_files, config, encoder, cache)
-    elif config.data.val_fraction:
-        held = mixing.held_out(len(held), *mixing.media_links(indexes), config.data.val_fraction)
-        val = Dataset(indexes, np.flatnonzero(held), [], config.data)
-    return Dataset(indexes, _mixed(train_files, indexes, held), problems, config.data), val
+    train, held_out = mix(train_files, indexes, config.data, config.data.val_fraction)
+    return train, _validation(val_files, config, encoder, cache) if val_files else held_out
 
 
 def open_validation(config: RunConfig, encoder: Encoder) -> Dataset:
@@ -101,6 +94,22 @@ def open_validation(config: RunConfig, encoder: Encoder) -> Dataset:
     if config.data.train:
         raise UserError("There is no validation data. Set data.val.")
     return _validation(_digits("val", cache), config, encoder, cache)
+
+
+def mix(
+    files: Sequence[SourceFile], indexes: Sequence[FileIndex], data: DataConfig, hold_out: float = 0
+) -> tuple[Dataset, Dataset | None]:
+    """The files' samples by their weights, and the share that is held out of them, if any."""
+    held = np.zeros(sum(len(index.rows) for index in indexes), bool)
+    if hold_out:
+        held = mixing.held_out(len(held), *mixing.media_links(indexes), hold_out)
+    chosen, first = [], 0
+    for file, index in zip(files, indexes, strict=True):
+        kept = first + np.flatnonzero(~held[first : first + len(index.rows)])
+        chosen.append(mixing.weighted(kept, file.weight))
+        first += len(index.rows)
+    mixed = Dataset(indexes, np.concatenate(chosen), faults.problems_of(indexes), data)
+    return mixed, Dataset(indexes, np.flatnonzero(held), [], data) if hold_out else None
 
 
 def open_cache(config: RunConfig) -> Cache:
@@ -128,9 +137,7 @@ def _validation(
     files: list[SourceFile], config: RunConfig, encoder: Encoder, cache: Cache
 ) -> Dataset:
     indexes = _checked("data.val", files, config, encoder, cache)
-    none_held = np.zeros(sum(len(index.rows) for index in indexes), bool)
-    chosen = _mixed(files, indexes, none_held)
-    return Dataset(indexes, chosen, faults.problems_of(indexes), config.data)
+    return mix(files, indexes, config.data)[0]
 
 
 def _checked(
@@ -147,12 +154,3 @@ def _checked(
             causes = faults.first_causes(problems)
             logger.warning("Leaving out %d bad sample(s) of %s:\n%s", len(problems), key, causes)
     return indexes
-
-
-def _mixed(files: list[SourceFile], indexes: list[FileIndex], held: np.ndarray) -> Ints:
-    chosen, first = [], 0
-    for file, index in zip(files, indexes, strict=True):
-        kept = first + np.flatnonzero(~held[first : first + len(index.rows)])
-        chosen.append(mixing.weighted(kept, file.weight))
-        first += len(index.rows)
-    return np.concatenate(chosen)

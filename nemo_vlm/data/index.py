@@ -18,10 +18,8 @@ from nemo_vlm.data.containers.base import BadFile, Layout, Located
 from nemo_vlm.data.conversation import BadSample, File
 from nemo_vlm.data.encoder import Encoder
 from nemo_vlm.data.index_cache import LINK, ROW, FileIndex, IndexCache, MediaStamps
-from nemo_vlm.data.parallel_map import parallel_map
+from nemo_vlm.data.parallel_map import parallel_map, split_work
 from nemo_vlm.data.record_files import RecordFiles
-
-_FEWEST_IN_A_TASK, _MOST_IN_A_TASK = 16, 2000
 
 
 @dataclass
@@ -64,7 +62,7 @@ def index_files(
             located[path] = found
 
     files = RecordFiles(data)
-    tasks = [(path, part) for path, found in located.items() for part in _parts(found.spans)]
+    tasks = [(path, part) for path, found in located.items() for part in split_work(found.spans)]
     findings = parallel_map(
         lambda task: _measure(files, encoder, task[0], located[task[0]].layout, task[1]),
         tasks,
@@ -78,17 +76,13 @@ def index_files(
     return [indexes[path] for path in paths]
 
 
-def _parts(spans: NDArray[np.int64]) -> list[NDArray[np.int64]]:
-    size = min(max(len(spans) // 200, _FEWEST_IN_A_TASK), _MOST_IN_A_TASK)
-    return [spans[start : start + size] for start in range(0, max(len(spans), 1), size)]
-
-
 def _measure(
     files: RecordFiles, encoder: Encoder, path: Path, layout: Layout, spans: NDArray[np.int64]
 ) -> _Findings:
     rows: list[tuple] = []
     links, problems = [], []
-    files.media.stamps = stamps = {}
+    stamps: dict[str, int] = {}
+    files.media.stamps = stamps
     for start, size, line in spans.tolist():
         try:
             conversation, checksum = files.read(path, layout, start, size)

@@ -58,7 +58,7 @@ def held_out(count: int, records: Ints, media: Ints, fraction: float) -> NDArray
             break
         if sizes[candidate] < 2 * room:  # it brings us nearer
             taken[candidate] = True
-            room -= sizes[candidate]
+            room -= int(sizes[candidate])
     if not taken.any() or taken.all():  # each side gets something
         taken[sizes.argmin()] ^= True
     return taken[family]

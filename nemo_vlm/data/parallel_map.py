@@ -12,6 +12,8 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
+
 from nemo_vlm.config.errors import UserError
 
 Task = TypeVar("Task")
@@ -22,6 +24,12 @@ _ALONE_SECONDS = 0.5  # work that ends sooner is not worth a fork, or a word
 _SECONDS_BETWEEN_LINES = 10
 
 _work: Callable[[int], Any]  # set in a worker, which inherits it instead of unpickling it
+
+
+def split_work(items: np.ndarray) -> list[np.ndarray]:
+    """Enough tasks to keep every core busy and the bar moving, and one at least."""
+    size = min(max(len(items) // 200, 16), 2000)
+    return [items[start : start + size] for start in range(0, max(len(items), 1), size)]
 
 
 def parallel_map(

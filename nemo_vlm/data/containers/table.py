@@ -106,7 +106,7 @@ def _find_header(start: bytes, data: DataConfig) -> tuple[int, dict[str, Any]]:
     """The line and the delimiter that give the most columns that we know. A title may be above."""
     known = known_columns(data.columns)
     lines = io.StringIO(start.decode(errors="replace").lstrip("\ufeff")).readlines()
-    candidates = []
+    candidates: list[tuple[tuple, int, dict[str, Any]]] = []
     for number, line in enumerate(lines[:_LINES_ABOVE_HEADER], start=1):
         for delimiter in _DELIMITERS:
             try:
@@ -119,12 +119,12 @@ def _find_header(start: bytes, data: DataConfig) -> tuple[int, dict[str, Any]]:
             padded = f"{delimiter} " in line and all(
                 cell.startswith(" ") for cell in line.split(delimiter)[1:]
             )
-            details = {"names": names, "delimiter": delimiter, "padded": padded}
+            details: dict[str, Any] = {"names": names, "delimiter": delimiter, "padded": padded}
             candidates.append(((*rank, -number, matches, len(names)), number, details))
     if not candidates:
         raise BadFile("it has no header row")
     _, number, details = max(candidates, key=lambda candidate: candidate[0])
-    names = details["names"]
+    names = list(details["names"])
     if fault := columns_fault(names, data):
         raise BadFile(f"its header has {fault}" if fault.startswith("no ") else fault)
     if twice := sorted(name for name in known if names.count(name) > 1):

@@ -31,21 +31,17 @@ def columns_fault(names: Collection[str], data: DataConfig) -> str | None:
     """Why rows with these plain column names cannot be read, if they cannot."""
     columns = data.columns
     absent = [name for name in named_columns(columns) if plain_name(name) not in names]
-    if not columns.answer and any(key in names for key in TURN_KEYS):
+    if any(key in names for key in TURN_KEYS) and not columns.answer:
         return None
+    is_asked = columns.question or data.prompt or any(key in names for key in QUESTION_KEYS)
     if absent:
         fault = f"data.columns names {absent[0]!r}, which is not there"
     elif not columns.answer and not any(key in names for key in ANSWER_KEYS):
         fault = "no conversations, messages, answer or caption; set data.columns.answer"
-    elif (
-        columns.question
-        or data.prompt is not None
-        or any(k in names for k in QUESTION_KEYS)
-        or ("caption" in names and not columns.answer)
-    ):
-        return None
-    else:
+    elif not is_asked and (columns.answer or "caption" not in names):
         fault = "no question; set data.columns.question, or data.prompt to ask every row the same"
+    else:
+        return None
     return f"{fault} (found: {', '.join(filter(None, names)):.200})"
 
 

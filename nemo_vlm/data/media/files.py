@@ -105,10 +105,9 @@ class MediaFiles:
 def unwrap(source: Any) -> str | bytes:
     """A file's name or its contents, out of `{bytes, path}`, `{url}` or a data: URI."""
     if isinstance(source, dict):
-        inner = source.get("bytes") or source.get("path") or source.get("url")
-        if isinstance(inner, str) and inner is source.get("bytes"):
-            return _from_base64(inner)
-        source = inner or source
+        if (embedded := source.get("bytes")) and isinstance(embedded, str):
+            return _from_base64(embedded)
+        source = embedded or source.get("path") or source.get("url") or source
     if isinstance(source, bytes):
         return source
     if not isinstance(source, str):

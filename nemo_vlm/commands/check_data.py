@@ -1,0 +1,50 @@
+"""nemo-vlm-check-data: every problem in a run's data, before the run."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from nemo_vlm.commands.app import command
+from nemo_vlm.config.errors import UserError, require
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.training.printable import printable
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    report: Path | None
+    page: Path | None
+    page_samples: int
+
+
+@command("check_data", CheckOptions)
+def main(config: RunConfig, options: CheckOptions) -> int:
+    """Read and decode every sample as training would. Exit 1 if any is bad.
+
+    nemo-vlm-check-data model=qwen2_5_vl_3b data.train=train.jsonl report=report.json
+
+    It takes a training run's overrides, and needs no model weights.
+    """
+    require(options.page_samples >= 0, "page_samples cannot be negative.")
+
+    from nemo_vlm.data.check import page, report
+    from nemo_vlm.data.check.survey import survey
+    from nemo_vlm.data.encoder import Encoder
+
+    found = survey(config, Encoder)
+    for line in report.as_text(found, config.data):
+        print(printable(line))
+    if options.report:
+        _write("report", options.report, json.dumps(report.as_json(found), indent=2) + "\n")
+    page_file = options.page or Path(config.run_dir, "check-data.html")
+    _write("page", page_file, page.render(found, config.data, options.page_samples))
+    print(printable(f"Samples as the model will see them: {page_file}"))
+    return 0 if len(found.good) and not found.problems else 1
+
+
+def _write(key: str, path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Set {key}= elsewhere.") from None

@@ -1,0 +1,1 @@
+"""nemo-vlm-check-data: every sample, read as training would read it."""

@@ -1,0 +1,152 @@
+"""Encodes and decodes every sample, and sums up what it finds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import groupby
+
+import numpy as np
+
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.data import faults
+from nemo_vlm.data.check.figures import Packing, Spread, simulate_packing, spread
+from nemo_vlm.data.conversation import BadSample, Image, Media, Problem
+from nemo_vlm.data.dataset import Dataset, mix, open_cache, source_files
+from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.index import index_files
+from nemo_vlm.data.index_cache import FileIndex
+from nemo_vlm.data.pack import Ints
+from nemo_vlm.data.parallel_map import parallel_map, split_work
+from nemo_vlm.data.pixels import read_pictures
+from nemo_vlm.families.media.layout import Cut
+
+_MEASURES = (
+    "tokens",
+    "supervised_tokens",
+    "visual_tokens",
+    "image_width",
+    "image_height",
+    "video_seconds",
+    "video_frames",
+)
+
+
+@dataclass(frozen=True)
+class Survey:
+    encoder: Encoder
+    files: list[FileIndex]
+    dataset: Dataset  # each record that start-up accepts, once
+    good: Ints  # those of them that also decode
+    problems: list[Problem]
+    distributions: dict[str, Spread]
+    overlong: int  # samples over data.seq_length, whether left out or truncated
+    packing: Packing | None
+
+    @property
+    def records(self) -> int:
+        return len(self.good) + len(self.problems)
+
+
+@dataclass
+class _Inspection:
+    causes: dict[int, str]
+    measures: dict[str, np.ndarray]
+    truncated: int
+
+
+def survey(config: RunConfig, make_encoder: Callable[[RunConfig], Encoder]) -> Survey:
+    data, encoder, cache = config.data, make_encoder(config), open_cache(config)
+    train, val = source_files(data, cache)
+    paths = list(dict.fromkeys(file.path for file in (*train, *val)))
+    indexes = index_files(paths, data, encoder, cache, quiet=False, refresh=True)
+    count = sum(len(index.rows) for index in indexes)
+    dataset = Dataset(indexes, np.arange(count), faults.problems_of(indexes), data)
+
+    inspector = _Inspector(dataset, config, encoder, make_encoder)
+    tasks = split_work(np.argsort(dataset.media_groups, kind="stable"))  # each file decodes once
+    parts = list(parallel_map(inspector.inspect, tasks, [len(t) for t in tasks], "Decoding"))
+    causes = {sample: cause for part in parts for sample, cause in part.causes.items()}
+    problems = dataset.problems + [dataset.problem(*item) for item in causes.items()]
+    places = {str(path): place for place, path in enumerate(paths)}
+    problems.sort(key=lambda problem: (places[problem.file], problem.line))
+    measures = {n: np.concatenate([part.measures[n] for part in parts]) for n in _MEASURES}
+    too_long = sum("data.seq_length" in problem.cause for problem in problems)
+
+    train_indexes = [indexes[places[str(file.path)]] for file in train]
+    packing = None
+    if any(len(index.rows) for index in train_indexes):
+        train_set, _ = mix(train, train_indexes, data, data.val_fraction)
+        packing = simulate_packing(train_set, encoder, config)
+    return Survey(
+        encoder=encoder,
+        files=indexes,
+        dataset=dataset,
+        good=np.setdiff1d(np.arange(count), list(causes)),
+        problems=problems,
+        distributions={name: spread(values) for name, values in measures.items() if len(values)},
+        overlong=too_long + sum(part.truncated for part in parts),
+        packing=packing,
+    )
+
+
+class _Inspector:
+    def __init__(
+        self,
+        dataset: Dataset,
+        config: RunConfig,
+        encoder: Encoder,
+        make_encoder: Callable[[RunConfig], Encoder],
+    ) -> None:
+        self.dataset, self.config, self.encoder = dataset, config, encoder
+        self._make_encoder = make_encoder
+        self._failure = lru_cache(maxsize=16)(self._decode)
+
+    @cached_property
+    def _without_truncation(self) -> Encoder:
+        data = replace(self.config.data, truncate=False)
+        return self._make_encoder(replace(self.config, data=data))
+
+    def inspect(self, samples: Ints) -> _Inspection:
+        causes, truncated = {}, 0
+        measures: dict[str, list[float]] = {name: [] for name in _MEASURES}
+        for index in samples.tolist():
+            try:
+                conversation = self.dataset[index]
+                sample = self.encoder.encode(conversation)
+                found: list[tuple[str, float]] = [
+                    ("tokens", len(sample)),
+                    ("supervised_tokens", len(sample.targets)),
+                    ("visual_tokens", sum(view.cut.tokens for view in sample.views)),
+                ]
+                for (_, media), views in groupby(sample.views, lambda v: (v.place, v.media)):
+                    cuts = tuple(view.cut for view in views)
+                    if cause := self._failure(media, cuts):
+                        raise BadSample(cause)
+                    found += _media_measures(media, cuts)
+            except BadSample as error:
+                causes[index] = str(error)
+                continue
+            for name, value in found:
+                measures[name].append(value)
+            if self.config.data.truncate:
+                try:
+                    self._without_truncation.measure(conversation)
+                except BadSample:
+                    truncated += 1
+        arrays = {name: np.array(values, np.float32) for name, values in measures.items()}
+        return _Inspection(causes, arrays, truncated)
+
+    def _decode(self, media: Media, cuts: Sequence[Cut]) -> str | None:
+        try:
+            for _ in read_pictures(media, cuts, self.config.model.vision):
+                pass
+        except BadSample as error:
+            return str(error)
+        return None
+
+
+def _media_measures(media: Media, cuts: Sequence[Cut]) -> list[tuple[str, float]]:
+    if isinstance(media, Image):
+        return [("image_width", media.width), ("image_height", media.height)]
+    frames = {frame for cut in cuts for frame in cut.frames}
+    return [("video_seconds", media.duration), ("video_frames", len(frames))]
