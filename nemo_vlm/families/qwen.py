@@ -9,7 +9,10 @@ from nemo_vlm.families.architecture import Files, within
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.images import read_pixels, write_pixels
 
-ROOTS = {"vision": ("visual.", "model.visual."), "text": ("model.", "model.language_model.")}
+ROOTS: dict[str, tuple[str, ...]] = {
+    "vision": ("visual.", "model.visual."),
+    "text": ("model.", "model.language_model."),
+}
 VISION_NAMES = {
     "vision.patch_embedding": "{vision}patch_embed.proj",
     **within(

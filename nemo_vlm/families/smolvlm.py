@@ -8,7 +8,7 @@ from nemo_vlm.families import siglip, text
 from nemo_vlm.families.architecture import Architecture, Files, Settings, Writer
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.images import ACTIVATIONS, read_pixels, write_pixels
-from nemo_vlm.families.media.smolvlm import SmolVLMRules
+from nemo_vlm.families.media.smolvlm import longest_side
 
 _VISION_DEFAULTS = siglip.DEFAULTS | {
     "hidden_size": 1152,
@@ -86,7 +86,7 @@ def _processors(model: ModelConfig) -> Files:
 def _budgets(model: ModelConfig, data: DataConfig) -> dict[str, dict[str, Any]]:
     if not model.tiled_image_size:
         return {"image_processor": {"do_image_splitting": False}}
-    size = {"longest_edge": SmolVLMRules(model, data).longest_side}
+    size = {"longest_edge": longest_side(model, data)}
     return {"image_processor": {"do_image_splitting": True, "size": size}}
 
 

@@ -1,7 +1,6 @@
 """Fill a model from its pretrained weights. Each rank reads only the blocks that it holds."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import torch
 
@@ -9,7 +8,6 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import ModelConfig, Part
 from nemo_vlm.hf.weights import (
     Weights,
-    check_origin,
     find_sources,
     fingerprint_sources,
     open_sources,
@@ -52,11 +50,6 @@ def sourced_parts(model: ModelConfig) -> set[Part]:
 def fingerprint(model: ModelConfig) -> str:
     """Identifies the pretrained weights. It says nothing of parts that start at random."""
     return fingerprint_sources(find_sources(model))
-
-
-def check_base(checkpoint: Path, model: ModelConfig) -> None:
-    """Refuse to resume a LoRA checkpoint on other weights than it was trained on."""
-    check_origin(checkpoint, find_sources(model))
 
 
 def _check_shapes(model: ModelConfig, sources: dict[Part, Weights], shapes: Shapes) -> None:

@@ -1,6 +1,7 @@
 """Every source of weights, read in the same way: by our names, one block at a time."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -76,7 +77,8 @@ def fingerprint_sources(sources: Sources) -> str:
         if source.is_checkpoint:
             digests[source] = [entry.sha256 for entry in read_manifest(source.folder).values()]
         else:
-            digests[source] = [digest(shard) for shard in TensorFolder(source.folder).shards]
+            with ThreadPoolExecutor(8) as threads:
+                digests[source] = list(threads.map(digest, TensorFolder(source.folder).shards))
     described = [(part, digests[source]) for part, source in sorted(sources.items())]
     return hashlib.sha256(repr(described).encode()).hexdigest()
 
@@ -91,7 +93,7 @@ def describe_origin(sources: Sources, with_fingerprint: bool) -> dict[str, Any]:
     }
 
 
-def check_origin(checkpoint: Path, sources: Sources) -> None:
+def _check_origin(checkpoint: Path, sources: Sources) -> None:
     """A LoRA checkpoint means nothing on other weights than those it was trained on."""
     expected = read_json(checkpoint / "assets" / ORIGIN).get("fingerprint")
     if expected and expected != fingerprint_sources(sources):
@@ -173,5 +175,5 @@ class CheckpointWeights:
                 ) from None
             is_hub = place["address"] != place["folder"]
             sources[part] = replace(source, reference=place["address"], is_hub=is_hub)
-        check_origin(self.folder, sources)
+        _check_origin(self.folder, sources)
         return sources

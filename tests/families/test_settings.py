@@ -15,6 +15,8 @@ from nemo_vlm.data.tokenizer import load_tokenizer
 from nemo_vlm.families.settings import describe
 from nemo_vlm.families.sources import locate
 from nemo_vlm.hf.assets import write_assets
+from nemo_vlm.models.model import Model
+from nemo_vlm.parallel.groups import Groups
 from nemo_vlm.planning.shapes import weight_shapes
 from tests.support.config import make_config
 from tests.support.published import FAMILIES, edit_json, tiny_checkpoint
@@ -48,6 +50,9 @@ def test_a_preset_has_the_published_size_here_and_in_transformers(tmp_path, pres
 
     assert sum(map(math.prod, weight_shapes(config.model).values())) == PARAMETERS[preset]
     assert theirs.num_parameters() == PARAMETERS[preset]
+    ours = Model(config, Groups(), device=torch.device("meta"))
+    assert sum(parameter.numel() for parameter in ours.parameters()) == PARAMETERS[preset]
+    assert {piece.name: piece.shape for piece in ours.pieces()} == weight_shapes(config.model)
     # The preset does not contradict the config.json that describes it.
     make_config(tmp_path, f"model={preset}", f"model.pretrained={tmp_path / 'assets'}")
 
