@@ -18,7 +18,7 @@ from nemo_vlm.training.wandb_logger import SafeWandbLogger
 
 def make_logger(config: RunConfig) -> Logger | Literal[False]:
     # Lightning reads the rank as it is imported, which a forked rank's parent may have done.
-    rank_zero_only.rank = int(os.environ.get("RANK", 0))
+    rank_zero_only.rank = int(os.environ.get("RANK", 0))  # type: ignore[attr-defined]
     run_dir = Path(config.run_dir)
     match config.logger.type:
         case "wandb":

@@ -1,10 +1,14 @@
+import contextlib
 import os
 import shlex
+import signal
+import time
 
 import psutil
 import pytest
 
 from nemo_vlm.training.wandb_logger import SafeWandbLogger, sync_command
+from tests.support.commands import RunningCommand
 from tests.support.config import make_config
 from tests.support.logged import offline_runs
 
@@ -135,3 +139,23 @@ def test_the_death_of_its_service_is_one_warning(tmp_path, caplog, capfd):
     assert "Training goes on" in warning
     assert services() == []
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_killed_run_leaves_no_service_behind(tmp_path):
+    def train():
+        make(tmp_path).log_metrics({"train/loss": 1.0}, 1)
+        print(services()[0].pid)
+        signal.pause()
+
+    run = RunningCommand(train, [])
+    run.wait_until(lambda: run.out.endswith("\n"))
+    service = psutil.Process(int(run.out))
+    os.kill(run.pid, signal.SIGKILL)
+    run.wait()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for _ in range(300):
+            if service.status() == psutil.STATUS_ZOMBIE:
+                return
+            time.sleep(0.1)
+        service.kill()
+        pytest.fail("the service outlived the run")

@@ -1,0 +1,7 @@
+defaults:
+  - _self_
+  - inference
+
+prompt: null  # null is the run's data.prompt
+image: null  # a file, or a list of them
+video: null

@@ -1,0 +1,102 @@
+"""Asking a model questions from Python."""
+
+import io
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image as Picture
+from PIL.ImageOps import exif_transpose
+
+from nemo_vlm.config.checks import check_config
+from nemo_vlm.config.errors import UserError, require
+from nemo_vlm.config.run import DataConfig, GenerationConfig, RunConfig
+from nemo_vlm.config.schema import build
+from nemo_vlm.data.conversation import BadSample, Conversation
+from nemo_vlm.data.formats import question
+from nemo_vlm.data.media.files import MediaFiles
+from nemo_vlm.families.resolve import load_config
+
+Input = str | os.PathLike[str] | bytes | Picture
+Inputs = Input | Sequence[Input] | None
+
+
+def load(run_or_model: str | os.PathLike[str], *overrides: str) -> "Model":
+    """Loads a run folder, a checkpoint, a Hugging Face folder or a hub id.
+
+    `overrides` are settings as `nemo-vlm-generate` takes them, such as `"data.max_pixels=262144"`.
+    """
+    config = load_config([f"model.pretrained={os.fspath(run_or_model)}", *overrides], "generate")
+    require(
+        config.trainer.world_size == int(os.environ.get("WORLD_SIZE", 1)),
+        f"This layout needs {config.trainer.world_size} process(es), and load() starts none. "
+        "Start that many with torchrun, or use nemo-vlm-generate.",
+    )
+    return Model(config)
+
+
+class Model:
+    """In a parallel layout every rank makes one, and asks it the same questions."""
+
+    def __init__(self, config: RunConfig) -> None:
+        with warnings.catch_warnings(action="ignore"):  # megatron-core lists its missing extras
+            from nemo_vlm.inference.session import Session
+
+        self.config = config
+        self._session = Session(config)
+
+    def ask(
+        self,
+        prompt: str | None = None,
+        *,
+        image: Inputs = None,
+        video: Inputs = None,
+        **generation: Any,
+    ) -> str:
+        """The answer to `prompt`, or without one to the prompt that the run was trained with.
+
+        An image is a path, a file's bytes or a PIL image, and a video a path or bytes; both take
+        lists. `generation` changes `max_new_tokens`, `temperature`, `top_p` or `top_k` this once.
+        """
+        settings = asdict(self.config.generation) | generation
+        config = replace(self.config, generation=build(GenerationConfig, settings, "generation"))
+        check_config(config, training=False, runs_model=True)
+        conversation = pose(prompt, image, video, config.data)
+        with _explained():
+            return self._session.ask([conversation], config.generation)[0]
+
+
+def pose(prompt: str | None, image: Inputs, video: Inputs, data: DataConfig) -> Conversation:
+    """The question as a conversation. Reads only the files' headers."""
+    require(bool(prompt or data.prompt), "There is no question to answer. Add prompt=.")
+    with _explained():
+        files, here = MediaFiles(data), str(Path.cwd())
+        images = [files.image(file, data.media_root or here) for file in _files(image)]
+        videos = [files.video(file, data.media_root or here) for file in _files(video)]
+        return question(prompt, images, videos, data)
+
+
+def _files(given: Inputs) -> Iterator[str | bytes]:
+    if isinstance(given, Picture):
+        contents = io.BytesIO()
+        exif_transpose(given).save(contents, "TIFF" if given.mode in ("CMYK", "F") else "PNG")
+        yield contents.getvalue()
+    elif isinstance(given, bytes):
+        yield given
+    elif isinstance(given, str | os.PathLike):
+        yield os.fspath(given)
+    elif given is not None:
+        for item in given:
+            yield from _files(item)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except BadSample as cause:
+        raise UserError(f"This question cannot be asked: {cause}") from None
