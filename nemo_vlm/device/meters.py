@@ -1,0 +1,32 @@
+"""What the device can do, and how much of it is in use."""
+
+import resource
+import sys
+import time
+
+import torch
+
+from nemo_vlm.device.backend import HAS_GPU, current_device
+
+
+def peak_memory_gb() -> float:
+    """This process's peak so far: tensors on a GPU, resident memory on a CPU."""
+    if HAS_GPU:
+        return torch.cuda.max_memory_allocated() / 1e9
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+
+def matmul_flops(dtype: torch.dtype, seconds: float = 0.05) -> float:
+    """The best rate, in FLOP/s, that this process reaches on a square matrix product."""
+    # CPUs without half-precision units emulate them a hundred times more slowly.
+    side = 8192 if HAS_GPU else 768 if dtype == torch.float32 else 192
+    matrix = torch.ones(side, side, dtype=dtype, device=current_device())
+    product = matrix @ matrix
+    best, deadline = float("inf"), time.perf_counter() + seconds
+    while best == float("inf") or time.perf_counter() < deadline:
+        product[0, 0].item()  # waits for a GPU
+        start = time.perf_counter()
+        torch.mm(matrix, matrix, out=product)[0, 0].item()
+        best = min(best, time.perf_counter() - start)
+    return 2 * side**3 / best

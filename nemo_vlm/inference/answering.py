@@ -1,0 +1,44 @@
+"""Answers a dataset's questions on all ranks."""
+
+from dataclasses import replace
+
+from nemo_vlm.config.run import GenerationConfig
+from nemo_vlm.data.conversation import Problem
+from nemo_vlm.data.loader import StepLoader
+from nemo_vlm.data.tokenizer import Tokenizer
+from nemo_vlm.inference.answers import Answer
+from nemo_vlm.inference.generation import generate
+from nemo_vlm.models.loss import all_problems
+from nemo_vlm.models.model import Model
+from nemo_vlm.parallel import waiting
+
+WITHOUT_REFERENCE = 256  # new tokens
+_SLACK = 8  # for what a template puts around an answer, and for one worded a little longer
+
+
+def answer_all(
+    model: Model, prompts: StepLoader, tokenizer: Tokenizer, settings: GenerationConfig
+) -> tuple[list[Answer], list[Problem]]:
+    """In the dataset's order. Every rank gets them all."""
+    if settings.max_new_tokens is None:
+        settings = replace(settings, max_new_tokens=_enough_tokens(prompts, tokenizer))
+    answers, problems = [], []
+    for step in prompts.steps(0, prompts.per_epoch):
+        for made in generate(model, step.packs, step.loaded(), tokenizer.stop_ids, settings):
+            prediction = tokenizer.decode(made.tokens).strip()
+            answers.append(
+                Answer(made.index, prediction, step.references[made.index], not made.ended)
+            )
+        problems += step.problems
+    by_index = {a.index: a for own in waiting.gather(answers, patient=True) for a in own}
+    return [by_index[index] for index in sorted(by_index)], all_problems(problems)
+
+
+def _enough_tokens(prompts: StepLoader, tokenizer: Tokenizer) -> int:
+    def needed(reference: str | None) -> int:
+        if reference is None:
+            return WITHOUT_REFERENCE
+        return len(tokenizer.encode(tokenizer.escape(reference))[0]) + _SLACK
+
+    longest = max(map(needed, prompts.references()), default=1)
+    return max(waiting.gather(longest, patient=True))

@@ -1,0 +1,129 @@
+"""Generates answers with a KV cache, through the same chunks and schedule that train."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_vlm.config.run import GenerationConfig
+from nemo_vlm.data.pack import Boundaries, Ints, Pack, PackedSample
+from nemo_vlm.models.chunk import Outcome
+from nemo_vlm.models.fillers import FILLER
+from nemo_vlm.models.model import Model
+from nemo_vlm.nn.kv_cache import KVCache
+from nemo_vlm.nn.weights import derived_seed
+
+_UNREADABLE = -1  # in place of the first token, for a prompt whose media did not decode
+
+
+@dataclass
+class Continuation:
+    index: int  # of the sample in its dataset
+    rows: list[int]  # its own in the cache
+    position: int  # of its next token
+    tokens: list[int] = field(default_factory=list)  # without the token that ended it
+    ended: bool = False
+
+
+def generate(
+    model: Model,
+    packs: Sequence[Pack],
+    loaded: Iterator[Pack],
+    stop_ids: Sequence[int],
+    settings: GenerationConfig,
+) -> list[Continuation]:
+    """Continues the prompts in `packs`, which every rank of a replica passes together.
+
+    A prompt whose media could not be read is left out.
+    """
+    assert settings.max_new_tokens is not None
+    starts = np.cumsum([0, *(len(pack.tokens) for pack in packs)]).tolist()
+    everyone = [
+        Continuation(
+            sample.index, (sample.rows + start).tolist(), pack.positions[:, sample.rows].max() + 1
+        )
+        for pack, start in zip(packs, starts, strict=False)
+        for sample in pack.samples
+    ]
+    used, running = starts[-1], everyone
+    cache = KVCache(used + len(everyone) * settings.max_new_tokens)
+    packs, loaded = list(map(_cached_at, packs, starts)), map(_cached_at, loaded, starts)
+    for _ in range(settings.max_new_tokens):
+        if not running:
+            break
+        tokens = _next_tokens(model, packs, loaded, cache, running, settings)
+        for continuation, token in zip(running, tokens, strict=True):
+            continuation.ended = token in stop_ids or token == _UNREADABLE
+            if token not in stop_ids:
+                continuation.tokens.append(token)
+        running = [continuation for continuation in running if not continuation.ended]
+        packs = [_feed_back(running, used)] if running else []
+        loaded, used = iter(packs), used + len(running)
+    return [continuation for continuation in everyone if continuation.tokens != [_UNREADABLE]]
+
+
+def _cached_at(pack: Pack, start: int) -> Pack:
+    """Points a pack at its keys in the cache, where its rows come after `start` others."""
+    rows = pack.boundaries.key_rows
+    rows = np.arange(len(pack.tokens)) if rows is None else rows
+    return replace(pack, boundaries=replace(pack.boundaries, key_rows=rows + start))
+
+
+def _feed_back(running: list[Continuation], start: int) -> Pack:
+    """A pack of each continuation's newest token, whose rows in the cache begin at `start`."""
+    each: Ints = np.arange(len(running))
+    positions = [continuation.position for continuation in running]
+    for row, continuation in enumerate(running, start):
+        continuation.rows.append(row)
+        continuation.position += 1
+    rows = [continuation.rows for continuation in running]
+    return replace(
+        FILLER,
+        samples=tuple(PackedSample(c.index, each[i : i + 1]) for i, c in enumerate(running)),
+        tokens=np.array([continuation.tokens[-1] for continuation in running]),
+        positions=np.tile(positions, (3, 1)),
+        boundaries=Boundaries.of(np.ones_like(each), list(map(len, rows)), np.concatenate(rows)),
+        visual_sources=np.full_like(each, -1),
+        label_rows=each,
+        targets=np.zeros_like(each),
+        label_samples=each,
+    )
+
+
+def _next_tokens(
+    model: Model,
+    packs: Sequence[Pack],
+    loaded: Iterator[Pack],
+    cache: KVCache,
+    running: list[Continuation],
+    settings: GenerationConfig,
+) -> list[int]:
+    chosen = torch.zeros(len(running), dtype=torch.int64, device=model.setup.device)
+    done = 0
+
+    def finish(pack: Pack, outcome: Outcome) -> Tensor:
+        nonlocal done
+        own = slice(done, done := done + len(pack.samples))
+        if pack.samples:
+            logits = outcome.values[np.argsort(pack.label_samples)]
+            # A draw depends on the sample alone, so neither batching nor the layout changes it.
+            seeds = [derived_seed(model.run.seed, c.index, len(c.tokens)) for c in running[own]]
+            chosen[own] = choose(logits, settings, seeds).where(outcome.usable > 0, _UNREADABLE)
+        return outcome.values
+
+    model.run_packs(packs, loaded, finish, cache=cache)
+    return model.from_last_stage(chosen).tolist()
+
+
+def choose(logits: Tensor, settings: GenerationConfig, seeds: list[int]) -> Tensor:
+    """A token for each row of `[rows, vocabulary]`."""
+    if not settings.temperature:
+        return logits.argmax(dim=-1)
+    scores, tokens = (logits.float() / settings.temperature).sort(descending=True, stable=True)
+    shares = scores[:, : settings.top_k or None].softmax(dim=-1)
+    shares = shares * (shares.cumsum(dim=-1) - shares < settings.top_p)
+    reached = shares.cumsum(dim=-1)
+    draws = torch.tensor([[np.random.default_rng(seed).random()] for seed in seeds]).to(reached)
+    return tokens.gather(1, torch.searchsorted(reached, draws * reached[:, -1:]))[:, 0]

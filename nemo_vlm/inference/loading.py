@@ -1,0 +1,58 @@
+"""Builds this rank's share of a model and gives it its weights, for training and inference alike."""
+
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.data.dataset import Dataset
+from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.loader import StepLoader
+from nemo_vlm.hf.load import load_weights, sourced_parts
+from nemo_vlm.models.connectors.custom import token_counter
+from nemo_vlm.models.model import Model
+from nemo_vlm.nn.lora import is_adapter
+from nemo_vlm.nn.weights import initialize
+from nemo_vlm.parallel import waiting
+from nemo_vlm.parallel.groups import join
+from nemo_vlm.parallel.pieces import Placement
+from nemo_vlm.planning.stages import Workload
+
+
+def load_model(config: RunConfig, workload: Workload | None = None) -> Model:
+    model = Model(config, join(config), workload)
+    initialize(unsourced(model), config.seed)
+    load_weights(config.model, model.pieces())
+    waiting.gather(None, patient=True)  # some stages have far more to read than others
+    return model
+
+
+def unsourced(model: Model) -> list[Placement]:
+    """The weights that no pretrained model supplies."""
+    sourced = sourced_parts(model.run.model)
+    return [
+        p for p in model.placements if is_adapter(p) or vars(p.parameter)["part"] not in sourced
+    ]
+
+
+def make_encoder(config: RunConfig) -> Encoder:
+    return Encoder(config, token_counter(config.model))
+
+
+def make_loader(
+    dataset: Dataset,
+    encoder: Encoder,
+    config: RunConfig,
+    training: bool = False,
+    prompts: bool = False,
+    limit: int | None = None,
+) -> StepLoader:
+    """For this rank's place in the layout."""
+    groups = join(config)
+    return StepLoader(
+        dataset,
+        encoder,
+        config,
+        rank=groups.data.rank(),
+        ranks=groups.data.size(),
+        pixel_shard=groups.pixel_shard,
+        training=training,
+        prompts=prompts,
+        limit=limit,
+    )

@@ -1,0 +1,61 @@
+"""A loaded model that scores and answers. In a parallel layout every rank makes one."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from nemo_vlm.config.run import GenerationConfig, RunConfig
+from nemo_vlm.data.conversation import Conversation, Problem
+from nemo_vlm.data.dataset import Dataset
+from nemo_vlm.data.packing import pack, shares_prefixes
+from nemo_vlm.data.pixels import with_pixels
+from nemo_vlm.hf.load import check_weights
+from nemo_vlm.inference.answering import WITHOUT_REFERENCE, answer_all
+from nemo_vlm.inference.answers import Answer
+from nemo_vlm.inference.generation import generate
+from nemo_vlm.inference.loading import load_model, make_encoder, make_loader
+from nemo_vlm.models.loss import Totals, step_loss
+
+
+class Session:
+    def __init__(self, config: RunConfig) -> None:
+        check_weights(config.model)
+        # A run's adapters are merged as its weights are loaded, and nothing here is trained.
+        frozen = replace(config.model, freeze=("vision", "connector", "decoder"))
+        self.config = replace(config, model=frozen, peft=None)
+        self.encoder = make_encoder(self.config)
+        self.model = load_model(self.config).eval()
+
+    def loss(self, dataset: Dataset) -> tuple[float, list[Problem]]:
+        self.model.use_feature_cache()
+        with closing(make_loader(dataset, self.encoder, self.config)) as loader:
+            steps = loader.steps(0, loader.per_epoch)
+            totals = sum((step_loss(self.model, step) for step in steps), Totals())
+        return totals.loss, list(totals.problems)
+
+    def answer(
+        self, dataset: Dataset, generation: GenerationConfig, limit: int | None = None
+    ) -> tuple[list[Answer], list[Problem]]:
+        prompts = make_loader(dataset, self.encoder, self.config, prompts=True, limit=limit)
+        with closing(prompts):
+            return answer_all(self.model, prompts, self.encoder.tokenizer, generation)
+
+    def ask(self, conversations: Sequence[Conversation], generation: GenerationConfig) -> list[str]:
+        """Raises BadSample for a conversation that cannot be read."""
+        config, tokenizer, shard = (
+            self.config,
+            self.encoder.tokenizer,
+            self.model.groups.pixel_shard,
+        )
+        samples = [self.encoder.prompt(conversation) for conversation in conversations]
+        packs = pack(samples, config.data, shares_prefixes(config, training=False))
+        loaded = (
+            with_pixels(p, samples, config.model.vision, shard) if shard else p for p in packs
+        )
+        settings = replace(
+            generation, max_new_tokens=generation.max_new_tokens or WITHOUT_REFERENCE
+        )
+        made = generate(self.model, packs, loaded, tokenizer.stop_ids, settings)
+        return [
+            tokenizer.decode(each.tokens).strip() for each in sorted(made, key=lambda m: m.index)
+        ]

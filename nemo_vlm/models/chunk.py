@@ -1,0 +1,134 @@
+"""A stretch of the model: some vision layers, perhaps the connector, some decoder layers."""
+
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core.enums import ModelType
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from torch import Tensor
+
+from nemo_vlm.config.model import PARTS, Part
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.data.pack import Pack
+from nemo_vlm.models.connectors.build import build_connector
+from nemo_vlm.models.decoder import Decoder
+from nemo_vlm.models.handoff import bundle, unbundle
+from nemo_vlm.models.vision.cache import FeatureCache
+from nemo_vlm.models.vision.encoder import VisionEncoder
+from nemo_vlm.nn.kv_cache import KVCache
+from nemo_vlm.nn.setup import Setup
+from nemo_vlm.parallel.rows import gather_rows, padded_length, to_device
+from nemo_vlm.planning.stages import Chunk
+
+
+class Outcome(NamedTuple):
+    """What the last chunk makes of a pack."""
+
+    values: Tensor  # the summed loss and the label count, or with a cache the logits
+    usable: Tensor  # [samples]: 0 where the media could not be read
+
+
+class ModelChunk(MegatronModule):
+    model_type = ModelType.encoder_or_decoder
+
+    def __init__(
+        self,
+        run: RunConfig,
+        chunks: list[Chunk],
+        index: int,
+        setup: Setup,
+        config: TransformerConfig,
+    ) -> None:
+        super().__init__(config)
+        model, chunk = run.model, chunks[index]
+        self.chunk, self.setup, self.trained_parts = chunk, setup, run.trained_parts
+        self.post_process = chunk.is_last
+        self.vp_stage = (
+            index // setup.groups.pipeline.size()
+            if len(chunks) > setup.groups.pipeline.size()
+            else None
+        )
+        self.trains_earlier = any(
+            part in run.trained_parts for earlier in chunks[:index] for part in earlier.parts
+        )
+        self.feature_cache: FeatureCache | None = None
+        self._received: Tensor | None = None
+
+        def setup_of(part: Part) -> Setup:
+            return replace(setup, lora=run.peft if run.peft and part in run.peft.parts else None)
+
+        vision = replace(model.vision, deepstack_layers=model.taps)
+        self.vision = (
+            VisionEncoder(vision, setup_of("vision"), chunk) if "vision" in chunk.parts else None
+        )
+        self.connector = (
+            build_connector(model, run.seed, setup_of("connector")) if chunk.has_connector else None
+        )
+        self.decoder = (
+            Decoder(model.decoder, setup_of("decoder"), chunk) if "decoder" in chunk.parts else None
+        )
+
+    def set_input_tensor(self, received: list[Tensor | None]) -> None:
+        self._received = received[0]
+
+    def forward(self, pack: Pack, cache: KVCache | None = None) -> Tensor | Outcome:
+        chunk, tensors = self.chunk, []
+        if chunk.is_first:
+            usable = self._usable(pack)
+        else:
+            tensors, usable = unbundle(self._take_received(), len(pack.samples))
+        if self.vision and len(pack.grids):
+            tensors = self._see(pack) if chunk.is_first else self.vision.encode(tensors, pack.grids)
+            if self.connector:
+                tensors = self.connector(tensors, pack.grids)
+        if self.decoder:
+            if chunk.has_embedding:
+                tensors = self.decoder.embed(tensors, pack)
+            tensors = self.decoder.decode(tensors, pack, cache)
+            if chunk.is_last and cache:
+                return Outcome(self.decoder.logits(tensors[0], pack), usable)
+            if chunk.is_last:
+                return Outcome(self.decoder.loss(tensors[0], pack, usable), usable)
+        return bundle(tensors, usable, self.config.pipeline_dtype)
+
+    def train(self, mode: bool = True) -> Self:
+        """Frozen parts run without dropout."""
+        super().train(mode)
+        for part in set(PARTS) - set(self.trained_parts):
+            if module := getattr(self, part):
+                module.eval()
+        return self
+
+    def _take_received(self) -> Tensor:
+        received, self._received = self._received, None
+        assert received is not None
+        if self.trains_earlier or not torch.is_grad_enabled():
+            return received
+        # The schedule sends a gradient back all the same, but nothing need compute it.
+        received.grad = torch.zeros_like(received)
+        return received.detach()
+
+    def _usable(self, pack: Pack) -> Tensor:
+        """Each rank decoded only its own share of the media."""
+        decoded = np.ones(len(pack.samples)) if pack.decoded is None else pack.decoded
+        usable = to_device(decoded.astype(np.float32), self.setup.device)
+        group = self.setup.groups.tensor_and_context
+        if group.size() > 1 and len(pack.grids) and len(usable):
+            dist.all_reduce(usable, dist.ReduceOp.MIN, group=group)
+        return usable
+
+    def _see(self, pack: Pack) -> list[Tensor]:
+        assert self.vision is not None and pack.pixels is not None
+        groups = self.setup.groups
+        if self.feature_cache:
+            return self.feature_cache.features(pack)
+        rows = padded_length(pack.patches, groups) // groups.tensor_and_context.size()
+        pixels = to_device(pack.pixels, self.setup.device)
+        if len(pixels) < rows:
+            pixels = torch.nn.functional.pad(pixels, (0, 0, 0, rows - len(pixels)))
+        if not groups.sequence_parallel:
+            pixels = gather_rows(pixels, groups.tensor)
+        return self.vision.encode([self.vision.embed(pixels, pack.grids)], pack.grids)

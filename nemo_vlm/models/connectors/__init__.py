@@ -1,0 +1,1 @@
+"""Connectors, which turn a vision encoder's features into decoder tokens."""

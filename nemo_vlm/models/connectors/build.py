@@ -1,0 +1,25 @@
+"""Builds the connector that a config names."""
+
+from torch import nn
+
+from nemo_vlm.config import model as configs
+from nemo_vlm.models.connectors.custom import CustomConnector
+from nemo_vlm.models.connectors.merging import MLPConnector, PatchMerger, PixelShuffle
+from nemo_vlm.models.connectors.perceiver import PerceiverConnector
+from nemo_vlm.nn.setup import Setup
+
+
+def build_connector(model: configs.ModelConfig, seed: int, setup: Setup) -> nn.Module:
+    """Each is called as `connector([features, *taps], grids)`, and returns a list like it."""
+    widths = model.vision.hidden_size, model.decoder.hidden_size
+    match connector := model.connector:
+        case configs.PerceiverConfig():
+            return PerceiverConnector(connector, *widths, setup)
+        case configs.MergerConfig():
+            return PatchMerger(connector, *widths, len(model.taps), setup)
+        case configs.PixelShuffleConfig():
+            return PixelShuffle(connector, *widths, setup)
+        case configs.MLPConfig():
+            return MLPConnector(connector, *widths, setup)
+        case configs.CustomConnectorConfig():
+            return CustomConnector(connector, seed, setup)

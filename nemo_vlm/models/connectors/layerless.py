@@ -1,0 +1,33 @@
+"""What the connectors without transformer layers have in common."""
+
+from torch import Tensor, nn
+
+from nemo_vlm.config.model import PartConfig
+from nemo_vlm.data.pack import Ints
+from nemo_vlm.nn.recompute import State, offloading, recomputed
+from nemo_vlm.nn.setup import Setup
+
+
+class LayerlessConnector(nn.Module):
+    """Recompute takes it as one group."""
+
+    def __init__(self, part: PartConfig, setup: Setup) -> None:
+        super().__init__()
+        self.part, self.groups = part, setup.groups
+
+    def connect(self, features: list[Tensor], grids: Ints) -> list[Tensor]:
+        """The features and their taps, `[patches, width]` each, to tokens `[tokens, width]`."""
+        raise NotImplementedError
+
+    def forward(self, features: list[Tensor], grids: Ints) -> list[Tensor]:
+        def run(state: State) -> State:
+            return _numbered(self.connect(list(state.values()), grids))
+
+        with offloading(self.part):
+            if self.part.recompute_granularity != "full":
+                return self.connect(features, grids)
+            return list(recomputed(run, _numbered(features), self, self.part).values())
+
+
+def _numbered(tensors: list[Tensor]) -> State:
+    return {str(number): tensor for number, tensor in enumerate(tensors)}

@@ -1,0 +1,89 @@
+"""The connectors that make one token of each patch, or of each square of patches."""
+
+from collections import OrderedDict
+
+from torch import Tensor, nn
+
+from nemo_vlm.config.model import MergerConfig, MLPConfig, PixelShuffleConfig, StackConfig
+from nemo_vlm.data.pack import Ints
+from nemo_vlm.models.connectors.layerless import LayerlessConnector
+from nemo_vlm.models.vision.patches import merge_order
+from nemo_vlm.nn.linear import ColumnLinear
+from nemo_vlm.nn.mlp import MLP
+from nemo_vlm.nn.norms import build_norm
+from nemo_vlm.nn.setup import Setup
+from nemo_vlm.parallel.groups import Groups
+from nemo_vlm.parallel.rows import padded, take_rows
+
+_INIT_STD = 0.02
+
+
+class PatchMerger(LayerlessConnector):
+    """Qwen's. The features are normalised patch by patch, and the taps square by square."""
+
+    def __init__(
+        self, merger: MergerConfig, inputs: int, outputs: int, taps: int, setup: Setup
+    ) -> None:
+        super().__init__(merger, setup)
+        self.side, merged = merger.merge_size, inputs * merger.merge_size**2
+
+        def norm(width: int) -> nn.Module:
+            return build_norm(width, merger.normalization, merger.layernorm_epsilon, setup)
+
+        self.norm, self.mlp = norm(inputs), _mlp(merged, merged, outputs, setup)
+        self.deepstack = nn.ModuleList(
+            nn.Sequential(OrderedDict(norm=norm(merged), mlp=_mlp(merged, merged, outputs, setup)))
+            for _ in range(taps)
+        )
+
+    def connect(self, features: list[Tensor], grids: Ints) -> list[Tensor]:
+        final, *taps = features
+        return [
+            merge(_squares(tensor, grids, self.side, self.groups))
+            for merge, tensor in zip(
+                [self.mlp, *self.deepstack], [self.norm(final), *taps], strict=True
+            )
+        ]
+
+
+class PixelShuffle(LayerlessConnector):
+    """SmolVLM's."""
+
+    def __init__(
+        self, shuffle: PixelShuffleConfig, inputs: int, outputs: int, setup: Setup
+    ) -> None:
+        super().__init__(shuffle, setup)
+        self.side = shuffle.merge_size
+        self.projection = ColumnLinear(
+            inputs * self.side**2, {"projection": outputs}, False, _INIT_STD, setup.replicated()
+        )
+
+    def connect(self, features: list[Tensor], grids: Ints) -> list[Tensor]:
+        return self.projection(_squares(features[0], grids, self.side, self.groups))
+
+
+class MLPConnector(LayerlessConnector):
+    """LLaVA's."""
+
+    def __init__(self, mlp: MLPConfig, inputs: int, outputs: int, setup: Setup) -> None:
+        super().__init__(mlp, setup)
+        self.mlp = _mlp(inputs, mlp.ffn_hidden_size or outputs, outputs, setup)
+
+    def connect(self, features: list[Tensor], grids: Ints) -> list[Tensor]:
+        return [self.mlp(features[0])]
+
+
+def _mlp(inputs: int, inner: int, outputs: int, setup: Setup) -> MLP:
+    sizes = StackConfig(
+        hidden_size=inputs,
+        ffn_hidden_size=inner,
+        init_method_std=_INIT_STD,
+        output_layer_init_std=_INIT_STD,
+    )
+    return MLP(sizes, setup, outputs)
+
+
+def _squares(features: Tensor, grids: Ints, side: int, groups: Groups) -> Tensor:
+    """`[patches, width]` to `[squares, side * side * width]`, each square whole on one rank."""
+    order = padded(merge_order(grids, side), groups, fill=-1)
+    return take_rows(features, order.ravel(), groups).view(-1, side * side * features.shape[1])

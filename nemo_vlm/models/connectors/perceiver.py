@@ -1,0 +1,112 @@
+"""The Perceiver, which turns any number of input vectors into a fixed number of latents."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from nemo_vlm.config.model import PerceiverConfig
+from nemo_vlm.data.pack import Boundaries, Ints
+from nemo_vlm.models.vision.patches import slice_sizes
+from nemo_vlm.nn.attention import Sight
+from nemo_vlm.nn.layer import Layer
+from nemo_vlm.nn.linear import ColumnLinear
+from nemo_vlm.nn.norms import build_norm
+from nemo_vlm.nn.recompute import State
+from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.stack import LayerStack
+from nemo_vlm.nn.weights import initialize_alone
+from nemo_vlm.parallel.pieces import Placement
+from nemo_vlm.parallel.rows import share, to_device
+
+
+class Perceiver(nn.Module):
+    """`input_size` is the inputs' width, by default that of the latents."""
+
+    def __init__(
+        self, perceiver: PerceiverConfig, input_size: int | None = None, setup: Setup | None = None
+    ) -> None:
+        super().__init__()
+        if min(perceiver.hidden_steps, perceiver.num_self_attention_per_cross_attention) < 1:
+            raise ValueError("hidden_steps and num_self_attention_per_cross_attention start at 1")
+        alone, setup = setup is None, setup or Setup()
+        self.perceiver, self.groups, width = perceiver, setup.groups, perceiver.hidden_size
+        self.block_depth = 1 + perceiver.num_self_attention_per_cross_attention
+        self.latents = nn.Parameter(torch.empty(perceiver.hidden_steps, width, **setup.factory))
+        self.layers = LayerStack(
+            perceiver,
+            range(perceiver.depth),
+            setup,
+            context_width=lambda index: None if index % self.block_depth else input_size or width,
+        )
+        self.final_norm = build_norm(
+            width, perceiver.normalization, perceiver.layernorm_epsilon, setup
+        )
+        if alone:
+            initialize_alone(self)
+
+    def forward(
+        self,
+        inputs: Tensor,
+        mask: Tensor | None = None,
+        cu_seqlens: ArrayLike | Tensor | None = None,
+    ) -> Tensor:
+        """Returns `[batch, hidden_steps, hidden_size]`.
+
+        `inputs` is `[batch, length, input_size]`, where `mask` is true for those that count, or
+        `[rows, input_size]`, packed, with the `[batch + 1]` offsets `cu_seqlens`.
+        """
+        if inputs.ndim != (3 if cu_seqlens is None else 2) or not (
+            mask is None or cu_seqlens is None
+        ):
+            raise ValueError("Give a padded batch, with or without a mask, or rows and cu_seqlens")
+        if cu_seqlens is not None:
+            lengths = np.diff(torch.as_tensor(cu_seqlens).tolist())
+        elif mask is None:
+            inputs, lengths = inputs.flatten(0, 1), np.full(len(inputs), inputs.shape[1])
+        else:
+            inputs, lengths = inputs[mask.bool()], np.array(mask.bool().sum(dim=1).tolist())
+        return self.resample(inputs, lengths).unflatten(0, (len(lengths), -1))
+
+    def resample(self, inputs: Tensor, lengths: Ints) -> Tensor:
+        """This rank's share of the packed inputs, to its share of the packed latents."""
+        steps = np.full(len(lengths), self.perceiver.hidden_steps)
+        among_latents, to_inputs = Sight(Boundaries.of(steps)), Sight(Boundaries.of(steps, lengths))
+
+        def step(layer: Layer, state: State) -> State:
+            made = {"hidden": layer(state["hidden"], among_latents, (to_inputs, state["inputs"]))}
+            if layer.crosses:
+                made["block input"] = state["hidden"]
+            if (layer.index + 1) % self.block_depth == 0:
+                made["hidden"] = made["hidden"] + state["block input"]
+            return made
+
+        rows = np.arange(steps.sum()) % self.perceiver.hidden_steps
+        own_rows = to_device(share(rows, self.groups, self.groups.rows), inputs.device)
+        state = self.layers({"hidden": F.embedding(own_rows, self.latents), "inputs": inputs}, step)
+        return self.final_norm(state["hidden"].to(self.latents.dtype))
+
+    def place(self, path: str) -> Iterator[Placement]:
+        xavier_std = math.sqrt(2 / sum(self.latents.shape))
+        yield Placement.whole(f"{path}.latents", self.latents, xavier_std)
+
+
+class PerceiverConnector(Perceiver):
+    """Resamples each image, and each slice of a video, and projects to the decoder's width."""
+
+    def __init__(self, perceiver: PerceiverConfig, inputs: int, outputs: int, setup: Setup) -> None:
+        super().__init__(perceiver, inputs, setup)
+        self.projection = ColumnLinear(
+            perceiver.hidden_size,
+            {"projection": outputs},
+            perceiver.bias,
+            perceiver.init_method_std,
+            setup.replicated(),
+        )
+
+    def forward(self, features: list[Tensor], grids: Ints) -> list[Tensor]:  # type: ignore[override]
+        return self.projection(self.resample(features[0], slice_sizes(grids).prod(axis=1)))

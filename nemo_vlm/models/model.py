@@ -1,0 +1,168 @@
+"""This rank's share of the model: its chunks, and the weights that they hold."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, repeat
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core.transformer import TransformerConfig
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from nemo_vlm.config.model import PARTS
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.data.pack import Pack
+from nemo_vlm.device.backend import chosen_precision, current_device, weights_dtype
+from nemo_vlm.models.chunk import ModelChunk, Outcome
+from nemo_vlm.models.fillers import FILLER, with_an_image
+from nemo_vlm.models.vision.cache import FeatureCache
+from nemo_vlm.nn.float16 import Float16Module
+from nemo_vlm.nn.kv_cache import KVCache
+from nemo_vlm.nn.lora import is_adapter
+from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.weights import placements
+from nemo_vlm.parallel.groups import Groups
+from nemo_vlm.parallel.pieces import Piece, Placement
+from nemo_vlm.parallel.schedule import run_schedule
+from nemo_vlm.planning.stages import Workload, plan_stages
+
+TIED = "decoder.embedding.weight"
+
+
+class Model(nn.Module):
+    """Its weights hold zeros and ones until they are drawn or loaded."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        groups: Groups,
+        workload: Workload | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        super().__init__()
+        self.run, self.groups = config, groups
+        self.plan = plan_stages(config, workload)
+        precision = chosen_precision(config.trainer.precision)
+        self.setup = Setup(groups, weights_dtype(precision), device or current_device())
+        self.config = _schedule_config(config, self.setup)
+        own = range(groups.pipeline.rank(), len(self.plan), groups.pipeline.size())
+        self.bare_chunks = [ModelChunk(config, self.plan, i, self.setup, self.config) for i in own]
+        # What the schedule calls. Training wraps each once more, in megatron-core's DDP.
+        self.chunks = nn.ModuleList(
+            chunk if precision == "32" else Float16Module(chunk, precision)
+            for chunk in self.bare_chunks
+        )
+        self.placements = [placed for chunk in self.bare_chunks for placed in self._place(chunk)]
+        self.in_flight: Pack | None = None
+        self.train()
+
+    def _place(self, chunk: ModelChunk) -> Iterator[Placement]:
+        """Marks each parameter with what megatron-core's DDP and optimizer read from it."""
+        for part in PARTS:
+            for placement in placements(module, part) if (module := getattr(chunk, part)) else ():
+                parameter = placement.parameter
+                if part not in self.run.trained_in_full and not is_adapter(placement):
+                    parameter.requires_grad_(False)
+                is_tied = (
+                    chunk.decoder is not None and chunk.decoder.tied and placement.name == TIED
+                )
+                parameter.__dict__.update(
+                    part=part,
+                    tensor_model_parallel=placement.divided,
+                    # Each rank applies a whole weight to its own rows, so their gradients add up.
+                    sequence_parallel=not placement.divided,
+                    shared_embedding=is_tied
+                    and not (chunk.chunk.has_embedding and chunk.chunk.is_last),
+                    shared=is_tied
+                    and not chunk.chunk.has_embedding,  # a copy, counted and saved once
+                )
+                yield placement
+
+    def pieces(self, weights: Iterable[Placement] | None = None) -> list[Piece]:
+        """Of all this rank's weights, or of some."""
+        return [
+            piece
+            for placement in (self.placements if weights is None else weights)
+            for piece in placement.pieces(replica=self.replica(placement))
+        ]
+
+    def replica(self, placement: Placement, divided_by_data: bool = False) -> int:
+        """Tells apart the holders of one block. The first of them is 0."""
+        groups = self.groups
+        data = 0 if divided_by_data else groups.data_and_context.rank()
+        tensor = 0 if placement.divided else groups.tensor.rank()
+        return (data * groups.tensor.size() + tensor) * 2 + placement.parameter.__dict__["shared"]
+
+    def run_packs(
+        self,
+        packs: Sequence[Pack],
+        loaded: Iterator[Pack],
+        finish: Callable[[Pack, Outcome], Tensor],
+        *,
+        backward: bool = False,
+        cache: KVCache | None = None,
+    ) -> None:
+        """Runs the schedule over `packs`; the first chunk takes them from `loaded`, with pixels.
+
+        On the last stage `finish` gets each outcome, and returns what is to be differentiated.
+        """
+        stages = self.groups.pipeline.size() if len(self.chunks) > 1 else 1
+        count = -(-max(len(packs), 1) // stages) * stages  # a virtual pipeline takes whole rounds
+        needs_image = backward and self.run.trained_parts[0] != "decoder"
+
+        def forward(chunk: nn.Module, pack: Pack) -> Tensor:
+            self.in_flight = pack
+            if needs_image:
+                pack = with_an_image(pack, self.run.model, self.groups.pixel_shard)
+            # A filler's keys stay out of the cache, but it too must give logits.
+            result = chunk(pack, cache if pack.samples or not cache else KVCache(capacity=1))
+            return finish(pack, result) if isinstance(result, Outcome) else result
+
+        batches = [
+            chain(loaded if chunk.chunk.is_first else packs, repeat(FILLER))
+            for chunk in self.bare_chunks
+        ]
+        with torch.set_grad_enabled(backward):
+            run_schedule(list(self.chunks), batches, count, forward, self.groups, not backward)
+
+    @property
+    def can_cache_features(self) -> bool:
+        """Whether one rank holds the whole vision encoder and sees whole images."""
+        return self.plan[0].has_connector and self.groups.tensor_and_context.size() == 1
+
+    def use_feature_cache(self, recurring: NDArray[np.bool_] | None = None) -> None:
+        """From now on, where that is exact. It keeps the media of `recurring` samples, or of all."""
+        first, settings = self.bare_chunks[0], self.run.feature_cache
+        frozen = "vision" not in self.run.trained_parts
+        if settings.enabled and frozen and self.can_cache_features and first.vision:
+            folder = Path(self.run.cache_dir, "features")
+            cache = first.feature_cache or FeatureCache(first.vision, folder, settings.max_gb * 1e9)
+            first.feature_cache, cache.recurring = cache, recurring
+
+    def from_last_stage(self, values: Tensor) -> Tensor:
+        """Overwrites `values` on the other stages."""
+        group = self.groups.pipeline
+        if group.size() > 1:
+            dist.broadcast(values, group=group, group_src=group.size() - 1)
+        return values
+
+
+def _schedule_config(config: RunConfig, setup: Setup) -> TransformerConfig:
+    strategy = config.strategy
+    stages = strategy.pipeline_model_parallel_size
+    virtual = strategy.virtual_pipeline_model_parallel_size
+    fp32_residual = any(stack.fp32_residual_connection for stack in config.model.stacks.values())
+    return setup.megatron_config(
+        num_layers=stages * (virtual or 1),
+        pipeline_model_parallel_size=stages,
+        virtual_pipeline_model_parallel_size=virtual,
+        context_parallel_size=strategy.context_parallel_size,
+        pipeline_dtype=torch.float32 if fp32_residual else setup.dtype,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # variable lengths insist on it, with no experts too
+        batch_p2p_comm=False,  # batched, two virtual stages swap each other's tensors
+        calculate_per_token_loss=True,  # leaves the loss and the gradients' sum unscaled
+        qk_layernorm=True,  # sums the gradients of any Q and K norms over tensor-parallel ranks
+    )

@@ -1,0 +1,124 @@
+"""A frozen vision encoder's features, kept on disk so that it sees each image only once."""
+
+import hashlib
+import logging
+import os
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nemo_vlm.config.model import PartConfig
+from nemo_vlm.data.cache import _write_whole
+from nemo_vlm.data.pack import Pack
+from nemo_vlm.models.vision.encoder import VisionEncoder
+from nemo_vlm.parallel.rows import to_device
+
+logger = logging.getLogger(__name__)
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class FeatureCache:
+    """An entry is named after the encoder's weights and the very pixels that it was given.
+
+    So nothing is ever stale, and runs can share the folder. An entry appears whole, and ends with
+    a checksum in case the machine loses power before it reaches the disk.
+    """
+
+    def __init__(self, encoder: VisionEncoder, folder: Path, max_bytes: float) -> None:
+        self.encoder, self.folder, self.max_bytes = encoder, folder, max_bytes
+        self.recurring: NDArray[np.bool_] | None = None  # which samples' media to keep; None is all
+        self._room = 0.0  # bytes that may be written before the folder is measured again
+        self._writable = True
+        self.hits: list[list[int]] = []  # the grids that were found; whoever reads it empties it
+
+    def features(self, pack: Pack) -> list[Tensor]:
+        """The features and taps of all the pack's views, `[patches, width]` each."""
+        assert pack.pixels is not None
+        views = np.split(pack.pixels, np.cumsum(pack.grids.prod(axis=1))[:-1])
+        found = []
+        for pixels, grid, sample in zip(views, pack.grids, pack.view_samples, strict=True):
+            name = hashlib.sha256(self._identity + grid.tobytes() + pixels.tobytes()).hexdigest()
+            stacked = self._read(self.folder / name, len(pixels))
+            if stacked is None:
+                # One at a time: in a batch, rounding would depend on what else was missing.
+                encoded = self.encoder(to_device(pixels, self._weight.device), grid[None])
+                stacked = torch.stack([encoded.features, *encoded.taps])
+                if sample >= 0 and (
+                    self.recurring is None or self.recurring[pack.samples[sample].index]
+                ):
+                    self._write(self.folder / name, stacked)
+            else:
+                self.hits.append(grid.tolist())
+            found.append(stacked)
+        return list(torch.cat(found, dim=1).unbind())
+
+    @property
+    def _weight(self) -> Tensor:
+        return self.encoder.patch_embedding.weight
+
+    @cached_property
+    def _identity(self) -> bytes:
+        settings = replace(self.encoder.vision, pretrained=None, **vars(PartConfig()))
+        arithmetic = (settings, self._weight.dtype, self._weight.device.type, torch.__version__)
+        digest = hashlib.sha256(repr(arithmetic).encode())
+        for parameter in self.encoder.parameters():
+            digest.update(_raw(parameter))
+        return digest.digest()
+
+    def _read(self, path: Path, patches: int) -> Tensor | None:
+        try:
+            raw = np.fromfile(path, dtype=np.uint8)
+        except OSError:
+            return None
+        values, checksum = raw[:-_DIGEST_BYTES], raw[-_DIGEST_BYTES:]
+        if hashlib.sha256(values).digest() != checksum.tobytes():
+            return None
+        with suppress(OSError):
+            path.touch()  # the least recently used go first
+        stacked = to_device(values, self._weight.device).view(self._weight.dtype)
+        return stacked.view(-1, patches, self.encoder.vision.hidden_size)
+
+    def _write(self, path: Path, stacked: Tensor) -> None:
+        size = stacked.nbytes + _DIGEST_BYTES
+        if not self._writable or size > self.max_bytes:
+            return
+        values = _raw(stacked)
+        try:
+            if size > self._room:
+                self._make_room(size)
+            _write_whole(
+                path, lambda file: file.writelines([values, hashlib.sha256(values).digest()])
+            )
+            self._room -= size
+        except OSError as error:
+            self._writable = False
+            logger.warning(
+                "cache_dir is full or unwritable (%s), so no more vision features are kept.",
+                error.strerror,
+            )
+
+    def _make_room(self, size: int) -> None:
+        """Frees a little more than `size`. Other runs write here too, so it claims no more."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._room = max(size, self.max_bytes / 100)
+        entries = []
+        for entry in os.scandir(self.folder):
+            with suppress(FileNotFoundError):
+                entries.append((entry.stat().st_mtime, entry.stat().st_size, Path(entry.path)))
+        excess = sum(entry[1] for entry in entries) + self._room - self.max_bytes
+        for _, length, path in sorted(entries):
+            if excess <= 0:
+                break
+            path.unlink(missing_ok=True)
+            excess -= length
+
+
+def _raw(tensor: Tensor) -> memoryview:
+    return tensor.detach().flatten().view(torch.uint8).cpu().numpy().data

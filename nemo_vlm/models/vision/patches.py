@@ -1,0 +1,86 @@
+"""Where a pack's patches lie in their images, and which of them attend to each other."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_vlm.data.pack import Boundaries, Ints
+
+Grid = tuple[int, int, int]  # temporal slices, rows, columns
+
+
+@dataclass(frozen=True, eq=False)
+class PatchLayout:
+    """Inside the layers, each window's patches lie side by side."""
+
+    order: Ints | None  # [patches]: the natural index of each row; None if there are no windows
+    places: Ints  # [patches, 2]: each row's row and column in its image
+    slices: Boundaries
+    windows: Boundaries
+
+
+@lru_cache(maxsize=16)
+def patch_layout(grids: tuple[Grid, ...], window: int | None) -> PatchLayout:
+    """`window` is a window's side in patches."""
+    orders, places, slices, windows = [], [], [], []
+    for rows, columns in slice_sizes(np.array(grids)).tolist():
+        order, lengths = _window_order(rows, columns, window or max(rows, columns))
+        orders.append(order + sum(slices))
+        places.append(np.stack(np.divmod(order, columns), axis=1))
+        slices.append(rows * columns)
+        windows.append(lengths)
+    return PatchLayout(
+        order=np.concatenate(orders) if window else None,
+        places=np.concatenate(places),
+        slices=Boundaries.of(slices),
+        windows=Boundaries.of(np.concatenate(windows)),
+    )
+
+
+def slice_sizes(grids: Ints) -> Ints:
+    """`[slices, 2]`: the rows and columns of each image, and of each slice of each video."""
+    return np.repeat(grids[:, 1:], grids[:, 0], axis=0)
+
+
+@lru_cache(maxsize=256)
+def _window_order(rows: int, columns: int, side: int) -> tuple[Ints, Ints]:
+    """The patches window by window, and the windows' lengths. Those of one size come together."""
+    row, column = np.divmod(np.arange(rows * columns), columns)
+    window = row // side * columns + column // side
+    lengths = np.bincount(window)
+    return np.lexsort((window, lengths[window])), np.sort(lengths[lengths > 0])
+
+
+def merge_order(grids: Ints, side: int) -> Ints:
+    """`[squares, side * side]`: the patches of each square that a connector makes one token of."""
+    squares, start = [], 0
+    for slices, rows, columns in grids.tolist():
+        index = np.arange(start, start := start + slices * rows * columns)
+        index = index.reshape(-1, side, columns // side, side).transpose(0, 2, 1, 3)
+        squares.append(index.reshape(-1, side * side))
+    return np.concatenate(squares)
+
+
+def table_corners(grids: Ints, side: int) -> tuple[Ints, NDArray[np.float32]]:
+    """Bilinear interpolation of a `side` x `side` table to each grid, with aligned corners.
+
+    Both results are `[patches, 4]`: rows of the table, and their weights.
+    """
+    corners = [_corners(rows, columns, side) for rows, columns in slice_sizes(grids).tolist()]
+    return np.concatenate([c[0] for c in corners]), np.concatenate([c[1] for c in corners])
+
+
+@lru_cache(maxsize=64)
+def _corners(rows: int, columns: int, side: int) -> tuple[Ints, NDArray[np.float32]]:
+    def along(length: int) -> tuple[Ints, NDArray]:
+        place = np.linspace(0, side - 1, length)
+        low = place.astype(np.int64)
+        neighbours = np.stack([low, np.minimum(low + 1, side - 1)], axis=1)
+        return neighbours, np.stack([1 - (place - low), place - low], axis=1)
+
+    (row, row_weight), (column, column_weight) = along(rows), along(columns)
+    index = row[:, None, :, None] * side + column[None, :, None, :]
+    weight = row_weight[:, None, :, None] * column_weight[None, :, None, :]
+    return index.reshape(-1, 4), weight.reshape(-1, 4).astype(np.float32)

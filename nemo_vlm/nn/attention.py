@@ -1,0 +1,135 @@
+"""The attention layer: self-attention, or cross-attention to inputs of another width."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from torch import Tensor, nn
+
+from nemo_vlm.config.model import StackConfig
+from nemo_vlm.data.pack import Boundaries
+from nemo_vlm.nn.dropout import own_randomness
+from nemo_vlm.nn.kv_cache import KVCache
+from nemo_vlm.nn.linear import ColumnLinear, RowLinear
+from nemo_vlm.nn.norms import build_norm
+from nemo_vlm.nn.packed_attention import attend
+from nemo_vlm.nn.rotary import Rotation
+from nemo_vlm.nn.setup import Setup
+from nemo_vlm.parallel import ulysses
+from nemo_vlm.parallel.pieces import Placement
+
+
+@dataclass(frozen=True, eq=False)
+class Sight:
+    """What the rows of a pack see in one layer."""
+
+    boundaries: Boundaries
+    rotation: Rotation | None = None
+    causal: bool = False
+    window: int | None = None
+    cache: KVCache | None = None
+
+
+class Attention(nn.Module):
+    """Built from megatron-core's linear layers. Its own attention modules interleave q, k and v
+    by group, which leaves no block for an adapter, and cannot cross-attend to another width.
+    """
+
+    def __init__(self, stack: StackConfig, setup: Setup, context_width: int | None = None) -> None:
+        super().__init__()
+        self.stack, self.groups = stack, setup.groups
+        width, queries = stack.hidden_size, stack.num_attention_heads * stack.head_size
+        keys = dict.fromkeys("kv", stack.kv_heads * stack.head_size)
+        column = partial(
+            ColumnLinear, bias=stack.has_qkv_bias, std=stack.init_method_std, setup=setup
+        )
+        self.from_rows = column(width, {"q": queries} | ({} if context_width else keys))
+        self.from_context = column(context_width, keys) if context_width else None
+        self.o = RowLinear("o", queries, width, stack.bias, stack.output_std, setup)
+
+        def norm(width: int, present: bool) -> nn.Module | None:
+            if not present:
+                return None
+            return build_norm(width, stack.normalization, stack.layernorm_epsilon, setup)
+
+        # By these two names megatron-core knows to sum their gradients over tensor-parallel ranks.
+        self.q_layernorm = norm(stack.head_size, stack.qk_layernorm)
+        self.k_layernorm = norm(stack.head_size, stack.qk_layernorm)
+        self.output_norm = norm(width, stack.transformer_block_type == "normformer")
+        heads = stack.num_attention_heads // self.groups.tensor.size()
+        self.head_scale = (
+            nn.Parameter(torch.ones(heads, **setup.factory)) if stack.headscale else None
+        )
+
+    def forward(self, rows: Tensor, sight: Sight, context: Tensor | None = None) -> Tensor:
+        """`[rows, width]` to the same."""
+        projected = self.from_rows(rows) + (self.from_context(context) if self.from_context else [])
+        core = partial(self._core, sight)
+        selective = self.stack.recompute_granularity == "selective"
+        if selective and any(tensor.requires_grad for tensor in projected):
+            attended = tensor_parallel.checkpoint(core, False, *projected)
+        else:
+            attended = core(*projected)
+        if self.head_scale is not None:
+            attended = attended * self.head_scale[:, None]
+        output = self.o(attended.flatten(1))
+        return self.output_norm(output) if self.output_norm else output
+
+    def _core(self, sight: Sight, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """`[rows, heads * head_size]` each, to `[rows, heads, head_size]`."""
+        query = query.unflatten(1, (-1, self.stack.head_size))
+        key, value = self._own_kv_heads(key), self._own_kv_heads(value)
+        if self.q_layernorm and self.k_layernorm:
+            query, key = self.q_layernorm(query), self.k_layernorm(key)
+        if sight.rotation:
+            query, key = sight.rotation(query), sight.rotation(key)
+        heads, context = query.shape[1], self.groups.context
+        if context.size() > 1:
+            query, key, value = ulysses.scatter_heads(query, key, value, context)
+        attended = self._attend(sight, query, key, value)
+        return ulysses.gather_heads(attended, heads, context) if context.size() > 1 else attended
+
+    def _own_kv_heads(self, columns: Tensor) -> Tensor:
+        """With more ranks than KV heads each computes a part of one, and fetches the rest."""
+        group, kv_heads = self.groups.tensor, self.stack.kv_heads
+        if group.size() <= kv_heads:
+            return columns.unflatten(1, (-1, self.stack.head_size))
+        whole = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(columns, group)
+        head = group.rank() * kv_heads // group.size()
+        return whole.unflatten(1, (kv_heads, -1))[:, head : head + 1]
+
+    def _attend(self, sight: Sight, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Sets aside the rows that only make the pack divide among ranks."""
+        boundaries = sight.boundaries
+        queries = int(boundaries.cu_seqlens_q[-1])
+        keys = int(boundaries.cu_seqlens_k[-1]) if boundaries.key_rows is None else queries
+        key, value = _first(key, keys), _first(value, keys)
+        if sight.cache:
+            key, value = sight.cache.extend(self, key, value)
+        dropout = self.stack.attention_dropout if self.training else 0.0
+        with own_randomness(self.groups) if dropout else nullcontext():
+            attended = attend(
+                _first(query, queries),
+                key,
+                value,
+                boundaries,
+                causal=sight.causal,
+                window=sight.window,
+                scale=None if self.stack.normalize_attention_scores else 1.0,
+                dropout=dropout,
+            )
+        padding = len(query) - queries
+        return F.pad(attended, (0, 0, 0, 0, 0, padding)) if padding else attended
+
+    def place(self, path: str) -> Iterator[Placement]:
+        if self.head_scale is not None:
+            lengths = {f"{path}.head_scale": self.stack.num_attention_heads}
+            yield Placement.shared(self.head_scale, lengths, 0, self.groups.tensor)
+
+
+def _first(tensor: Tensor, rows: int) -> Tensor:
+    return tensor[:rows] if rows < len(tensor) else tensor  # a slice's gradient costs a copy

@@ -1,0 +1,93 @@
+"""Half-precision weights behind fp32 inputs and outputs."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module as MegatronFloat16Module
+from torch import Tensor, nn
+
+from nemo_vlm.device import backend  # noqa: F401  (adapts megatron-core to a CPU)
+
+_DTYPES = {
+    "16": torch.float16,
+    "16-mixed": torch.float16,
+    "bf16": torch.bfloat16,
+    "bf16-mixed": torch.bfloat16,
+}
+_EXACT = ("mask", "timestamps")  # arguments and fields whose names end so are never cast
+
+
+class Float16Module(MegatronFloat16Module):
+    """Wraps any module. Its weights become half; its buffers, such as rotary frequencies, do not.
+
+    fp32 inputs are cast down however they are nested. Outputs come back as fp32, unless the module
+    is a pipeline chunk that is not the last, which it says by `post_process = False`.
+    """
+
+    def __init__(self, module: nn.Module, precision: int | str = "bf16") -> None:
+        if str(precision) not in _DTYPES:
+            raise ValueError(f"precision is {precision!r}; it must be one of {', '.join(_DTYPES)}")
+        dtype = _DTYPES[str(precision)]
+        config = TransformerConfig(
+            num_layers=1,
+            hidden_size=1,
+            num_attention_heads=1,
+            fp16=dtype == torch.float16,
+            bf16=dtype == torch.bfloat16,
+        )
+        buffers = [(owner, dict(owner._buffers)) for owner in module.modules()]
+        super().__init__(config, module)
+        for owner, own in buffers:
+            owner._buffers.update(own)
+        self.dtype = dtype
+        if isinstance(getattr(module, "config", None), TransformerConfig):
+            self.config = module.config  # the schedules read a chunk's through its wrappers
+        self.register_load_state_dict_pre_hook(_add_wrapper_to_keys)
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        inputs, named = _cast((inputs, named), torch.float32, self.dtype)
+        outputs = self.module(*inputs, **named)
+        if getattr(self.module, "post_process", True):
+            return _cast(outputs, self.dtype, torch.float32)
+        return outputs
+
+    def load_state_dict(self, *arguments: Any, **named: Any) -> Any:
+        return self.module.load_state_dict(*arguments, **named)
+
+
+def _add_wrapper_to_keys(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
+    """For loading through a module that holds the wrapper."""
+    own = {key: state.pop(key) for key in list(state) if key.startswith(prefix)}
+    state.update({f"{prefix}module.{key.removeprefix(prefix)}": own[key] for key in own})
+
+
+def _cast(value: Any, source: torch.dtype, target: torch.dtype) -> Any:
+    """`value` with its tensors of one dtype in another. What holds none is returned itself."""
+
+    def changes(items: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {
+            name: cast
+            for name, item in items.items()
+            if not str(name).endswith(_EXACT) and (cast := _cast(item, source, target)) is not item
+        }
+
+    if isinstance(value, Tensor):
+        return value.to(target) if value.dtype == source else value
+    if isinstance(value, dict) and (changed := changes(value)):
+        value = copy.copy(value)
+        for name, item in changed.items():
+            value[name] = item
+    elif isinstance(value, list | tuple) and (changed := changes(dict(enumerate(value)))):
+        items = [changed.get(index, item) for index, item in enumerate(value)]
+        value = getattr(value, "_make", type(value))(items)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if changed := changes(fields):
+            value = copy.copy(value)
+            for name, item in changed.items():
+                object.__setattr__(value, name, item)  # a frozen one too
+    return value

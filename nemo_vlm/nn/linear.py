@@ -1,0 +1,102 @@
+"""megatron-core's tensor-parallel linear layers, for any width, with names and adapters.
+
+A width that does not divide among the ranks is padded with zeros, which get no gradient.
+"""
+
+from collections.abc import Iterator
+
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from torch import Tensor, nn
+
+from nemo_vlm.nn.lora import ColumnAdapter, RowAdapter, is_adapted
+from nemo_vlm.nn.setup import Setup
+from nemo_vlm.parallel.pieces import Placement
+
+
+class ColumnLinear(ColumnParallelLinear):
+    """Several named layers on one input, in one product. Each rank has its share of each."""
+
+    def __init__(
+        self, inputs: int, outputs: dict[str, int], bias: bool, std: float, setup: Setup
+    ) -> None:
+        group = setup.groups.tensor
+        widths = [-(-width // group.size()) for width in outputs.values()]
+        super().__init__(
+            inputs,
+            sum(widths) * group.size(),
+            config=setup.linear_config,
+            init_method=None,
+            bias=bias,
+            tp_group=group,
+        )
+        _zero(self)
+        self.outputs, self.widths, self.std, self.group = outputs, widths, std, group
+        self.adapters = nn.ModuleDict(
+            {
+                name: ColumnAdapter(inputs, width, setup)
+                for name, width in outputs.items()
+                if is_adapted(name, setup)
+            }
+        )
+
+    def forward(self, rows: Tensor) -> list[Tensor]:
+        """`[rows, inputs]` to a `[rows, width / ranks]` for each output."""
+        # megatron-core's needs a process group, which a part used on its own does not have.
+        alone = not dist.is_initialized()
+        fused = F.linear(rows, self.weight, self.bias) if alone else super().forward(rows)[0]
+        results = fused.split(self.widths, dim=-1) if len(self.widths) > 1 else (fused,)
+        return [
+            self.adapters[name](rows, result) if name in self.adapters else result
+            for name, result in zip(self.outputs, results, strict=True)
+        ]
+
+    def place(self, path: str) -> Iterator[Placement]:
+        parent = path.rpartition(".")[0]
+        for kind, parameter in self.named_parameters(recurse=False):
+            lengths = {f"{parent}.{name}.{kind}": width for name, width in self.outputs.items()}
+            std = self.std if kind == "weight" else None
+            yield Placement.shared(parameter, lengths, 0, self.group, std)
+        for name, adapter in self.adapters.items():
+            yield from adapter.place(f"{parent}.{name}")  # type: ignore[operator]
+
+
+class RowLinear(RowParallelLinear):
+    """Takes each rank's share of the columns, as a `ColumnLinear` leaves them."""
+
+    def __init__(
+        self, name: str, inputs: int, outputs: int, bias: bool, std: float, setup: Setup
+    ) -> None:
+        group = setup.groups.tensor
+        super().__init__(
+            -(-inputs // group.size()) * group.size(),
+            outputs,
+            config=setup.linear_config,
+            init_method=None,
+            bias=bias,
+            input_is_parallel=True,
+            skip_bias_add=False,
+            tp_group=group,
+        )
+        _zero(self)
+        self.inputs, self.std, self.group = inputs, std, group
+        self.adapter = RowAdapter(inputs, outputs, setup) if is_adapted(name, setup) else None
+
+    def forward(self, columns: Tensor) -> Tensor:
+        """`[rows, inputs / ranks]` to `[rows, outputs]`."""
+        alone = not dist.is_initialized()
+        result = F.linear(columns, self.weight, self.bias) if alone else super().forward(columns)[0]
+        return self.adapter(columns, result) if self.adapter else result
+
+    def place(self, path: str) -> Iterator[Placement]:
+        yield Placement.shared(
+            self.weight, {f"{path}.weight": self.inputs}, 1, self.group, self.std
+        )
+        if self.adapter:
+            yield from self.adapter.place(path)
+
+
+def _zero(layer: nn.Module) -> None:
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)

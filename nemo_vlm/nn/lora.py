@@ -1,0 +1,70 @@
+"""Low-rank adapters for the tensor-parallel linear layers."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nemo_vlm.nn.dropout import divided_dropout
+from nemo_vlm.nn.setup import Setup
+from nemo_vlm.parallel.pieces import Placement
+from nemo_vlm.parallel.rows import enter_tensor_region, leave_tensor_region
+
+
+def is_adapted(name: str, setup: Setup) -> bool:
+    return setup.lora is not None and name in (setup.lora.modules or (name,))
+
+
+def is_adapter(placement: Placement) -> bool:
+    return getattr(placement.parameter, "is_adapter", False)
+
+
+class _Adapter(nn.Module):
+    """`alpha / rank * B A x`. B starts at zero, and A with the spread that peft gives it."""
+
+    def __init__(self, inputs: int, own_inputs: int, own_outputs: int, setup: Setup) -> None:
+        super().__init__()
+        assert setup.lora is not None
+        self.groups, self.dropout = setup.groups, setup.lora.dropout
+        self.scale = setup.lora.alpha / setup.lora.rank
+        self.std = 1 / math.sqrt(3 * inputs)
+        self.lora_a = nn.Parameter(torch.zeros(setup.lora.rank, own_inputs, **setup.factory))
+        self.lora_b = nn.Parameter(torch.zeros(own_outputs, setup.lora.rank, **setup.factory))
+        for parameter in self.parameters():
+            parameter.is_adapter = True  # type: ignore[attr-defined]
+
+
+class ColumnAdapter(_Adapter):
+    """Every rank holds A, and its share of B's rows."""
+
+    def __init__(self, inputs: int, outputs: int, setup: Setup) -> None:
+        super().__init__(inputs, inputs, -(-outputs // setup.groups.tensor.size()), setup)
+        self.outputs = outputs
+
+    def forward(self, rows: Tensor, result: Tensor) -> Tensor:
+        low = F.linear(F.dropout(rows, self.dropout, self.training), self.lora_a)
+        return result.addmm(enter_tensor_region(low, self.groups), self.lora_b.T, alpha=self.scale)
+
+    def place(self, path: str) -> Iterator[Placement]:
+        yield Placement.whole(f"{path}.lora_a", self.lora_a, self.std)
+        yield Placement.shared(self.lora_b, {f"{path}.lora_b": self.outputs}, 0, self.groups.tensor)
+
+
+class RowAdapter(_Adapter):
+    """Every rank holds its share of A's columns, and B."""
+
+    def __init__(self, inputs: int, outputs: int, setup: Setup) -> None:
+        super().__init__(inputs, -(-inputs // setup.groups.tensor.size()), outputs, setup)
+        self.inputs = inputs
+
+    def forward(self, columns: Tensor, result: Tensor) -> Tensor:
+        columns = divided_dropout(columns, self.dropout, self.training, self.groups)
+        low = leave_tensor_region(F.linear(columns, self.lora_a), self.groups)
+        return result.addmm(low, self.lora_b.T, alpha=self.scale)
+
+    def place(self, path: str) -> Iterator[Placement]:
+        lengths = {f"{path}.lora_a": self.inputs}
+        yield Placement.shared(self.lora_a, lengths, 1, self.groups.tensor, self.std)
+        yield Placement.whole(f"{path}.lora_b", self.lora_b)

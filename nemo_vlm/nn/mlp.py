@@ -1,0 +1,57 @@
+"""The feed-forward layer, plain or gated."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import CheckpointWithoutOutput
+from torch import Tensor, nn
+
+from nemo_vlm.config.model import Activation, StackConfig
+from nemo_vlm.nn.dropout import divided_dropout
+from nemo_vlm.nn.linear import ColumnLinear, RowLinear
+from nemo_vlm.nn.norms import DividedNorm
+from nemo_vlm.nn.setup import Setup
+
+# Each is 0 at 0, which keeps a padded width's padding at zero.
+_ACTIVATIONS: dict[Activation, Callable[..., Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "squared_relu": lambda x: F.relu(x).square(),
+    "geglu": lambda gate, up: F.gelu(gate) * up,
+    "reglu": lambda gate, up: F.relu(gate) * up,
+    "swiglu": lambda gate, up: F.silu(gate) * up,
+}
+
+
+class MLP(nn.Module):
+    def __init__(self, stack: StackConfig, setup: Setup, outputs: int | None = None) -> None:
+        super().__init__()
+        self.stack, self.groups = stack, setup.groups
+        width, inner = stack.hidden_size, stack.ffn_size
+        names = dict.fromkeys(("gate", "up") if stack.gated else ("up",), inner)
+        self.up = ColumnLinear(width, names, stack.bias, stack.init_method_std, setup)
+        self.inner_norm = (
+            DividedNorm(inner, stack.normalization, stack.layernorm_epsilon, setup)
+            if stack.transformer_block_type == "normformer"
+            else None
+        )
+        self.down = RowLinear("down", inner, outputs or width, stack.bias, stack.output_std, setup)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        """`[rows, width]` to `[rows, outputs]`."""
+        raised = self.up(rows)
+        selective = self.stack.recompute_granularity == "selective"
+        if not (selective and any(tensor.requires_grad for tensor in raised)):
+            return self.down(self._activate(*raised))
+        activation = CheckpointWithoutOutput(fp8=None)
+        output = self.down(activation.checkpoint(self._activate, *raised))
+        activation.discard_output_and_register_recompute(output)
+        return output
+
+    def _activate(self, *raised: Tensor) -> Tensor:
+        inner = _ACTIVATIONS[self.stack.activation](*raised)
+        inner = divided_dropout(inner, self.stack.ffn_dropout, self.training, self.groups)
+        return self.inner_norm(inner) if self.inner_norm else inner

@@ -1,0 +1,50 @@
+"""LayerNorm and RMSNorm."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from torch import Tensor, nn
+
+from nemo_vlm.config.model import Normalization
+from nemo_vlm.data.pack import shard_rows
+from nemo_vlm.device.kernels import kernels
+from nemo_vlm.nn.setup import Setup
+from nemo_vlm.parallel.pieces import Placement
+
+
+def build_norm(width: int, kind: Normalization, epsilon: float, setup: Setup) -> nn.Module:
+    norm = kernels().layer_norm if kind == "LayerNorm" else kernels().rms_norm
+    return norm(width, eps=epsilon).to(**setup.factory)
+
+
+class DividedNorm(nn.Module):
+    """A norm over columns that are divided among tensor-parallel ranks, and perhaps padded."""
+
+    def __init__(self, width: int, kind: Normalization, epsilon: float, setup: Setup) -> None:
+        super().__init__()
+        self.width, self.epsilon, self.group = width, epsilon, setup.groups.tensor
+        self.own = len(shard_rows(width, self.group.rank(), self.group.size()))
+        padded = -(-width // self.group.size())
+        self.weight = nn.Parameter((torch.arange(padded) < self.own).to(**setup.factory))
+        self.bias = nn.Parameter(torch.zeros_like(self.weight)) if kind == "LayerNorm" else None
+
+    def forward(self, columns: Tensor) -> Tensor:
+        real = columns[:, : self.own].float()
+        if self.bias is not None:
+            real = real - self._mean(real)
+        real = real * torch.rsqrt(self._mean(real.square()) + self.epsilon)
+        scaled = F.pad(real.to(columns.dtype), (0, columns.shape[1] - self.own)) * self.weight
+        return scaled if self.bias is None else scaled + self.bias
+
+    def _mean(self, values: Tensor) -> Tensor:
+        total = values.sum(dim=1, keepdim=True)
+        if self.group.size() > 1:  # summed over the ranks forwards, and its gradient backwards
+            total = tensor_parallel.reduce_from_tensor_model_parallel_region(total, self.group)
+            total = tensor_parallel.copy_to_tensor_model_parallel_region(total, self.group)
+        return total / self.width
+
+    def place(self, path: str) -> Iterator[Placement]:
+        for name, parameter in self.named_parameters():
+            yield Placement.shared(parameter, {f"{path}.{name}": self.width}, 0, self.group)

@@ -1,0 +1,193 @@
+"""Attention over packed sequences: the one function behind every part."""
+
+import inspect
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from nemo_vlm.data.pack import Boundaries, Ints
+from nemo_vlm.parallel.rows import to_device
+
+_FLASH_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+_MASKED_BLOCK = 512  # queries under one explicit mask
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    boundaries: Boundaries,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """`query` is `[queries, heads, head_size]`; `key` and `value` are `[rows, kv_heads, head_size]`.
+
+    A causal query sees at most `window` keys, its own included. A query with no keys gives zeros.
+    """
+    if can_flash(query, dropout):
+        return flash_attend(query, key, value, boundaries, causal, window, scale)
+    plan = _plan(boundaries, query.device)
+    query = _arranged(query, plan.query_rows)
+    key, value = _arranged(key, plan.key_rows), _arranged(value, plan.key_rows)
+    results = []
+    for run, *tensors in zip(
+        plan.runs,
+        _cut(query, [run.count * run.queries for run in plan.runs]),
+        _cut(key, [run.count * run.keys for run in plan.runs]),
+        _cut(value, [run.count * run.keys for run in plan.runs]),
+        strict=True,
+    ):
+        q, k, v = (
+            t.unflatten(0, (run.count, len(t) // run.count)).transpose(1, 2) for t in tensors
+        )
+        results.append(_attend_batch(q, k, v, causal, window, scale, dropout).transpose(1, 2))
+    flat = [result.flatten(0, 1) for result in results]
+    return _arranged(torch.cat(flat) if len(flat) > 1 else flat[0], plan.result_rows)
+
+
+def can_flash(query: Tensor, dropout: float) -> bool:
+    """The variable-length kernel has no dropout, and does not promise a repeatable backward pass."""
+    head_size = query.shape[-1]
+    return (
+        query.is_cuda
+        and query.dtype != torch.float32
+        and head_size % 8 == 0
+        and head_size <= 256
+        and not dropout
+        and not torch.are_deterministic_algorithms_enabled()
+    )
+
+
+def flash_attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    boundaries: Boundaries,
+    causal: bool,
+    window: int | None,
+    scale: float | None,
+) -> Tensor:
+    cu_seqlens_q, cu_seqlens_k, key_rows = _flash_indexes(boundaries, query.device)
+    key, value = _arranged(key, key_rows), _arranged(value, key_rows)
+    served = query.shape[1] // key.shape[1]
+    if served > 1 and not _FLASH_GROUPS_HEADS:
+        key, value = key.repeat_interleave(served, dim=1), value.repeat_interleave(served, dim=1)
+    return varlen_attn(  # type: ignore[return-value]
+        query,
+        key,
+        value,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        int(boundaries.query_lengths.max()),
+        int(boundaries.key_lengths.max()),
+        scale=scale,
+        window_size=(window - 1 if window else -1, 0) if causal else (-1, -1),
+        **({"enable_gqa": served > 1} if _FLASH_GROUPS_HEADS else {}),
+    )
+
+
+@lru_cache(maxsize=32)
+def _flash_indexes(
+    boundaries: Boundaries, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    return (
+        to_device(boundaries.cu_seqlens_q.astype(np.int32), device),
+        to_device(boundaries.cu_seqlens_k.astype(np.int32), device),
+        None if boundaries.key_rows is None else to_device(boundaries.key_rows, device),
+    )
+
+
+def _attend_batch(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    causal: bool,
+    window: int | None,
+    scale: float | None,
+    dropout: float,
+) -> Tensor:
+    """Segments of one size, as `[segments, heads, rows, head_size]`."""
+    queries, keys = query.shape[2], key.shape[2]
+    if not keys:
+        return query * 0
+
+    def sdpa(rows: slice, seen: slice, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+        return F.scaled_dot_product_attention(
+            query[:, :, rows],
+            key[:, :, seen],
+            value[:, :, seen],
+            attn_mask=mask,
+            dropout_p=dropout,
+            is_causal=causal,
+            scale=scale,
+            enable_gqa=query.shape[1] != key.shape[1],
+        )
+
+    reach = min(window or keys, keys)
+    if not causal or (queries in (1, keys) and reach == keys):
+        return sdpa(slice(None), slice(None), causal=causal and queries > 1)
+    # SDPA's own causal mask has no window, and aligns the first query with the first key.
+    blocks, earlier = [], keys - queries
+    places = torch.arange(keys, device=query.device)
+    for start in range(0, queries, _MASKED_BLOCK):
+        stop = min(start + _MASKED_BLOCK, queries)
+        seen = slice(max(earlier + start - reach + 1, 0), earlier + stop)
+        distance = places[earlier + start : earlier + stop, None] - places[seen]
+        blocks.append(sdpa(slice(start, stop), seen, (distance >= 0) & (distance < reach)))
+    return torch.cat(blocks, dim=2)
+
+
+@dataclass(frozen=True)
+class _Run:
+    count: int  # of neighbouring segments that have these lengths
+    queries: int
+    keys: int
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The order that puts segments of one size side by side. None leaves rows as they are."""
+
+    runs: list[_Run]
+    query_rows: Tensor | None
+    key_rows: Tensor | None
+    result_rows: Tensor | None
+
+
+@lru_cache(maxsize=32)
+def _plan(boundaries: Boundaries, device: torch.device) -> _Plan:
+    sizes = list(
+        zip(boundaries.query_lengths.tolist(), boundaries.key_lengths.tolist(), strict=True)
+    )
+    query_rows, key_rows, result_rows = None, boundaries.key_rows, None
+    if len(list(groupby(sizes))) > len(set(sizes)):
+        order = np.lexsort((boundaries.key_lengths, boundaries.query_lengths))
+        sizes = sorted(sizes)
+        query_rows = _rows_of(order, boundaries.cu_seqlens_q)
+        result_rows = np.argsort(query_rows)
+        places = _rows_of(order, boundaries.cu_seqlens_k)
+        key_rows = places if key_rows is None else key_rows[places]
+    runs = [_Run(len(list(same)), *size) for size, same in groupby(sizes)]
+    indexes = (query_rows, key_rows, result_rows)
+    return _Plan(runs, *(None if rows is None else to_device(rows, device) for rows in indexes))
+
+
+def _rows_of(segments: Ints, offsets: Ints) -> Ints:
+    return np.concatenate([np.arange(offsets[i], offsets[i + 1]) for i in segments])
+
+
+def _arranged(tensor: Tensor, rows: Tensor | None) -> Tensor:
+    return tensor if rows is None else tensor.index_select(0, rows)
+
+
+def _cut(tensor: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
+    return tensor.split(lengths) if len(lengths) > 1 else (tensor,)

@@ -1,0 +1,98 @@
+"""Rotary positions: plain, scaled, over time, height and width (M-RoPE), and over an image.
+
+Frequencies are no buffer and angles are fp32, so half-precision weights never touch them.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nemo_vlm.config.model import DecoderConfig, RopeScaling
+from nemo_vlm.data.pack import Ints
+from nemo_vlm.parallel.rows import to_device
+
+
+@dataclass(frozen=True, eq=False)
+class Rotation:
+    """The tables of one pack, built once for all its layers."""
+
+    cos: Tensor  # [rows, 1, head_size]
+    sin: Tensor  # negated in its first half
+
+    @classmethod
+    def of(cls, positions: Tensor, frequencies: NDArray, scale: float = 1.0) -> Self:
+        """`positions` is `[rows, head_size / 2]`: the position that each frequency turns by."""
+        angles = positions.float() * to_device(frequencies.astype(np.float32), positions.device)
+        cos, sin = angles.cos()[:, None] * scale, angles.sin()[:, None] * scale
+        return cls(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
+
+    def __call__(self, heads: Tensor) -> Tensor:
+        """Rotates `[rows, heads, head_size]`."""
+        swapped = heads.roll(heads.shape[-1] // 2, dims=-1)
+        return torch.addcmul(heads * self.cos, swapped, self.sin).to(heads.dtype)
+
+
+def text_rotation(positions: Ints, decoder: DecoderConfig, device: torch.device) -> Rotation:
+    """From `[rows, 3]` positions in time, height and width."""
+    frequencies, scale = _scaled_frequencies(decoder)
+    axes = to_device(_axes(decoder), device)
+    return Rotation.of(to_device(positions, device).index_select(1, axes), frequencies, scale)
+
+
+def image_rotation(places: Ints, head_size: int, base: float, device: torch.device) -> Rotation:
+    """From `[patches, 2]` rows and columns, which get half of the frequencies each."""
+    frequencies = _frequencies(head_size // 2, base)
+    positions = to_device(places, device).repeat_interleave(len(frequencies), dim=1)
+    return Rotation.of(positions, np.tile(frequencies, 2))
+
+
+def _frequencies(size: int, base: float) -> NDArray:
+    return (1.0 / base ** (torch.arange(0, size, 2, device="cpu").float() / size)).numpy()
+
+
+@cache
+def _axes(decoder: DecoderConfig) -> Ints:
+    """For each frequency, whether it follows time (0), height (1) or width (2)."""
+    sections = decoder.mrope_section or (decoder.head_size // 2, 0, 0)
+    if not decoder.mrope_interleaved:
+        return np.repeat(np.arange(3), sections)
+    index = np.arange(sum(sections))
+    return np.where(index // 3 < np.take(sections, index % 3), index % 3, 0)
+
+
+@cache
+def _scaled_frequencies(decoder: DecoderConfig) -> tuple[NDArray, float]:
+    """The frequencies, and the factor on their cosines and sines."""
+    plain, scaling = _frequencies(decoder.head_size, decoder.rotary_base), decoder.rope_scaling
+    if scaling is None:
+        return plain, 1.0
+    trained_length = scaling.original_max_position_embeddings or decoder.max_position_embeddings
+    scale = 1.0
+    if scaling.type == "linear":
+        slowed = np.ones_like(plain)
+    elif scaling.type == "llama3":
+        turns = trained_length * plain / (2 * math.pi)
+        slowed = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [1, 0])
+    else:
+        slowed = _yarn_ramp(scaling, trained_length, decoder)
+        scale = scaling.attention_factor or 0.1 * math.log(max(scaling.factor, 1)) + 1
+    return plain * (1 - slowed) + plain / scaling.factor * slowed, scale
+
+
+def _yarn_ramp(scaling: RopeScaling, trained_length: int, decoder: DecoderConfig) -> NDArray:
+    """0 for frequencies that turn often within the trained length, 1 for those that hardly do."""
+    half = decoder.head_size // 2
+    fast, slow = (
+        half * math.log(trained_length / (2 * math.pi * turns), decoder.rotary_base)
+        for turns in (scaling.beta_fast, scaling.beta_slow)
+    )
+    if scaling.truncate:
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, decoder.head_size - 1)
+    return np.clip((np.arange(half) - fast) / (slow - fast or 0.001), 0, 1)

@@ -1,0 +1,48 @@
+"""What a layer needs to know of the run that builds it."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from megatron.core.transformer import TransformerConfig
+
+from nemo_vlm.config.run import LoraConfig
+from nemo_vlm.device.backend import HAS_GPU, current_device
+from nemo_vlm.parallel.groups import Groups
+
+
+@dataclass(frozen=True)
+class Setup:
+    """By default that of a part used on its own: one process, fp32, no adapters."""
+
+    groups: Groups = field(default_factory=Groups)
+    dtype: torch.dtype = torch.float32
+    device: torch.device = field(default_factory=torch.get_default_device)
+    lora: LoraConfig | None = None
+
+    @property
+    def factory(self) -> dict[str, Any]:
+        """Keyword arguments for torch's tensor factories and modules."""
+        return {"dtype": self.dtype, "device": self.device}
+
+    def replicated(self) -> Self:
+        """For a layer that every tensor-parallel rank holds whole."""
+        return replace(self, groups=Groups())
+
+    def megatron_config(self, **sizes: Any) -> TransformerConfig:
+        ranks = self.groups.tensor.size()
+        defaults = {"num_layers": 1, "hidden_size": ranks, "num_attention_heads": ranks}
+        return TransformerConfig(
+            **(defaults | sizes),
+            tensor_model_parallel_size=ranks,
+            sequence_parallel=self.groups.sequence_parallel,
+            params_dtype=self.dtype,
+            use_cpu_initialization=not (HAS_GPU and self.device == current_device()),
+            perform_initialization=False,  # see nn.weights.initialize
+            gradient_accumulation_fusion=False,
+        )
+
+    @cached_property
+    def linear_config(self) -> TransformerConfig:
+        return self.megatron_config()

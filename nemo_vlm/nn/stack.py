@@ -1,0 +1,51 @@
+"""The one loop over layers, for the vision encoder, the Perceiver and the decoder."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from torch import nn
+
+from nemo_vlm.config.model import StackConfig
+from nemo_vlm.nn.layer import Layer
+from nemo_vlm.nn.recompute import State, offloading, recomputed
+from nemo_vlm.nn.setup import Setup
+from nemo_vlm.planning.recompute import layer_groups
+
+Step = Callable[[Layer, State], State]
+
+
+class LayerStack(nn.Module):
+    """Some of a stack's layers, under their global indexes."""
+
+    def __init__(
+        self,
+        stack: StackConfig,
+        indexes: range,
+        setup: Setup,
+        context_width: Callable[[int], int | None] = lambda index: None,
+    ) -> None:
+        super().__init__()
+        self.stack, self.indexes = stack, indexes
+        for index in indexes:
+            self.add_module(str(index), Layer(stack, index, setup, context_width(index)))
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return self.children()
+
+    def forward(self, state: State, step: Step) -> State:
+        """`step` runs one layer and returns the tensors of `state` that it made or replaced.
+
+        Any tensor that needs a gradient must come through `state`: a recomputed group follows
+        no other.
+        """
+        with offloading(self.stack):
+            for indexes, again in layer_groups(self.stack, self.indexes):
+                run = partial(self._run, indexes, step)
+                state = state | (recomputed(run, state, self, self.stack) if again else run(state))
+        return state
+
+    def _run(self, indexes: range, step: Step, state: State) -> State:
+        made: State = {}
+        for index in indexes:
+            made |= step(getattr(self, str(index)), state | made)
+        return made

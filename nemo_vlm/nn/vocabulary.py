@@ -1,0 +1,64 @@
+"""A table with a row for each token, divided among tensor-parallel ranks: embedding or output."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from nemo_vlm.data.pack import shard_rows
+from nemo_vlm.nn.setup import Setup
+from nemo_vlm.parallel.pieces import Placement
+from nemo_vlm.parallel.rows import enter_tensor_region
+
+_LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**28}
+
+
+class Vocabulary(tensor_parallel.VocabParallelEmbedding):
+    def __init__(self, size: int, width: int, std: float, setup: Setup) -> None:
+        group = setup.groups.tensor
+        super().__init__(
+            -(-size // group.size()) * group.size(),
+            width,
+            init_method=None,
+            reduce_scatter_embeddings=setup.groups.sequence_parallel,
+            config=setup.linear_config,
+            tp_group=group,
+        )
+        nn.init.zeros_(self.weight)
+        self.size, self.std, self.groups = size, std, setup.groups
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """A context-parallel rank's `[tokens]`, to this rank's `[rows, width]`."""
+        return super().forward(tokens[None]).flatten(0, 1)
+
+    def logits(self, rows: Tensor) -> Tensor:
+        """This rank's `[rows, width]`, to its context-parallel rank's `[tokens, size]`."""
+        own = F.linear(enter_tensor_region(rows, self.groups), self.weight)
+        whole = tensor_parallel.gather_from_tensor_model_parallel_region(own, self.tp_group)
+        return whole[:, : self.size]
+
+    def losses(self, rows: Tensor, targets: Tensor) -> Tensor:
+        """The cross-entropy of each of a context-parallel rank's `[targets]`, in fp32."""
+        rows = enter_tensor_region(rows, self.groups)
+        at_once = max(_LOGITS_AT_ONCE[rows.device.type] // len(self.weight), 1)
+        if len(rows) <= at_once:
+            return self._losses(rows, targets)
+        chunks = zip(rows.split(at_once), targets.split(at_once), strict=True)
+        return torch.cat(
+            [checkpoint(self._losses, *chunk, use_reentrant=False) for chunk in chunks]
+        )
+
+    def _losses(self, rows: Tensor, targets: Tensor) -> Tensor:
+        logits = F.linear(rows, self.weight).float()
+        real = len(shard_rows(self.size, self.tp_group.rank(), self.tp_group.size()))
+        if real < len(self.weight):
+            logits[:, real:] = -torch.inf
+        return tensor_parallel.vocab_parallel_cross_entropy(logits, targets)
+
+    def place(self, path: str) -> Iterator[Placement]:
+        yield Placement.shared(
+            self.weight, {f"{path}.weight": self.size}, 0, self.tp_group, self.std
+        )

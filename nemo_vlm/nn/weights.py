@@ -1,0 +1,59 @@
+"""The names and initial values of a module's weights, which are the same in every layout."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import nn
+
+from nemo_vlm.parallel.pieces import Placement
+
+# megatron-core's attribute names, and ours.
+_NAMES = {
+    "input_layernorm": "attention_norm",
+    "self_attention": "attention",
+    "pre_cross_attn_layernorm": "cross_attention_norm",
+    "pre_mlp_layernorm": "mlp_norm",
+    "q_layernorm": "q_norm",
+    "k_layernorm": "k_norm",
+}
+_BAND = 256  # rows drawn from one seed, so that a rank draws little more than its own share
+
+
+def placements(module: nn.Module, path: str) -> Iterator[Placement]:
+    """Those of `module` and all below it. Parameters that a module does not place are whole."""
+    placed = list(module.place(path)) if hasattr(module, "place") else []  # type: ignore[operator]
+    yield from placed
+    known = {id(placement.parameter) for placement in placed}
+    for name, parameter in module.named_parameters(recurse=False):
+        if id(parameter) not in known:
+            yield Placement.whole(f"{path}.{name}", parameter)
+    for name, child in module.named_children():
+        if not any(id(parameter) in known for parameter in child.parameters()):
+            yield from placements(child, f"{path}.{_NAMES.get(name, name)}")
+
+
+def derived_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+@torch.no_grad()
+def initialize(weights: Iterable[Placement], seed: int) -> None:
+    """Draws each random weight from the seed and its name alone."""
+    for placement in weights:
+        if placement.std is None or placement.parameter.is_meta:
+            continue
+        for piece in placement.pieces():
+            rows, *columns = piece.region
+            for band in range(rows.start // _BAND * _BAND, rows.stop, _BAND):
+                generator = torch.Generator().manual_seed(derived_seed(seed, piece.name, band))
+                height = min(_BAND, piece.shape[0] - band)
+                values = torch.randn(height, *piece.shape[1:], generator=generator, device="cpu")
+                first, last = max(rows.start, band), min(rows.stop, band + _BAND)
+                values = values[first - band : last - band, *columns] * placement.std
+                piece.data[first - rows.start : last - rows.start] = values
+
+
+def initialize_alone(module: nn.Module) -> None:
+    """For a part used on its own, which follows `torch.manual_seed` like any torch module."""
+    initialize(placements(module, "part"), int(torch.randint(2**31, (), device="cpu")))

@@ -1,0 +1,104 @@
+"""The process groups of a layout."""
+
+import os
+import sys
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from nemo_vlm.config.run import RunConfig, StrategyConfig
+from nemo_vlm.device.backend import DISTRIBUTED_BACKEND, HAS_GPU
+from nemo_vlm.parallel import waiting
+
+Group = Any  # a ProcessGroup, or ALONE
+
+
+class _Alone:
+    """A group of this process alone, which needs no torch.distributed."""
+
+    def size(self) -> int:
+        return 1
+
+    def rank(self) -> int:
+        return 0
+
+
+ALONE = _Alone()
+
+
+@dataclass(frozen=True)
+class Groups:
+    """By default those of a part that is used on its own, outside any layout."""
+
+    tensor: Group = ALONE
+    context: Group = ALONE
+    pipeline: Group = ALONE
+    data: Group = ALONE
+    tensor_and_context: Group = ALONE  # tensor ranks run fastest
+    data_and_context: Group = ALONE  # the ranks that hold the same weights
+    sequence_parallel: bool = False
+
+    @property
+    def rows(self) -> Group:
+        """The ranks that each hold a contiguous share of a pack's rows between layers."""
+        return self.tensor_and_context if self.sequence_parallel else self.context
+
+    @property
+    def pixel_shard(self) -> tuple[int, int] | None:
+        """Which share of a pack's patches this rank decodes, and of how many."""
+        if self.pipeline.rank() > 0:
+            return None
+        return self.tensor_and_context.rank(), self.tensor_and_context.size()
+
+
+def join(config: RunConfig) -> Groups:
+    """Meets the other ranks that the environment names, if any. Later calls find the same groups."""
+    return _join(config.strategy)
+
+
+@cache
+def _join(strategy: StrategyConfig) -> Groups:
+    timeout = timedelta(minutes=strategy.timeout_minutes)
+    if not dist.is_initialized():
+        _meet(timeout)
+    waiting.connect(timeout)
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=strategy.tensor_model_parallel_size,
+        pipeline_model_parallel_size=strategy.pipeline_model_parallel_size,
+        virtual_pipeline_model_parallel_size=strategy.virtual_pipeline_model_parallel_size,
+        context_parallel_size=strategy.context_parallel_size,
+        distributed_timeout_minutes=strategy.timeout_minutes,
+        create_gloo_process_groups=False,
+    )
+    return Groups(
+        tensor=parallel_state.get_tensor_model_parallel_group(),
+        context=parallel_state.get_context_parallel_group(),
+        pipeline=parallel_state.get_pipeline_model_parallel_group(),
+        data=parallel_state.get_data_parallel_group(),
+        tensor_and_context=parallel_state.get_tensor_and_context_parallel_group(),
+        data_and_context=parallel_state.get_data_parallel_group(with_context_parallel=True),
+        sequence_parallel=strategy.sequence_parallel,
+    )
+
+
+def _meet(timeout: timedelta) -> None:
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if HAS_GPU:
+        # SLURM may show each task its own GPU alone.
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    store: dist.Store | None = None  # several nodes meet at MASTER_ADDR
+    if ranks == 1:
+        store = dist.HashStore()
+    elif path := os.environ.get("NEMO_VLM_STORE"):
+        store = dist.FileStore(path, ranks)
+    if store is not None:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group(
+        DISTRIBUTED_BACKEND, store=store, rank=rank, world_size=ranks, timeout=timeout
+    )

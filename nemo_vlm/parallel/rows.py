@@ -1,0 +1,80 @@
+"""A pack's rows, shared among context-parallel and sequence-parallel ranks.
+
+Every rank knows the whole pack's description, so each works out alone what to send and receive.
+Rows are padded at the end until they divide; nothing ever reads the padding.
+"""
+
+import numpy as np
+import torch
+from megatron.core import tensor_parallel
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nemo_vlm.parallel.groups import Group, Groups
+
+
+def to_device(array: NDArray, device: torch.device) -> Tensor:
+    """Copies without waiting for the work that a GPU has queued."""
+    tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def padded_length(rows: int, groups: Groups) -> int:
+    ranks = groups.tensor_and_context.size()
+    return -(-max(rows, 1) // ranks) * ranks
+
+
+def padded(array: NDArray, groups: Groups, fill: int = 0) -> NDArray:
+    """`[rows, ...]` lengthened to `padded_length`."""
+    missing = padded_length(len(array), groups) - len(array)
+    return np.concatenate([array, np.full((missing, *array.shape[1:]), fill, array.dtype)])
+
+
+def share(array: NDArray, groups: Groups, among: Group, fill: int = 0) -> NDArray:
+    """This rank's rows of `[rows, ...]`, padding included."""
+    return np.split(padded(array, groups, fill), among.size())[among.rank()]
+
+
+def take_rows(shard: Tensor, index: NDArray[np.int64], groups: Groups) -> Tensor:
+    """This rank's share of `whole[index]`, where `shard` is its share of `whole`.
+
+    An index of -1 gives a row of zeros.
+    """
+    group, device, size = groups.rows, shard.device, len(shard)
+    wanted = padded(index, groups, fill=-1).reshape(group.size(), -1)
+    owners = wanted // size
+    sent = owners == group.rank()
+    rows = shard.index_select(0, to_device(wanted[sent] % size, device))
+    sources = owners[group.rank()]
+    if group.size() > 1:
+        received = np.bincount(sources[sources >= 0], minlength=group.size())
+        rows = tensor_parallel.all_to_all(group, rows, received.tolist(), sent.sum(1).tolist())
+    elif len(rows) == len(sources):
+        return rows
+    places = np.argsort(sources, kind="stable")[len(sources) - len(rows) :]
+    return rows.new_zeros(len(sources), rows.shape[1]).index_copy(
+        0, to_device(places, device), rows
+    )
+
+
+def gather_rows(shard: Tensor, among: Group) -> Tensor:
+    """All ranks' rows. The gradients that the ranks find for them are summed."""
+    if among.size() == 1:
+        return shard
+    return tensor_parallel.gather_from_sequence_parallel_region(shard, group=among)
+
+
+def enter_tensor_region(shard: Tensor, groups: Groups) -> Tensor:
+    """The rows that every tensor-parallel rank multiplies by its own share of a weight."""
+    if groups.sequence_parallel or groups.tensor.size() == 1:
+        return gather_rows(shard, groups.tensor)
+    return tensor_parallel.copy_to_tensor_model_parallel_region(shard, group=groups.tensor)
+
+
+def leave_tensor_region(partial: Tensor, groups: Groups) -> Tensor:
+    """Sums the tensor-parallel ranks' partial results."""
+    if groups.tensor.size() == 1:
+        return partial
+    if groups.sequence_parallel:
+        return tensor_parallel.reduce_scatter_to_sequence_parallel_region(partial, groups.tensor)
+    return tensor_parallel.reduce_from_tensor_model_parallel_region(partial, groups.tensor)

@@ -1,0 +1,42 @@
+"""The Ulysses exchange: ranks trade their share of the rows for a share of the heads."""
+
+import math
+
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import all_to_all
+from torch import Tensor
+
+from nemo_vlm.parallel.groups import Group
+
+
+def scatter_heads(
+    query: Tensor, key: Tensor, value: Tensor, group: Group
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`[rows / ranks, heads, head_size]` to `[rows, heads / ranks, head_size]`.
+
+    Heads that do not divide among the ranks are padded with zero heads.
+    """
+    heads, kv_heads = query.shape[1], key.shape[1]
+    per_rank = -(-heads // group.size())
+    # A copy of a KV head serves as many query heads as it can without straddling two ranks.
+    served = math.gcd(per_rank, heads // kv_heads)
+    copies = heads // kv_heads // served
+    if copies > 1:
+        key, value = key.repeat_interleave(copies, dim=1), value.repeat_interleave(copies, dim=1)
+    return (
+        _trade(query, per_rank, group),
+        _trade(key, per_rank // served, group),
+        _trade(value, per_rank // served, group),
+    )
+
+
+def gather_heads(attended: Tensor, heads: int, group: Group) -> Tensor:
+    """`[rows, heads / ranks, head_size]` back to `[rows / ranks, heads, head_size]`."""
+    by_rank = all_to_all(group, attended).unflatten(0, (group.size(), -1))
+    return by_rank.transpose(0, 1).flatten(1, 2)[:, :heads]
+
+
+def _trade(tensor: Tensor, per_rank: int, group: Group) -> Tensor:
+    tensor = F.pad(tensor, (0, 0, 0, per_rank * group.size() - tensor.shape[1]))
+    by_rank = tensor.unflatten(1, (group.size(), per_rank)).transpose(0, 1)
+    return all_to_all(group, by_rank.flatten(0, 1))

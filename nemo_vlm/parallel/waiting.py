@@ -1,0 +1,58 @@
+"""Small agreements among all ranks, made on the host so that they never wait for a GPU."""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from nemo_vlm.config.errors import UserError
+
+T = TypeVar("T")
+
+# By patience. Work of unknown length, such as indexing or an export, must not trip the timeout.
+_groups: dict[bool, Any] = {}
+
+
+def connect(timeout: timedelta) -> None:
+    if dist.get_world_size() > 1:
+        _groups[False] = dist.new_group(backend="gloo", timeout=timeout)
+        _groups[True] = dist.new_group(backend="gloo", timeout=timedelta(days=20))
+
+
+def summed(values: Sequence[float]) -> list[float]:
+    """Each value's sum over all ranks."""
+    if not _groups:
+        return list(values)
+    totals = torch.tensor(values, dtype=torch.float64)
+    dist.all_reduce(totals, group=_groups[False])
+    return totals.tolist()
+
+
+def any_rank(flag: bool) -> bool:
+    return summed([flag])[0] > 0
+
+
+def gather(value: T, patient: bool = False) -> list[T]:
+    """Every rank's value, in rank order. A patient gather never times out."""
+    if not _groups:
+        return [value]
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value, group=_groups[patient])
+    return values
+
+
+def on_rank_zero(function: Callable[[], T]) -> T:
+    """Runs `function` on rank 0 while the others wait. All get its result, or its UserError."""
+    result: Any = None
+    error = None
+    if not _groups or dist.get_rank() == 0:
+        try:
+            result = function()
+        except UserError as raised:
+            error = raised
+    result, error = gather((result, error), patient=True)[0]
+    if error is not None:
+        raise error
+    return result

@@ -1,0 +1,20 @@
+"""Which layers are recomputed together."""
+
+from itertools import pairwise
+
+from nemo_vlm.config.model import StackConfig
+
+
+def layer_groups(stack: StackConfig, layers: range) -> list[tuple[range, bool]]:
+    """Cuts a chunk's layers into groups, and says of each whether it is recomputed."""
+    if stack.recompute_granularity != "full":
+        return [(layers, False)]
+    count = stack.recompute_num_layers or 1
+    if stack.recompute_method == "block":
+        return [(range(i, i + 1), True) for i in layers[:count]] + [(layers[count:], False)]
+    if stack.recompute_method == "custom":
+        ends = [end for end in stack.custom_recompute_split or () if end in layers]
+    else:
+        ends = list(layers[::count])
+    edges = sorted({layers.start, *ends, layers.stop})
+    return [(range(start, stop), True) for start, stop in pairwise(edges)]

@@ -1,0 +1,171 @@
+"""megatron-core's AdamW, behind the face that Lightning expects."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from megatron.core import optimizer as megatron
+from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
+from torch import Tensor
+
+from nemo_vlm.config.model import PARTS
+from nemo_vlm.config.run import OptimConfig
+from nemo_vlm.device.backend import building_optimizer
+from nemo_vlm.device.kernels import kernels
+from nemo_vlm.models.model import Model
+from nemo_vlm.parallel.pieces import Piece, Placement
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def learning_rate(optim: OptimConfig, step: int, total_steps: int) -> float:
+    """For `step`, from 1. It follows from the config alone, so there is no schedule to restore."""
+    warmup = round(0.03 * total_steps) if optim.warmup_steps is None else optim.warmup_steps
+    if step <= warmup:
+        return optim.lr * step / warmup
+    done = (step - 1 - warmup) / (total_steps - warmup)
+    left = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return optim.min_lr + (optim.lr - optim.min_lr) * left[optim.schedule]
+
+
+class Optimizer(torch.optim.Optimizer):
+    def __init__(self, model: Model) -> None:
+        super().__init__([torch.zeros(1)], {})
+        self.model, self.optim = model, model.run.optim
+        self.megatron = _build(model)
+        self.adam = self.megatron.optimizer
+        self.param_groups = self.adam.param_groups
+        self.updates = 0
+        self.has_labels = True  # a step of bad samples alone has nothing to learn from
+        self.grad_norm = math.nan  # of the last step, before clipping
+        self.updated = False
+        for group in self.param_groups:
+            group["weight_decay"] = self.optim.weight_decay * group["wd_mult"]
+            if kernels().adam is torch.optim.AdamW:
+                group["fused"] = True
+        for master in self.megatron.get_parameters():
+            self.adam.state[master] = {name: torch.zeros_like(master) for name in MOMENTS}
+        self._count_updates()
+        model.config.grad_scale_func = self.megatron.scale_loss if self.scaler else None
+
+    @property
+    def scaler(self) -> Any:
+        """The dynamic loss scale, in fp16."""
+        return getattr(self.megatron, "grad_scaler", None)
+
+    def start_step(self, lr: float) -> None:
+        for group in self.param_groups:
+            group["lr"] = lr * getattr(self.optim.lr_scale, group["part"])
+        for chunk in self.model.chunks:
+            chunk.zero_grad_buffer()  # type: ignore[operator]
+        self.megatron.zero_grad()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Lightning calls this when the schedule has already made the step's gradients."""
+
+    def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
+        """megatron-core's own `step` checks for overflow only in fp16, and else writes NaNs."""
+        loss = closure()
+        self.megatron.prepare_grads()
+        self.grad_norm = float(self.megatron.get_grad_norm())
+        self.updated = self.has_labels and math.isfinite(self.grad_norm) and math.isfinite(loss)
+        if self.updated:
+            masters = self.megatron.get_parameters()
+            if 0 < self.optim.clip_grad < self.grad_norm and masters:
+                norm = torch.tensor(self.grad_norm)
+                torch.nn.utils.clip_grads_with_norm_(masters, self.optim.clip_grad, norm)
+            self.megatron.step_with_ready_grads()
+            self.updates += 1
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the tensors, which are `pieces`."""
+        scaler = self.scaler.state_dict() if self.scaler else {}
+        return {"updates": self.updates, "scaler": {k: float(v) for k, v in scaler.items()}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.updates = state_dict["updates"]
+        self._count_updates()
+        if self.scaler and (saved := state_dict["scaler"]):
+            self.scaler._scale = torch.full_like(self.scaler.scale, saved["scale"])
+            self.scaler._growth_tracker = int(saved["growth_tracker"])
+            self.scaler._hysteresis_tracker = int(saved["hysteresis_tracker"])
+
+    def _count_updates(self) -> None:
+        for group in self.param_groups:
+            if group.get("fused"):  # torch's counts for each weight, and they must not share
+                for master in group["params"]:
+                    self.adam.state[master]["step"] = master.new_tensor(self.updates)
+            else:
+                group["step"] = self.updates
+
+    def pieces(self, kind: str) -> list[Piece]:
+        """Of a moment, the `master` weights or the `gradient`, as `optimizer.<kind>.<weight>`."""
+        divided = self.model.run.strategy.use_distributed_optimizer
+        return [
+            piece
+            for placement, master, first in self._masters()
+            for piece in placement.pieces(
+                {"master": master, "gradient": master.grad, **self.adam.state[master]}[kind],
+                first,
+                prefix=f"optimizer.{kind}.",
+                replica=self.model.replica(placement, divided),
+            )
+        ]
+
+    def _masters(self) -> Iterator[tuple[Placement, Tensor, int]]:
+        """The fp32 values that this rank updates of each weight, and the element they start at."""
+        trained = {p.parameter: p for p in self.model.placements if p.parameter.requires_grad}
+        inner = self.megatron
+        if not self.model.run.strategy.use_distributed_optimizer:
+            yield from (
+                (p, getattr(weight, "main_param", weight), 0) for weight, p in trained.items()
+            )
+            return
+        for weights, shards in zip(
+            inner.model_fp32_groups + inner.model_float16_groups,
+            inner.shard_fp32_groups + inner.shard_fp32_from_float16_groups,
+            strict=True,
+        ):
+            for weight, shard in zip(weights, shards, strict=True):
+                yield (
+                    trained[weight],
+                    shard,
+                    inner._get_model_param_range_map(weight)["param"].start,
+                )
+
+
+def _build(model: Model) -> Any:
+    optim, dtype = model.run.optim, model.setup.dtype
+    config = megatron.OptimizerConfig(
+        lr=optim.lr,
+        adam_beta1=optim.betas[0],
+        adam_beta2=optim.betas[1],
+        adam_eps=optim.eps,
+        fp16=dtype == torch.float16,
+        bf16=dtype == torch.bfloat16,
+        params_dtype=dtype,
+        initial_loss_scale=optim.initial_loss_scale,
+        min_loss_scale=optim.min_loss_scale,
+        hysteresis=1,
+        use_distributed_optimizer=model.run.strategy.use_distributed_optimizer,
+    )
+    groups: dict[ParamKey, dict[str, Any]] = {
+        ParamKey(predicate=ParamPredicate("norms and biases", lambda p: p.ndim <= 1)): {
+            "wd_mult": 0
+        },
+        **{ParamKey(predicate=_in_part(part)): {"part": part} for part in PARTS},
+    }
+    # Left to itself it takes Transformer Engine's Adam wherever that is installed.
+    megatron.Adam = megatron.distrib_optimizer.Adam = kernels().adam
+    megatron.USING_PYTORCH_OPTIMIZER = kernels().adam is torch.optim.AdamW
+    with building_optimizer():
+        chained = megatron.get_megatron_optimizer(
+            config, list(model.chunks), groups, use_gloo_process_groups=False
+        )
+    return chained.chained_optimizers[0]
+
+
+def _in_part(part: str) -> ParamPredicate:
+    return ParamPredicate(part, lambda parameter: parameter.part == part)

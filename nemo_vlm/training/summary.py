@@ -1,0 +1,69 @@
+"""What was really built, for the lines that a run starts with."""
+
+import math
+from dataclasses import dataclass
+
+from nemo_vlm.config.model import PARTS, Part
+from nemo_vlm.device.backend import chosen_precision
+from nemo_vlm.device.kernels import kernels
+from nemo_vlm.models.model import Model
+from nemo_vlm.parallel import waiting
+from nemo_vlm.training.optimizer import Optimizer
+
+
+@dataclass(frozen=True)
+class Summary:
+    parameters: dict[Part, tuple[int, int]]  # of the whole model: all, and those trained
+    precision: str
+    device: str
+    optimizer_class: str
+    norm_classes: list[str]
+    notes: list[str]
+
+
+def summarize(model: Model, optimizer: Optimizer) -> Summary:
+    own_weights = {
+        block.name: (vars(p.parameter)["part"], math.prod(block.shape), p.parameter.requires_grad)
+        for p in model.placements
+        for block in p.blocks
+    }
+    norms = (kernels().layer_norm, kernels().rms_norm)
+    own_norms = {_name(type(module)) for module in model.modules() if isinstance(module, norms)}
+    by_rank = waiting.gather((own_weights, own_norms))
+    weights = {name: weight for found, _ in by_rank for name, weight in found.items()}.values()
+    return Summary(
+        parameters={
+            part: (
+                sum(size for owner, size, _ in weights if owner == part),
+                sum(size for owner, size, trained in weights if owner == part and trained),
+            )
+            for part in PARTS
+        },
+        precision=chosen_precision(model.run.trainer.precision),
+        device=model.setup.device.type,
+        optimizer_class=_name(type(optimizer.adam)),
+        norm_classes=sorted({name for _, found in by_rank for name in found}),
+        notes=_notes(model),
+    )
+
+
+def _name(built: type) -> str:
+    return f"{built.__module__.partition('.')[0]} {built.__name__}"
+
+
+def _notes(model: Model) -> list[str]:
+    run, notes = model.run, [note] if (note := kernels().note) else []
+    if len(model.plan) > 1:
+        vision, decoder = (
+            [len(getattr(c, part)) for c in model.plan] for part in ("vision", "decoder")
+        )
+        notes.append(f"The pipeline's chunks hold {vision} vision and {decoder} decoder layers.")
+    if run.data.share_prefixes and run.has_dropout:
+        notes.append("Shared prefixes are off, because with dropout they would not be exact.")
+    if run.feature_cache.enabled and "vision" not in run.trained_parts:
+        notes.append(
+            f"The frozen vision encoder's features are cached under {run.cache_dir}."
+            if model.can_cache_features
+            else "Vision features are not cached, because this layout divides the encoder's work."
+        )
+    return notes
