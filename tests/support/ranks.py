@@ -1,0 +1,27 @@
+"""Runs a function on several gloo ranks, each a fork of the test process."""
+
+import pickle
+import tempfile
+from pathlib import Path
+
+import torch.distributed as dist
+
+import nemo_vlm.training.run  # noqa: F401  (imported once, for all the forks)
+from nemo_vlm.commands.launch import launch
+from nemo_vlm.parallel.groups import join
+from nemo_vlm.parallel.waiting import gather
+
+
+def run_ranks(config, function):
+    """`function(config)` of each of `trainer.devices` ranks, in rank order."""
+    with tempfile.TemporaryDirectory() as folder:
+        results = Path(folder, "results")
+
+        def job(config):
+            join(config)
+            everyones = gather(function(config), patient=True)
+            if dist.get_rank() == 0:
+                results.write_bytes(pickle.dumps(everyones))
+
+        assert launch(config, job) == 0, "a rank failed; its message is on stderr"
+        return pickle.loads(results.read_bytes())
