@@ -28,7 +28,7 @@ data:
   video_max_tokens: null  # a whole video's tokens; null is what seq_length leaves
   shuffle: true
   packing: true
-  group_by_media: true  # keep the samples of one image in the same step
+  group_by_media: false  # keep the samples of one image in the same step
   share_prefixes: true  # compute the tokens that such samples start with once
   truncate: false  # cut an overlong sample's text, instead of leaving the sample out
   num_workers: 2  # decoding processes for each rank; 0 decodes in the training process

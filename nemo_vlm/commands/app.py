@@ -67,8 +67,8 @@ class Command:
             return (resolve(settings, self.name),)
         names = [field.name for field in fields(self.extras_type)]
         check_names(settings, [*names, *(field.name for field in fields(RunConfig))])
-        extras: Any = build(self.extras_type, {name: settings.pop(name, None) for name in names})
-        return resolve(settings, self.name), extras
+        extras = {name: settings.pop(name, None) for name in names}
+        return resolve(settings, self.name), build(self.extras_type, extras)
 
     def _parser(self) -> argparse.ArgumentParser:
         composer = Composer(self.name)

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.config.files import CONF, load_yaml
+from nemo_vlm.config.files import CONF, load_yaml, shipped
 from nemo_vlm.config.overrides import parse, quote, to_hydra
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.config.schema import Settings, key_types, nearest
@@ -107,6 +107,10 @@ class Composer:
 
     def _no_such_option(self, error: MissingConfigException) -> str:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        if not self.options(group) and not group.startswith(
+            "hydra/"
+        ):  # the name has a slash of its own
+            group, _, name = f"{group}/{name}".partition("/")
         options = error.options or self.options(group)
         options = [option for option in options if not option.startswith("file_")]
         if not group or not options:
@@ -156,11 +160,10 @@ def _resolve(composed: DictConfig) -> Settings:
             return {key: pick(item, values[key]) for key, item in shape.items()}
         return values
 
-    shape = OmegaConf.to_container(composed)
-    assert isinstance(shape, dict)
-    whole = OmegaConf.create(
-        _overlay(OmegaConf.to_container(load_yaml(CONF / "config.yaml")), shape)
-    )
+    shape: Any = OmegaConf.to_container(composed)
+    if not re.search(r"\$\{|\?\?\?", str(shape)):
+        return shape
+    whole = OmegaConf.create(_overlay(shipped("config"), shape))
     return pick(shape, OmegaConf.to_container(whole, resolve=True, throw_on_missing=True))
 
 

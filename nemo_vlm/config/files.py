@@ -1,7 +1,10 @@
 """A config as plain values and as a YAML file, in which users' text stays text."""
 
+import copy
+import math
 import re
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +30,8 @@ def as_dict(config: Any) -> Settings:
 
 
 def to_yaml(config: RunConfig) -> str:
-    return OmegaConf.to_yaml(_map_text(asdict(config), escape))
+    settings = _map_text(asdict(config), escape)
+    return yaml.dump(settings, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=math.inf)
 
 
 def write_config(config: RunConfig, path: str | Path) -> None:
@@ -56,11 +60,34 @@ def load_yaml(path: str | Path) -> DictConfig:
     return content
 
 
+def shipped(name: str) -> Settings:
+    """One file of conf/ on its own, without its defaults list."""
+    return copy.deepcopy(_shipped(name))
+
+
+@cache
+def _shipped(name: str) -> Settings:
+    settings: Any = OmegaConf.to_container(load_yaml(CONF / f"{name}.yaml"))
+    settings.pop("defaults", None)
+    return settings
+
+
 def escape(text: str) -> str:
     """What OmegaConf reads back as `text`."""
     if text == "???":
         return _THREE_QUESTION_MARKS
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Only double quotes keep every character, and keep 1e3 from reading as a number."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        style = None if re.fullmatch(r"[A-Za-z_/][\w./-]*", data) else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def _unescape(text: str) -> str:

@@ -7,7 +7,7 @@ from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from nemo_vlm.config.errors import UserError
 
@@ -28,10 +28,11 @@ def build(schema: type[T], settings: Any, key: str = "") -> T:
 
     A key that is absent or None takes its field's default, or else None if it may.
     """
-    check_names(settings, list(_hints(schema)), key)
+    hints = _hints(cast(Any, schema))
+    check_names(settings, list(hints), key)
     values = {}
     for field in fields(schema):  # type: ignore[arg-type]
-        kind, value, name = _hints(schema)[field.name], settings.get(field.name), field.name
+        kind, value, name = hints[field.name], settings.get(field.name), field.name
         if value is not None:
             values[name] = _convert(kind, value, _join(key, name))
         elif field.default is MISSING and field.default_factory is MISSING:
@@ -41,7 +42,7 @@ def build(schema: type[T], settings: Any, key: str = "") -> T:
     return schema(**values)
 
 
-def check_given(schema: type, settings: Any, key: str = "") -> None:
+def check_given(schema: Any, settings: Any, key: str = "") -> None:
     """Refuses unknown keys and wrong types among settings that are not yet complete."""
     check_names(settings, list(_hints(schema)), key)
     for name, value in settings.items():
@@ -73,7 +74,7 @@ def check_names(settings: Any, names: list[str], section: str = "") -> None:
 
 def key_types(schema: Any, key: str = "") -> dict[str, Any]:
     """The type of every dotted key under a dataclass, with None taken out of unions."""
-    types = {}
+    types: dict[str, Any] = {}
     for name, kind in _hints(schema).items():
         for option in _options(kind):
             where = _join(key, name)

@@ -30,7 +30,7 @@ _IN_EFFECT = {
 
 
 def check_identity(asked: Settings, implied: Settings) -> None:
-    """The keys that decide which other keys exist, and the code that a checkpoint would run."""
+    """The keys that decide which other keys exist, and the code that would be imported."""
     ours, theirs = section(asked, "connector"), section(implied, "connector")
     for key, value, published in (
         ("family", asked.get("family"), implied.get("family")),
@@ -38,12 +38,11 @@ def check_identity(asked: Settings, implied: Settings) -> None:
     ):
         if value and published and value != published:
             _refuse(key, value, published)
-    for key, target in _targets(theirs, "model.connector").items():
-        if key not in _targets(ours, "model.connector"):
-            raise UserError(
-                f"This checkpoint has a custom connector, and loading it runs the code of "
-                f"{target!r}. If you trust that class, name it yourself with {key}=CLASS."
-            )
+    if theirs.get("type") == "custom" and not ours.get("_target_"):
+        raise UserError(
+            f"This checkpoint's connector is the class {theirs.get('_target_')}, and a checkpoint "
+            "never chooses what code runs. If you trust it, name it with model.connector._target_="
+        )
 
 
 def check_agreement(model: ModelConfig, published: ModelConfig) -> None:
@@ -57,17 +56,6 @@ def check_agreement(model: ModelConfig, published: ModelConfig) -> None:
                 _refuse(f"{part}.{name}", value, expected)
     if model.pretrained and model.tokens_per_second != published.tokens_per_second:
         _refuse("tokens_per_second", model.tokens_per_second, published.tokens_per_second)
-
-
-def _targets(settings: Any, key: str) -> dict[str, Any]:
-    """Every `_target_` by its dotted key; arguments may name classes too."""
-    found = {}
-    if isinstance(settings, dict | list):
-        for name, value in settings.items() if isinstance(settings, dict) else enumerate(settings):
-            if name == "_target_" and value:
-                found[f"{key}.{name}"] = value
-            found |= _targets(value, f"{key}.{name}")
-    return found
 
 
 def _refuse(key: str, value: Any, published: Any) -> NoReturn:

@@ -4,26 +4,23 @@ import copy
 import os
 from collections.abc import Sequence
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
-
-from omegaconf import OmegaConf
 
 from nemo_vlm.config.checks import check_config
 from nemo_vlm.config.compose import Composer
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.config.files import CONF, load_yaml
+from nemo_vlm.config.files import CONF, shipped
 from nemo_vlm.config.model import PARTS, CustomConnectorConfig, ModelConfig
 from nemo_vlm.config.places import default_cache_dir, default_run_dir, settle_paths
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.config.schema import Settings, build, check_given
 from nemo_vlm.config.spellings import normalize, section
 from nemo_vlm.families.agreement import check_agreement, check_identity
+from nemo_vlm.families.media import media_rules
 from nemo_vlm.families.settings import source_settings
 from nemo_vlm.planning.shapes import adapter_shapes
 from nemo_vlm.planning.stages import plan_stages
 
-_TAKE_A_FINISHED_MODEL = ("evaluate", "generate", "export")
 _BUILD_NO_MODEL = ("export", "check-data", "plan")
 _TRAIN = ("train", "verify")
 # For these keys a null that the user wrote means "none", and not "unset".
@@ -44,7 +41,7 @@ def load_config(overrides: Sequence[str], command: str = "train") -> RunConfig:
     """The config that `nemo-vlm-<command> <overrides>` would run with."""
     composer = Composer(command)
     settings = composer.settings(composer.translate(overrides))
-    own_keys = set(_conf(composer.config_name)) - {field.name for field in fields(RunConfig)}
+    own_keys = set(shipped(composer.config_name)) - {field.name for field in fields(RunConfig)}
     return resolve({key: settings[key] for key in settings if key not in own_keys}, command)
 
 
@@ -54,8 +51,9 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     normalize(asked)
     check_given(RunConfig, asked)
     settle_paths(asked)
-    implied = _implied_by_checkpoints(section(asked, "model"), command)
-    check_identity(section(asked, "model"), section(implied, "model"))
+    model = section(asked, "model")
+    implied = source_settings(model) if _pretrained_parts(model) else {}
+    check_identity(model, section(implied, "model"))
     defaults = _defaults(_first_set(asked, implied), command)
     filled = _first_set(asked, implied, defaults)
     _keep_explicit_choices(asked, filled)
@@ -65,19 +63,10 @@ def resolve(settings: Settings, command: str) -> RunConfig:
         check_agreement(config.model, as_published)
     check_config(config, training=command in _TRAIN, runs_model=command not in _BUILD_NO_MODEL)
     _check_adapters(config)
+    media_rules(config.model, config.data)  # refuses budgets that the family cannot honour
     if command not in _BUILD_NO_MODEL:
         plan_stages(config)
     return config
-
-
-def _implied_by_checkpoints(model: Settings, command: str) -> Settings:
-    if not _pretrained_parts(model):
-        return {}
-    implied = source_settings(copy.deepcopy(model))
-    normalize(implied)
-    if command not in _TAKE_A_FINISHED_MODEL:
-        implied.pop("peft", None)
-    return implied
 
 
 def _pretrained_parts(model: Settings) -> list[str]:
@@ -89,8 +78,6 @@ def _pretrained_parts(model: Settings) -> list[str]:
 def _published_model(filled: Settings, implied: Settings, defaults: Settings) -> Settings:
     """The model that we would build if the user had said nothing of its pretrained parts."""
     published = _first_set(implied, defaults)["model"]
-    if target := filled["model"]["connector"].get("_target_"):  # only ever the user's
-        published["connector"] = section(published, "connector") | {"_target_": target}
     pretrained = _pretrained_parts(filled["model"])
     return published | {part: filled["model"][part] for part in PARTS if part not in pretrained}
 
@@ -103,7 +90,7 @@ def _defaults(known: Settings, command: str) -> Settings:
             "model=auto takes its architecture from a checkpoint. Add model.pretrained= with a "
             "hub id, a Hugging Face folder or a run folder."
         )
-    if known.get("peft") and not set(_conf("peft/lora")) - {"modules"} <= set(known["peft"]):
+    if known.get("peft") and not set(shipped("peft/lora")) - {"modules"} <= set(known["peft"]):
         raise UserError(f"peft.{next(iter(known['peft']))} does nothing alone. Add peft=lora.")
     from_scratch = not _pretrained_parts(model)
     applies = {
@@ -121,7 +108,9 @@ def _defaults(known: Settings, command: str) -> Settings:
     if section(known, "logger").get("type") == "wandb":
         variables = _WANDB_VARIABLES.items()
         computed["logger"] = {key: os.environ.get(name) or None for key, name in variables}
-    return _first_set(*(_conf(name) for name in applies if applies[name]), computed)
+    defaults = _first_set(*(shipped(name) for name in applies if applies[name]), computed)
+    normalize(defaults)
+    return defaults
 
 
 def _keep_explicit_choices(asked: Settings, filled: Settings) -> None:
@@ -172,11 +161,3 @@ def _first_set(*layers: Any) -> Any:
     mappings = [layer for layer in given if isinstance(layer, dict)]
     keys = dict.fromkeys(key for mapping in mappings for key in mapping)
     return {key: _first_set(*(mapping.get(key) for mapping in mappings)) for key in keys}
-
-
-def _conf(name: str) -> Settings:
-    """One file of conf/ on its own, without its defaults list."""
-    settings: Any = OmegaConf.to_container(load_yaml(Path(CONF, f"{name}.yaml")))
-    settings.pop("defaults", None)
-    normalize(settings)
-    return settings

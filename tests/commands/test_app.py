@@ -1,0 +1,51 @@
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from nemo_vlm.config.files import CONF
+from tests.support.commands import run_command
+
+SCRIPTS = tomllib.loads((CONF.parent / "pyproject.toml").read_text())["project"]["scripts"]
+ANSWER_WITHOUT_TORCH = """
+import importlib, sys
+for script in sys.argv[1:]:
+    module, function = script.split(":")
+    for arguments, expected in (["--help"], 0), (["optim.lrr=1"], 1):
+        try:
+            getattr(importlib.import_module(module), function)(arguments)
+        except SystemExit as exit:
+            assert exit.code == expected, (script, arguments, exit.code)
+        slow = {"torch", "transformers", "lightning", "megatron"} & set(sys.modules)
+        assert not slow, (script, arguments, slow)
+"""
+
+
+@pytest.mark.slow
+def test_help_and_mistakes_answer_without_the_slow_imports(tmp_path):
+    command = [sys.executable, "-c", ANSWER_WITHOUT_TORCH, *SCRIPTS.values()]
+    result = subprocess.run(command, cwd=CONF.parent, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    for name in SCRIPTS:
+        assert f"usage: {name} " in result.stdout
+    assert result.stderr.count("Did you mean optim.lr?") == len(SCRIPTS)
+
+
+def test_a_mistake_is_one_line_and_leaves_nothing_behind(tmp_path):
+    result = run_command("train", "data.train=\x1b[31mabsent", cwd=tmp_path)
+    assert (result.code, result.out) == (1, "")
+    assert result.err.startswith("Error: data.train")
+    assert result.err.count("\n") == 1
+    assert "\x1b" not in result.err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_commands_own_keys_are_checked_too():
+    assert "Did you mean prompt?" in run_command("generate", "promt=What is it, then?").err
+
+
+def test_a_launcher_needs_multirun():
+    result = run_command("train", "hydra/launcher=submitit_slurm")
+    assert result.code == 1
+    assert "only with --multirun" in result.err

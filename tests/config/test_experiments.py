@@ -1,0 +1,87 @@
+import re
+from dataclasses import fields
+
+import pytest
+from omegaconf import OmegaConf
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.files import CONF, write_config
+from nemo_vlm.config.model import ModelConfig, PartConfig, PerceiverConfig
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.schema import key_types
+from nemo_vlm.families.resolve import load_config
+from tests.support.commands import run_command
+from tests.support.config import make_config
+
+RECIPE = """
+defaults:
+  - override /peft: lora
+  - override /model/connector: mlp
+optim:
+  lr: 3e-4
+trainer:
+  max_steps: 7
+  val_check_interval: ${checkpoint.keep_last}
+"""
+
+
+def test_an_experiment_outside_the_package(tmp_path):
+    file = tmp_path / "my recipes, v2" / "mine.yaml"
+    file.parent.mkdir()
+    file.write_text(RECIPE)
+    config = make_config(tmp_path, f"experiment={file}", "trainer.max_steps=9")
+    assert (config.optim.lr, config.peft.rank, config.model.connector.type) == (3e-4, 16, "mlp")
+    assert config.trainer.max_steps == 9
+    assert config.trainer.val_check_interval == config.checkpoint.keep_last
+
+
+def test_debug_lies_over_another_experiment(tmp_path):
+    (tmp_path / "mine.yaml").write_text(RECIPE)
+    config = load_config([f"experiment=[{tmp_path / 'mine.yaml'},debug]"])
+    assert (config.optim.lr, config.trainer.max_steps, config.logger.type) == (3e-4, 3, "none")
+
+
+def test_an_experiment_in_a_config_dir(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(f"# @package _global_{RECIPE}")
+    (tmp_path / "experiment/bare.yaml").write_text("seed: 3")
+    show = ["--config-dir", tmp_path, "--cfg", "job"]
+    assert OmegaConf.create(run_command("train", *show, "experiment=mine").out).optim.lr == 3e-4
+    assert "Did you mean experiment=mine?" in run_command("train", *show, "experiment=mien").err
+    assert "# @package _global_" in run_command("train", *show, "experiment=bare").err
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [("optim: [", "Cannot read"), ("- 1", "holds a list"), ("seed: ???", "seed: Missing")],
+)
+def test_a_broken_experiment_is_named(tmp_path, content, expected):
+    (tmp_path / "mine.yaml").write_text(content)
+    with pytest.raises(UserError, match=expected):
+        make_config(tmp_path, f"experiment={tmp_path / 'mine.yaml'}")
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["model/connector=merger", "peft=lora", "data.prompt=???", "data.system=${a}"],
+        ["model/connector=custom", "model.connector._target_=a.B", "model.connector.k=[1]"],
+        ["model=qwen3_vl_2b", "model.pretrained=null", "checkpoint.every_minutes=null"],
+    ],
+)
+def test_a_saved_config_can_be_used_again(tmp_path, overrides):
+    config = make_config(tmp_path, *overrides)
+    write_config(config, tmp_path / "config.yaml")
+    assert load_config([f"experiment={tmp_path / 'config.yaml'}"]) == config
+
+
+def test_the_perceivers_yaml_offers_every_option():
+    options = {field.name for field in fields(PerceiverConfig)}
+    options -= {field.name for field in fields(PartConfig)}
+    assert set(OmegaConf.load(CONF / "model/connector/perceiver.yaml")) == options
+
+
+def test_the_docs_name_every_key():
+    words = set(re.findall(r"\w+", (CONF.parent / "docs/configuration.md").read_text()))
+    keys = key_types(RunConfig) | key_types(ModelConfig)
+    assert {key for key in keys if key.rpartition(".")[2] not in words} == set()

@@ -1,0 +1,147 @@
+"""Each mistake gets one short message that names the key, and the fix where there is one."""
+
+import pytest
+
+from nemo_vlm.config.errors import UserError
+from tests.support.config import make_config
+
+TP, PP = "strategy.tensor_model_parallel_size", "strategy.pipeline_model_parallel_size"
+FULL = "model.decoder.recompute_granularity=full"
+
+NAMES_AND_TYPES = [
+    ("optim.lrr=1", "optim.lrr. Did you mean optim.lr?"),
+    ("trainr.max_steps=3", "trainr.max_steps. Did you mean trainer.max_steps?"),
+    ("data.trian=null", "Did you mean data.train?"),
+    ("data.promt=What's_this,_exactly?", "Did you mean data.prompt?"),
+    ("model.connector.hidden_step=4", "Did you mean model.connector.hidden_steps?"),
+    ("model/connector=mlp model.connector.hidden_steps=4", "no setting model.connector.hidden_st"),
+    ("model=perciever_tiny", "Did you mean model=perceiver_tiny?"),
+    ("model=Org/Name", "model.pretrained"),
+    ("model/connector=mergr", "Did you mean model/connector=merger?"),
+    ("model/conector=merger", "no group model/conector"),
+    ("model=qwen3_vl_2b model/connector=mlp", "model=composed"),
+    ("experiment=digit", "Did you mean experiment=digits?"),
+    ("experiment=absent.yaml", "absent.yaml"),
+    ("model=auto", "Add model.pretrained="),
+    ("train.jsonl", "key=value"),
+    ("optim.lr=1e-3,1e-4", "--multirun"),
+    ("optim.lr=fast", "optim.lr must be a number, not 'fast'"),
+    ("optim.lr=nan", "optim.lr must be a number"),
+    ("optim.lr=${nowhere}", "optim.lr"),
+    ("optim.lr=(1", "Cannot read optim.lr=(1"),
+    ("optim=3", "optim must hold keys"),
+    ("optim.betas=[0.9]", "optim.betas must be a list of 2"),
+    ("trainer.max_steps=2.5", "trainer.max_steps must be a whole number"),
+    ("trainer.devices=true", "trainer.devices must be a whole number"),
+    ("data.shuffle=maybe", "data.shuffle must be true or false"),
+    ("trainer.precision=64", "Choose from 32, bf16-mixed, 16-mixed"),
+    ("model.freeze=encoder", "Choose from vision, connector, decoder"),
+    ("model/connector=custom", "model.connector._target_ is not set"),
+    ("model.connector._target_=a.B", "model/connector=custom"),
+    ("model.connector.position_embedding_type=relative", "relative position bias"),
+    ("hydra.run.dir=out", "Set run_dir"),
+]
+SIZES = [
+    ("data.global_batch_size=0", "data.global_batch_size must be above 0"),
+    ("model.connector.hidden_steps=0", "model.connector.hidden_steps must be above 0"),
+    ("optim.weight_decay=-1", "optim.weight_decay must be at least 0"),
+    ("model.vision.hidden_dropout=1", "model.vision.hidden_dropout must be at least 0 and below 1"),
+    ("generation.top_p=1.5", "generation.top_p must be at most 1"),
+    ("model.decoder.num_attention_heads=5", "(5) does not divide model.decoder.hidden_size (64)"),
+    ("model.decoder.num_query_groups=3", "model.decoder.num_query_groups (3)"),
+    ("model.decoder.kv_channels=7", "even head size"),
+    ("model.decoder.mrope_section=[2,2,2]", "sum to 8"),
+    ("model.decoder.sliding_window_layers=[1]", "without model.decoder.sliding_window"),
+    ("model.vision.image_size=36", "multiple of 8"),
+    ("model/connector=merger model.vision.image_size=24", "multiple of 16"),
+    ("model.vision.deepstack_layers=[2]", "from 0 to 1"),
+    ("data.seq_length=64 data.pack_length=65", "data.pack_length (65)"),
+    ("data.min_pixels=9 data.max_pixels=8", "data.min_pixels (9)"),
+    ("optim.min_lr=1", "optim.min_lr"),
+    ("trainer.val_check_interval=1.5", "trainer.val_check_interval"),
+]
+FILES = [
+    ("data.train=absent.jsonl", "absent.jsonl"),
+    ("data.val=absent/*.jsonl", "data.val: no file or folder matches"),
+    ("data.train=https://example.invalid/a.jsonl", "Download the files first"),
+    ("data.media_root=absent", "data.media_root: there is no folder"),
+    ("data.chat_template=absent.jinja", "absent.jinja is neither"),
+    ("data.encoding=klingon", "no encoding 'klingon'"),
+    ("data.val=. data.val_fraction=0.1", "Set only one"),
+]
+IDLE_SETTINGS = [
+    ("logger.project=p", "logger.project does nothing with logger=none"),
+    ("trainer.callbacks.stop.patience=3", "trainer.callbacks.stop has no _target_"),
+    ("model.freeze=[vision,connector,decoder]", "nothing would be trained"),
+    ("peft.rank=4", "Add peft=lora"),
+    ("peft=lora peft.parts=[]", "adapt nothing"),
+    ("peft=lora peft.modules=[q,gate]", "no layer in decoder is a 'gate'"),
+    ("peft=lora peft.parts=[vision,connector] peft.modules=projection", "no layer of the vision"),
+    ("peft=lora peft.train_in_full=decoder", "both peft.parts and peft.train_in_full"),
+    ("peft=lora model.freeze=decoder", "but peft trains it"),
+    (
+        "peft=lora peft.parts=connector model/connector=custom model.connector._target_=a.B",
+        "cannot adapt a custom connector",
+    ),
+    ("model.decoder.recompute_method=block", "without model.decoder.recompute_granularity=full"),
+    (f"{FULL} model.decoder.custom_recompute_split=[2]", "recompute_method=custom"),
+    (
+        f"{FULL} model.decoder.recompute_method=custom model.decoder.custom_recompute_split=[1]",
+        "end at the depth, 2",
+    ),
+    ("model/connector=mlp model.connector.recompute_granularity=selective", "has none"),
+    (f"{FULL} model.decoder.distribute_saved_activations=true", f"{TP} of 2 or more"),
+    (
+        f"{FULL} model.decoder.distribute_saved_activations=true {TP}=2 trainer.devices=2 "
+        "strategy.sequence_parallel=true",
+        "sequence_parallel off",
+    ),
+]
+LAYOUTS = [
+    (f"{TP}=2 {PP}=2 trainer.devices=6", "Set trainer.devices to 4, 8, 12"),
+    (f"{TP}=4 trainer.num_nodes=2", "Set trainer.devices to 2, 4, 6"),
+    (f"{TP}=3 trainer.devices=3", "works with 1, 2, 4."),
+    (
+        f"{TP}=4 trainer.devices=4 model.decoder.num_attention_heads=12 "
+        "model.decoder.num_query_groups=3 model.decoder.kv_channels=8",
+        "3 KV heads. This model works with 1.",
+    ),
+    ("strategy.sequence_parallel=true", f"Set {TP} to 2"),
+    ("strategy.virtual_pipeline_model_parallel_size=2", f"Set {PP} to 2"),
+    (f"{PP}=2 trainer.devices=2 strategy.pipeline_num_layers.decoder=[1,2]", "add up to 2"),
+]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"), NAMES_AND_TYPES + SIZES + FILES + IDLE_SETTINGS + LAYOUTS
+)
+def test_a_mistake_is_named(tmp_path, overrides, expected):
+    with pytest.raises(UserError) as refusal:
+        make_config(tmp_path, *overrides.split())
+    message = str(refusal.value)
+    assert expected in message
+    assert "\n" not in message
+    assert len(message) < 300
+
+
+@pytest.mark.parametrize(
+    ("overrides", "replicas"),
+    [
+        ("strategy.context_parallel_size=3 trainer.devices=6", 2),
+        (f"{TP}=4 trainer.devices=4 model.decoder.num_query_groups=2", 1),
+        (
+            f"{TP}=2 trainer.devices=2 model.decoder.vocab_size=321 model.vision.ffn_hidden_size=7",
+            1,
+        ),
+    ],
+)
+def test_awkward_layouts_that_work_are_taken(tmp_path, overrides, replicas):
+    assert make_config(tmp_path, *overrides.split()).data_parallel_size == replicas
+
+
+def test_a_command_is_not_refused_for_what_it_does_not_do(tmp_path):
+    frozen = "model.freeze=[vision,connector,decoder]"
+    config = make_config(tmp_path, "model=perceiver_tiny", frozen, command="evaluate")
+    assert config.trained_parts == ()
+    config = make_config(tmp_path, frozen, f"{TP}=2", command="check-data")
+    assert config.strategy.tensor_model_parallel_size == 2

@@ -1,0 +1,27 @@
+"""A stand-in for training that records what it was given, importable from submitit's tasks."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+from nemo_vlm.commands.app import command
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.files import as_dict
+
+FAILS, IS_STOPPED, IS_REQUEUED = 13, 14, 15  # seeds
+
+
+@command("train")
+def main(config):
+    """Appends its config to jobs.jsonl in its run folder."""
+    record = Path(config.run_dir, "jobs.jsonl")
+    first_time = not record.exists()
+    with record.open("a") as file:
+        task = os.environ.get("SUBMITIT_LOCAL_GLOBALID")
+        file.write(json.dumps(as_dict(config) | {"task": task}) + "\n")
+    if config.seed == FAILS:
+        raise UserError("This job fails.")
+    if config.seed == IS_REQUEUED and first_time:
+        signal.raise_signal(signal.SIGUSR2)
+    return 128 + signal.SIGTERM if config.seed == IS_STOPPED else 0
