@@ -18,13 +18,6 @@ DEPENDENCIES = (
     "transformers",
     "wandb",
 )
-# These libraries set up their own handlers when they are imported, and read their level here.
-_QUIET_ENVIRONMENT = {
-    "HF_HUB_VERBOSITY": "error",
-    "TORCH_CPP_LOG_LEVEL": "ERROR",
-    "TORCH_LOGS": "-all",
-    "TRANSFORMERS_VERBOSITY": "error",
-}
 
 
 def calm() -> None:
@@ -33,16 +26,16 @@ def calm() -> None:
     if not any(isinstance(handler, _Terminal) for handler in root.handlers):
         root.addHandler(_Terminal())
     logging.getLogger("nemo_vlm").setLevel(logging.INFO)
-    if _verbose():
+    if os.environ.get("NEMO_VLM_VERBOSE", "0") not in ("", "0"):
         return
-    for name, value in _QUIET_ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+    root.addFilter(_worth_showing)
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if _rank() != 0 or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    for name in list(root.manager.loggerDict):  # of libraries that are already imported
-        if _is_dependency(name):
-            for handler in logging.getLogger(name).handlers:
-                handler.addFilter(_worth_showing)
+    root.manager.setLoggerClass(_FilteredLogger)
+    for logger in root.manager.loggerDict.values():
+        if isinstance(logger, logging.Logger):
+            logger.addFilter(_worth_showing)
     warnings.filterwarnings("ignore", module=rf"({'|'.join(DEPENDENCIES)})(\.|$)")
     # A library blames its deprecations on the caller, and users can do nothing about ours.
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"nemo_vlm\.")
@@ -50,29 +43,25 @@ def calm() -> None:
         warnings.simplefilter("ignore")
 
 
-def _verbose() -> bool:
-    return os.environ.get("NEMO_VLM_VERBOSE", "0") not in ("", "0")
-
-
 def _rank() -> int:
     return int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
 
 
-def _is_dependency(logger_name: str) -> bool:
-    return logger_name.partition(".")[0] in DEPENDENCIES
-
-
 def _worth_showing(record: logging.LogRecord) -> bool:
-    if record.levelno >= logging.ERROR or _verbose():
+    if record.levelno >= logging.ERROR:
         return True
-    return _rank() == 0 and not _is_dependency(record.name)
+    return _rank() == 0 and record.name.partition(".")[0] not in DEPENDENCIES
+
+
+class _FilteredLogger(logging.Logger):
+    """Filters at the source, because libraries set their own levels and handlers on import."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.addFilter(_worth_showing)
 
 
 class _Terminal(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.addFilter(_worth_showing)
-
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
         rank = f"[rank {_rank()}] " if _rank() else ""

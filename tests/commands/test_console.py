@@ -52,6 +52,18 @@ def test_only_the_warnings_of_dependencies_are_hidden(heard):
     ]
 
 
+def test_a_library_imported_later_cannot_speak_through_its_own_handler(heard):
+    def speak():
+        library = logging.getLogger("lightning.imported_later")
+        library.setLevel(logging.INFO)
+        library.addHandler(logging.StreamHandler())
+        library.propagate = False
+        logging.getLogger("lightning.imported_later.tips").info("a tip")
+        library.error("broken")
+
+    assert heard(speak) == ["broken"]
+
+
 def test_other_ranks_say_only_errors(heard):
     assert heard(everybody, RANK="3") == ["[rank 3] Error: broken"]
 
