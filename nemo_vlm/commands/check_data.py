@@ -3,11 +3,16 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nemo_vlm.commands.app import command
 from nemo_vlm.config.errors import UserError, require
+from nemo_vlm.config.model import CustomConnectorConfig
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.training.printable import printable
+
+if TYPE_CHECKING:
+    from nemo_vlm.data.encoder import Encoder
 
 
 @dataclass(frozen=True)
@@ -29,9 +34,8 @@ def main(config: RunConfig, options: CheckOptions) -> int:
 
     from nemo_vlm.data.check import page, report
     from nemo_vlm.data.check.survey import survey
-    from nemo_vlm.data.encoder import Encoder
 
-    found = survey(config, Encoder)
+    found = survey(config, _make_encoder)
     for line in report.as_text(found, config.data):
         print(printable(line))
     if options.report:
@@ -40,6 +44,17 @@ def main(config: RunConfig, options: CheckOptions) -> int:
     _write("page", page_file, page.render(found, config.data, options.page_samples))
     print(printable(f"Samples as the model will see them: {page_file}"))
     return 0 if len(found.good) and not found.problems else 1
+
+
+def _make_encoder(config: RunConfig) -> "Encoder":
+    """Only a custom connector needs torch, as it alone knows how many tokens it makes."""
+    if isinstance(config.model.connector, CustomConnectorConfig):
+        from nemo_vlm.inference.loading import make_encoder
+
+        return make_encoder(config)
+    from nemo_vlm.data.encoder import Encoder
+
+    return Encoder(config)
 
 
 def _write(key: str, path: Path, text: str) -> None:

@@ -27,7 +27,7 @@ class Cache:
     def keep(self, name: str, write: Callable[[BinaryIO], object]) -> None:
         """For a file that only saves time."""
         try:
-            _write_whole(self.folder / name, write)
+            write_whole(self.folder / name, write)
         except OSError:
             self._warn()
 
@@ -35,13 +35,13 @@ class Cache:
         """For a file that the run reads from. The name must identify the contents."""
         try:
             if not (self.folder / name).exists():
-                _write_whole(self.folder / name, write)
+                write_whole(self.folder / name, write)
             return self.folder / name
         except OSError:
             pass
         try:
             self.spare.mkdir(mode=0o700, exist_ok=True)
-            _write_whole(self.spare / name, write)
+            write_whole(self.spare / name, write)
         except OSError as error:
             raise UserError(
                 f"Cannot write a working copy of the data under {self.folder.parent} or "
@@ -69,7 +69,8 @@ class Cache:
         self._silent = True
 
 
-def _write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
+def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
+    """Readers see all of the file or none of it, even if another run writes it too."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
     try:

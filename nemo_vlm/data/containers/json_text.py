@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nemo_vlm.config.run import DataConfig, DataLimits
 from nemo_vlm.data.containers import text
@@ -39,10 +40,7 @@ class JsonText(Container):
         path, notes = text.as_utf8(path, data.encoding, False, spool)
         file = ByteFile(path)
         if _has_a_record_a_line(file.read(0, 1 << 20)):
-            spans = text.line_spans(path)
-            short = np.flatnonzero(spans[:, 1] < 40)  # no record is, so few lines are read twice
-            blank = [i for i in short if not file.read(*spans[i, :2]).strip(_BLANK)]
-            spans = np.delete(spans, blank, axis=0)
+            spans = _without_blank_lines(file, text.line_spans(path))
         else:
             edges = array("q", (edge for span in _Elements(file) for edge in span))
             starts, stops = np.array(edges, np.int64).reshape(-1, 2).T
@@ -53,6 +51,16 @@ class JsonText(Container):
         check_size(size, self.limits)
         raw = self.file.read(start, size).rstrip(b" \t\r\n\x1a,")
         return Entry(parse_json(text.decode(raw), self.limits.nesting), zlib.crc32(raw))
+
+
+def _without_blank_lines(file: ByteFile, spans: NDArray[np.int64]) -> NDArray[np.int64]:
+    blank, starts = [], spans[:, 0].copy()
+    for origin in range(0, file.size, BLOCK):
+        lines = np.arange(*starts.searchsorted([origin, origin + BLOCK]))
+        firsts = np.frombuffer(file.read(origin, BLOCK), np.uint8)[starts[lines] - origin]
+        suspects = lines[(firsts != ord("{")) & (spans[lines, 1] < BLOCK)]
+        blank += [line for line in suspects if not file.read(*spans[line, :2]).strip(_BLANK)]
+    return np.delete(spans, blank, axis=0)
 
 
 def _has_a_record_a_line(start: bytes) -> bool:

@@ -38,7 +38,7 @@ def _opened(file: File) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         with av.open(source, "r", container_options=_LOCAL_ONLY, metadata_errors="ignore") as clip:
             stream = clip.streams.best("video")
             if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
-                raise BadSample(f"no video stream that can be decoded ({name_of(file)})")
+                raise BadSample(f"corrupt video ({name_of(file)}): no stream of pictures decodes")
             stream.codec_context.thread_count = 1  # the workers are the parallelism
             yield clip, stream
     except (av.FFmpegError, OSError, ValueError, IndexError) as error:

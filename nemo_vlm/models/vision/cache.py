@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_vlm.config.model import PartConfig
-from nemo_vlm.data.cache import _write_whole
+from nemo_vlm.data.cache import write_whole
 from nemo_vlm.data.pack import Pack
 from nemo_vlm.models.vision.encoder import VisionEncoder
 from nemo_vlm.parallel.rows import to_device
@@ -93,7 +93,7 @@ class FeatureCache:
         try:
             if size > self._room:
                 self._make_room(size)
-            _write_whole(
+            write_whole(
                 path, lambda file: file.writelines([values, hashlib.sha256(values).digest()])
             )
             self._room -= size

@@ -1,0 +1,316 @@
+"""Sources, mixes, the held-out share, the cached index, and the digits."""
+
+import errno
+import gzip
+import json
+import multiprocessing
+import os
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.run import DataSource
+from nemo_vlm.data import containers, digits, index_cache, parallel_map
+from nemo_vlm.data.conversation import BadSample
+from nemo_vlm.data.dataset import open_datasets, open_validation
+from nemo_vlm.data.media import files
+from nemo_vlm.data.media.decode import read_image
+from tests.support import records as r
+from tests.support.records import config_for, llava, load, write_lines
+
+
+def answers(dataset):
+    return [conversation.turns[-1].parts[0] for conversation in dataset]
+
+
+def numbered(path, prefix, count):
+    path.parent.mkdir(exist_ok=True)
+    return write_lines(path, [llava("q", f"{prefix}{n}") for n in range(count)])
+
+
+def opened(tmp_path, *train, **data):
+    return open_datasets(config_for(tmp_path / ".cache", *train, **data), r.encoder())
+
+
+@pytest.fixture
+def indexed(monkeypatch):
+    """The names of the files that had to be indexed."""
+    names, locate = [], containers.locate
+    monkeypatch.setattr(parallel_map, "_ALONE_SECONDS", 1000)
+    monkeypatch.setattr(containers, "locate", lambda p, *a: names.append(p.name) or locate(p, *a))
+    return names
+
+
+@pytest.fixture
+def examples(tmp_path):
+    (tmp_path / "data").mkdir()
+    r.write_examples(tmp_path / "data")
+    return r.write_form(tmp_path / "data", "llava", "lines.jsonl")
+
+
+def test_files_folders_globs_and_lists(tmp_path):
+    a, b = numbered(tmp_path / "d" / "a[1].jsonl", "a", 1), numbered(tmp_path / "d/b.json", "b", 1)
+    for litter in ("dataset_info.json", "._a.jsonl", "README.md"):
+        (tmp_path / "d" / litter).write_text("{}")
+    for source in (tmp_path / "d", tmp_path / "d" / "*", tmp_path / "**" / "*.json*", tmp_path):
+        assert answers(opened(tmp_path, source)[0]) == ["a0", "b0"]
+    assert answers(opened(tmp_path, b, a)[0]) == ["b0", "a0"]
+    train, val = opened(tmp_path, tmp_path / "d", val=(DataSource(path=str(b)),))
+    assert (answers(train), answers(val)) == (["a0"], ["b0"])
+
+
+def test_more_files_than_stay_open(tmp_path):
+    paths = [numbered(tmp_path / f"{n:03}.jsonl", f"{n}-", 1) for n in range(100)]
+    dataset, _ = opened(tmp_path, *paths)
+    assert answers(dataset) == [f"{n}-0" for n in range(100)]
+    assert dataset.problem(70, "why").file == str(paths[70])
+
+
+def test_weights_say_how_often_an_epoch_holds_each_sample(tmp_path):
+    sources = [
+        DataSource(path=str(numbered(tmp_path / f"{name}.jsonl", name, 10)), weight=weight)
+        for name, weight in (("a", 2), ("b", 0.3), ("c", 1.5))
+    ]
+    dataset, _ = opened(tmp_path, *sources)
+    counts = Counter(answers(dataset))
+    kinds = Counter((answer[0], count) for answer, count in counts.items())
+    assert kinds == {("a", 2): 10, ("b", 1): 3, ("c", 1): 5, ("c", 2): 5}
+    assert len(dataset.tokens) == len(set(dataset.media_groups)) == 38
+
+
+def test_no_media_file_is_on_both_sides_of_the_split(tmp_path):
+    for number in range(40):
+        r.noise(4, 4, number).save(tmp_path / f"{number}.png")
+    pairs = [[f"{n}.png", f"../{tmp_path.name}/{n + 1}.png"] for n in range(0, 30, 2)]
+    one = write_lines(
+        tmp_path / "one.jsonl", [llava("q", "a", image=f"{n}.png") for n in range(40)]
+    )
+    two = write_lines(tmp_path / "two.jsonl", [llava("q", "a", image=pair) for pair in pairs])
+    sides = opened(tmp_path, one, two, numbered(tmp_path / "t.jsonl", "t", 5), val_fraction=0.3)
+    train, val = ({m.file.name for sample in side for m in sample.media} for side in sides)
+    assert val and train.isdisjoint(val)
+    assert sum(map(len, sides)) == 60
+    assert abs(len(sides[1]) - 18) <= 1
+
+
+def test_a_weight_does_not_copy_a_sample_into_both_sides(tmp_path):
+    source = DataSource(path=str(numbered(tmp_path / "a.jsonl", "a", 10)), weight=3)
+    train, val = opened(tmp_path, source, val_fraction=0.01)
+    assert (len(train), len(val)) == (27, 1)
+    assert set(answers(train)).isdisjoint(answers(val))
+
+
+def test_samples_of_one_first_image_form_a_group(tmp_path):
+    r.write_examples(tmp_path)
+    images = [["a.png"], ["b.png", "a.png"], [], ["./a.png", "c.png"], [], ["b.png"]]
+    dataset = load(write_lines(tmp_path / "a.jsonl", [llava("q", "a", image=i) for i in images]))
+    a, b, text, a_again, other_text, b_again = dataset.media_groups
+    assert (a, b) == (a_again, b_again)
+    assert len({a, b, text, other_text}) == 4
+
+
+def test_the_index_is_cached_outside_the_data_folder(tmp_path, examples, indexed):
+    before = sorted(examples.parent.iterdir())
+    first, second = (opened(tmp_path, examples)[0] for _ in range(2))
+    assert indexed == [examples.name]
+    assert list(first) == list(second)
+    np.testing.assert_array_equal(first.costs, second.costs)
+    assert sorted(examples.parent.iterdir()) == before
+
+
+def test_an_edit_is_noticed_even_at_the_same_size_and_time(tmp_path, examples):
+    old, _ = opened(tmp_path, examples)
+    status = examples.stat()
+    examples.write_bytes(examples.read_bytes().replace(b'"left"', b'"LEFT"'))
+    os.utime(examples, ns=(status.st_atime_ns, status.st_mtime_ns))
+    new, _ = opened(tmp_path, examples)
+    assert answers(new)[2] == "LEFT"
+    assert new.fingerprint != old.fingerprint
+    assert len(list((tmp_path / ".cache" / "data").iterdir())) == 1
+    with pytest.raises(BadSample, match="changed since the run started"):
+        old[2]
+
+
+def test_a_changed_setting_is_noticed(tmp_path, examples):
+    plain, with_system = (opened(tmp_path, examples, system=s)[0] for s in (None, "x" * 50))
+    assert (with_system.tokens > plain.tokens + 50).all()
+
+
+def test_media_that_come_change_or_go_are_noticed(tmp_path, examples):
+    def causes():
+        return [p.cause for p in opened(tmp_path, examples, max_bad_fraction=1)[0].problems]
+
+    image = examples.parent / "b.png"
+    assert causes() == []
+    image.write_bytes(b"")
+    assert causes() == [f"empty image file ({image})"]
+    image.unlink()
+    assert causes() == [f"missing file: {image}"]
+    r.noise(5, 5).save(image)
+    assert causes() == []
+
+
+def test_of_many_media_files_a_different_share_is_checked_each_day(tmp_path, monkeypatch):
+    paths = [numbered(tmp_path / str(n), "a", 1) for n in range(10)]
+    stamps = index_cache.MediaStamps.of({str(path): files.stamp(path) for path in paths})
+    paths[6].write_text("other")
+    monkeypatch.setattr(index_cache, "_MEDIA_CHECKED", 4)
+    noticed = []
+    for day in range(3):
+        monkeypatch.setattr(index_cache.time, "time", lambda day=day: day * 86400)
+        noticed.append(stamps.changed())
+    assert sorted(noticed) == [False, False, True]
+
+
+def test_a_damaged_cache_is_rebuilt(tmp_path, examples, indexed):
+    expected = list(opened(tmp_path, examples)[0])
+    (saved,) = (tmp_path / ".cache" / "data").iterdir()
+    for size in (saved.stat().st_size // 2, 0):
+        os.truncate(saved, size)
+        assert list(opened(tmp_path, examples)[0]) == expected
+    assert len(indexed) == 3
+
+
+def test_moved_data_keeps_its_fingerprint_and_its_split(tmp_path, examples):
+    here = opened(tmp_path, examples, val_fraction=0.3)
+    shutil.copytree(examples.parent, tmp_path / "moved", copy_function=shutil.copyfile)
+    there = opened(tmp_path, tmp_path / "moved" / examples.name, val_fraction=0.3)
+    assert [side.fingerprint for side in here] == [side.fingerprint for side in there]
+    assert here[0].fingerprint != here[1].fingerprint
+
+
+def test_a_header_is_read_once_and_the_memory_for_them_is_bounded(tmp_path, monkeypatch, indexed):
+    r.write_examples(tmp_path)
+    reads, open_image = [], files.open_image
+    monkeypatch.setattr(files, "open_image", lambda f, x: reads.append(f.name) or open_image(f, x))
+    records = [llava("q", "a", image=name) for name in ("a.png", "b.png", "c.png")]
+    load(write_lines(tmp_path / "a.jsonl", records * 50))
+    assert len(reads) == 3
+    monkeypatch.setattr(files, "_CACHED_IMAGES", 2)
+    load(write_lines(tmp_path / "b.jsonl", records * 2))
+    assert len(reads) == 3 + 6
+
+
+def test_workers_build_the_same_index(tmp_path, monkeypatch):
+    r.write_examples(tmp_path)
+    records = [llava("q" * (n % 9 + 1), f"a{n}", image=f"{'abcd'[n % 4]}.png") for n in range(200)]
+    paths = (
+        write_lines(tmp_path / "a.jsonl", records),
+        r.write_form(tmp_path, "trl", "rows.parquet"),
+    )
+    found = []
+    for seconds in (1000, 0):
+        monkeypatch.setattr(parallel_map, "_ALONE_SECONDS", seconds)
+        dataset, _ = opened(tmp_path / str(seconds), *paths, max_bad_fraction=1)
+        found.append((list(dataset), dataset.problems, dataset.fingerprint, dataset.costs.tolist()))
+    assert found[0] == found[1]
+    assert [problem.line for problem in found[1][1]] == list(range(4, 201, 4))
+
+
+def test_runs_that_start_together_share_a_cache(tmp_path):
+    path = tmp_path / "a.jsonl.gz"
+    path.write_bytes(gzip.compress(numbered(tmp_path / "a", "a", 500).read_bytes()))
+    expected = [f"a{n}" for n in range(500)]
+    r.encoder()
+
+    def run():
+        assert answers(opened(tmp_path, path)[0]) == expected
+
+    runs = [multiprocessing.get_context("fork").Process(target=run) for _ in range(3)]
+    for process in runs:
+        process.start()
+    for process in runs:
+        process.join()
+    assert [process.exitcode for process in runs] == [0, 0, 0]
+    assert sorted(p.suffix for p in (tmp_path / ".cache" / "data").iterdir()) == [
+        ".npz",
+        ".unpacked",
+    ]
+
+
+@pytest.mark.parametrize(("rank", "warnings"), [("0", 1), ("1", 0)])
+def test_an_unwritable_cache_costs_one_warning(tmp_path, caplog, monkeypatch, rank, warnings):
+    monkeypatch.setenv("RANK", rank)
+    r.write_examples(tmp_path)
+    (tmp_path / ".cache").write_text("a file, where a folder should be")
+    paths = [r.write_form(tmp_path, "llava", name) for name in ("lines.jsonl.gz", "lines.jsonl")]
+    train, val = opened(tmp_path, *paths, val=(DataSource(path=str(paths[0])),))
+    assert answers(train) == 2 * answers(val) == 2 * [answer for *_, answer in r.EXAMPLES]
+    assert len(caplog.records) == caplog.text.count("full or unwritable") == warnings
+
+
+def test_a_full_cache_is_left_without_a_partial_file(tmp_path, examples, caplog, monkeypatch):
+    def fill(out, **_):
+        out.write(b"PK")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(np, "savez", fill)
+    assert len(opened(tmp_path, examples)[0]) == 3
+    assert "full or unwritable" in caplog.text
+    assert not list((tmp_path / ".cache" / "data").iterdir())
+
+
+def test_bad_samples_are_left_out_up_to_the_fraction(tmp_path, caplog):
+    path = write_lines(tmp_path / "a.jsonl", [llava("q", "a")] * 99 + [llava("q", "")])
+    dataset = load(path)
+    assert (len(dataset), dataset.records, dataset.problems[0].line) == (99, 100, 100)
+    assert f"{path}:100: no assistant text" in caplog.text
+    write_lines(path, [llava("q", "a")] * 92 + [llava("q", "")] * 8)
+    with pytest.raises(UserError, match=r"(?s)8 of the 100 .*max_bad_fraction.*:93: .*and 3 more"):
+        load(path)
+
+
+def test_a_wrong_media_root_is_one_message_with_the_paths_tried(tmp_path, examples):
+    with pytest.raises(UserError) as error:
+        opened(tmp_path, examples, media_root=str(tmp_path / "wrong"))
+    assert str(tmp_path / "wrong" / "a.png") in str(error.value)
+    assert f"data.media_root={examples.parent}" in str(error.value)
+    moved = examples.rename(tmp_path / "moved.jsonl")
+    assert len(opened(tmp_path, moved, media_root=str(examples.parent))[0]) == 3
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (None, "no such file"),
+        (b"", "has no records"),
+        (b"[ ]\n", "has no records"),
+        (b'{"text": "x"}\n', "(?s)no usable sample.*found: text"),
+        (b"PK\3\4", "Excel"),
+    ],
+)
+def test_data_with_nothing_to_train_on(tmp_path, contents, message):
+    if contents is not None:
+        (tmp_path / "a.json").write_bytes(contents)
+    with pytest.raises(UserError, match=message):
+        load(tmp_path / "a.json", max_bad_fraction=1)
+
+
+def test_validation_alone_does_not_read_the_training_data(tmp_path, examples):
+    config = config_for(tmp_path, tmp_path / "absent", val=(DataSource(path=str(examples)),))
+    assert len(open_validation(config, r.encoder())) == 3
+
+
+def test_the_digits_are_scikit_learns_with_a_fifth_held_out(tmp_path):
+    from sklearn.datasets import load_digits
+
+    source, (train, val) = load_digits(), opened(tmp_path)
+    assert (len(train), len(val)) == (1438, 359)
+    assert sorted(sample.id for side in (train, val) for sample in side) == list(range(1797))
+    for sample in val:
+        assert sample.turns[1].parts == (digits.WORDS[source.target[sample.id]],)
+        grey = np.asarray(read_image(sample.media[0]))[..., 0]
+        np.testing.assert_allclose(grey / 255 * 16, source.images[sample.id], atol=0.04)
+
+
+def test_shuffled_digits_keep_their_images_and_answers_but_not_the_pairs(tmp_path):
+    true, shuffled = (
+        [json.loads(line) for line in digits.write_digits(tmp_path, s)[1].read_text().splitlines()]
+        for s in (False, True)
+    )
+    word_of = {record["image"]: record["answer"] for record in true}
+    assert [record["answer"] for record in shuffled] == [record["answer"] for record in true]
+    assert np.mean([word_of[record["image"]] == record["answer"] for record in shuffled]) < 0.2

@@ -1,0 +1,89 @@
+"""Input past a limit is refused before it is read or decoded."""
+
+import gzip
+import json
+import struct
+import tracemalloc
+import zlib
+
+import PIL.ImageFile
+import pytest
+
+from tests.support import records as r
+from tests.support.records import llava, load, write_lines
+
+GOOD = llava("q", "a")
+
+
+def causes(path, **limits):
+    dataset = load(path, max_bad_fraction=1, limits=limits)
+    assert len(dataset) == 2
+    return {problem.line: problem.cause for problem in dataset.problems}
+
+
+def png_claiming(width, height):
+    png = bytearray(r.image_bytes(r.noise(4, 4)))
+    png[16:24] = struct.pack(">II", width, height)
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
+    return png
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_megapixels(tmp_path, monkeypatch):
+    """Pillow alone would refuse the first, of 249 megapixels."""
+    sizes = [(15_800, 15_800), (15_900, 15_900), (100_000, 100_000), (4, 4)]
+    for number, size in enumerate(sizes):
+        (tmp_path / f"{number}.png").write_bytes(png_claiming(*size))
+    path = write_lines(tmp_path / "a.jsonl", [llava("q", "a", image=f"{n}.png") for n in range(4)])
+    monkeypatch.setattr(PIL.ImageFile.ImageFile, "load", lambda _: pytest.fail("decoded"))
+    found = causes(path)
+    assert list(found) == [2, 3]
+    assert all(
+        "250 megapixels" in c and "data.limits.image_megapixels" in c for c in found.values()
+    )
+
+
+def test_megapixels_limit_a_video_too(tmp_path):
+    r.write_video(tmp_path / "a.mp4", [0, 40])
+    path = write_lines(tmp_path / "a.jsonl", [GOOD, llava("q", "a", video="a.mp4"), GOOD])
+    assert "image_megapixels" in causes(path, image_megapixels=0.003)[2]
+
+
+@pytest.mark.parametrize("depth", [65, 100_000])
+def test_nesting(tmp_path, depth):
+    def nested(levels):
+        return json.dumps(GOOD)[:-1] + ', "x": ' + "[" * (levels - 1) + "]" * (levels - 1) + "}"
+
+    brackets_in_text = json.dumps(llava("[" * 100, "a"))
+    (tmp_path / "a.jsonl").write_text("\n".join([nested(64), nested(depth), brackets_in_text]))
+    assert causes(tmp_path / "a.jsonl") == {
+        2: "the record is nested more than 64 deep (data.limits.nesting)"
+    }
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.jsonl.gz", "a.csv", "a.tar"])
+def test_a_large_record_is_refused_in_less_memory_than_it_takes(tmp_path, name):
+    path, size = tmp_path / name, 48_000_000
+    records = [GOOD, llava("x" * size, "a"), GOOD]
+    if name == "a.csv":
+        path.write_text(f"question,answer\n{'x' * size},a\nq,a\nq,a\n")
+    elif name == "a.tar":
+        r.write_tar(path, {f"{n}.json": json.dumps(x).encode() for n, x in enumerate(records)})
+    else:
+        text = (json.dumps(records) if name == "a.json" else r.json_lines(records)).encode()
+        path.write_bytes(gzip.compress(text, 1) if name.endswith(".gz") else text)
+    r.encoder()
+    tracemalloc.start()
+    try:
+        found = causes(path, record_mb=40)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert list(found) == [2]
+    assert "data.limits.record_mb" in found[2]
+    assert peak < size * 0.7
+
+
+def test_a_large_parquet_row_is_refused(tmp_path):
+    r.CONTAINERS["rows.parquet"](tmp_path / "a.parquet", [GOOD, llava("x" * 2_000_000, "a"), GOOD])
+    assert "data.limits.record_mb" in causes(tmp_path / "a.parquet", record_mb=1)[2]
