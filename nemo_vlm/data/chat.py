@@ -57,7 +57,7 @@ class Chat:
         end = self._template.end_of_turn
         *earlier, opening = prompt.split(end)
         rest = text.split(end, len(earlier))[-1]
-        start = len(commonprefix([rest, opening]))
+        start = len(commonprefix([rest, opening]))  # noqa: RUF071
         stop = rest.find(end, start)
         if stop < 0 or start < len(opening.removesuffix(self._template.generation_prompt)):
             raise BadSample(f"the chat template does not keep an answer after its prompt; {_FIX}")

@@ -28,7 +28,7 @@ class Step:
     load: Callable[[int], Pack] | None = field(default=None, repr=False)
 
     def loaded(self) -> Iterator[Pack]:
-        """The packs with their pixels, on a rank that needs any. Each is held only by the caller."""
+        """The packs with their pixels, on a rank that needs any. Only the caller holds them."""
         return map(self.load, range(len(self.packs))) if self.load else iter(self.packs)
 
 
@@ -103,6 +103,12 @@ class StepLoader:
                 yield replace(step, load=load)
         finally:
             ahead.cancel()
+
+    def references(self) -> Iterator[str | None]:
+        """Those of this rank's prompts, with no media decoded."""
+        plans = _Prefetch(self.workers, range(self.per_epoch), self._config, shard=None)
+        for _ in range(self.per_epoch):
+            yield from plans.next_step().references.values()
 
     def close(self) -> None:
         self.workers.close()

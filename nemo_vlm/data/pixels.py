@@ -20,7 +20,7 @@ Pixels = NDArray[np.uint8]  # [patches, channel * frame * row * column]
 
 @dataclass(frozen=True)
 class Source:
-    """One image or video of a pack. It names the file and does not hold it, as that can be large."""
+    """One image or video of a pack. It only points to the file, which may be embedded."""
 
     index: int  # of a sample that shows it, in its dataset
     place: int  # among that sample's media

@@ -1,4 +1,4 @@
-"""Text to ids and back, with users' text kept apart from the tokens that give a chat its structure."""
+"""Text to ids and back, with users' text kept apart from the tokens that structure a chat."""
 
 import json
 import re
@@ -102,7 +102,7 @@ class Tokenizer:
         return ids, np.searchsorted(edges, ends) % 2 == 1
 
     def decode(self, ids: Sequence[int] | Ints, *, control_tokens: bool = False) -> str:
-        """Markup is kept. The tokens that give a chat its structure are left out unless asked for."""
+        """Markup is kept. The tokens that structure a chat are left out unless asked for."""
         kept = [int(id_) for id_ in ids if control_tokens or id_ not in self._control_ids]
         return self._backend.decode(kept, skip_special_tokens=False)
 
@@ -134,7 +134,7 @@ def load_tokenizer(config: RunConfig) -> Tokenizer:
     if needed > model.decoder.vocab_size:
         raise UserError(
             f"The tokenizer ({model.tokenizer}) has {needed} tokens, but the decoder has only "
-            f"{model.decoder.vocab_size}. Raise model.decoder.vocab_size, or change model.tokenizer."
+            f"{model.decoder.vocab_size}. Raise model.decoder.vocab_size or change model.tokenizer."
         )
     return tokenizer
 

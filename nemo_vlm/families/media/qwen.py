@@ -24,9 +24,12 @@ class Qwen2Rules(MediaRules):
 class Qwen25Rules(Qwen2Rules):
     """Time positions follow the clock, and boxes are in the resized image's pixels."""
 
-    def time_step(self, seconds_per_slice: float) -> float:
+    def check_settings(self) -> None:
+        super().check_settings()
         if self.model.tokens_per_second is None:
-            raise UserError("Qwen2.5-VL needs model.tokens_per_second for video. Set it, say to 2.")
+            raise UserError("Qwen2.5-VL needs model.tokens_per_second. Its checkpoints have 2.")
+
+    def time_step(self, seconds_per_slice: float) -> float:
         # In fp32, as transformers has it: the multiples are floored, so the last bit can matter.
         return float(np.float32(self.model.tokens_per_second) * np.float32(seconds_per_slice))
 

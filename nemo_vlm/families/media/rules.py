@@ -8,7 +8,7 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import CustomConnectorConfig, ModelConfig, PerceiverConfig
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.families.media.layout import CountTokens, Cut, Grid, Layout, Run, Size
-from nemo_vlm.families.media.sampling import cap_length, count_frames, fit_size, pick_frames
+from nemo_vlm.families.media.sampling import cap_area, count_frames, fit_size, pick_frames
 
 # Published processors refuse thinner images, so there is no token count to agree with.
 MAX_ASPECT_RATIO = 200
@@ -35,9 +35,9 @@ class MediaRules:
                 f"model.vision.image_size={self.vision.image_size} does not divide into merged "
                 f"patches of {self.multiple} pixels. Change it, or the connector's merge_size."
             )
-        self.check_budgets()
+        self.check_settings()
 
-    def check_budgets(self) -> None:
+    def check_settings(self) -> None:
         if self.vision.image_size:
             self.refuse("min_pixels", "max_pixels", "video_max_pixels")
         for key in ("max_pixels", "video_max_pixels"):
@@ -63,7 +63,7 @@ class MediaRules:
     def image(self, size: Size) -> Layout:
         fitted = self.fit(size, self.data.max_pixels)
         if self.data.max_pixels and max(size) > MAX_ASPECT_RATIO * min(size):
-            fitted = cap_length(fitted, self.multiple, self.data.max_pixels)
+            fitted = cap_area(fitted, self.multiple, self.data.max_pixels)
         cut = self.cut((fitted,))
         return Layout(self.image_token, (self.run(cut.grid),), (cut,))
 
@@ -90,7 +90,7 @@ class MediaRules:
         while True:
             fitted = self.fit(size, pixels)
             if pixels:
-                fitted = cap_length(fitted, self.multiple, pixels)
+                fitted = cap_area(fitted, self.multiple, pixels)
             area, tokens = fitted[0] * fitted[1], self._video_tokens(fitted, count)
             if tokens <= budget or area == self.multiple**2:
                 return (fitted,)

@@ -1,7 +1,7 @@
 """Which frames of a video are shown, and at what size a picture is."""
 
 from collections.abc import Sequence
-from math import ceil, floor, sqrt
+from math import ceil, floor, isqrt, sqrt
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def pick_frames(times: Sequence[float], count: int) -> list[int]:
 def fit_size(size: Size, multiple: int, min_pixels: int, max_pixels: int | None) -> Size:
     """The nearest size within the budgets whose sides are multiples, as Qwen's processors round.
 
-    A thin picture can stay over `max_pixels`, as its short side cannot shrink: see `cap_length`.
+    A thin picture can stay over `max_pixels`, as its short side cannot shrink: see `cap_area`.
     """
     width, height = size
     across, down = round(width / multiple), round(height / multiple)
@@ -44,8 +44,8 @@ def fit_size(size: Size, multiple: int, min_pixels: int, max_pixels: int | None)
     return across * multiple, down * multiple
 
 
-def cap_length(size: Size, multiple: int, max_pixels: int) -> Size:
-    """Shortens the longer side until the area is within `max_pixels`."""
-    longest = max(1, max_pixels // min(size) // multiple) * multiple
-    width, height = size
-    return (min(width, longest), height) if width >= height else (width, min(height, longest))
+def cap_area(size: Size, multiple: int, max_pixels: int) -> Size:
+    """Gives up the aspect ratio, as far as it takes to be within `max_pixels`."""
+    short = min(*size, isqrt(max_pixels) // multiple * multiple)
+    long = min(max(size), max_pixels // short // multiple * multiple)
+    return (long, short) if size[0] >= size[1] else (short, long)

@@ -6,10 +6,19 @@ from itertools import product
 from math import isqrt
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.model import ModelConfig
+from nemo_vlm.config.run import DataConfig
 from nemo_vlm.families.media.layout import Cut, Layout, Size
 from nemo_vlm.families.media.rules import MediaRules
 
 AROUND, WHOLE = "<fake_token_around_image>", "<global-img>"
+
+
+def longest_side(model: ModelConfig, data: DataConfig) -> int:
+    """Of an image before it is tiled: the processor's `size.longest_edge`."""
+    tile = model.vision.image_size
+    longest = model.tiled_image_size or tile
+    return min(longest, isqrt(data.max_pixels) // tile * tile) if data.max_pixels else longest
 
 
 def _tile_tag(row: int, column: int) -> str:
@@ -20,7 +29,7 @@ class SmolVLMRules(MediaRules):
     required_tokens = (AROUND, MediaRules.image_token)
     optional_tokens = (WHOLE, *(_tile_tag(*place) for place in product(range(6), repeat=2)))
 
-    def check_budgets(self) -> None:
+    def check_settings(self) -> None:
         self.refuse("min_pixels", "video_max_pixels")
         tile, pixels = self.vision.image_size, self.data.max_pixels
         if not tile:
@@ -31,18 +40,9 @@ class SmolVLMRules(MediaRules):
                 f"Set it to {tile**2} or more."
             )
 
-    @property
-    def longest_side(self) -> int:
-        """Of an image before it is tiled: the processor's `size.longest_edge`."""
-        tile = self.vision.image_size
-        longest = self.model.tiled_image_size or tile
-        if self.data.max_pixels is None:
-            return longest
-        return min(longest, isqrt(self.data.max_pixels) // tile * tile)
-
     def image(self, size: Size) -> Layout:
         tile = self.vision.image_size
-        sizes = self._sizes(size, self.longest_side)
+        sizes = self._sizes(size, longest_side(self.model, self.data))
         columns, rows = (side // tile for side in sizes[-1])
         if rows == columns == 1:
             return self._layout(self._whole, [self.cut(sizes)])
@@ -83,8 +83,6 @@ class SmolVLMRules(MediaRules):
             scaled = width, max(1, height + height % 2)
         else:
             scaled = max(1, width + width % 2), height
-        if not self.model.tiled_image_size:
-            scaled = longest, longest
         width, height = _scaled(scaled, self._whole_tiles(max(scaled)))
         return scaled, (self._whole_tiles(width), self._whole_tiles(height))
 
