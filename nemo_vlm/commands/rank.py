@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import ctypes
+import gc
 import os
 import re
 import signal
@@ -43,6 +44,7 @@ class Ending:
 def run_rank(
     job: Job, config: RunConfig, environment: dict[str, str], launcher: int, pipe: Connection
 ) -> NoReturn:
+    gc.freeze()  # collecting what was inherited would only copy its pages
     _die_with(launcher)
     _take_children_along()
     for number in STOP_SIGNALS:  # until training starts there is nothing to save

@@ -18,9 +18,15 @@ from nemo_vlm.checkpoint.tensors import Reader
 from tests.support.commands import read_metrics, start_command
 
 STEPS = 7  # two epochs and a step
+STACKS = ("vision", "decoder")
 SETTINGS = (
-    *(f"model.{part}.num_layers=1" for part in ("vision", "connector", "decoder")),
-    "model.connector.hidden_steps=4",
+    "model/connector=mlp",
+    # A tiny run's time goes on the number of its tensors, not on their size.
+    *(
+        f"model.{part}.{setting}"
+        for part in STACKS
+        for setting in ("num_layers=1", "bias=false", "normalization=RMSNorm")
+    ),
     "data.global_batch_size=4",
     "data.num_workers=0",
     f"trainer.max_steps={STEPS}",
@@ -32,7 +38,7 @@ SETTINGS = (
     "checkpoint.every_n_steps=2",
     "logger=none",
 )
-DROPOUT = tuple(f"model.{part}.hidden_dropout=0.1" for part in ("vision", "connector", "decoder"))
+DROPOUT = tuple(f"model.{part}.hidden_dropout=0.1" for part in STACKS)
 
 
 def write_data(folder):

@@ -12,7 +12,6 @@ from nemo_vlm.checkpoint import folders
 from nemo_vlm.checkpoint.io import MegatronCheckpointIO, check_callback_states
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.device.backend import weights_dtype
 from nemo_vlm.parallel.waiting import any_rank, gather, on_rank_zero
 from nemo_vlm.training.folder import RunFolder
 from nemo_vlm.training.interruptions import StopRequest
@@ -40,7 +39,9 @@ class Checkpointing(StepCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         check_callback_states({each.state_key: each.state_dict() for each in trainer.callbacks})  # type: ignore[attr-defined]
-        on_rank_zero(lambda: self._check_space(pl_module))
+        pieces: Any = trainer.strategy.lightning_module_state_dict()
+        needed = sum(gather(sum(piece.data.nbytes for piece in pieces if piece.replica == 0)))
+        on_rank_zero(lambda: self._check_space(needed))
         metric = self.config.checkpoint.keep_best
         _, self._best = on_rank_zero(lambda: folders.find_best(self.folder.checkpoints, metric))
         self._saved_at = time.monotonic()
@@ -104,11 +105,7 @@ class Checkpointing(StepCallback):
         stop = {"step": report.step, "of": report.total_steps}
         on_rank_zero(lambda: self.folder.note(stopped_early=stop))
 
-    def _check_space(self, module: Any) -> None:
-        total, trained = map(sum, zip(*module.summary.parameters.values(), strict=True))
-        width = weights_dtype(self.config.trainer.precision).itemsize
-        optimizer_width = 8 if width == 4 else 12  # two moments, and a master copy of half weights
-        needed = (trained if self.config.peft else total) * width + trained * optimizer_width
+    def _check_space(self, needed: int) -> None:
         free = shutil.disk_usage(self.folder.path).free
         if free < needed:
             raise UserError(

@@ -1,0 +1,35 @@
+import shutil
+from functools import cache
+
+import pytest
+
+from tests.support.runs import Run
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """`unbroken(devices)` is a run to which nothing happened. Tests must not change it."""
+
+    @cache
+    def finished(devices, dropout):
+        run = Run(tmp_path_factory.mktemp("unbroken"), devices=devices, dropout=dropout)
+        run.finish("checkpoint.keep_last=9")
+        return run
+
+    return lambda devices, dropout=True: finished(devices, dropout)
+
+
+@pytest.fixture
+def copy_of(unbroken, tmp_path):
+    """An unbroken run and its data, moved, with no checkpoint after `step`."""
+
+    def copy(devices, step=None, dropout=True):
+        source = unbroken(devices, dropout)
+        shutil.copytree(source.path.parent, tmp_path / "copy", symlinks=True)
+        run = Run(tmp_path / "copy", devices=devices, dropout=dropout)
+        for checkpoint in run.path.glob("checkpoints/step-*"):
+            if step is not None and int(checkpoint.name.removeprefix("step-")) > step:
+                shutil.rmtree(checkpoint)
+        return run
+
+    return copy

@@ -1,0 +1,129 @@
+"""Runs that something else starts: torchrun, SLURM (as its variables), submitit and sweeps."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import RunningCommand, read_metrics, start_command
+from tests.support.runs import STEPS, Run, end_of, extra, free_port, mishap
+
+pytestmark = pytest.mark.slow
+REPOSITORY = Path(__file__).parents[3]
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def torchrun(run, *options, overrides=()):
+    line = [sys.executable, "-m", "torch.distributed.run", *options, "train.py"]
+    line += run.arguments(*overrides)
+    return RunningCommand(lambda: os.execv(sys.executable, line), [], REPOSITORY, LOOPBACK)
+
+
+def assert_matches_one_process(run, unbroken):
+    for metric in ("train/loss", "train/grad_norm", "val/loss"):
+        expected = unbroken(1, dropout=False).column(metric)
+        assert run.column(metric) == pytest.approx(expected, rel=1e-4)
+
+
+def test_two_torchrun_nodes_match_one_process(tmp_path, unbroken):
+    run = Run(tmp_path, "trainer.num_nodes=2", dropout=False)
+    meeting = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    # The second node's own idea of run_dir does not count.
+    nodes = [
+        torchrun(run, *meeting, "--node-rank=0"),
+        torchrun(run, *meeting, "--node-rank=1", overrides=[f"run_dir={tmp_path / 'other'}"]),
+    ]
+    for result in [end_of(node) for node in nodes]:
+        assert result.code == 0, result.err
+    assert_matches_one_process(run, unbroken)
+    assert not (tmp_path / "other").exists()
+
+
+@pytest.mark.exhaustive
+def test_under_torchrun_the_first_cause_is_shown_once(tmp_path):
+    meeting = ("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    result = end_of(torchrun(Run(tmp_path, mishap("Fail", step=2), devices=2), *meeting))
+    assert result.code == 1 and result.err.count("ValueError: planted failure") == 1
+    assert "by peer" not in result.err and "lost another rank" not in result.err
+
+
+def test_two_nodes_started_by_hand_match_one_process(tmp_path, unbroken):
+    run = Run(tmp_path, "trainer.num_nodes=2", dropout=False)
+    meeting = LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    nodes = [run.start(env=meeting | {"NODE_RANK": node}) for node in (0, 1)]
+    assert [end_of(node).code for node in nodes] == [0, 0]
+    assert_matches_one_process(run, unbroken)
+
+
+class Slurm:
+    """Starts tasks as srun would, with an `scontrol` that notes what it is asked."""
+
+    def __init__(self, folder, preempt_time="None"):
+        self.folder = folder
+        script = f'#!/bin/sh\necho "$@" >> "{folder}/asked"\necho PreemptTime={preempt_time}\n'
+        (folder / "scontrol").write_text(script)
+        (folder / "scontrol").chmod(0o755)
+        (folder / "asked").touch()
+
+    def srun(self, tasks, arguments):
+        job = {"SLURM_JOB_ID": 77, "SLURM_JOB_NAME": "tune", "SLURM_STEP_ID": 0, "SLURM_NNODES": 1}
+        job |= {"SLURM_NTASKS": tasks, "MASTER_PORT": free_port(), "TMPDIR": self.folder}
+        job["PATH"] = f"{self.folder}{os.pathsep}{os.environ['PATH']}"
+        places = [job | {"SLURM_PROCID": task, "SLURM_LOCALID": task} for task in range(tasks)]
+        started = [start_command("train", *arguments, cwd=self.folder, env=env) for env in places]
+        return [end_of(task) for task in started]
+
+    @property
+    def requeues(self):
+        return (self.folder / "asked").read_text().splitlines().count("requeue 77")
+
+
+def test_a_preempted_job_requeues_itself_and_resumes(tmp_path, unbroken):
+    run, slurm = Run(tmp_path, devices=2), Slurm(tmp_path)
+    arguments = [word for word in run.arguments() if not word.startswith("run_dir=")]
+    first, second = slurm.srun(2, [*arguments, mishap("Signal", step=3, name="SIGUSR1", to="all")])
+    assert first.code == second.code == 128 + signal.SIGUSR1 and slurm.requeues == 1
+    assert "To resume" in first.err.splitlines()[-1] and second.err == ""
+    assert [task.code for task in slurm.srun(2, arguments)] == [0, 0] and slurm.requeues == 1
+    run.path = tmp_path / "runs/tune-77"
+    assert run.outcome() == unbroken(2).outcome()
+
+
+@pytest.mark.parametrize(("preempt_time", "requeues"), [("None", 0), ("2026-01-01T00:00:00", 1)])
+def test_sigterm_requeues_a_preempted_job_but_not_a_cancelled_one(tmp_path, preempt_time, requeues):
+    run, slurm = Run(tmp_path), Slurm(tmp_path, preempt_time)
+    (task,) = slurm.srun(1, run.arguments(mishap("Signal", step=1, name="SIGTERM", to="all")))
+    assert task.code == 143 and run.checkpoint(1).exists() and slurm.requeues == requeues
+
+
+@pytest.mark.parametrize(
+    ("planted", "cause"),
+    [
+        (mishap("Fail", step=1), "ValueError: planted failure"),
+        extra(mishap("Tally", odd_state=True), "Error: The state of the callback"),
+    ],
+)
+def test_the_tasks_of_a_node_give_the_cause_once(tmp_path, planted, cause):
+    tasks = Slurm(tmp_path).srun(2, Run(tmp_path, planted, devices=2).arguments())
+    quiet, loud = sorted((task.err for task in tasks), key=len)
+    assert [task.code for task in tasks] == [1, 1] and cause in loud and quiet == ""
+
+
+def test_a_sweep_gives_each_job_its_own_ranks_and_folder(tmp_path, unbroken):
+    run = Run(tmp_path, devices=2)
+    run.finish("--multirun", "optim.lr=3e-3,1e-3")
+    first, second = ([row["train/loss"] for row in read_metrics(run.path / job)] for job in "01")
+    assert first == unbroken(2).column("train/loss") and len(second) == STEPS and second != first
+
+
+@pytest.mark.parametrize("devices", [1, extra(2)])
+def test_submitit_requeues_after_the_save(tmp_path, unbroken, devices):
+    run = Run(tmp_path, mishap("Signal", step=3, name="SIGUSR2", to="launcher"), devices=devices)
+    launcher = ("hydra/launcher=submitit_local", "hydra.launcher.timeout_min=60")
+    run.finish("--multirun", *launcher, env={"PYTHONPATH": REPOSITORY})
+    (log,) = run.path.glob(".submitit/*/*_0_log.err")
+    assert log.read_text().count("Stopped by SIGUSR2 after step 3") == 1
+    run.path /= "0"
+    assert run.outcome() == unbroken(devices).outcome()

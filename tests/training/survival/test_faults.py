@@ -1,0 +1,160 @@
+"""Full disks, damaged files, NaNs and a lack of memory."""
+
+import ctypes
+import json
+import math
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from nemo_vlm.checkpoint.manifest import check_files, read_manifest
+from nemo_vlm.commands.train import main
+from tests.support.commands import RunningCommand
+from tests.support.runs import STEPS, Run, contents, digests, end_of, extra, flip_byte, mishap
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("devices", "background"), [(2, True), (1, False), extra(1, True), extra(2, False)]
+)
+def test_a_failed_write_is_one_message_and_spoils_nothing(copy_of, unbroken, devices, background):
+    run = copy_of(devices, step=2)
+    result = run.attempt(mishap("LimitFiles", step=3, rank=0, size=50_000, background=background))
+    assert result.code == 1 and "Traceback" not in result.err
+    assert result.err.count("the disk is full") == 1 and "step-4" in result.err
+    assert [name for name in run.checkpoints if "step" in name] == ["step-2"]
+    check_files(run.checkpoint(2), read_manifest(run.checkpoint(2)))
+
+
+def on_a_small_disk(run, size):
+    """Trains with a real file system of `size` bytes as run_dir, and copies out what is left."""
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
+        pytest.skip("mounting a small disk needs unprivileged user namespaces")
+
+    def train():
+        user, group, libc = os.getuid(), os.getgid(), ctypes.CDLL(None)
+        new_user_and_mounts = 0x10000000 | 0x20000
+        assert libc.unshare(new_user_and_mounts) == 0
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+        assert libc.mount(b"small", bytes(run.path), b"tmpfs", 0, f"size={size}".encode()) == 0
+        try:
+            main()
+        finally:
+            shutil.copytree(run.path, run.path.with_name("left"), symlinks=True)
+
+    run.path.mkdir()
+    result = end_of(RunningCommand(train, run.arguments()))
+    run.path = run.path.with_name("left")
+    return result
+
+
+@pytest.mark.parametrize("devices", [1, extra(2)])
+def test_a_disk_that_fills_leaves_a_run_that_resumes(tmp_path, unbroken, devices):
+    run = Run(tmp_path, devices=devices)
+    one = sum(map(len, contents(unbroken(devices).checkpoint(2)).values()))
+    result = on_a_small_disk(run, int(1.6 * one))
+    assert result.code == 1 and "Traceback" not in result.err
+    assert result.err.count("No space left on device") == 1
+    assert [name for name in run.checkpoints if "step" in name] == ["step-2"]
+    run.finish()
+    assert run.outcome() == unbroken(devices).outcome()
+
+
+@pytest.mark.parametrize("devices", [2, extra(1)])
+def test_too_little_space_is_reported_before_the_first_step(tmp_path, unbroken, devices):
+    run = Run(tmp_path, devices=devices)
+    one = sum(map(len, contents(unbroken(devices).checkpoint(2)).values()))
+    result = on_a_small_disk(run, int(0.8 * one))
+    assert result.code == 1 and result.err.count("A checkpoint of this model takes") == 1
+    assert run.column("step") == []
+
+
+def test_a_writer_that_dies_is_noticed(copy_of):
+    run = copy_of(2, step=2)
+    result = run.attempt(mishap("KillWriter", step=3))
+    assert result.code == 1 and result.err.count("process that was writing it died") == 1
+    assert [name for name in run.checkpoints if "step" in name] == ["step-2"]
+
+
+@pytest.mark.parametrize("devices", [2, extra(1)])
+def test_damaged_checkpoints_are_set_aside(copy_of, unbroken, devices):
+    run = copy_of(devices)
+    (run.checkpoint(7) / "common.pt").unlink()
+    flip_byte(run.checkpoint(6) / "__0_0.distcp")
+    os.truncate(run.checkpoint(4) / "__0_0.distcp", 1000)
+    damaged = contents(run.checkpoint(6))
+    warnings = [line for line in run.finish().err.splitlines() if "damaged" in line]
+    faults = ["step-7 is damaged: common.pt is missing", "its checksum", "has 1000 bytes"]
+    for fault, warning in zip(faults, warnings, strict=True):
+        assert fault in warning and "resumes from step-2" in warning
+    assert contents(run.path / "checkpoints/damaged-step-6") == damaged
+    assert run.outcome() == unbroken(devices).outcome()
+
+
+@pytest.mark.parametrize("devices", [1, extra(2)])
+def test_with_no_whole_checkpoint_the_run_stops_every_time(copy_of, devices):
+    run = copy_of(devices, step=4)
+    flip_byte(run.checkpoint(4) / ".metadata")
+    (run.checkpoint(2) / "manifest.json").unlink()
+    before = contents(run.path)
+    result = run.attempt()
+    assert result.code == 1 and "No checkpoint" in result.err
+    assert "step-4: .metadata" in result.err and "step-2: manifest.json" in result.err
+    assert contents(run.path) == before
+
+
+def test_a_newer_format_is_neither_resumed_nor_set_aside(copy_of):
+    run = copy_of(1)
+    (run.checkpoint(STEPS) / "manifest.json").write_text(json.dumps({"format_version": 2}))
+    before = contents(run.path)
+    result = run.attempt()
+    assert result.code == 1 and "format version 2" in result.err
+    assert contents(run.path) == before
+
+
+@pytest.mark.parametrize("devices", [2, extra(1)])
+def test_a_nan_on_one_rank_skips_the_update_on_all(copy_of, devices):
+    run = copy_of(devices, step=2)
+    every_step = ("checkpoint.every_n_steps=1", "checkpoint.keep_last=9")
+    result = run.finish(mishap("SpoilGradients", step=3, count=1), *every_step)
+    assert digests(run.checkpoint(3)) == digests(run.checkpoint(2)) != digests(run.checkpoint(4))
+    assert all(map(math.isfinite, run.column("train/loss")))
+    assert result.err.count("train.jsonl") >= 1 and "step 3" in result.err.lower()
+
+
+@pytest.mark.parametrize("devices", [1, extra(2)])
+def test_nans_in_a_row_stop_the_run(copy_of, devices):
+    run = copy_of(devices, step=2)
+    result = run.attempt(mishap("SpoilGradients", step=3, count=9), "trainer.max_nonfinite_steps=2")
+    assert result.code == 1 and result.err.count("Error: ") == 1 and "in a row" in result.err
+    assert max(run.column("step")) <= 4
+
+
+def test_fp16_overflows_count_only_at_the_lowest_scale(tmp_path):
+    scales = ("optim.initial_loss_scale=8", "optim.min_loss_scale=1")
+    run = Run(tmp_path, "trainer.precision=16-mixed", "trainer.max_nonfinite_steps=2", *scales)
+    result = run.attempt(mishap("SpoilGradients", step=1, count=9))
+    assert result.code == 1 and "in a row" in result.err
+    assert max(run.column("step")) == 4  # three halvings, then two that count
+
+
+@pytest.mark.parametrize("devices", [1, extra(2)])
+def test_bad_weights_are_never_saved(copy_of, devices):
+    run = copy_of(devices, step=2)
+    result = run.attempt(mishap("SpoilWeights", step=4, rank=0))
+    assert result.code == 1 and "holds NaN or infinite values" in result.err
+    assert [name for name in run.checkpoints if "step" in name] == ["step-2"]
+
+
+@pytest.mark.parametrize("devices", [2, extra(1)])
+def test_running_out_of_memory_is_explained(tmp_path, devices):
+    result = Run(tmp_path, devices=devices).attempt(mishap("Exhaust", step=1))
+    assert result.code == 1 and result.err.count("Out of memory") == 1
+    assert "The micro-batch: " in result.err and "recompute_granularity=full" in result.err
+    assert "Traceback" not in result.err

@@ -1,0 +1,127 @@
+"""Processes that die, and signals that ask them to."""
+
+import os
+import random
+import signal
+import time
+
+import pytest
+
+from tests.support.runs import STEPS, Run, end_of, extra, mishap
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("devices", "moment", "left"),
+    [
+        (2, "writing", [2]),
+        (1, "before the rename", [2]),
+        (1, "deleting", [4]),
+        extra(1, "writing", [2]),
+        extra(1, "before pruning", [2, 4]),
+        extra(2, "before the rename", [2]),
+        extra(2, "before pruning", [2, 4]),
+        extra(2, "deleting", [4]),
+    ],
+)
+def test_a_kill_inside_a_save_loses_nothing(tmp_path, unbroken, devices, moment, left):
+    run = Run(tmp_path, "checkpoint.keep_last=1", devices=devices)
+    killed = run.attempt(
+        mishap("KillInSave", step=4, rank=0, moment=moment), "checkpoint.background=false"
+    )
+    assert killed.code == -signal.SIGKILL
+    assert [name for name in run.checkpoints if "step" in name[:4]] == [f"step-{n}" for n in left]
+    with (run.path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "train/lo')
+    run.finish()
+    assert run.outcome() == unbroken(devices).outcome()
+    assert not [name for name in run.checkpoints if name.startswith(".")]
+
+
+@pytest.mark.parametrize("devices", [1, extra(2)])
+def test_kills_at_random_moments_lose_nothing(tmp_path, unbroken, devices):
+    run = Run(tmp_path, "checkpoint.every_n_steps=1", "data.num_workers=1", devices=devices)
+    chance = random.Random(devices)
+    for step in (1, 3, 5):
+        command = run.start()
+        command.wait_until(lambda step=step: has_reached(run, step))
+        time.sleep(chance.uniform(0, 0.2))
+        command.kill()
+        end_of(command)
+    run.finish()
+    assert run.outcome() == unbroken(devices).outcome()
+
+
+def has_reached(run, step):
+    return any((run.path / "checkpoints").glob(f"*step-{step}*")) or run.checkpoint(STEPS).exists()
+
+
+@pytest.mark.parametrize(
+    ("devices", "name", "to"),
+    [
+        (1, "SIGINT", "all"),
+        (2, "SIGTERM", "launcher"),
+        (2, "SIGUSR2", "rank"),
+        extra(1, "SIGTERM", "all"),
+        extra(1, "SIGUSR1", "launcher"),
+        extra(2, "SIGINT", "all"),
+        extra(2, "SIGUSR1", "all"),
+    ],
+)
+def test_a_signal_saves_the_step_and_says_how_to_resume(tmp_path, unbroken, devices, name, to):
+    run = Run(tmp_path / "my runs", "data.num_workers=1", devices=devices)
+    stopped = run.attempt(mishap("Signal", step=3, name=name, to=to))
+    assert stopped.code == 128 + signal.Signals[name]
+    assert stopped.err.splitlines()[-1] == (
+        f"Stopped by {name} after step 3, which is saved. "
+        f"To resume, run the same command with run_dir='{run.path}'"
+    )
+    assert run.checkpoints == ["step-2", "step-3"] and run.column("step") == [1, 2, 3]
+    timings = run.column("perf/step_s")
+    run.finish()
+    assert run.outcome() == unbroken(devices).outcome()
+    assert run.column("perf/step_s")[:3] == timings  # those steps were not taken again
+
+
+def test_a_second_ctrl_c_stops_at_once(tmp_path):
+    run = Run(tmp_path, devices=2)
+    command = run.start(mishap("Pause", step=1, flag=tmp_path / "paused"))
+    command.wait_until((tmp_path / "paused").exists)
+    os.killpg(command.pid, signal.SIGINT)
+    time.sleep(0.5)
+    assert command.running
+    os.killpg(command.pid, signal.SIGINT)
+    result = end_of(command)
+    assert result.code == 130 and result.err.splitlines()[-1].startswith("Stopped at once")
+
+
+@pytest.mark.parametrize(
+    ("devices", "victim", "message"),
+    [
+        (2, "rank", "Rank 1 was killed"),
+        (2, "worker", "data worker"),
+        extra(1, "rank", "Rank 0 was killed"),
+        extra(1, "worker", "data worker"),
+    ],
+)
+def test_a_death_ends_the_rest_and_is_explained(tmp_path, devices, victim, message):
+    run = Run(tmp_path, "data.num_workers=1", "trainer.max_steps=500", devices=devices)
+    result = run.attempt(mishap("Signal", step=2, name="SIGKILL", to=victim))
+    assert result.code == 1 and result.err.count(message) == 1
+    assert "of memory" in result.err and "Traceback" not in result.err
+
+
+@pytest.mark.parametrize("devices", [2, extra(1)])
+def test_ranks_and_workers_die_with_the_launcher(tmp_path, devices):
+    run = Run(tmp_path, "data.num_workers=1", devices=devices)
+    command = run.start(mishap("Pause", step=3, flag=tmp_path / "paused"))
+    command.wait_until((tmp_path / "paused").exists)
+    os.kill(command.pid, signal.SIGKILL)
+    assert end_of(command).code == -signal.SIGKILL  # it looks for survivors
+
+
+def test_the_first_cause_is_shown_once(tmp_path):
+    result = Run(tmp_path, devices=3).attempt(mishap("Fail", step=2, rank=1))
+    assert result.code == 1 and result.err.count("Traceback") == 1
+    assert "Rank 1 failed" in result.err and result.err.endswith("ValueError: planted failure\n")

@@ -1,0 +1,168 @@
+"""Starting a command in a folder that is not empty."""
+
+import json
+import shutil
+import signal
+
+import pytest
+import torch
+
+from tests.support.published import tiny_checkpoint
+from tests.support.runs import STEPS, Run, contents, end_of, extra, flip_byte, mishap
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("devices", [1, extra(2)])
+def test_a_second_run_is_refused_and_the_first_undisturbed(tmp_path, unbroken, devices):
+    run = Run(tmp_path, devices=devices)
+    first = run.start(mishap("Pause", step=3, flag=tmp_path / "paused"))
+    first.wait_until((tmp_path / "paused").exists)
+    second = run.attempt()
+    (tmp_path / "paused").unlink()
+    assert end_of(first).code == 0
+    assert second.code == 1 and f"Another run is using {run.path}" in second.err
+    assert run.outcome() == unbroken(devices).outcome()
+
+
+@pytest.mark.parametrize("devices", [2, extra(1)])
+def test_a_different_run_is_refused_with_its_differences(copy_of, devices):
+    run = copy_of(devices, step=6)
+    flip_byte(run.checkpoint(6) / "common.pt")  # not even this is touched
+    records = run.data / "train.jsonl"
+    records.write_text(records.read_text().replace("no. 3", "no. 8"))
+    before = contents(run.path)
+    result = run.attempt("seed=1", "data.global_batch_size=2", "model.decoder.num_layers=2")
+    assert result.code == 1
+    listed = [line.strip() for line in result.err.splitlines() if line.startswith("  ")]
+    assert listed[0].startswith("training data: was ")
+    assert listed[1:] == [
+        "model.decoder.num_layers: was 1, now 2",
+        "data.global_batch_size: was 4, now 2",
+        "seed: was 0, now 1",
+    ]
+    assert f"model=auto model.pretrained={run.checkpoint(4)}" in result.err
+    assert contents(run.path) == before
+
+
+def test_a_moved_run_goes_on_in_another_layout_for_longer(copy_of, unbroken):
+    run = copy_of(1, step=2, dropout=False)
+    run.finish(
+        *("trainer.devices=2", "strategy.tensor_model_parallel_size=2", "logger=csv"),
+        *("model.decoder.recompute_granularity=full", "data.packing=false"),
+    )
+    expected = unbroken(1, dropout=False).column("train/loss")
+    assert run.column("train/loss") == pytest.approx(expected, rel=1e-4)
+    result = run.finish(f"trainer.max_steps={STEPS + 1}", "optim.lr=1e-3")
+    assert run.column("step") == list(range(1, STEPS + 2))
+    assert "optim.lr: was 0.003, now 0.001" in result.err
+
+
+@pytest.mark.parametrize("devices", [1, extra(2)])
+def test_a_finished_run_says_so(copy_of, devices):
+    run = copy_of(devices)
+    before = contents(run.path)
+    assert f"already finished, at step {STEPS}" in run.finish("checkpoint.keep_last=9").err
+    assert contents(run.path) == before and not (run.path / "hf").exists()
+
+
+@pytest.mark.parametrize("devices", [1, extra(2)])
+def test_an_export_that_was_cut_short_is_completed(tmp_path, devices):
+    base = tiny_checkpoint("smolvlm", tmp_path / "base")
+    run = Run(tmp_path, devices=devices, dropout=False)
+    run.overrides = [word for word in run.overrides if not word.startswith("model")]
+    run.overrides += ["model=auto", f"model.pretrained={base}", "trainer.max_steps=1", "peft=lora"]
+    assert run.attempt(mishap("KillInExport", step=1, rank=0)).code == -signal.SIGKILL
+    assert run.checkpoint(1).exists() and not (run.path / "hf").exists()
+
+    moved = f"model.pretrained={base.rename(tmp_path / 'moved')}"
+    assert "already finished" in run.finish(moved).err
+    first = contents(run.path / "hf")["model.safetensors"]
+    assert not list(run.path.glob(".*.partial"))
+    run.finish(moved, "trainer.max_steps=3")
+    assert contents(run.path / "hf")["model.safetensors"] != first
+
+    flip_byte(tmp_path / "moved/model.safetensors", -4)
+    result = run.attempt(moved, "trainer.max_steps=4")
+    assert result.code == 1 and "base weights: was" in result.err
+
+
+@pytest.mark.parametrize("devices", [1, extra(2)])
+def test_callbacks_keep_their_state_and_an_early_stop_is_final(tmp_path, devices):
+    # Nothing improves by 100, so the third validation ends the run, if the first two are recalled.
+    early = "{_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:val/loss,patience:2,min_delta:100}"  # noqa: E501
+    settings = ("trainer.val_check_interval=1", "checkpoint.every_n_steps=null")
+    tally = mishap("Tally", out=tmp_path / "seen")
+    run = Run(tmp_path, f"trainer.callbacks.early={early}", tally, *settings, devices=devices)
+    assert run.attempt(mishap("Signal", step=2, name="SIGTERM", to="rank")).code == 143
+    run.finish()
+    assert run.column("step") == [1, 2, 3] and run.checkpoint(3).exists()
+    assert (tmp_path / "seen").read_text() == "[1, 2, 3]"
+    assert "already finished, at step 3" in run.finish().err
+
+
+def test_a_state_that_could_not_be_restored_is_refused_before_the_first_step(tmp_path):
+    run = Run(tmp_path)
+    result = run.attempt(mishap("Tally", odd_state=True))
+    assert result.code == 1 and "callback Tally" in result.err and run.column("step") == []
+
+
+def test_the_best_validation_is_saved_and_kept(tmp_path):
+    settings = ("checkpoint.every_n_steps=null", "checkpoint.keep_last=1", "optim.lr=0.3")
+    run = Run(tmp_path, "trainer.val_check_interval=1", "optim.warmup_steps=7", *settings)
+    run.attempt(mishap("Signal", step=5, name="SIGTERM", to="rank"))
+    run.finish()
+    losses = run.column("val/loss")
+    best = 1 + losses.index(min(losses))
+    assert best < 5, "the learning rate should make this run get worse"
+    assert run.checkpoints == ["best", f"step-{best}", f"step-{STEPS}"]
+    assert (run.path / "checkpoints/best").resolve() == run.checkpoint(best)
+
+
+def test_the_clock_asks_for_saves(tmp_path):
+    settings = ("checkpoint.every_n_steps=null", "checkpoint.keep_best=null", "trainer.max_steps=3")
+    run = Run(tmp_path, "checkpoint.every_minutes=1e-9", "checkpoint.keep_last=9", devices=2)
+    run.finish(*settings)
+    assert run.checkpoints == ["step-1", "step-2", "step-3"]
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "run.json", "checkpoints/step-1/notes.txt"])
+def test_other_peoples_files_are_not_overwritten(tmp_path, name):
+    run = Run(tmp_path)
+    (run.path / name).parent.mkdir(parents=True)
+    (run.path / name).write_text("{}")
+    result = run.attempt()
+    assert result.code == 1 and "not a training run's folder" in result.err
+    assert contents(run.path) == {name: b"{}"}
+
+
+def test_a_checkpoint_alone_is_enough_to_resume(tmp_path, unbroken):
+    run = Run(tmp_path)
+    shutil.copytree(unbroken(1).checkpoint(6), run.checkpoint(6))
+    run.finish()
+    rows, weights = unbroken(1).outcome()
+    assert run.outcome() == (rows[6:], weights)
+
+
+def test_the_run_is_recorded_without_secrets(tmp_path):
+    secrets = {"WANDB_API_KEY": "0123456789abcdef" * 2 + "01234567", "HF_TOKEN": "hf_notARealOne"}
+    secrets |= {"typed": "hunter2-and-more", "short": "q7z!", "address": "letmein42"}
+    callback = mishap(
+        "Tally",
+        api_key=secrets["typed"],
+        password=secrets["short"],
+        note=f"from {secrets['HF_TOKEN']}",
+        url=f"https://me:{secrets['address']}@example.invalid/",
+    )
+    run = Run(tmp_path, callback, "trainer.max_steps=1", "logger=wandb")
+    result = run.finish(env={name: secrets[name] for name in ("WANDB_API_KEY", "HF_TOKEN")})
+    written = contents(run.path) | {"output": (result.out + result.err).encode()}
+    leaks = [(s, name) for s in secrets.values() for name in written if s.encode() in written[name]]
+    assert leaks == []
+
+    record = json.loads(written["run.json"])
+    (start,) = record["starts"]
+    assert start["versions"]["torch"] == torch.__version__
+    assert "trainer.max_steps=1" in start["command"] and record["fingerprints"]["training data"]
+    assert written["checkpoints/step-1/config.yaml"] == written["config.yaml"]
+    assert contents(run.checkpoint(1) / "assets")
