@@ -1,0 +1,207 @@
+"""evaluate, generate and the Python API, on a tiny model that has learnt to name colours."""
+
+import json
+
+import pytest
+from PIL import Image
+
+import nemo_vlm
+import nemo_vlm.commands.evaluation  # once, for all the forks
+import nemo_vlm.training.run
+from nemo_vlm.config.errors import UserError
+from tests.support.commands import RunningCommand, read_metrics, run_command
+from tests.support.logged import offline_runs
+
+pytestmark = pytest.mark.slow
+
+COLOURS = ("red", "blue", "yellow")
+PROMPT = "What's this, exactly? (50% sure) ${x}"
+
+
+def write_records(path, records):
+    lines = [
+        json.dumps({"conversations": [{"from": "gpt", "value": answer}], "image": image, **rest})
+        for image, answer, rest in records
+    ]
+    path.write_text("\n".join(lines) + "\n")
+    return path
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("colours") / "é, [a=b] c"
+    folder.mkdir()
+    for colour in COLOURS:
+        Image.new("RGB", (32, 32), colour).save(folder / f"{colour}.png")
+    Image.effect_noise((64, 64), 50).save(folder / "torn.png")  # its header alone is whole
+    (folder / "torn.png").write_bytes((folder / "torn.png").read_bytes()[:500])
+    train = write_records(folder / "train.jsonl", [(f"{c}.png", c, {}) for c in COLOURS])
+    # The third reference is wrong, and the last one is right but for case and a full stop.
+    val = [("blue.png", "blue", {"id": "b"}), ("red.png", "red", {"id": 0})]
+    val += [("yellow.png", "dark yellow", {}), ("red.png", "Red.", {})]
+    write_records(folder / "val.jsonl", val)
+    result = run_command(
+        "train",
+        *(f"data.train={train}", f"data.val={folder / 'val.jsonl'}", f"run_dir={folder / 'run'}"),
+        *(f"data.prompt={PROMPT}", "data.system=Be brief.", "data.num_workers=0"),
+        *("trainer.max_steps=60", "trainer.val_check_interval=60", "optim.lr=3e-3"),
+        f"cache_dir={folder / 'cache'}",
+    )
+    assert result.code == 0, result.err
+    (folder / "train.out").write_text(result.out + result.err)
+    return folder
+
+
+def command(name, folder, *overrides):
+    model = f"model.pretrained={folder / 'run'}"
+    return run_command(name, model, f"cache_dir={folder / 'cache'}", *overrides)
+
+
+def evaluate(folder, out, *overrides, val="val.jsonl"):
+    return command("evaluate", folder, f"data.val={folder / val}", f"run_dir={out}", *overrides)
+
+
+def test_training_told_the_terminal_and_wandb(folder):
+    said = (folder / "train.out").read_text()
+    assert "Warning" not in said
+    assert len(said.splitlines()) < 45
+    for expected in ("step 60/60", "exact match 75.0%", "(expected: dark yellow)", "wandb sync"):
+        assert expected in said
+    (run,) = offline_runs(folder / "run")
+    logged = [row for row in run.history if "train/loss" in row]
+    written = read_metrics(folder / "run")
+    assert [{key: a[key] for key in b} for a, b in zip(logged, written, strict=True)] == written
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        [],
+        ["trainer.devices=3"],
+        pytest.param(
+            ["trainer.devices=2", "strategy.pipeline_model_parallel_size=2"],
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+    ids=["one process", "data parallel", "pipeline"],
+)
+def test_evaluate(folder, tmp_path, layout):
+    result = evaluate(folder, tmp_path, *layout)
+    assert result.code == 0, result.err
+    predictions = rows(tmp_path / "predictions.jsonl")
+    assert [(p["id"], p["prediction"], p["reference"], p["right"]) for p in predictions] == [
+        ("b", "blue", "blue", True),
+        (0, "red", "red", True),
+        (3, "yellow", "dark yellow", False),
+        (4, "red", "Red.", True),
+    ]
+    assert read_metrics(tmp_path) == [
+        pytest.approx(
+            {
+                "val/loss": read_metrics(folder / "run")[-1]["val/loss"],
+                "val/exact_match": 3 / 4,
+                "val/token_f1": (3 + 2 / 3) / 4,
+                "val/anls": (2 + 6 / 11 + 3 / 4) / 4,
+                "val/samples": 4,
+                "val/cut_off": 0,
+                "val/skipped": 0,
+            },
+            rel=1e-4,
+        )
+    ]
+    assert (tmp_path / "answers.html").read_text().count("<img") == 4
+    assert result.out.count("exact_match") == 1
+
+
+def test_evaluate_counts_what_was_cut_off_or_skipped(folder, tmp_path):
+    records = [(f"{name}.png", name, {}) for name in ("torn", "yellow", "absent", "red")]
+    write_records(folder / "bad.jsonl", records)
+
+    refused = evaluate(folder, tmp_path, "data.max_bad_fraction=0.3", val="bad.jsonl")
+    assert refused.code == 1
+    assert "2 of the 4 records" in refused.err
+
+    settings = ["data.max_bad_fraction=0.5", "generation.max_new_tokens=5", "logger=csv"]
+    result = evaluate(folder, tmp_path, *settings, val="bad.jsonl")
+    assert result.code == 0, result.err
+    predictions = rows(tmp_path / "predictions.jsonl")
+    assert [(p["prediction"], p["cut_off"]) for p in predictions] == [
+        ("yello", True),
+        ("red", False),
+    ]
+    assert sorted(row["line"] for row in rows(tmp_path / "skipped.jsonl")) == [1, 3]
+    (scores,) = read_metrics(tmp_path)
+    assert (scores["val/cut_off"], scores["val/skipped"]) == (1, 2)
+    assert "cut off" in result.err
+    assert "val/anls" in (tmp_path / "metrics.csv").read_text()
+
+    assert evaluate(folder, tmp_path).code == 0
+    assert len(rows(tmp_path / "predictions.jsonl")) == 4
+    assert not (tmp_path / "skipped.jsonl").exists()
+
+
+def test_evaluate_overwrites_nobodys_metrics(folder, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("mine\n")
+    for out, cause in ((folder / "run", "holds a training run"), (tmp_path, "not from an eval")):
+        before = (out / "metrics.jsonl").read_bytes()
+        result = evaluate(folder, out)
+        assert (result.code, result.out) == (1, "")
+        assert cause in result.err
+        assert (out / "metrics.jsonl").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("colour", "settings"),
+    [
+        ("blue", []),
+        (
+            "yellow",
+            [f"prompt={PROMPT}", "trainer.devices=2", "strategy.tensor_model_parallel_size=2"],
+        ),
+    ],
+)
+def test_generate_prints_only_the_answer(folder, colour, settings):
+    result = command("generate", folder, f"image={folder / colour}.png", *settings)
+    assert result == (0, f"{colour}\n", "")
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (["image=absent.png"], "absent.png"),
+        (["image=[{0}/red.png,{0}/blue.png]", "prompt=<image> alone"], "2 image"),
+        (["image={0}/torn.png"], "torn.png"),
+        (["video={0}/val.jsonl"], "val.jsonl"),
+        (["data.prompt=null"], "Add prompt="),
+        (["image={0}/red.png", "data.seq_length=40"], "data.seq_length"),
+    ],
+)
+def test_generate_explains_a_mistake(folder, tmp_path, settings, cause):
+    (tmp_path / "plain").symlink_to(folder)
+    result = command("generate", folder, *(s.format(tmp_path / "plain") for s in settings))
+    assert (result.code, result.out) == (1, "")
+    assert cause in result.err
+    assert len(result.err.splitlines()) == 1
+
+
+def test_the_python_api(folder):
+    def use():
+        model = nemo_vlm.load(folder / "run", f"cache_dir={folder / 'cache'}")
+        assert (model.config.data.prompt, model.config.data.system) == (PROMPT, "Be brief.")
+        assert model.ask(PROMPT, image=folder / "red.png") == "red"
+        assert model.ask(image=(folder / "blue.png").read_bytes(), max_new_tokens=2) == "bl"
+        assert model.ask(image=[Image.new("RGB", (50, 20), "yellow")]) == "yellow"
+        with pytest.raises(UserError, match="temperature"):
+            model.ask("Why?", temprature=1.0)
+        with pytest.raises(UserError, match="top_p"):
+            model.ask("Why?", top_p=2)
+        with pytest.raises(UserError, match="torchrun"):
+            nemo_vlm.load(folder / "run", "trainer.devices=2")
+        assert nemo_vlm.load(folder / "run").ask(image=str(folder / "blue.png")) == "blue"
+
+    result = RunningCommand(use, []).wait()  # a fork, as the model joins a process group
+    assert result.code == 0, result.err
