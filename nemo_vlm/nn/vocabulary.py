@@ -60,5 +60,5 @@ class Vocabulary(tensor_parallel.VocabParallelEmbedding):
 
     def place(self, path: str) -> Iterator[Placement]:
         yield Placement.shared(
-            self.weight, {f"{path}.weight": self.size}, 0, self.tp_group, self.std
+            self.weight, {f"{path}.weight": self.size}, 0, self.groups.tensor, self.std
         )
