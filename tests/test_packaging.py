@@ -121,8 +121,11 @@ def test_the_install_step_keeps_an_images_own_torch(tmp_path, own_torch, index, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_installed_outside_the_checkout(tmp_path, source, origin):
+@pytest.mark.parametrize(
+    ("origin", "trains"),
+    [("wheel", True), ("git", False), pytest.param("git", True, marks=pytest.mark.exhaustive)],
+)
+def test_installed_outside_the_checkout(tmp_path, source, origin, trains):
     pip = [sys.executable, "-m", "pip"]
     alone = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
     if origin == "wheel":
@@ -146,6 +149,9 @@ def test_installed_outside_the_checkout(tmp_path, source, origin):
     elsewhere.mkdir()
     options = {"cwd": elsewhere, "env": os.environ | {"PYTHONPATH": ""}}
     assert str(site / "nemo_vlm/conf") in run(env / "bin/nemo-vlm-train", "--help", **options)
+    assert "type: perceiver" in run(env / "bin/nemo-vlm-train", "--cfg", "job", **options)
+    if not trains:
+        return
     run(env / "bin/nemo-vlm-train", "experiment=debug", **options)
     (run_dir,) = (elsewhere / "runs").iterdir()
     assert read_metrics(run_dir)[-1]["step"] == 3

@@ -107,9 +107,7 @@ class Composer:
 
     def _no_such_option(self, error: MissingConfigException) -> str:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
-        if not self.options(group) and not group.startswith(
-            "hydra/"
-        ):  # the name has a slash of its own
+        if not self.options(group) and not group.startswith("hydra/"):  # a slash in the name
             group, _, name = f"{group}/{name}".partition("/")
         options = error.options or self.options(group)
         options = [option for option in options if not option.startswith("file_")]
