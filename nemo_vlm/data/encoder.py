@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from bisect import bisect_right
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
@@ -190,20 +191,19 @@ class Encoder:
             raise BadSample(
                 f"the chat template wrote {len(pieces) - 1} of its {len(media)} images and videos"
             )
-        videos = [place for place, item in enumerate(media) if isinstance(item, Video)]
-        limit = self._data.seq_length
-        budget = self._data.video_max_tokens or limit
-        while True:
+
+        def within(budget: int) -> _Tokens:
             layouts = [self._layout(item, budget) for item in media]
             texts = (layout.text + after for layout, after in zip(layouts, pieces[1:], strict=True))
-            tokens = _Tokens(*self.tokenizer.encode(pieces[0] + "".join(texts)), layouts)
-            excess = len(tokens) - limit
-            if excess <= 0 or not videos or self._data.video_max_tokens:
-                return tokens
-            sizes = [layouts[place].tokens for place in videos]
-            if max(sizes) > budget:  # it can shrink no further
-                return tokens
-            budget = _even_share(sizes, sum(sizes) - excess)
+            return _Tokens(*self.tokenizer.encode(pieces[0] + "".join(texts)), layouts)
+
+        limit, own_budget = self._data.seq_length, self._data.video_max_tokens
+        tokens = within(own_budget or limit)
+        if len(tokens) <= limit or own_budget or all(isinstance(item, Image) for item in media):
+            return tokens
+        # A search, because frames bring text of their own, such as their times.
+        too_large = bisect_right(range(limit), limit, key=lambda budget: len(within(budget)))
+        return within(max(too_large - 1, 0))
 
     def _layout(self, media: Media, budget: int) -> Layout:
         if isinstance(media, Image):
@@ -246,16 +246,6 @@ def _begins_with_media(conversation: Conversation) -> bool:
     """Whether the first turn with media has it before its text."""
     turn = next(t for t in conversation.turns if any(isinstance(p, Media) for p in t.parts))
     return isinstance(next(part for part in turn.parts if part != ""), Media)
-
-
-def _even_share(sizes: list[int], total: int) -> int:
-    """The largest cap that brings the sum of `sizes` down to `total`."""
-    for place, size in enumerate(sorted(sizes)):
-        share = total // (len(sizes) - place)
-        if size > share:
-            break
-        total -= size
-    return max(share, 0)
 
 
 def _truncate(sample: Sample, length: int) -> Sample:

@@ -52,13 +52,17 @@ class Steps:
         return self._order[place * size : (place + 1) * size]
 
     def share(self, step: int, rank: int) -> Ints:
-        """This rank's samples. All ranks get about as much work, not as many samples."""
+        """This rank's samples."""
+        return self.samples(step)[self.owners(step) == rank]
+
+    def owners(self, step: int) -> Ints:
+        """The rank of each of the step's samples. Ranks get equal work, not equal numbers."""
         samples, dataset = self.samples(step), self._dataset
         if self._ranks == 1:
-            return samples
+            return np.zeros_like(samples)
         shared_costs = dataset.media_costs[samples] * self._shares_media
         groups = dataset.media_groups[samples]
-        return samples[balance(dataset.costs[samples], shared_costs, groups, self._ranks) == rank]
+        return balance(dataset.costs[samples], shared_costs, groups, self._ranks)
 
     def _epoch_order(self, epoch: int) -> Ints:
         order = np.arange(self._count) * len(self._dataset.costs) // self._count

@@ -1,0 +1,70 @@
+"""How evenly steps are spread over data-parallel ranks, by simulation on a dataset's costs.
+
+    python benchmarks/balance.py train.jsonl model=qwen2_5_vl_3b model.pretrained=null
+
+Each rank's samples are really encoded and packed, and its work is the FLOPs of those packs.
+"""
+
+import argparse
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.data.dataset import Dataset, open_datasets
+from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.packing import pack, shares_prefixes
+from nemo_vlm.data.steps import Steps
+from nemo_vlm.families.resolve import load_config
+from nemo_vlm.planning.costs import Costs
+
+SAMPLES_PER_RANK = 8
+
+
+def rank_flops(config: RunConfig, dataset: Dataset, ranks: int, count: int) -> np.ndarray:
+    """`[count, ranks]`, over full steps: an epoch's smaller last step is left out."""
+    encoder, costs = Encoder(config), Costs(config.model)
+    encode = cache(lambda index: encoder.encode(dataset[index]))
+    steps = Steps(dataset, config, shuffle=True, ranks=ranks)
+    full_steps = len(dataset) // config.data.global_batch_size
+    flops = np.zeros((count, ranks))
+    for row in range(count):
+        step = row // full_steps * steps.per_epoch + row % full_steps
+        indexes, owners = steps.samples(step), steps.owners(step)
+        for rank in range(ranks):
+            samples = [encode(index) for index in indexes[owners == rank].tolist()]
+            for packed in pack(samples, config.data, shares_prefixes(config, training=True)):
+                queries, keys = packed.boundaries.query_lengths, packed.boundaries.key_lengths
+                parts = costs.pack(packed.grids, queries, keys, len(packed.targets))
+                flops[row, rank] += sum(parts.values())
+    return flops
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data")
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--steps", type=int, default=20)
+    arguments = parser.parse_args()
+    config = load_config([f"data.train={arguments.data}", *arguments.overrides])
+    dataset, _ = open_datasets(config, Encoder(config))
+
+    print("| Order | Ranks | Busiest over the mean | In the worst step | Busiest, forward TFLOPs |")
+    print("|---|---|---|---|---|")
+    for order in "shuffled", "grouped":
+        for ranks in 8, 64:
+            size = SAMPLES_PER_RANK * ranks
+            if size > len(dataset):
+                print(f"| {order} | {ranks} | needs {size} samples | | |")
+                continue
+            data = replace(config.data, global_batch_size=size, group_by_media=order == "grouped")
+            flops = rank_flops(replace(config, data=data), dataset, ranks, arguments.steps)
+            busiest = flops.max(axis=1)
+            over = busiest / flops.mean(axis=1) - 1
+            figures = f"{over.mean():.1%} | {over.max():.1%} | {busiest.mean() / 1e12:.1f}"
+            print(f"| {order} | {ranks} | {figures} |")
+
+
+if __name__ == "__main__":
+    main()

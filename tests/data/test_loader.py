@@ -1,0 +1,170 @@
+import json
+import os
+import select
+import signal
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.data import pixels
+from nemo_vlm.data.dataset import open_datasets
+from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.loader import StepLoader
+from nemo_vlm.data.workers import Workers
+from tests.support.config import make_config
+from tests.support.samples import noise, with_data
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Twelve questions, two on each of five images and two on a video of eight frames."""
+    for number in range(13):
+        (tmp_path / f"{number}.png").write_bytes(noise(40, 30, number).file)
+    media = [{"images": [f"{number}.png"]} for number in range(5)]
+    media.append({"videos": [[f"{number}.png" for number in range(5, 13)]]})
+    with (tmp_path / "data.jsonl").open("w") as file:
+        for number in range(12):
+            turns = [("user", f"Question {number}"), ("assistant", f"Answer {number}")]
+            messages = [{"role": role, "content": text} for role, text in turns]
+            print(json.dumps({"messages": messages} | media[number // 2]), file=file)
+    config = make_config(tmp_path, f"data.train={tmp_path / 'data.jsonl'}")
+    encoder = Encoder(config)
+    dataset, _ = open_datasets(config, encoder)
+    loaders = []
+
+    def load(shard=(0, 1), prompts=False, **data):
+        changed = with_data(config, **{"global_batch_size": 12, "num_workers": 0} | data)
+        place = {"rank": 0, "ranks": 1, "pixel_shard": shard}
+        loaders.append(
+            StepLoader(dataset, encoder, changed, **place, training=not prompts, prompts=prompts)
+        )
+        return loaders[-1]
+
+    yield load
+    for loader in loaders:
+        loader.close()
+
+
+def contents(loader, start=0, stop=1):
+    return [
+        (step.number, pack.tokens.tolist(), pack.pixels.tobytes(), pack.decoded.tolist())
+        for step in loader.steps(start, stop)
+        for pack in step.loaded()
+    ]
+
+
+def test_workers_budget_and_resuming_change_nothing(load):
+    small = {"global_batch_size": 5, "pack_length": 100}
+    expected = contents(load(**small), 0, 7)
+    assert contents(load(**small, num_workers=3), 0, 7) == expected
+    starved = load(**small, num_workers=1, prefetch_mb=1e-6)
+    next(starved.steps(0, 7))  # abandoned half way
+    assert contents(starved, 4, 7) == [pack for pack in expected if pack[0] >= 4]
+
+
+def test_a_stage_without_pixels_gets_the_same_packs(load):
+    (step,) = load(shard=None).steps(0, 1)
+    (pack,) = step.loaded()
+    assert (pack.pixels, pack.tokens.tolist()) == (None, contents(load())[0][1])
+
+
+def test_shards_hold_their_own_rows_and_decode_only_those(load, monkeypatch):
+    ((_, _, whole, _),) = contents(load())
+    decoded = []
+    read = pixels.read_pictures
+
+    def counting(*arguments):
+        for picture in read(*arguments):
+            decoded.append(picture)
+            yield picture
+
+    monkeypatch.setattr(pixels, "read_pictures", counting)
+    assert b"".join(contents(load(shard=(rank, 3)))[0][2] for rank in range(3)) == whole
+    assert len(decoded) == 13 + 2  # a picture across each of the two edges is decoded twice
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+@pytest.mark.parametrize(("file", "lines"), [("1.png", [3, 4]), ("9.png", [11, 12])])
+def test_a_corrupt_file_fails_every_sample_that_shows_it(load, tmp_path, num_workers, file, lines):
+    (good,) = next(load().steps(0, 1)).loaded()
+    (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:200])
+    (step,) = load(num_workers=num_workers).steps(0, 1)
+    (pack,) = step.loaded()
+
+    assert sorted(problem.line for problem in step.problems) == lines
+    assert [member.index + 1 not in lines for member in pack.samples] == pack.decoded.tolist()
+    kept = pack.decoded[pack.view_samples].repeat(pack.grids.prod(axis=1))
+    np.testing.assert_array_equal(pack.pixels, good.pixels * kept[:, None])
+
+
+def test_a_record_that_no_longer_reads_is_left_out_of_its_step(load, tmp_path):
+    file = tmp_path / "data.jsonl"
+    file.write_text(file.read_text().replace("Answer 3", "Answer ?"))
+    (step,) = load().steps(0, 1)
+    assert [problem.line for problem in step.problems] == [4]
+    assert sum(len(pack.samples) for pack in step.packs) == 11
+
+
+def test_prompts_come_in_file_order_with_their_references(load):
+    steps = list(load(prompts=True, global_batch_size=5).steps(0, 3))
+    references = [item for step in steps for item in step.references.items()]
+    assert references == [(number, f"Answer {number}") for number in range(12)]
+    for pack in (pack for step in steps for pack in step.packs):
+        assert pack.label_rows.tolist() == [member.rows[-1] for member in pack.samples]
+
+
+@pytest.mark.parametrize(("budget", "ahead"), [(3.5, 3), (0.1, 1)])
+def test_prefetching_fills_its_budget_and_no_more(load, monkeypatch, budget, ahead):
+    images_alone = {"global_batch_size": 10, "shuffle": False, "packing": False}
+    loader = load(**images_alone, num_workers=2, prefetch_mb=budget * 32 * 32 * 3 / 2**20)
+    submit, methods = loader.workers.submit, []
+
+    def recording(method, *arguments):
+        methods.append(method)
+        return submit(method, *arguments)
+
+    monkeypatch.setattr(loader.workers, "submit", recording)
+    steps = loader.steps(0, 1)
+    submitted = [methods.count("decode") for _ in next(steps).loaded()]
+    assert submitted == [min(taken + ahead, 10) for taken in range(1, 11)]
+
+
+def test_workers_ignore_stop_signals_and_report_their_death(load):
+    loader = load(num_workers=1)
+    (pid,) = loader.workers.pids
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2:
+        os.kill(pid, number)
+    assert contents(loader)
+    os.kill(pid, signal.SIGKILL)
+    with pytest.raises(UserError, match="data worker died"):
+        contents(loader, 0, 5)
+
+
+def test_large_arrays_and_errors_come_back_from_a_worker():
+    workers = Workers(np, 1)
+    np.testing.assert_array_equal(workers.submit("arange", 10**6).result(), np.arange(10**6))
+    with pytest.raises(RuntimeError, match="negative dimensions"):
+        workers.submit("zeros", -1).result()
+    workers.close()
+    assert not psutil.pid_exists(workers.pids[0])
+
+
+def test_a_busy_worker_dies_with_its_killed_parent():
+    reader, writer = os.pipe()
+    if (parent := os.fork()) == 0:
+        try:
+            workers = Workers(time, 1)
+            workers.submit("time").result()
+            workers.submit("sleep", 60)
+            time.sleep(0.1)
+            os.write(writer, b"started")
+        finally:
+            os.kill(os.getpid(), signal.SIGKILL)
+    os.close(writer)
+    os.waitpid(parent, 0)
+    assert os.read(reader, 7) == b"started"
+    assert select.select([reader], [], [], 20)[0], "the worker still holds the pipe open"
+    os.close(reader)
