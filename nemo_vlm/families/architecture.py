@@ -36,6 +36,7 @@ class Architecture:
     read: Callable[[Fields, Fields], Settings]  # from config.json and the image processor's config
     names: dict[str, str]
     roots: dict[str, tuple[str, ...]]  # the hub's form first, transformers' module names last
+    patch_dimensions: int = 2  # of the convolution that their patch embedding is
     unused: tuple[str, ...] = ()  # patterns of stored tensors that take no part in our model
     writer: Writer | None = None
 

@@ -49,7 +49,9 @@ def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
         "window_size": vision.window_size,
         "fullatt_block_indexes": list(vision.full_attention_layers),
     }
-    return qwen.write_config(model, token_ids, qwen2_vl.write_decoder(model), vision_config)
+    return qwen.write_config(
+        model, token_ids, qwen2_vl.write_decoder(model, token_ids), vision_config
+    )
 
 
 QWEN2_5_VL = Architecture(
@@ -66,5 +68,6 @@ QWEN2_5_VL = Architecture(
         **text.DECODER_NAMES,
     },
     roots=qwen.ROOTS,
+    patch_dimensions=3,
     writer=Writer(config=_write, processors=qwen.write_processors, budgets=qwen.budgets),
 )

@@ -33,8 +33,8 @@ def read_decoder(config: Fields) -> dict[str, Any]:
     return decoder | text.tying(config if config.get("tie_word_embeddings") else fields)
 
 
-def write_decoder(model: ModelConfig) -> dict[str, Any]:
-    return text.write_decoder(model.decoder) | text.write_windows(model.decoder)
+def write_decoder(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
+    return text.write_decoder(model.decoder, token_ids) | text.write_windows(model.decoder)
 
 
 def _read(config: Fields, processor: Fields) -> Settings:
@@ -63,7 +63,7 @@ def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
         "mlp_ratio": vision.ffn_size // vision.hidden_size,
         "hidden_act": text.their_name(vision.activation, ACTIVATIONS),
     }
-    return qwen.write_config(model, token_ids, write_decoder(model), vision_config)
+    return qwen.write_config(model, token_ids, write_decoder(model, token_ids), vision_config)
 
 
 QWEN2_VL = Architecture(
@@ -76,5 +76,6 @@ QWEN2_VL = Architecture(
         **text.DECODER_NAMES,
     },
     roots=qwen.ROOTS,
+    patch_dimensions=3,
     writer=Writer(config=_write, processors=qwen.write_processors, budgets=qwen.budgets),
 )

@@ -56,7 +56,7 @@ def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
     vision, decoder = model.vision, model.decoder
     config = {
         "tie_word_embeddings": decoder.share_embeddings_and_output_weights,
-        "text_config": text.write_decoder(decoder) | {"head_dim": decoder.head_size},
+        "text_config": text.write_decoder(decoder, token_ids) | {"head_dim": decoder.head_size},
     }
     vision_config = {
         "hidden_size": vision.hidden_size,
@@ -85,5 +85,6 @@ QWEN3_VL = Architecture(
         **text.DECODER_NAMES,
     },
     roots={"vision": ("model.visual.",), "text": ("model.language_model.",)},
+    patch_dimensions=3,
     writer=Writer(config=_write, processors=qwen.write_processors, budgets=qwen.budgets),
 )

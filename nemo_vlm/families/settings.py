@@ -36,7 +36,7 @@ def source_settings(model: dict[str, Any]) -> Settings:
         settings = _whole_model(tokenizer, model.get("connector") or {})
     else:
         tokenizer = given.get("decoder", "")
-        settings = _parts(given)
+        settings = _parts(given, (model.get("vision") or {}).get("image_size"))
     if tokenizer and not model.get("tokenizer"):
         settings["model"]["tokenizer"] = tokenizer
     return settings
@@ -85,7 +85,7 @@ def _whole_model(reference: str, users_connector: dict[str, Any]) -> Settings:
     return settings
 
 
-def _parts(references: dict[str, str]) -> Settings:
+def _parts(references: dict[str, str], users_image_size: int | None) -> Settings:
     settings: Settings = {"model": {}, "data": {}}
     for part, reference in references.items():
         described = describe(locate(reference, weights=False))
@@ -99,6 +99,7 @@ def _parts(references: dict[str, str]) -> Settings:
             }
             raise UserError(f"{reference} cannot be model.{part}.pretrained. Name {wanted[part]}.")
         settings["model"] |= {"family": "composed", part: model[part]}
-        if part == "vision" and not model[part]["image_size"]:
+        if part == "vision" and not (model[part]["image_size"] or users_image_size):
             settings["data"] = {key: described["data"].get(key) for key in _PIXEL_BUDGETS}
+            settings["data"]["seq_length"] = 8192  # a connector may make a token of every patch
     return settings

@@ -45,7 +45,7 @@ def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
         "image_token_id": token_ids["<image>"],
         "scale_factor": model.merge_size,
         "tie_word_embeddings": decoder.share_embeddings_and_output_weights,
-        "text_config": text.write_decoder(decoder)
+        "text_config": text.write_decoder(decoder, token_ids)
         | {
             "model_type": "llama",
             "head_dim": decoder.head_size,

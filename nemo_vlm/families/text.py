@@ -1,6 +1,7 @@
 """Llama, Qwen2 and Qwen3 decoders: alone for a composed model, and inside every family."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -154,7 +155,7 @@ def _read_windows(text: Fields) -> dict[str, Any]:
     return {"sliding_window": window if layers else None, "sliding_window_layers": layers}
 
 
-def write_decoder(decoder: DecoderConfig) -> dict[str, Any]:
+def write_decoder(decoder: DecoderConfig, token_ids: dict[str, int]) -> dict[str, Any]:
     """The fields that `read_decoder` reads, in the form of the hub's files."""
     rope: dict[str, Any] = {}
     if scaling := decoder.rope_scaling:
@@ -179,6 +180,8 @@ def write_decoder(decoder: DecoderConfig) -> dict[str, Any]:
         "max_position_embeddings": decoder.max_position_embeddings,
         "rope_theta": decoder.rotary_base,
         "rope_scaling": rope or None,
+        "bos_token_id": token_ids.get("<|endoftext|>"),
+        "eos_token_id": token_ids.get("<end_of_utterance>", token_ids.get("<|im_end|>")),
         "tie_word_embeddings": decoder.share_embeddings_and_output_weights,
     }
 
@@ -205,7 +208,7 @@ def tying(config: Fields) -> dict[str, bool]:
     return {"share_embeddings_and_output_weights": bool(config.get("tie_word_embeddings"))}
 
 
-def _alone(read_text: Any, defaults: dict[str, Any]) -> Architecture:
+def _alone(read_text: Callable[[Fields], dict[str, Any]], defaults: dict[str, Any]) -> Architecture:
     def read(config: Fields, processor: Fields) -> Settings:
         decoder = read_text(config.with_defaults(**defaults)) | tying(config)
         return {"model": {"decoder": decoder}, "data": {}}

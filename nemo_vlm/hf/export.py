@@ -24,6 +24,8 @@ from nemo_vlm.hf.published import EMBEDDING, OUTPUT, Stored, stored_form
 from nemo_vlm.hf.weights import CheckpointWeights, open_source, part_of
 from nemo_vlm.planning.shapes import weight_shapes
 
+_HALVES = (torch.bfloat16, torch.float16)
+
 
 def export(checkpoint: Path, out: Path, merge: bool = True) -> None:
     """`merge=False` writes a LoRA run's adapter alone."""
@@ -92,7 +94,7 @@ def _write_weights(
 def _exact_dtype(dtype: torch.dtype) -> str:
     """A custom connector may have buffers of integers."""
     names = {known: name for name, known in DTYPES.items()}
-    return "F32" if dtype in (torch.bfloat16, torch.float16) else names[dtype]
+    return "F32" if dtype in _HALVES else names[dtype]
 
 
 def _most_precise(weights: CheckpointWeights) -> Callable[[str], Tensor]:
@@ -101,7 +103,8 @@ def _most_precise(weights: CheckpointWeights) -> Callable[[str], Tensor]:
 
     def read(name: str) -> Tensor:
         weight, source = weights.read(name), sources.get(part_of(name))
-        if weight.dtype in (torch.bfloat16, torch.float16) and source and name in source.shapes:
+        is_rounded = weight.dtype in _HALVES and name in weights.saved
+        if is_rounded and source and name in source.shapes:
             original = source.read(name)
             if torch.equal(original.to(weight.dtype), weight):
                 return original

@@ -34,9 +34,9 @@ def stored_form(
     form = {}
     for theirs, names in architecture.translate(shapes, roots).items():
         rest = shapes[names[0]][1:]
-        if names == [_PATCH_EMBEDDING]:  # a convolution there
+        if names == [_PATCH_EMBEDDING]:
             side, frames = model.vision.patch_size, model.vision.temporal_patch_size
-            rest = (3, side, side) if model.vision.image_size else (3, frames, side, side)
+            rest = (3, *(frames, side, side)[-architecture.patch_dimensions :])
         form[theirs] = Stored(tuple(names), (sum(shapes[name][0] for name in names), *rest))
     return form
 

@@ -47,10 +47,10 @@ def test_a_preset_has_the_published_size_here_and_in_transformers(tmp_path, pres
         theirs = transformers.AutoModelForImageTextToText.from_config(
             transformers.AutoConfig.from_pretrained(tmp_path / "assets")
         )
+        ours = Model(config, Groups(), device=torch.device("meta"))
 
     assert sum(map(math.prod, weight_shapes(config.model).values())) == PARAMETERS[preset]
     assert theirs.num_parameters() == PARAMETERS[preset]
-    ours = Model(config, Groups(), device=torch.device("meta"))
     assert sum(parameter.numel() for parameter in ours.parameters()) == PARAMETERS[preset]
     assert {piece.name: piece.shape for piece in ours.pieces()} == weight_shapes(config.model)
     # The preset does not contradict the config.json that describes it.

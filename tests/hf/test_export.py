@@ -103,7 +103,11 @@ def test_a_failed_export_leaves_the_earlier_one_and_nothing_else(tmp_path, monke
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
-    [(["merge=false"], "not a LoRA run"), (["data.max_pixels=9999"], "data.max_pixels cannot")],
+    [
+        (["merge=false"], "not a LoRA run"),
+        (["data.max_pixels=9999"], "data.max_pixels cannot"),
+        (["data.system=Hi"], "data.system cannot"),
+    ],
 )
 def test_a_setting_that_an_export_would_ignore_is_refused(tmp_path, overrides, message):
     source, out = tiny_checkpoint("qwen2_vl", tmp_path / "source"), tmp_path / "out"

@@ -57,11 +57,13 @@ def test_transformers_module_names_load_as_the_hubs_names_do(tmp_path):
     assert all(torch.equal(p.data, before[name].data) for name, p in loaded(model).items())
 
 
-def test_a_composed_model_keeps_its_new_connector(tmp_path):
+@pytest.mark.parametrize(("vision", "side"), [("siglip", 0), ("qwen3_vl", 64), ("smolvlm", 32)])
+def test_a_composed_model_loads_its_parts_and_keeps_its_new_connector(tmp_path, vision, side):
     model = make_config(
         tmp_path,
         "model=composed",
-        f"model.vision.pretrained={tiny_checkpoint('siglip', tmp_path / 'siglip')}",
+        f"model.vision.pretrained={tiny_checkpoint(vision, tmp_path / 'vision')}",
+        f"model.vision.image_size={side}",
         f"model.decoder.pretrained={tiny_checkpoint('qwen3', tmp_path / 'qwen3')}",
     ).model
     for name, piece in loaded(model).items():
