@@ -136,6 +136,7 @@ def main() -> None:
         print(f"A file of 100 records takes {baseline:.0f} MB.\n")
         print("| Data | Records | First start | Records a second | From the cache | Extra memory |")
         print("|---|---|---|---|---|---|")
+        cases: list[tuple[str, str, Iterable[dict], int]]
         cases = [("JSON Lines", ".jsonl", cycle(records), count) for count in options.records]
         cases.append(("JSON array", ".json", cycle(records), max(options.records)))
         distinct = with_distinct_images(records, folder / "images")

@@ -18,7 +18,7 @@ from nemo_vlm.data.index import index_files
 from nemo_vlm.data.index_cache import FileIndex
 from nemo_vlm.data.mixing import Ints
 from nemo_vlm.data.record_files import RecordFiles
-from nemo_vlm.data.sources import SourceFile, find_files
+from nemo_vlm.data.sources import SourceFile, find_files, warn_of_test_files
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +81,8 @@ def open_datasets(config: RunConfig, encoder: Encoder) -> tuple[Dataset, Dataset
     """The training data, and the validation data if there is any."""
     cache = open_cache(config)
     train_files, val_files = source_files(config.data, cache)
+    if _speaks():
+        warn_of_test_files(config.data.train, train_files)
     indexes = _checked("data.train", train_files, config, encoder, cache)
     train, held_out = mix(train_files, indexes, config.data, config.data.val_fraction)
     return train, _validation(val_files, config, encoder, cache) if val_files else held_out

@@ -102,7 +102,7 @@ def _progress(label: str | None, total: int) -> Iterator[Callable[[int], None]]:
             task = bar.add_task(label, total=total)
             yield lambda done: bar.update(task, completed=done, refresh=True)
         return
-    due = time.monotonic() + 2
+    due = time.monotonic() + _SECONDS_BETWEEN_LINES / 5
 
     def show(done: int) -> None:
         nonlocal due

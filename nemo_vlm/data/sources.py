@@ -1,7 +1,9 @@
 """From the files, folders and globs of the config to the files themselves."""
 
 import glob
+import logging
 import os
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,9 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import DataSource
 from nemo_vlm.data.containers import SUFFIXES
 
+logger = logging.getLogger(__name__)
+
+_TEST_SPLIT = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])", re.IGNORECASE)
 # What Hugging Face datasets and LLaMA-Factory keep beside the records.
 _NOT_RECORDS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
@@ -31,6 +36,19 @@ def find_files(
         paths = [path for path in paths if path not in others] or paths
         files += [SourceFile(path, source.weight) for path in paths]
     return files
+
+
+def warn_of_test_files(sources: Sequence[DataSource], files: Sequence[SourceFile]) -> None:
+    """A data set's folder often holds all its splits."""
+    named = {Path(source.path).name for source in sources}
+    for file in files:
+        if file.path.name not in named and _TEST_SPLIT.search(file.path.name):
+            logger.warning(
+                "data.train includes %s. If that is not for training, give it as data.val, "
+                "or name only the training files.",
+                file.path,
+            )
+            return
 
 
 def _expand(pattern: str, key: str) -> list[Path]:

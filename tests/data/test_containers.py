@@ -70,6 +70,7 @@ SAVED = {
     "joined.jsonl": "".join("\ufeff" + json_lines([record]) for record in RECORDS),
     "commas.jsonl": LINES.replace("}\n", "},\n"),
     "pretty.jsonl": "\n".join(json.dumps(record, indent=1) for record in RECORDS),
+    "remarks.json": f"// Exported today\n```json\n{ARRAY}\n```\n",
     "an array.jsonl": json.dumps(RECORDS),
     "a record a line.json": "[\n" + LINES.replace("}\n", "},\n") + "]",
     "no extension": LINES,

@@ -62,6 +62,22 @@ def test_files_folders_globs_and_lists(tmp_path):
     assert (answers(train), answers(val)) == (["a0"], ["b0"])
 
 
+def test_a_folder_that_holds_a_test_split_gets_a_warning(tmp_path, caplog):
+    paths = [numbered(tmp_path / f"{name}.jsonl", name, 1) for name in ("latest", "test-00")]
+    opened(tmp_path, *paths)
+    assert not caplog.text
+    opened(tmp_path, tmp_path)
+    assert f"data.train includes {paths[1]}" in caplog.text
+
+
+def test_progress_is_plain_lines_off_a_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(parallel_map, "_ALONE_SECONDS", 0)
+    monkeypatch.setattr(parallel_map, "_SECONDS_BETWEEN_LINES", 0)
+    results = parallel_map.parallel_map(abs, [-5, -6], [1, 3], "Reading")
+    assert list(results) == [5, 6]
+    assert capsys.readouterr().err == "Reading: 25%\nReading: 100%\n"
+
+
 def test_more_files_than_stay_open(tmp_path):
     paths = [numbered(tmp_path / f"{n:03}.jsonl", f"{n}-", 1) for n in range(100)]
     dataset, _ = opened(tmp_path, *paths)
@@ -294,6 +310,7 @@ def test_validation_alone_does_not_read_the_training_data(tmp_path, examples):
     assert len(open_validation(config, r.encoder())) == 3
 
 
+@pytest.mark.slow
 def test_the_digits_are_scikit_learns_with_a_fifth_held_out(tmp_path):
     from sklearn.datasets import load_digits
 

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,6 +112,14 @@ MEANINGS = {
     "a box tag is text without objects": (
         llava("<bbox>?", "a"),
         ["user: <bbox>?", "assistant*: a"],
+    ),
+    "columns that only share a name with ours": (
+        {"question": "q", "answer": "a", "objects": "[cat, dog]", "tools": "hammer"},
+        ["user: q", "assistant*: a"],
+    ),
+    "a list as pandas writes it": (
+        {"images": "['b.png', 'a.png']", "caption": "c"},
+        [f"user: {B}{A}", "assistant*: c"],
     ),
     "a caption": ({"image": "a.png", "caption": "c"}, [f"user: {A}", "assistant*: c"]),
     "an object as the answer": (llava("q", {"é": 1}), ["user: q", 'assistant*: {"é": 1}']),
@@ -243,3 +253,15 @@ def test_webdataset_members(folder):
     assert [problem.line for problem in dataset.problems] == [3, 4]
     assert "pickle" in dataset.problems[0].cause
     assert not (folder / "loaded").exists()
+
+
+def test_the_examples_in_the_docs_are_usable(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "data.md").read_text(encoding="utf-8")
+    for name in ("cat", "0", "1", "2"):
+        r.noise(120, 100).save(tmp_path / f"{name}.jpg")
+    found = []
+    for number, (kind, text) in enumerate(re.findall(r"(?s)```(json|csv)\n(.*?)```", page)):
+        (tmp_path / f"{number}.{kind}").write_text(text)
+        found += transcripts(load(tmp_path / f"{number}.{kind}"))
+    assert found[:6] == 6 * [["user: [image 120x100]What is this?", "assistant*: A cat."]]
+    assert len(found) == 8

@@ -102,6 +102,13 @@ def test_several_pages_are_refused(kind):
         open_image(file, LIMITS)
 
 
+def test_a_tiffs_thumbnail_is_not_a_page():
+    picture, thumbnail = noise(12, 8), noise(3, 2)
+    thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
+    file = image_bytes(picture, "TIFF", save_all=True, append_images=[thumbnail])
+    np.testing.assert_array_equal(decoded(file), picture)
+
+
 def test_an_image_that_was_replaced_is_not_decoded_at_the_wrong_size(tmp_path):
     image = open_image(_saved(tmp_path / "a.png", noise(8, 8), "PNG"), LIMITS)
     noise(9, 8).save(image.file)

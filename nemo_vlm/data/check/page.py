@@ -21,7 +21,8 @@ _FRAMES_SHOWN = 8
 _BOX_COLOUR = (255, 0, 64)
 
 _BODY = """
-{% for sentence in summary %}<p>{{ sentence }}</p>{% endfor %}
+<p class="{{ 'bad' if problems or not usable else 'good' }}"><strong>{{ verdict }}</strong></p>
+<ul>{% for remark in remarks %}<li>{{ remark }}</li>{% endfor %}</ul>
 <table>
 {% for row in table %}{% set cell = "th" if loop.first else "td" %}
 <tr><th>{{ row[0] }}</th>
@@ -71,7 +72,9 @@ def render(survey: Survey, data: DataConfig, count: int) -> str:
     return render_page(
         "Data check",
         _BODY,
-        summary=list(report.summary(survey, data)),
+        verdict=report.verdict(survey, data),
+        usable=len(survey.good),
+        remarks=list(report.remarks(survey, data)),
         table=report.distribution_table(survey),
         problems=survey.problems[:_PROBLEMS_SHOWN],
         more=max(len(survey.problems) - _PROBLEMS_SHOWN, 0),

@@ -30,26 +30,26 @@ def distribution_table(survey: Survey) -> list[list[str]]:
     return [["", "min", "median", "mean", "90%", "99%", "max"], *rows] if rows else []
 
 
-def summary(survey: Survey, data: DataConfig) -> Iterator[str]:
-    """Sentences, the verdict last."""
+def verdict(survey: Survey, data: DataConfig) -> str:
+    bad = len(survey.problems)
+    counts = f"Records: {survey.records:,}, of which {len(survey.good):,} usable and {bad:,} bad."
+    if not len(survey.good) or any(index.fault for index in survey.files):
+        return f"{counts} Training cannot start on this data."
+    if bad / survey.records > data.max_bad_fraction:
+        return f"{counts} A run stops above data.max_bad_fraction={data.max_bad_fraction:g}."
+    return counts
+
+
+def remarks(survey: Survey, data: DataConfig) -> Iterator[str]:
     for index in survey.files:
         yield from (f"{index.path} {note}." for note in index.notes)
-    fate = "truncated or left out" if data.truncate else "left out"
-    overlong = f"{survey.overlong:,} sample(s) exceed data.seq_length={data.seq_length}"
-    yield f"{overlong}, and are {fate}." if survey.overlong else f"{overlong}."
+    yield f"Samples longer than data.seq_length={data.seq_length}: {survey.overlong:,}."
     if packing := survey.packing:
+        yield f"Steps in an epoch: {packing.steps_per_epoch:,}."
         yield (
-            f"An epoch has {packing.steps_per_epoch:,} step(s). In the first "
-            f"{packing.steps_simulated}, a step has {packing.packs_per_step:g} pack(s), "
-            f"{packing.fullness:.0%} full of {packing.pack_length:,} tokens, and shared prefixes "
-            f"save {packing.shared:.0%} of the tokens."
+            f"Packs in a step: {packing.packs_per_step:g}, on average {packing.fullness:.0%} full "
+            f"of {packing.pack_length:,} tokens. Shared prefixes save {packing.shared:.0%}."
         )
-    bad = len(survey.problems)
-    yield f"{survey.records:,} record(s): {len(survey.good):,} usable, {bad:,} bad."
-    if not len(survey.good) or any(index.fault for index in survey.files):
-        yield "Training cannot start on this data."
-    elif bad / survey.records > data.max_bad_fraction:
-        yield f"That is more than data.max_bad_fraction={data.max_bad_fraction:g} allows in a run."
 
 
 def as_text(survey: Survey, data: DataConfig) -> Iterator[str]:
@@ -65,4 +65,5 @@ def as_text(survey: Survey, data: DataConfig) -> Iterator[str]:
         for name, *figures in table:
             yield f"{name:<18}" + "".join(f"{figure:>10}" for figure in figures)
         yield ""
-    yield from summary(survey, data)
+    yield from remarks(survey, data)
+    yield verdict(survey, data)

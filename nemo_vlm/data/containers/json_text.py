@@ -65,7 +65,8 @@ def _without_blank_lines(file: ByteFile, spans: NDArray[np.int64]) -> NDArray[np
 
 def _has_a_record_a_line(start: bytes) -> bool:
     """Told from the shape of the first lines, any of which may be broken."""
-    lines = [bare for line in start.split(b"\n", 200)[:200] if (bare := line.strip(_BLANK))]
+    lines = [line.strip(_BLANK) for line in start.split(b"\n", 200)[:200]]
+    lines = [line for line in lines if line and not line.startswith((b"//", b"#", b"```"))]
     if not lines or lines[0] in (b"[", b"[{"):
         return not lines
     whole = sum(
@@ -84,8 +85,9 @@ class _Elements:
     The file is seen through a window, as Latin-1, so that a character's index is its byte's.
     """
 
-    _OPENING = re.compile(r"[\s\xef\xbb\xbf]*\[?")
-    _BETWEEN = re.compile(r"(?:[\s,\x1a\xef\xbb\xbf]+|\](?:\s*\[)?)*")
+    _REMARK = r"(?://|#|```).*"
+    _OPENING = re.compile(rf"(?:[\s\xef\xbb\xbf]+|{_REMARK})*\[?")
+    _BETWEEN = re.compile(rf"(?:[\s,\x1a\xef\xbb\xbf]+|{_REMARK}|\](?:\s*\[)?)*")
     _FIRST_KEY = re.compile(r'\{\s*"([^"\\]{1,80})"\s*:')
     _DECODER = json.JSONDecoder(strict=False)
 

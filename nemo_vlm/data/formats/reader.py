@@ -1,5 +1,6 @@
 """From a record in any form to a conversation."""
 
+import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Any
@@ -30,6 +31,8 @@ from nemo_vlm.data.media.headers import video_of_frames
 
 Members = dict[str, bytes]  # the files beside a record in a tar, by name
 
+_QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
+
 
 class RecordReader:
     """Reads the records of one file, whose relative media paths start at `root`."""
@@ -45,6 +48,7 @@ class RecordReader:
         images = self._sources(record, self.data.columns.image, rows.IMAGE_KEYS)
         videos = self._sources(record, self.data.columns.video, rows.VIDEO_KEYS)
         messages = self._turns(record)
+        tools = None if messages is None else record.get("tools")
         if messages is None:
             names = dict.fromkeys(map(plain_name, raw))
             if members is None and names.keys().isdisjoint(self._media_columns()):
@@ -55,35 +59,37 @@ class RecordReader:
             videos = [videos]
         if members:
             images, videos = _from_members(members, images, videos, messages)
+        system = record.get("system")
         turns = assemble(
             messages,
             [self.files.image(source, self.root) for source in images],
             [self._video(source, record, place) for place, source in enumerate(videos)],
             self.data.prompt,
-            as_text(record.get("system", "")) or self.data.system,
+            self.data.system if is_empty(system) else as_text(system),
             open_part=lambda part: self._part(part, record),
-            objects=unpacked(record.get("objects"), self.nesting),
+            objects=record.get("objects"),
+            nesting=self.nesting,
         )
         identifier = record.get("id")
-        if not isinstance(identifier, int | None):
-            identifier = as_text(identifier)
-        return Conversation(turns, identifier, read_tools(record.get("tools"), self.nesting))
+        if identifier is not None and not isinstance(identifier, int):
+            identifier = identifier.hex() if isinstance(identifier, bytes) else as_text(identifier)
+        return Conversation(turns, identifier, read_tools(tools, self.nesting))
 
     def _turns(self, record: Record) -> list[Message] | None:
         """None for a flat record."""
         answer = self.data.columns.answer
         if answer and all(plain_name(name) in record for name in answer):
             return None
-        keys = [key for key in TURN_KEYS if key in record]
-        for key in keys:
-            if record[key]:
+        for key in TURN_KEYS:
+            if record.get(key):
                 return read_messages(record[key], self.nesting)
         if isinstance(record.get("prompt"), list) and isinstance(record.get("completion"), list):
             prompt = read_messages(record["prompt"], self.nesting)  # TRL trains on the completion
             for message in prompt:
                 message.supervised = False
             return prompt + read_messages(record["completion"], self.nesting)
-        return [] if keys and record.keys().isdisjoint(rows.ANSWER_KEYS) else None
+        keys = record.keys()
+        return [] if keys & TURN_KEYS and keys.isdisjoint(rows.ANSWER_KEYS) else None
 
     def _media_columns(self) -> list[str]:
         columns = self.data.columns
@@ -101,6 +107,8 @@ class RecordReader:
 
     def _listed(self, value: Any) -> list:
         if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+            if "['" in value:  # a list as pandas writes one into a table
+                return [single or double for single, double in _QUOTED.findall(value)]
             value = parse_json(value, self.nesting)
         if isinstance(value, list):
             return [item for item in value if not is_empty(item)]

@@ -5,14 +5,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from nemo_vlm.data.conversation import BadSample, Box, Image, Media, Reference
-from nemo_vlm.data.formats.values import as_numbers, as_text, with_plain_keys
+from nemo_vlm.data.formats.values import as_numbers, as_text, unpacked, with_plain_keys
 
 Part = str | Media | Box | Reference
 Draft = list[Part]  # a turn's parts, while they are being filled in
 
 
 def count(drafts: Sequence[Draft], tag: str) -> int:
-    return sum(part.count(tag) for parts in drafts for part in parts if isinstance(part, str))
+    found = 0
+    for parts in drafts:  # every record comes through here, and a generator is twice as slow
+        for part in parts:
+            if isinstance(part, str):
+                found += part.count(tag)
+    return found
 
 
 def fill(drafts: Sequence[Draft], tag: str, values: Sequence[Part], what: str) -> None:
@@ -54,11 +59,11 @@ def place_media(
             fill(drafts, "<video>", videos, "video")
 
 
-def place_objects(drafts: Sequence[Draft], objects: Any) -> None:
+def place_objects(drafts: Sequence[Draft], objects: Any, nesting: int) -> None:
     """ms-swift's grounding data. Other data sets use the key `objects` too, with no tags."""
     if not count(drafts, "<bbox>") and not count(drafts, "<ref-object>"):
         return
-    objects = with_plain_keys(objects, "objects")
+    objects = with_plain_keys(unpacked(objects, nesting), "objects")
     names, boxes = objects.get("ref", []), objects.get("bbox", [])
     if not isinstance(names, list) or not isinstance(boxes, list):
         raise BadSample("objects.ref and objects.bbox should be lists")

@@ -17,7 +17,8 @@ def assemble(
     prompt: str | None,
     system: str | None,
     open_part: Callable[[MediaPart], Media],
-    objects: Any = None,
+    objects: Any,
+    nesting: int,
 ) -> tuple[Turn, ...]:
     """`open_part` opens the file that a part itself names."""
     question = _first_question(messages)
@@ -35,7 +36,7 @@ def assemble(
     if all(map(is_empty, first_user)):
         raise BadSample("no question and no media; data.prompt gives a question to such records")
     if not is_empty(objects):
-        tags.place_objects(drafts, objects)
+        tags.place_objects(drafts, objects, nesting)
 
     turns = [
         Turn(message.role, _joined(parts), message.supervised, message.tool_calls)

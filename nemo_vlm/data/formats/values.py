@@ -73,13 +73,15 @@ def with_plain_keys(value: Any, what: str) -> Record:
 
 
 def is_empty(value: Any) -> bool:
+    if value is None:
+        return True
     if isinstance(value, str):
         return not value or value.isspace()
     if isinstance(value, float):
         return math.isnan(value)  # how pandas writes an empty cell
     if isinstance(value, dict):
         return all(item is None for item in value.values())
-    return value is None or value == []
+    return isinstance(value, list) and not value
 
 
 def as_text(value: Any) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import av
 from av.container import InputContainer
+from PIL.Image import Image as Picture
 
 from nemo_vlm.data.conversation import BadSample, File
 from nemo_vlm.data.media.pictures import name_of, too_many_pixels
@@ -27,6 +28,10 @@ class Timeline:
     duration: float
     stamps: list[int] | None  # each frame's presentation stamp, if they can be trusted
     keyframes: list[int]  # their stamps
+
+
+_RECENT_CLIPS = 8
+_recent: dict[tuple[File, int, int], Timeline] = {}
 
 
 @contextmanager
@@ -99,21 +104,21 @@ def timeline_of(file: File, max_pixels: float) -> Timeline:
     return timeline
 
 
-_RECENT_CLIPS = 8
-_recent: dict[tuple[File, int, int], Timeline] = {}
-
-
-def frames_at(file: File, timeline: Timeline, indexes: Sequence[int]) -> Iterator[av.VideoFrame]:
-    """The frames at these distinct, rising indexes."""
+def pictures_at(file: File, timeline: Timeline, indexes: Sequence[int]) -> Iterator[Picture]:
+    """The frames at these distinct, rising indexes, upright and in RGB."""
     found = 0
-    for frame in _by_seeking(file, timeline, indexes):
+    for picture in _by_seeking(file, timeline, indexes):
         found += 1
-        yield frame
+        yield picture
     if found < len(indexes):
-        yield from _by_counting(file, indexes[found:])
+        yield from _by_counting(file, timeline, indexes[found:])
 
 
-def _by_seeking(file: File, timeline: Timeline, indexes: Sequence[int]) -> Iterator[av.VideoFrame]:
+def _upright(frame: av.VideoFrame, timeline: Timeline) -> Picture:
+    return frame.to_image().rotate(90 * timeline.quarter_turns, expand=True)
+
+
+def _by_seeking(file: File, timeline: Timeline, indexes: Sequence[int]) -> Iterator[Picture]:
     """Stops early in a file whose seeks miss."""
     if timeline.stamps is None:
         return
@@ -132,14 +137,14 @@ def _by_seeking(file: File, timeline: Timeline, indexes: Sequence[int]) -> Itera
             if frame is None or frame.pts != wanted:
                 return
             place = wanted
-            yield frame
+            yield _upright(frame, timeline)
 
 
-def _by_counting(file: File, indexes: Sequence[int]) -> Iterator[av.VideoFrame]:
+def _by_counting(file: File, timeline: Timeline, indexes: Sequence[int]) -> Iterator[Picture]:
     with _opened(file) as (clip, stream):
         numbered = enumerate(clip.decode(stream))
         for wanted in indexes:
             frame = next((frame for index, frame in numbered if index == wanted), None)
             if frame is None:
                 raise BadSample(f"corrupt video ({name_of(file)}): frame {wanted} does not decode")
-            yield frame
+            yield _upright(frame, timeline)

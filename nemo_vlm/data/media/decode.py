@@ -51,13 +51,12 @@ def _decode(file: File, expected: tuple[int, int] | None = None) -> PIL.Image.Im
 
 
 def _decode_clip(file: File, video: Video, indexes: list[int]) -> Iterator[PIL.Image.Image]:
-    from nemo_vlm.data.media.clips import frames_at, timeline_of
+    from nemo_vlm.data.media.clips import pictures_at, timeline_of
 
     timeline = timeline_of(file, math.inf)
     if len(timeline.times) != len(video.times):
         raise _changed(file)
-    for frame in frames_at(file, timeline, indexes):
-        yield frame.to_image().rotate(90 * timeline.quarter_turns, expand=True)
+    yield from pictures_at(file, timeline, indexes)
 
 
 def _changed(file: File) -> BadSample:

@@ -2,17 +2,32 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 from nemo_vlm.config.run import DataLimits
 from nemo_vlm.data.conversation import BadSample, File, Image, Video
 from nemo_vlm.data.media.pictures import LIST_THE_PAGES, name_of, opened, upright_size
 
+_SUBFILE_TYPE_TAG, _REDUCED_COPY = 254, 1
+
 
 def open_image(file: File, limits: DataLimits) -> Image:
     with opened(file, limits.image_megapixels * 1e6) as picture:
-        if picture.format == "TIFF" and getattr(picture, "is_animated", False):
+        if picture.format == "TIFF" and _has_more_pages(picture):
             raise BadSample(f"a TIFF of several pages ({name_of(file)}); {LIST_THE_PAGES}")
         return Image(file, *upright_size(picture))
+
+
+def _has_more_pages(tiff: Any) -> bool:
+    """Thumbnails and the levels of a pyramid are not pages."""
+    if not tiff.is_animated:
+        return False
+    for page in range(1, tiff.n_frames):
+        tiff.seek(page)
+        if not tiff.tag_v2.get(_SUBFILE_TYPE_TAG, 0) & _REDUCED_COPY:
+            return True
+    tiff.seek(0)
+    return False
 
 
 def open_video(file: File | Sequence[File], limits: DataLimits, fps: float) -> Video:
