@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from itertools import islice
 
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.data.conversation import BadSample, Media, Problem
+from nemo_vlm.data.conversation import BadSample, Problem
 from nemo_vlm.data.dataset import Dataset
 from nemo_vlm.data.encoder import Encoder
 from nemo_vlm.data.pack import Pack, shard_rows
@@ -54,15 +54,12 @@ class _Work:
                 problems.append(self.dataset.problem(index, str(error)))
         packs = pack(samples, self.config.data, self.share)
         references = {i: sample.reference for i, sample in samples.items() if self.prompts}
-        return Step(number, packs, problems, references, [list_sources(p, samples) for p in packs])
+        sources = [[source.lightened() for source in list_sources(p, samples)] for p in packs]
+        return Step(number, packs, problems, references, sources)
 
     def decode(self, sources: list[Source], rows: range) -> Decoded:
         read_media = lru_cache(maxsize=1)(lambda index: self.dataset[index].media)
-
-        def find(source: Source) -> Media:
-            return read_media(source.index)[source.place]
-
-        return decode(sources, rows, find, self.config.model.vision)
+        return decode(sources, rows, self.config.model.vision, read_media)
 
 
 class StepLoader:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 import PIL.Image
@@ -17,16 +19,25 @@ from nemo_vlm.families.media.layout import Cut, Size
 
 Pixels = NDArray[np.uint8]  # [patches, channel * frame * row * column]
 
+_LIGHT_BYTES = 16384  # about what a short sample's tokens and positions take
+
 
 @dataclass(frozen=True)
 class Source:
-    """One image or video of a pack. It only points to the file, which may be embedded."""
+    """One image or video of a pack."""
 
+    media: Media | None  # None once `lightened` has dropped it
     index: int  # of a sample that shows it, in its dataset
     place: int  # among that sample's media
     first_row: int  # of its patches, which are consecutive
     cuts: list[Cut] = field(default_factory=list)
     samples: list[int] = field(default_factory=list)  # all that show it, as places in the pack
+
+    def lightened(self) -> Self:
+        """Fit to be kept for every sample of a step: no large embedded file, no video's times."""
+        file = self.media.file if isinstance(self.media, Image) else None
+        is_light = isinstance(file, Path) or (file is not None and len(file) <= _LIGHT_BYTES)
+        return self if is_light else replace(self, media=None)
 
 
 @dataclass(frozen=True)
@@ -47,11 +58,12 @@ def with_pixels(
     shard: tuple[int, int] = (0, 1),
 ) -> Pack:
     """For the samples that `pack` was made of. Raises BadSample if a file does not decode."""
-
-    def find(source: Source) -> Media:
-        return next(v.media for v in samples[source.index].views if v.place == source.place)
-
-    decoded = decode(list_sources(pack, samples), shard_rows(pack.patches, *shard), find, vision)
+    decoded = decode(
+        list_sources(pack, samples),
+        shard_rows(pack.patches, *shard),
+        vision,
+        lambda index: {view.place: view.media for view in samples[index].views},
+    )
     for cause in decoded.causes.values():
         raise BadSample(cause)
     return decoded.fill(pack)
@@ -64,7 +76,8 @@ def list_sources(pack: Pack, samples: Sequence[Sample] | Mapping[int, Sample]) -
         for view, rows in zip(sample.views, sample.view_rows, strict=True):
             if view.place != place:
                 place = view.place
-                source = sources.setdefault(packed.rows[rows[0]], Source(packed.index, place, 0))
+                new = Source(view.media, packed.index, place, first_row=0)
+                source = sources.setdefault(packed.rows[rows[0]], new)
                 source.samples.append(number)
             if source.samples[0] == number:
                 source.cuts.append(view.cut)
@@ -76,9 +89,15 @@ def list_sources(pack: Pack, samples: Sequence[Sample] | Mapping[int, Sample]) -
 
 
 def decode(
-    sources: list[Source], rows: range, find: Callable[[Source], Media], vision: VisionConfig
+    sources: list[Source],
+    rows: range,
+    vision: VisionConfig,
+    read_media: Callable[[int], Sequence[Media] | Mapping[int, Media]],
 ) -> Decoded:
-    """These rows of a pack's patches. A file that fails leaves zeros, and its cause."""
+    """These rows of a pack's patches. A file that fails leaves zeros, and its cause.
+
+    `read_media` gives a sample's media again, for a source that has dropped its own.
+    """
     pixels = np.zeros((len(rows), vision.patch_values), dtype=np.uint8)
     causes: dict[int, str] = {}
     for source in sources:
@@ -90,7 +109,8 @@ def decode(
         if not wanted:
             continue
         try:
-            pictures = read_pictures(find(source), [cut for _, cut in wanted], vision)
+            media = source.media or read_media(source.index)[source.place]
+            pictures = read_pictures(media, [cut for _, cut in wanted], vision)
             for row, cut in wanted:
                 patches = _patches(list(islice(pictures, len(cut.frames) or 1)), vision)
                 pixels[max(row, 0) : row + cut.patches] = patches[max(-row, 0) : len(rows) - row]

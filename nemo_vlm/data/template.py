@@ -4,17 +4,28 @@ import re
 from typing import Any
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.families.media.rules import MediaRules
 
 Message = dict[str, Any]
 
-CHATML = """\
+_CHATML = """\
 {% if tools %}{{ '<|im_start|>system\\n<tools>\\n' }}{% for tool in tools %}\
 {{ tool | tojson }}{{ '\\n' }}{% endfor %}{{ '</tools><|im_end|>\\n' }}{% endif %}\
-{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' + message.content }}\
+{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' }}\
+{% if message.content is string %}{{ message.content }}{% else %}\
+{% for part in message.content or [] %}{% if part.type == 'text' %}{{ part.text }}\
+{% elif part.type == 'video' %}VIDEO{% else %}IMAGE{% endif %}{% endfor %}{% endif %}\
 {% for call in message.tool_calls or [] %}{{ '\\n' if message.content or not loop.first }}\
 {{ '<tool_call>\\n' }}{{ (call.function or call) | tojson }}{{ '\\n</tool_call>' }}{% endfor %}\
 {{ '<|im_end|>\\n' }}{% endfor %}\
 {% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
+
+
+def chatml(rules: type[MediaRules], has_end_token: bool = True) -> str:
+    """The template of a model that has none. Without ChatML's end token, it uses the model's."""
+    source = _CHATML.replace("IMAGE", rules.opening + rules.image_token + rules.closing)
+    source = source.replace("VIDEO", rules.opening + rules.video_token + rules.closing)
+    return source if has_end_token else source.replace("<|im_end|>", "' + eos_token + '")
 
 
 class TemplateFailure(Exception):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.pack import Ints
-from nemo_vlm.data.template import CHATML, Template
+from nemo_vlm.data.template import Template, chatml
 from nemo_vlm.families.media import RULES
 from nemo_vlm.families.media.rules import MediaRules
 
@@ -173,7 +173,7 @@ def _byte_tokenizer(rules: type[MediaRules], template: str | None) -> Tokenizer:
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
 
     eos_ids = [backend.token_to_id(named["eos_token"])]
-    return Tokenizer(backend, template or CHATML, named, eos_ids, write_files)
+    return Tokenizer(backend, template or chatml(rules), named, eos_ids, write_files)
 
 
 def _published_tokenizer(
@@ -215,9 +215,7 @@ def _published_tokenizer(
     own = published.chat_template
     template = template or _processors_template(folder)
     template = template or (own.get("default") if isinstance(own, dict) else own)
-    if not template:
-        knows_chatml = backend.token_to_id("<|im_end|>") is not None
-        template = CHATML if knows_chatml else CHATML.replace("<|im_end|>", "' + eos_token + '")
+    template = template or chatml(rules, backend.token_to_id("<|im_end|>") is not None)
     published.chat_template = template
     eos_ids = [published.eos_token_id, *_generation_eos_ids(folder)]
     known_ids = [id_ for id_ in eos_ids if id_ is not None]

@@ -12,7 +12,15 @@ from nemo_vlm.data.conversation import BadSample, Box, Conversation, Image, Refe
 from nemo_vlm.data.encoder import Encoder
 from tests.support.config import make_config
 from tests.support.published import edit_json, tiny_checkpoint
-from tests.support.samples import chat, noise, supervised_text, unread_video, whole_text, with_data
+from tests.support.samples import (
+    as_messages,
+    chat,
+    noise,
+    supervised_text,
+    unread_video,
+    whole_text,
+    with_data,
+)
 
 IMAGE = noise(8, 8)
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -178,6 +186,8 @@ def test_the_byte_tokenizer_reloads_in_transformers(config, tmp_path):
     assert prompt.tokens.tolist() == expected
     assert (prompt.label_rows.tolist(), prompt.reference) == ([len(expected) - 1], "<think>七")
     assert encoder.prompt(chat((IMAGE, "Größe?"))).tokens.tolist() == expected
+    text = reloaded.apply_chat_template(as_messages(conversation), tokenize=False)
+    assert text.startswith("<|im_start|>user\n<image>Größe?<|im_end|>\n")
     assert encoder.tokenizer.stop_ids == (reloaded.eos_token_id,)
 
     from_files = Encoder(replace(config, model=replace(config.model, tokenizer=str(tmp_path))))

@@ -1,5 +1,7 @@
+import base64
 import json
 import os
+import pickle
 import select
 import signal
 import time
@@ -168,3 +170,20 @@ def test_a_busy_worker_dies_with_its_killed_parent():
     assert os.read(reader, 7) == b"started"
     assert select.select([reader], [], [], 20)[0], "the worker still holds the pipe open"
     os.close(reader)
+
+
+def test_a_planned_step_does_not_hold_large_embedded_files(tmp_path):
+    image = noise(200, 200)
+    url = f"data:image/png;base64,{base64.b64encode(image.file).decode()}"
+    question = [{"type": "image_url", "image_url": {"url": url}}]
+    messages = [{"role": "user", "content": question}, {"role": "assistant", "content": "Noise"}]
+    (tmp_path / "data.jsonl").write_text(json.dumps({"messages": messages}))
+    config = make_config(tmp_path, f"data.train={tmp_path / 'data.jsonl'}", "data.num_workers=0")
+    encoder = Encoder(config)
+    dataset, _ = open_datasets(config, encoder)
+    place = {"rank": 0, "ranks": 1, "pixel_shard": (0, 1)}
+    (step,) = StepLoader(dataset, encoder, config, **place, training=True).steps(0, 1)
+
+    assert len(pickle.dumps((step.packs, step.sources))) < len(image.file) / 10
+    in_hand = pixels.with_pixels(step.packs[0], [encoder.encode(dataset[0])], config.model.vision)
+    np.testing.assert_array_equal(next(step.loaded()).pixels, in_hand.pixels)
