@@ -53,8 +53,11 @@ def test_smolvlm_has_transformers_loss_and_trains(tmp_path, hub):
     batch = [inputs.supervised(example) for example in examples]
     assert batch[0]["pixel_values"].shape[1] == 1
     with torch.no_grad():
-        assert history[0][0] == pytest.approx(mean_loss(load_model(source), batch), rel=1e-4)
-        assert mean_loss(load_model(tmp_path / "run/hf"), batch) < history[1][0] < history[0][0]
+        before, after = (
+            mean_loss(load_model(f), batch).item() for f in (source, tmp_path / "run/hf")
+        )
+    assert history[0][0] == pytest.approx(before, rel=1e-4)
+    assert after < history[1][0] < history[0][0]
 
 
 @pytest.mark.exhaustive
@@ -64,7 +67,7 @@ def test_siglip_a_perceiver_and_smollm2_learn_with_only_the_connector(tmp_path, 
     history = train(
         tmp_path / "run",
         *("experiment=composed_connector", f"data.train={data}", "checkpoint.export=false"),
-        *("trainer.max_steps=8", "optim.lr=5e-4", "optim.eps=1e-8"),
+        *("trainer.max_steps=12", "optim.lr=5e-4", "optim.eps=1e-8"),
     )
 
     losses = np.array(history)[:, 0]
