@@ -80,7 +80,7 @@ class Template:
 
         variables: dict[str, Any] = self._named_tokens
         try:
-            (text,), _ = render_jinja_template(
+            rendered: Any = render_jinja_template(
                 [messages],
                 tools=tools,
                 chat_template=self.source,
@@ -89,6 +89,7 @@ class Template:
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise TemplateFailure(str(error)) from None
+        (text,), _ = rendered
         return text
 
     def _shows(self, messages: list[Message], text: str) -> bool:

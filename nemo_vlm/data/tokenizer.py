@@ -172,8 +172,7 @@ def _byte_tokenizer(rules: type[MediaRules], template: str | None) -> Tokenizer:
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", **named}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
 
-    eos_ids = [backend.token_to_id(named["eos_token"])]
-    return Tokenizer(backend, template or chatml(rules), named, eos_ids, write_files)
+    return Tokenizer(backend, template or chatml(rules), named, [], write_files)
 
 
 def _published_tokenizer(
