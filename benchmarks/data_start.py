@@ -132,8 +132,8 @@ def main() -> None:
             return load_config([*settings, *options.overrides])
 
         tiny = config_of(write_records(folder / "tiny.jsonl", records, 100))
-        _, baseline = measure(partial(first_step, tiny))
-        print(f"A file of 100 records takes {baseline:.0f} MB.\n")
+        seconds, baseline = measure(partial(first_step, tiny))
+        print(f"A file of 100 records takes {seconds:.1f} s and {baseline:.0f} MB.\n")
         print("| Data | Records | First start | Records a second | From the cache | Extra memory |")
         print("|---|---|---|---|---|---|")
         cases: list[tuple[str, str, Iterable[dict], int]]

@@ -5,6 +5,8 @@ import json
 import random
 import unicodedata
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
 from nemo_vlm.config.errors import UserError
@@ -270,3 +272,14 @@ def test_a_mutated_record_is_read_or_reported(tmp_path):
     assert dataset.records == len(records) + 1
     assert 0.05 < len(dataset) / dataset.records < 0.95
     assert all(len(r.encoder().encode(conversation).targets) for conversation in dataset)
+
+
+def test_compressed_arrow_with_damaged_offsets_is_refused(tmp_path):
+    offsets = pa.array([0, 1, 2], pa.int32())
+    column = pa.ListArray.from_arrays(offsets, pa.array(["a.png", "b.png"]))
+    np.frombuffer(column.buffers()[1], np.int32)[1] = 2560
+    table, options = pa.table({"images": column}), pa.ipc.IpcWriteOptions(compression="zstd")
+    with pa.ipc.new_file(str(tmp_path / "a.arrow"), table.schema, options=options) as writer:
+        writer.write_table(table)
+    with pytest.raises(UserError, match="damaged"):
+        load(tmp_path / "a.arrow")

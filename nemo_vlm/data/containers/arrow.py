@@ -38,20 +38,18 @@ _ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
 class Arrow(Container):
     def __init__(self, layout: Layout, limits: DataLimits) -> None:
         super().__init__(layout, limits)
-        self.batches = list(_arrow_batches(Path(layout.paths[0])))
+        try:
+            self.batches = list(_arrow_batches(Path(layout.paths[0])))
+        except _ERRORS as error:
+            raise BadSample(f"the file cannot be read: {error}") from None
         self.starts = [0, *accumulate(batch.num_rows for batch in self.batches)]
 
     @staticmethod
     def locate(path: Path, data: DataConfig, spool: Spool) -> Located:
-        if head(path, 4) == b"PAR1" or _is_compressed(path):
+        if _is_parquet(path) or _is_compressed(path):
             source = path
             path = spool(".arrow", lambda out: _copy(source, out))
-        rows = 0
-        with _damage_is_a_bad_file():
-            for batch in _arrow_batches(path):
-                batch.validate(full=True)  # reading trusts the offsets in it
-                rows += batch.num_rows
-        numbers = np.arange(rows)
+        numbers = np.arange(sum(batch.num_rows for batch in _sound_batches(path)))
         spans = np.stack([numbers, np.ones_like(numbers), numbers + 1], axis=1)
         return Located(Layout("arrow", [str(path)]), spans)
 
@@ -100,21 +98,29 @@ def _is_compressed(path: Path) -> bool:
         return batch is not None and pa.total_allocated_bytes() > before
 
 
-def _source_batches(path: Path) -> Iterator[pa.RecordBatch]:
+def _parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    with pq.ParquetFile(path, buffer_size=BLOCK, pre_buffer=False) as file:
+        for place in range(file.num_row_groups):
+            group = file.metadata.row_group(place)
+            rows = min(max(BLOCK * group.num_rows // max(group.total_byte_size, 1), 1), 1024)
+            yield from file.iter_batches(rows, row_groups=[place], use_threads=False)
+
+
+def _sound_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    """Arrow trusts a batch's offsets, and aborts the process on damaged ones."""
     with _damage_is_a_bad_file():
-        if head(path, 4) != b"PAR1":
-            yield from _arrow_batches(path)
-            return
-        with pq.ParquetFile(path, buffer_size=BLOCK, pre_buffer=False) as file:
-            for place in range(file.num_row_groups):
-                group = file.metadata.row_group(place)
-                rows = min(max(BLOCK * group.num_rows // max(group.total_byte_size, 1), 1), 1024)
-                yield from file.iter_batches(rows, row_groups=[place], use_threads=False)
+        for batch in _parquet_batches(path) if _is_parquet(path) else _arrow_batches(path):
+            batch.validate(full=True)
+            yield batch
+
+
+def _is_parquet(path: Path) -> bool:
+    return head(path, 4) == b"PAR1"
 
 
 def _copy(path: Path, out: BinaryIO) -> None:
     writer = None
-    for batch in _source_batches(path):
+    for batch in _sound_batches(path):
         writer = writer or pa.ipc.new_stream(out, batch.schema)
         writer.write_batch(batch)
     (writer or pa.ipc.new_stream(out, pa.schema([]))).close()
