@@ -153,7 +153,7 @@ class Save(TorchDistSaveShardedStrategy):
     def _abandon(self, fault: str) -> UserError:
         shutil.rmtree(self.folder, ignore_errors=True)
         return UserError(
-            f"Could not save {self.path}: {fault}, then run the same command again. "
+            f"Could not save {self.path}: {fault}, then resume with the same run_dir. "
             "Earlier checkpoints are whole."
         )
 

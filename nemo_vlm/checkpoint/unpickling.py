@@ -2,7 +2,6 @@
 
 import io
 import pickle
-from collections import OrderedDict
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -27,7 +26,7 @@ _METADATA_TYPES: dict[str, Any] = {
 
 # What callbacks tend to keep besides tensors and plain Python values.
 _STATE_TYPES: list[Any] = [
-    OrderedDict,
+    bytes,
     PosixPath,
     np.ndarray,
     np.dtype,

@@ -19,6 +19,13 @@ class Placement:
     ranks: dict[int, int]  # the local rank of each rank that this process starts
     master: tuple[str, str] | None = None  # address and port; None meets through a file
 
+    @property
+    def ends_with_starter(self) -> bool:
+        """A shell can set torchrun's variables by hand, and then leave the run to itself."""
+        if self.starter == "torchrun":
+            return "TORCHELASTIC_RUN_ID" in os.environ
+        return self.starter != "user"
+
 
 def place(trainer: TrainerConfig) -> Placement:
     environment = os.environ

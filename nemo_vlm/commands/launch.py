@@ -7,6 +7,7 @@ outside the job to explain a killed rank, to pass on signals and to requeue.
 import contextlib
 import fcntl
 import importlib
+import logging
 import multiprocessing
 import os
 import signal
@@ -25,9 +26,12 @@ from nemo_vlm.commands.rank import Ending, Job, run_rank
 from nemo_vlm.commands.requeue import requeue_if_preempted
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.training.folder import RunFolder
 from nemo_vlm.training.interruptions import STOP_SIGNALS
 from nemo_vlm.training.secrets import scrub
 from nemo_vlm.training.shortages import explain_death
+
+logger = logging.getLogger(__name__)
 
 # Seconds that the other ranks get to end, or to give the real cause, once one has ended badly.
 _PATIENCE = {"failed": 0.0, "cut off": 10.0, "stopped": 20.0, "returned": 20.0}
@@ -146,9 +150,8 @@ def _supervise(
     parent, passed_on = os.getppid(), False
     while True:
         if signals.count(signal.SIGINT) > 1:
-            message = "Stopped at once. A restart resumes from the newest whole checkpoint."
-            return Ending("stopped", 128 + signal.SIGINT, message)
-        if placement.starter != "user" and os.getppid() != parent:
+            return Ending("stopped", 128 + signal.SIGINT, _stopped("at once", config))
+        if placement.ends_with_starter and os.getppid() != parent:
             return Ending("failed", 1, f"{placement.starter} died, so its ranks have been ended.")
         running = [rank for rank in ranks if rank.ending is None]
         if signals and not passed_on:
@@ -156,6 +159,8 @@ def _supervise(
             for rank in running:
                 if rank.process.pid and rank.process.is_alive():
                     os.kill(rank.process.pid, signals[0])
+            if signals[0] == signal.SIGINT and RunFolder(config.run_dir).record():
+                logger.info("Finishing the step and saving it. Ctrl-C again stops at once.")
         wait([rank.pipe for rank in running], timeout=0.1)
         for rank in running:
             rank.ending = _ending_of(rank, config)
@@ -175,13 +180,17 @@ def _ending_of(rank: _Rank, config: RunConfig) -> Ending | None:
     if code is None:
         return None
     if -code in STOP_SIGNALS:
-        name = signal.Signals(-code).name
-        message = f"Stopped by {name} with nothing new to save. Run the same command to resume."
+        message = _stopped(f"by {signal.Signals(-code).name}", config)
         return Ending("stopped", 128 - code, message, time=0.0)  # the rest cannot save without it
     if code < 0:
         message = explain_death(f"Rank {rank.number}", -code, config)
         return Ending("failed", 1, f"Error: {message}", time=0.0)
     return Ending("failed", code or 1, f"Rank {rank.number} exited abruptly with status {code}.")
+
+
+def _stopped(how: str, config: RunConfig) -> str:
+    folder = RunFolder(config.run_dir)
+    return f"Stopped {how}. {folder.how_to_resume}" if folder.record() else f"Stopped {how}."
 
 
 def _first_to_speak(ending: Ending, placement: Placement, started: float) -> bool:

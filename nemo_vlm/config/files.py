@@ -44,6 +44,7 @@ def write_config(config: RunConfig, path: str | Path) -> None:
 def read_config(path: str | Path) -> RunConfig:
     """What `write_config` wrote. No interpolation runs: the file may be a stranger's."""
     settings = _map_text(OmegaConf.to_container(load_yaml(path)), _unescape)
+    _fill(settings, OmegaConf.to_container(load_yaml(CONF / "config.yaml")))
     try:
         return build(RunConfig, settings)
     except UserError as error:
@@ -88,6 +89,13 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def _fill(settings: Any, defaults: Any) -> None:
+    """An earlier release's file lacks the keys that have been added since."""
+    if isinstance(settings, dict) and isinstance(defaults, dict):
+        for key, default in defaults.items():
+            _fill(settings.setdefault(key, default), default)
 
 
 def _unescape(text: str) -> str:

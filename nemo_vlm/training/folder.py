@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import platform
+import shlex
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -44,11 +45,17 @@ class RunFolder:
         self.export = self.path / "hf"
         self._record = self.path / "run.json"
         self._lock: int | None = None
+        self._is_new = False
+
+    @property
+    def how_to_resume(self) -> str:
+        return f"To resume, run the same command with run_dir={shlex.quote(str(self.path))}"
 
     def claim(self) -> None:
         """Make the folder if need be, and keep other runs out until `release` or our death."""
         with self.writing():
             self._refuse_others_files()
+            self._is_new = not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         if not _lock(descriptor):
@@ -59,9 +66,14 @@ class RunFolder:
         self._lock = descriptor
 
     def release(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        if self._lock is None:
+            return
+        with contextlib.suppress(OSError):
+            if self._is_new and not self.record():  # a run that was refused leaves no folder
+                (self.path / ".lock").unlink()
+                self.path.rmdir()
+        os.close(self._lock)
+        self._lock = None
 
     def record(self) -> dict[str, Any]:
         """What run.json holds, if it is ours."""

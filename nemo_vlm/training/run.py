@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -126,16 +125,10 @@ def _fit(
     on_rank_zero(lambda: folders.remove_leftovers(folder.checkpoints))
     if number := next(filter(None, gather(saver.stopped_by or saver.request.signal)), 0):
         on_rank_zero(lambda: terminal.sync_hint(config))
-        raise Stopped(number, _how_to_resume(number, saver.saved_step, folder))
+        what = f"Stopped by {signal.Signals(number).name} after step {saver.saved_step}"
+        raise Stopped(number, f"{what}, which is saved. {folder.how_to_resume}")
     saver.request.stop_listening()
     return saver.saved_step
-
-
-def _how_to_resume(number: int, step: int, folder: RunFolder) -> str:
-    return (
-        f"Stopped by {signal.Signals(number).name} after step {step}, which is saved. To resume, "
-        f"run the same command with run_dir={shlex.quote(str(folder.path))}"
-    )
 
 
 def _prune(config: RunConfig, folder: RunFolder) -> None:

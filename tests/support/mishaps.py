@@ -122,6 +122,14 @@ class SpoilWeights(Mishap):
         self.on_train_batch_end = lambda *_: trained_weights(module)[-1].data.fill_(torch.nan)
 
 
+class BreakWandb(Mishap):
+    """Kills the process that W&B's client talks to."""
+
+    def strike(self, trainer, module):
+        (service,) = [c for c in psutil.Process().children(recursive=True) if "wandb" in c.name()]
+        service.kill()
+
+
 class Tally(Callback):
     """A user's callback with a state, and with arguments that must not be written down."""
 

@@ -3,10 +3,12 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
+from nemo_vlm.commands.train import main
 from tests.support.commands import RunningCommand, read_metrics, start_command
 from tests.support.runs import STEPS, Run, end_of, extra, free_port, mishap
 
@@ -24,7 +26,8 @@ def torchrun(run, *options, overrides=()):
 def assert_matches_one_process(run, unbroken):
     for metric in ("train/loss", "train/grad_norm", "val/loss"):
         expected = unbroken(1, dropout=False).column(metric)
-        assert run.column(metric) == pytest.approx(expected, rel=1e-4)
+        found = list(filter(None, run.column(metric)))
+        assert found and found == pytest.approx(list(filter(None, expected)), rel=1e-4)
 
 
 def test_two_torchrun_nodes_match_one_process(tmp_path, unbroken):
@@ -109,6 +112,31 @@ def test_the_tasks_of_a_node_give_the_cause_once(tmp_path, planted, cause):
     tasks = Slurm(tmp_path).srun(2, Run(tmp_path, planted, devices=2).arguments())
     quiet, loud = sorted((task.err for task in tasks), key=len)
     assert [task.code for task in tasks] == [1, 1] and cause in loud and quiet == ""
+
+
+@pytest.mark.parametrize(("variables", "code"), [({"TORCHELASTIC_RUN_ID": "none"}, "1"), ({}, "0")])
+def test_a_rank_dies_with_torchrun_but_outlives_a_shell(tmp_path, variables, code):
+    run = Run(tmp_path, mishap("Pause", step=1, flag=tmp_path / "paused"), "trainer.max_steps=1")
+
+    def parent():
+        if os.fork():
+            time.sleep(600)
+        try:
+            main()
+        except SystemExit as ending:
+            (tmp_path / "status").write_text(str(ending.code))
+        finally:
+            os._exit(0)
+
+    ranks = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1}
+    command = RunningCommand(parent, run.arguments(), env=ranks | variables)
+    command.wait_until((tmp_path / "paused").exists)
+    os.kill(command.pid, signal.SIGKILL)
+    if not variables:
+        time.sleep(0.5)
+        (tmp_path / "paused").unlink()
+    end_of(command)
+    assert (tmp_path / "status").read_text() == code
 
 
 def test_a_sweep_gives_each_job_its_own_ranks_and_folder(tmp_path, unbroken):

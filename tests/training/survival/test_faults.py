@@ -158,3 +158,11 @@ def test_running_out_of_memory_is_explained(tmp_path, devices):
     assert result.code == 1 and result.err.count("Out of memory") == 1
     assert "The micro-batch: " in result.err and "recompute_granularity=full" in result.err
     assert "Traceback" not in result.err
+
+
+@pytest.mark.parametrize("devices", [1, extra(2)])
+def test_training_goes_on_when_wandb_fails(copy_of, unbroken, devices):
+    run = copy_of(devices, step=2)
+    result = run.finish("logger=wandb", mishap("BreakWandb", step=4, rank=0))
+    assert result.err.count("Warning: ") == 1 and "Traceback" not in result.err
+    assert run.outcome() == unbroken(devices).outcome()

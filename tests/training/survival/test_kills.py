@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 import time
 
@@ -84,16 +85,40 @@ def test_a_signal_saves_the_step_and_says_how_to_resume(tmp_path, unbroken, devi
     assert run.column("perf/step_s")[:3] == timings  # those steps were not taken again
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ("trainer.precision=16-mixed", "strategy.use_distributed_optimizer=true"),
+        extra(("trainer.precision=bf16-mixed", "strategy.pipeline_model_parallel_size=2")),
+        extra(("strategy.tensor_model_parallel_size=2", "strategy.sequence_parallel=true")),
+        extra(("strategy.context_parallel_size=2", "model.freeze=[vision]")),
+    ],
+)
+def test_other_precisions_and_layouts_resume_bit_for_bit(tmp_path, settings):
+    # In fp16 this scale overflows at first, and a resumed run must not find its level again.
+    run = Run(tmp_path, *settings, "optim.initial_loss_scale=262144", devices=2)
+    run.finish("checkpoint.keep_last=9")
+    expected = run.outcome()
+    for step in (6, 7):
+        shutil.rmtree(run.checkpoint(step))
+    run.finish()
+    assert run.outcome() == expected
+    if "trainer.precision=16-mixed" in settings:
+        assert run.column("train/loss_scale")[4] < 262144 and run.column("train/grad_norm")[3]
+
+
 def test_a_second_ctrl_c_stops_at_once(tmp_path):
     run = Run(tmp_path, devices=2)
     command = run.start(mishap("Pause", step=1, flag=tmp_path / "paused"))
     command.wait_until((tmp_path / "paused").exists)
     os.killpg(command.pid, signal.SIGINT)
     time.sleep(0.5)
-    assert command.running
+    assert command.running and "Ctrl-C again" in command.err
     os.killpg(command.pid, signal.SIGINT)
     result = end_of(command)
-    assert result.code == 130 and result.err.splitlines()[-1].startswith("Stopped at once")
+    assert result.code == 130 and result.err.splitlines()[-1] == (
+        f"Stopped at once. To resume, run the same command with run_dir={run.path}"
+    )
 
 
 @pytest.mark.parametrize(

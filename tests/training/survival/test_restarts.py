@@ -75,10 +75,11 @@ def test_an_export_that_was_cut_short_is_completed(tmp_path, devices):
     assert run.attempt(mishap("KillInExport", step=1, rank=0)).code == -signal.SIGKILL
     assert run.checkpoint(1).exists() and not (run.path / "hf").exists()
 
-    moved = f"model.pretrained={base.rename(tmp_path / 'moved')}"
-    assert "already finished" in run.finish(moved).err
+    assert "already finished" in run.finish().err
     first = contents(run.path / "hf")["model.safetensors"]
     assert not list(run.path.glob(".*.partial"))
+
+    moved = f"model.pretrained={base.rename(tmp_path / 'moved')}"
     run.finish(moved, "trainer.max_steps=3")
     assert contents(run.path / "hf")["model.safetensors"] != first
 
@@ -108,7 +109,7 @@ def test_a_state_that_could_not_be_restored_is_refused_before_the_first_step(tmp
 
 
 def test_the_best_validation_is_saved_and_kept(tmp_path):
-    settings = ("checkpoint.every_n_steps=null", "checkpoint.keep_last=1", "optim.lr=0.3")
+    settings = ("checkpoint.every_n_steps=null", "checkpoint.keep_last=1", "optim.lr=1.0")
     run = Run(tmp_path, "trainer.val_check_interval=1", "optim.warmup_steps=7", *settings)
     run.attempt(mishap("Signal", step=5, name="SIGTERM", to="rank"))
     run.finish()
@@ -166,3 +167,9 @@ def test_the_run_is_recorded_without_secrets(tmp_path):
     assert "trainer.max_steps=1" in start["command"] and record["fingerprints"]["training data"]
     assert written["checkpoints/step-1/config.yaml"] == written["config.yaml"]
     assert contents(run.checkpoint(1) / "assets")
+
+
+def test_a_run_that_is_refused_leaves_no_folder(tmp_path):
+    run = Run(tmp_path)
+    (run.data / "train.jsonl").write_text("not a record\n")
+    assert run.attempt().code == 1 and not run.path.exists()
