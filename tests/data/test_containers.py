@@ -3,10 +3,9 @@
 import gzip
 import json
 import random
+import struct
 import unicodedata
 
-import numpy as np
-import pyarrow as pa
 import pytest
 
 from nemo_vlm.config.errors import UserError
@@ -275,11 +274,10 @@ def test_a_mutated_record_is_read_or_reported(tmp_path):
 
 
 def test_compressed_arrow_with_damaged_offsets_is_refused(tmp_path):
-    offsets = pa.array([0, 1, 2], pa.int32())
-    column = pa.ListArray.from_arrays(offsets, pa.array(["a.png", "b.png"]))
-    np.frombuffer(column.buffers()[1], np.int32)[1] = 2560
-    table, options = pa.table({"images": column}), pa.ipc.IpcWriteOptions(compression="zstd")
-    with pa.ipc.new_file(str(tmp_path / "a.arrow"), table.schema, options=options) as writer:
-        writer.write_table(table)
-    with pytest.raises(UserError, match="damaged"):
-        load(tmp_path / "a.arrow")
+    """Arrow itself would abort the process. So short a buffer is stored as it is."""
+    path, lists = tmp_path / "a.arrow", [["a.png"] * 3, ["b.png"] * 5]
+    r.CONTAINERS["packed.arrow"](path, [{"images": images} for images in lists])
+    sound, damaged = struct.pack("<3i", 0, 3, 8), struct.pack("<3i", 2560, 2563, 2568)
+    path.write_bytes(path.read_bytes().replace(sound, damaged))
+    with pytest.raises(UserError, match="damaged or cut short"):
+        load(path)
