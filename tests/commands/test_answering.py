@@ -2,6 +2,7 @@
 
 import json
 
+import av
 import pytest
 from PIL import Image
 
@@ -9,7 +10,9 @@ import nemo_vlm
 import nemo_vlm.commands.evaluation  # once, for all the forks
 import nemo_vlm.training.run
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.inference.api import pose
 from tests.support.commands import RunningCommand, read_metrics, run_command
+from tests.support.config import make_config
 from tests.support.logged import offline_runs
 
 pytestmark = pytest.mark.slow
@@ -186,6 +189,25 @@ def test_generate_explains_a_mistake(folder, tmp_path, settings, cause):
     assert (result.code, result.out) == (1, "")
     assert cause in result.err
     assert len(result.err.splitlines()) == 1
+
+
+def test_lists_of_media_keep_their_order(folder, tmp_path):
+    clip = tmp_path / "clip.mp4"
+    with av.open(clip, "w") as file:
+        stream = file.add_stream("mpeg4", rate=2, width=32, height=32)
+        for _ in range(4):
+            file.mux(stream.encode(av.VideoFrame.from_image(Image.new("RGB", (32, 32), "blue"))))
+        file.mux(stream.encode())
+    images = [folder / "red.png", folder / "blue.png"]
+    data = make_config(tmp_path).data
+    asked = pose("<image> <video> <image>", images, [clip], data)
+    assert [media.file for media in asked.media] == [images[0], clip, images[1]]
+    assert [media.file for media in pose("Why?", images, clip, data).media] == [*images, clip]
+
+    lists = [f"image=[{images[1]},{images[1]}]", f"video=[{clip}]", "generation.max_new_tokens=4"]
+    result = command("generate", folder, *lists)
+    assert (result.code, result.err) == (0, "")
+    assert result.out.strip()
 
 
 def test_the_python_api(folder):

@@ -24,7 +24,8 @@ def compose(tmp_path, name):
 
 def test_no_recipe_is_left_out():
     names = {path.stem for path in (CONF / "experiment").glob("*.yaml")}
-    assert names - {"debug", "digits"} == set(RECIPES)
+    tested_elsewhere = {"debug", "digits", "composed_connector", "composed_full"}
+    assert names - tested_elsewhere == set(RECIPES)
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -222,6 +222,7 @@ def test_a_terminal_gets_one_bar_that_users_text_cannot_disturb(tmp_path, monkey
     terminal.say("[/nothing] \x1b[2J")
     start.steps(100, answers=ANSWERS).end()
     out = screen.getvalue()
+    assert "Resuming after step 40." in out
     assert "step 40/100" in out
     assert re.search("step 100/100 .*━.* 0:00:00 left", out)
     assert r"[/nothing] \x1b[2J" in out

@@ -111,7 +111,10 @@ def test_it_goes_online_only_if_logged_in(
 
         wbauth.write_netrc_auth(host="https://api.wandb.ai", api_key=KEY)
     make(tmp_path, mode=asked).log_metrics({"train/loss": 1.0}, 1)
-    assert [call["mode"] for call in init_calls] == [mode]
+    (call,) = init_calls
+    assert call["mode"] == mode
+    assert call["settings"].x_disable_meta  # or an online run would upload the command line
+    assert call["settings"].x_disable_stats == (mode == "offline")
 
 
 def test_a_failure_at_the_start_is_one_warning(tmp_path, monkeypatch, init_calls, caplog):

@@ -103,7 +103,7 @@ class Terminal(StepCallback):
             return
         for label, text in overview(self._config, self._module):
             say(f"{label:<13}{text}")
-        say()
+        say(f"\nResuming after step {trainer.global_step}." if trainer.global_step else "")
         console = Console()
         if sys.stdout.isatty() and not console.is_dumb_terminal:
             self._display = Bar(console, trainer.global_step, self._module.data.total_steps)
@@ -112,7 +112,7 @@ class Terminal(StepCallback):
         if not trainer.is_global_zero:
             return
         self._step_seconds.append(report.metrics["perf/step_s"])
-        self._answers = report.answers or self._answers
+        self._answers = report.answers  # none if the run is stopped between validations
         last = report.step == report.total_steps or trainer.should_stop
         if last or time.monotonic() - self._shown_at >= self._display.interval_s:
             self._shown_at = time.monotonic()
