@@ -15,12 +15,12 @@ from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.pack import Pack
 from nemo_vlm.models.connectors.build import build_connector
 from nemo_vlm.models.decoder import Decoder
-from nemo_vlm.models.handoff import bundle, unbundle
+from nemo_vlm.models.handoff import bundle, bundle_shape, unbundle
 from nemo_vlm.models.vision.cache import FeatureCache
 from nemo_vlm.models.vision.encoder import VisionEncoder
 from nemo_vlm.nn.kv_cache import KVCache
 from nemo_vlm.nn.setup import Setup
-from nemo_vlm.parallel.rows import gather_rows, padded_length, to_device
+from nemo_vlm.parallel.rows import gather_rows, padded_length, take_rows, to_device
 from nemo_vlm.planning.stages import Chunk
 
 
@@ -45,7 +45,7 @@ class ModelChunk(MegatronModule):
         super().__init__(config)
         model, chunk = run.model, chunks[index]
         self.chunk, self.setup, self.trained_parts = chunk, setup, run.trained_parts
-        self.post_process = chunk.is_last
+        self.model, self.post_process = model, chunk.is_last
         self.vp_stage = (
             index // setup.groups.pipeline.size()
             if len(chunks) > setup.groups.pipeline.size()
@@ -83,7 +83,10 @@ class ModelChunk(MegatronModule):
         if self.vision and len(pack.grids):
             tensors = self._see(pack) if chunk.is_first else self.vision.encode(tensors, pack.grids)
             if self.connector:
-                tensors = self.connector(tensors, pack.grids)
+                tokens = self.connector(tensors, pack.grids)
+                tensors = [
+                    take_rows(rows, pack.visual_sources, self.setup.groups) for rows in tokens
+                ]
         if self.decoder:
             if chunk.has_embedding:
                 tensors = self.decoder.embed(tensors, pack)
@@ -92,7 +95,9 @@ class ModelChunk(MegatronModule):
                 return Outcome(self.decoder.logits(tensors[0], pack), usable)
             if chunk.is_last:
                 return Outcome(self.decoder.loss(tensors[0], pack, usable), usable)
-        return bundle(tensors, usable, self.config.pipeline_dtype)
+        joined = bundle(tensors, usable, self.config.pipeline_dtype)
+        assert joined.shape == bundle_shape(self.model, chunk, pack, self.setup.groups)
+        return joined
 
     def train(self, mode: bool = True) -> Self:
         """Frozen parts run without dropout."""

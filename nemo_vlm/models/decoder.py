@@ -39,7 +39,7 @@ class Decoder(nn.Module):
                 self.output = table()
 
     def embed(self, visual: list[Tensor], pack: Pack) -> list[Tensor]:
-        """The connector's tokens and taps, if any, to the first layer's input and placed taps."""
+        """Fills in the text around the visual tokens, which are in their rows already, if any."""
         groups, device = self.groups, self.embedding.weight.device
         is_text = pack.visual_sources < 0
         # A placeholder need not have a row in the table.
@@ -47,7 +47,7 @@ class Decoder(nn.Module):
         text = self.embedding(to_device(tokens, device))
         if not visual:
             return [text]
-        seen, *taps = (take_rows(rows, pack.visual_sources, groups) for rows in visual)
+        seen, *taps = visual
         own_is_text = to_device(share(is_text, groups, groups.rows), device)
         return [text.where(own_is_text[:, None], seen.to(text.dtype)), *taps]
 
@@ -73,7 +73,8 @@ class Decoder(nn.Module):
             return {"hidden": hidden}
 
         due = {f"tap {index}": tap for index, tap in zip(indexes, taps, strict=False)}
-        return [self.layers({"hidden": hidden} | due, step)["hidden"], *taps[len(indexes) :]]
+        left = taps[len(indexes) : decoder.depth - indexes.start]
+        return [self.layers({"hidden": hidden} | due, step)["hidden"], *left]
 
     def loss(self, hidden: Tensor, pack: Pack, usable: Tensor) -> Tensor:
         """This context-parallel rank's summed loss and label count, as `[2]`.

@@ -8,6 +8,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nemo_vlm.config.model import ModelConfig
+from nemo_vlm.data.pack import Pack
+from nemo_vlm.parallel.groups import Groups
+from nemo_vlm.parallel.rows import padded_length
+from nemo_vlm.parallel.schedule import Shape
+from nemo_vlm.planning.stages import Chunk
+
+
+def bundle_shape(model: ModelConfig, chunk: Chunk, pack: Pack, groups: Groups) -> Shape:
+    """That of the tensor which `chunk` hands on."""
+    seen, decoded = chunk.vision.stop, chunk.decoder.stop
+    if not (len(pack.grids) or decoded):
+        return 1, _flag_rows(len(pack.samples), 1), 1
+    if seen < model.vision.depth:
+        taps = sum(layer < seen for layer in model.taps)
+        rows, width = pack.patches, model.vision.hidden_size
+    else:
+        taps = len(model.taps[decoded : model.decoder.depth]) if len(pack.grids) else 0
+        rows = len(pack.label_rows if decoded == model.decoder.depth else pack.tokens)
+        width = model.decoder.hidden_size
+    own_rows = padded_length(rows, groups) // groups.rows.size()
+    return 1 + taps, own_rows + _flag_rows(len(pack.samples), width), width
+
 
 def bundle(tensors: list[Tensor], usable: Tensor, dtype: torch.dtype) -> Tensor:
     """Tensors `[rows, width]` and `[samples]`, as `[tensors, rows + a few, width]`."""

@@ -1,7 +1,7 @@
 """This rank's share of the model: its chunks, and the weights that they hold."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from nemo_vlm.data.pack import Pack
 from nemo_vlm.device.backend import chosen_precision, current_device, weights_dtype
 from nemo_vlm.models.chunk import ModelChunk, Outcome
 from nemo_vlm.models.fillers import FILLER, with_an_image
+from nemo_vlm.models.handoff import bundle_shape
 from nemo_vlm.models.vision.cache import FeatureCache
 from nemo_vlm.nn.float16 import Float16Module
 from nemo_vlm.nn.kv_cache import KVCache
@@ -108,24 +109,29 @@ class Model(nn.Module):
 
         On the last stage `finish` gets each outcome, and returns what is to be differentiated.
         """
-        stages = self.groups.pipeline.size() if len(self.chunks) > 1 else 1
+        model, groups = self.run.model, self.groups
+        stages = groups.pipeline.size() if len(self.chunks) > 1 else 1
         count = -(-max(len(packs), 1) // stages) * stages  # a virtual pipeline takes whole rounds
-        needs_image = backward and self.run.trained_parts[0] != "decoder"
+
+        def completed(some: Iterable[Pack]) -> Iterator[Pack]:
+            filled = islice(chain(some, repeat(FILLER)), count)
+            if backward and self.run.trained_parts[0] != "decoder":
+                return (with_an_image(pack, model, groups.pixel_shard) for pack in filled)
+            return filled
 
         def forward(chunk: nn.Module, pack: Pack) -> Tensor:
             self.in_flight = pack
-            if needs_image:
-                pack = with_an_image(pack, self.run.model, self.groups.pixel_shard)
             # A filler's keys stay out of the cache, but it too must give logits.
             result = chunk(pack, cache if pack.samples or not cache else KVCache(capacity=1))
             return finish(pack, result) if isinstance(result, Outcome) else result
 
-        batches = [
-            chain(loaded if chunk.chunk.is_first else packs, repeat(FILLER))
-            for chunk in self.bare_chunks
+        batches = [completed(loaded if c.chunk.is_first else packs) for c in self.bare_chunks]
+        shapes = [
+            [bundle_shape(model, chunk, pack, groups) for pack in completed(packs)]
+            for chunk in self.plan[:-1]
         ]
         with torch.set_grad_enabled(backward):
-            run_schedule(list(self.chunks), batches, count, forward, self.groups, not backward)
+            run_schedule(list(self.chunks), batches, count, shapes, forward, groups, not backward)
 
     @property
     def can_cache_features(self) -> bool:

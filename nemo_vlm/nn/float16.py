@@ -35,6 +35,7 @@ class Float16Module(MegatronFloat16Module):
         config = TransformerConfig(
             num_layers=1,
             hidden_size=1,
+            cuda_graph_scope=[],
             num_attention_heads=1,
             fp16=dtype == torch.float16,
             bf16=dtype == torch.bfloat16,

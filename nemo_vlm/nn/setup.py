@@ -41,6 +41,7 @@ class Setup:
             use_cpu_initialization=not (HAS_GPU and self.device == current_device()),
             perform_initialization=False,  # see nn.weights.initialize
             gradient_accumulation_fusion=False,
+            cuda_graph_scope=[],  # the default warns that it is deprecated
         )
 
     @cached_property

@@ -37,7 +37,7 @@ class Vocabulary(tensor_parallel.VocabParallelEmbedding):
     def logits(self, rows: Tensor) -> Tensor:
         """This rank's `[rows, width]`, to its context-parallel rank's `[tokens, size]`."""
         own = F.linear(enter_tensor_region(rows, self.groups), self.weight)
-        whole = tensor_parallel.gather_from_tensor_model_parallel_region(own, self.tp_group)
+        whole = tensor_parallel.gather_from_tensor_model_parallel_region(own, self.groups.tensor)
         return whole[:, : self.size]
 
     def losses(self, rows: Tensor, targets: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ class Vocabulary(tensor_parallel.VocabParallelEmbedding):
 
     def _losses(self, rows: Tensor, targets: Tensor) -> Tensor:
         logits = F.linear(rows, self.weight).float()
-        real = len(shard_rows(self.size, self.tp_group.rank(), self.tp_group.size()))
+        real = len(shard_rows(self.size, self.groups.tensor.rank(), self.groups.tensor.size()))
         if real < len(self.weight):
             logits[:, real:] = -torch.inf
         return tensor_parallel.vocab_parallel_cross_entropy(logits, targets)

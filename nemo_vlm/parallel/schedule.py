@@ -1,57 +1,64 @@
 """Runs micro-batches through megatron-core's pipeline schedules."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
-from megatron.core.pipeline_parallel import get_forward_backward_func, p2p_communication
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 
-from nemo_vlm.device.backend import current_device
-from nemo_vlm.parallel.groups import ALONE, Groups
+from nemo_vlm.parallel.groups import ALONE, Group, Groups
+
+Shape = tuple[int, int, int]
 
 
-class _Communicator(p2p_communication.P2PCommunicator):
-    """Exchanges shapes in the order of the tensors that they describe.
+class _Communicator(P2PCommunicator):
+    """Knows the shape of each tensor that it will receive, as every stage knows every pack.
 
-    On two stages the next rank is also the previous one, and the stock order hands a forward
-    tensor's shape to a backward tensor.
+    The stock one asks its neighbours. That makes the host wait for the GPU, and in a virtual
+    pipeline it can deadlock, or hand a forward tensor's shape to a backward one.
     """
 
-    def _communicate_shapes(
-        self, to_next: Tensor | None, to_prev: Tensor | None, recv_prev: bool, recv_next: bool
-    ) -> tuple[list[int], list[int]]:
-        def shape(tensor: Tensor | None) -> Tensor | None:
-            return None if tensor is None else torch.tensor(tensor.shape, device=tensor.device)
+    def __init__(
+        self, chunks: Sequence[nn.Module], shapes: Sequence[Sequence[Shape]], group: Group
+    ) -> None:
+        super().__init__(group, chunks[0].config)
+        stages = group.size()
+        own = range(group.rank(), len(shapes) + 1, stages)
 
-        from_prev, from_next = torch.zeros(2, 3, dtype=torch.int64, device=current_device())
-        requests = p2p_communication._p2p_ops(
-            tensor_send_prev=(sent_back := shape(to_prev)),
-            tensor_recv_prev=from_prev if recv_prev else None,
-            tensor_send_next=(sent_on := shape(to_next)),
-            tensor_recv_next=from_next if recv_next else None,
-            group=self.pp_group,
-            prev_pipeline_rank=self.prev_rank,
-            next_pipeline_rank=self.next_rank,
-        )
-        for request in requests.values():
-            request.wait()
-        del sent_back, sent_on  # alive until they were sent
-        return from_prev.tolist(), from_next.tolist()
+        def in_turn(edges: Iterable[int]) -> Iterator[Shape]:
+            """The schedule takes one micro-batch for each stage through a chunk, then the next."""
+            rows = [shapes[edge] for edge in edges if 0 <= edge < len(shapes)]
+            rounds = range(0, len(shapes[0]), stages)
+            return (
+                shape for first in rounds for row in rows for shape in row[first : first + stages]
+            )
+
+        self._inputs = in_turn(index - 1 for index in own)
+        self._gradients = in_turn(reversed(own))
+
+    def _communicate_shapes(
+        self, _to_next: Tensor | None, _to_prev: Tensor | None, recv_prev: bool, recv_next: bool
+    ) -> tuple[Shape | None, Shape | None]:
+        return next(self._inputs) if recv_prev else None, next(
+            self._gradients
+        ) if recv_next else None
 
 
 def run_schedule(
     chunks: Sequence[nn.Module],
     batches: Sequence[Iterator[Any]],
     count: int,
+    shapes: Sequence[Sequence[Shape]],
     forward: Callable[[nn.Module, Any], Tensor],
     groups: Groups,
     forward_only: bool,
 ) -> None:
     """Passes `count` micro-batches through each of this rank's chunks, each from its own iterator.
 
-    The last chunk's output is the loss to differentiate, as it stands.
+    `shapes[i][m]` is that of what chunk i of the whole pipeline makes of micro-batch m. The last
+    chunk, which has no row there, makes the loss to differentiate, as it stands.
     """
 
     def forward_step(batch: Iterator[Any], chunk: nn.Module) -> tuple[Tensor, Callable[..., Any]]:
@@ -66,15 +73,14 @@ def run_schedule(
         embd=ALONE,
         pos_embd=ALONE,
     )
-    pipelined = groups.pipeline.size() > 1
     get_forward_backward_func()(
         forward_step_func=forward_step,
         data_iterator=list(batches) if len(chunks) > 1 else batches[0],
         model=list(chunks),
         num_microbatches=count,
-        seq_length=1,  # unused: shapes travel with the tensors
+        seq_length=1,  # unused: the communicator has the shapes
         micro_batch_size=1,
         forward_only=forward_only,
-        p2p_communicator=_Communicator(groups.pipeline, chunks[0].config) if pipelined else None,
+        p2p_communicator=_Communicator(chunks, shapes, groups.pipeline) if shapes else None,
         pg_collection=collection,
     )

@@ -37,11 +37,12 @@ class _Epochs:
 
 
 class DataModule(LightningDataModule):
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: RunConfig, validates: bool = True) -> None:
         super().__init__()
         self.config, self.encoder = config, make_encoder(config)
         self.waited_s = 0.0  # for training data, in all
-        self.train_set, self.val_set = self._open()
+        self.train_set, val_set = self._open()
+        self.val_set = val_set if validates else None
         # The workers are forked now, before the model takes up memory.
         self._train = make_loader(self.train_set, self.encoder, config, training=True)
         self._val = self.prompts = None

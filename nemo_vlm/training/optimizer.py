@@ -54,6 +54,11 @@ class Optimizer(torch.optim.Optimizer):
         """The dynamic loss scale, in fp16."""
         return getattr(self.megatron, "grad_scaler", None)
 
+    @property
+    def clipped_by(self) -> float:
+        """The factor on the last step's gradients."""
+        return min(1.0, self.optim.clip_grad / (self.grad_norm + 1e-6) or 1.0)
+
     def start_step(self, lr: float) -> None:
         for group in self.param_groups:
             group["lr"] = lr * getattr(self.optim.lr_scale, group["part"])
@@ -71,10 +76,9 @@ class Optimizer(torch.optim.Optimizer):
         self.grad_norm = float(self.megatron.get_grad_norm())
         self.updated = self.has_labels and math.isfinite(self.grad_norm) and math.isfinite(loss)
         if self.updated:
-            masters = self.megatron.get_parameters()
-            if 0 < self.optim.clip_grad < self.grad_norm and masters:
-                norm = torch.tensor(self.grad_norm)
-                torch.nn.utils.clip_grads_with_norm_(masters, self.optim.clip_grad, norm)
+            gradients = [master.grad for master in self.megatron.get_parameters()]
+            if self.clipped_by < 1 and gradients:
+                torch._foreach_mul_(gradients, self.clipped_by)
             self.megatron.step_with_ready_grads()
             self.updates += 1
         return loss

@@ -1,0 +1,63 @@
+"""A model of the same family that one process can hold, for checking a layout on a laptop."""
+
+import math
+from dataclasses import replace
+from typing import TypeVar
+
+from nemo_vlm.config.model import CustomConnectorConfig, StackConfig
+from nemo_vlm.config.run import DataConfig, RunConfig
+
+Stack = TypeVar("Stack", bound=StackConfig)
+
+_WIDTH = 64
+_HEAD_SIZE = 16
+_IMAGE_SIDE = 10  # in merged patches: more than a window of Qwen2.5-VL's, and no multiple of one
+_FRAMES = 8
+
+
+def scaled_down(config: RunConfig) -> RunConfig:
+    """Narrow, with random weights and small images, but alike in all that a layout divides: its
+    layers, its heads, its vocabulary and what is left over of its FFN widths.
+    """
+    model, ranks = config.model, config.strategy.tensor_model_parallel_size
+    keeps_width = isinstance(model.connector, CustomConnectorConfig)  # its arguments name them
+
+    def narrow(stack: Stack) -> Stack:
+        return replace(
+            stack,
+            hidden_size=stack.hidden_size if keeps_width else _WIDTH,
+            ffn_hidden_size=math.lcm(_WIDTH, ranks) + stack.ffn_size % ranks,
+            kv_channels=math.lcm(_HEAD_SIZE, ranks // math.gcd(ranks, stack.kv_heads)),
+            init_method_std=_WIDTH**-0.5,
+        )
+
+    decoder, connector = narrow(model.decoder), model.connector
+    if decoder.mrope_section:
+        spatial = decoder.head_size // 8
+        sections = (decoder.head_size // 2 - 2 * spatial, spatial, spatial)
+        decoder = replace(decoder, mrope_section=sections)
+    small = replace(
+        model,
+        pretrained=None,
+        vision=replace(narrow(model.vision), pretrained=None),
+        connector=narrow(connector) if isinstance(connector, StackConfig) else connector,
+        decoder=replace(decoder, pretrained=None),
+    )
+    return replace(config, model=small, data=_small_media(config))
+
+
+def _small_media(config: RunConfig) -> DataConfig:
+    data, model = config.data, config.model
+    side = _IMAGE_SIDE * model.vision.patch_size * model.merge_size
+    most = (model.vision.image_size or side) ** 2
+
+    def capped(pixels: int | None) -> int | None:
+        return pixels and min(pixels, most)
+
+    return replace(
+        data,
+        min_pixels=capped(data.min_pixels),
+        max_pixels=capped(data.max_pixels or (most if model.tiled_image_size else None)),
+        video_max_pixels=capped(data.video_max_pixels),
+        max_frames=min(data.max_frames, _FRAMES),
+    )

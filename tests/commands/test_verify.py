@@ -1,0 +1,46 @@
+import pytest
+
+from nemo_vlm.models.model import Model
+from tests.support.commands import run_command
+from tests.support.layouts import layout, model_and_data
+
+pytestmark = pytest.mark.slow
+
+
+def verify(settings):
+    return run_command("verify", *model_and_data("qwen3_vl"), *layout(settings))
+
+
+def test_a_sound_layout_passes_in_spite_of_dropout_and_half_precision():
+    result = verify("tp=2 sp model.decoder.hidden_dropout=0.5 trainer.precision=bf16-mixed")
+    assert result.code == 0, result.out + result.err
+    assert "Step 3" in result.out and "OK" in result.out and "scaled-down" not in result.out
+
+
+def test_a_gradient_bug_that_leaves_the_loss_right_is_named(monkeypatch):
+    place = Model._place
+
+    def forget_to_sum_one_norm(self, chunk):
+        for placement in place(self, chunk):
+            if placement.name == "decoder.layers.2.mlp_norm.weight":
+                placement.parameter.sequence_parallel = False
+            yield placement
+
+    monkeypatch.setattr(Model, "_place", forget_to_sum_one_norm)
+    result = verify("tp=2 sp")
+    assert result.code == 1
+    wrong = [line.split()[1] for line in result.out.splitlines() if "MISMATCH" in line]
+    assert wrong[0] == "decoder.layers.2.mlp_norm.weight"
+    assert set(wrong[1:]) <= {"grad_norm"}
+
+
+def test_a_cluster_job_is_checked_scaled_down_on_one_machine():
+    data = next(o for o in model_and_data("qwen2_5_vl") if o.startswith("data.train="))
+    result = run_command(
+        "verify",
+        *("model=qwen2_5_vl_3b", "model.pretrained=null", data, "data.global_batch_size=3"),
+        *("trainer.devices=8", "trainer.num_nodes=4", "strategy.pipeline_model_parallel_size=2"),
+        *("verify.steps=1", "data.num_workers=0"),
+    )
+    assert result.code == 0, result.out + result.err
+    assert "scaled-down" in result.out and "2 data-parallel replicas in place of 16" in result.out

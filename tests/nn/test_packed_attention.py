@@ -1,0 +1,124 @@
+import inspect
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.attention.varlen import varlen_attn
+from torch.testing import assert_close
+
+from nemo_vlm.data.pack import Boundaries
+from nemo_vlm.nn import packed_attention
+from nemo_vlm.nn.packed_attention import attend, can_flash, flash_attend
+from tests.support.config import make_config
+from tests.support.ranks import run_ranks
+
+SHARED_PREFIX = Boundaries.of([4, 2, 3], [4, 6, 7], np.r_[0:4, 0:6, 0:4, 6:9])
+CASES = {
+    "one": (Boundaries.of([7]), False, None),
+    "sizes apart": (Boundaries.of([3, 5, 3, 1, 5]), True, None),
+    "cross": (Boundaries.of([2, 2, 2], [5, 1, 5]), False, None),
+    "fewer queries": (Boundaries.of([2, 1], [6, 4]), True, None),
+    "window": (Boundaries.of([9, 2, 1], [9, 2, 8]), True, 3),
+    "window over blocks": (Boundaries.of([600], [700]), True, 90),
+    "shared prefix": (SHARED_PREFIX, True, None),
+    "shared prefix and window": (SHARED_PREFIX, True, 4),
+}
+each_case = pytest.mark.parametrize(("boundaries", "causal", "window"), CASES.values(), ids=CASES)
+
+
+def inputs(boundaries, **factory):
+    torch.manual_seed(0)
+    queries = boundaries.cu_seqlens_q[-1]
+    keys = boundaries.cu_seqlens_k[-1] if boundaries.key_rows is None else queries
+    sizes = (queries, 4), (keys, 2), (keys, 2)
+    return [torch.randn(*size, 8, **factory).requires_grad_() for size in sizes]
+
+
+def one_query_at_a_time(query, key, value, cu_q, cu_k, back, ahead, scale):
+    """A query sees `back` keys before its own and `ahead` after it; -1 is all of them."""
+    served, rows = query.shape[1] // key.shape[1], []
+    key, value = key.repeat_interleave(served, 1), value.repeat_interleave(served, 1)
+    for segment in range(len(cu_q) - 1):
+        first, end = int(cu_k[segment]), int(cu_k[segment + 1])
+        for row in range(cu_q[segment], cu_q[segment + 1]):
+            own = end - int(cu_q[segment + 1] - row)
+            seen = slice(max(first, own - back) if back >= 0 else first, end if ahead else own + 1)
+            shares = (torch.einsum("hd,khd->hk", query[row], key[seen]) * scale).softmax(-1)
+            rows.append(torch.einsum("hk,khd->hd", shares, value[seen]))
+    return torch.stack(rows)
+
+
+def assert_right(result, tensors, boundaries, causal, window, **close):
+    query, key, value = plain = [t.detach().cpu().float().requires_grad_() for t in tensors]
+    if boundaries.key_rows is not None:
+        key, value = key[boundaries.key_rows], value[boundaries.key_rows]
+    reach = (window - 1 if window else -1, 0) if causal else (-1, -1)
+    offsets = boundaries.cu_seqlens_q, boundaries.cu_seqlens_k
+    expected = one_query_at_a_time(query, key, value, *offsets, *reach, 0.3)
+    direction = torch.randn_like(expected)
+    assert_close(
+        [result, *torch.autograd.grad(result, tensors, direction.to(result))],
+        [expected, *torch.autograd.grad(expected, plain, direction)],
+        check_device=False,
+        check_dtype=False,
+        **close,
+    )
+
+
+@each_case
+def test_outputs_and_gradients(boundaries, causal, window):
+    tensors = inputs(boundaries)
+    result = attend(*tensors, boundaries, causal=causal, window=window, scale=0.3)
+    assert_right(result, tensors, boundaries, causal, window, rtol=1e-4, atol=1e-5)
+
+
+def test_a_window_of_three_sees_three_keys_its_own_included():
+    same, one_hot = torch.zeros(6, 1, 6), torch.eye(6)[:, None]
+    seen = attend(same, same, one_hot, Boundaries.of([6]), causal=True, window=3)
+    assert seen[5, 0].nonzero().flatten().tolist() == [3, 4, 5]
+
+
+@each_case
+@pytest.mark.parametrize("groups_heads", [True, False], ids=["torch 2.13", "torch 2.11"])
+def test_the_flash_kernel_is_called_as_torch_declares_it(
+    monkeypatch, boundaries, causal, window, groups_heads
+):
+    def kernel(*arguments, **named):
+        call = inspect.signature(varlen_attn).bind(*arguments, **named).arguments
+        query, key, cu_q, cu_k = (call[name] for name in ("query", "key", "cu_seq_q", "cu_seq_k"))
+        assert groups_heads or "enable_gqa" not in call
+        assert call.get("enable_gqa") or query.shape[1] == key.shape[1]
+        assert cu_q.dtype == cu_k.dtype == torch.int32
+        assert (call["max_q"], call["max_k"]) == (cu_q.diff().max(), cu_k.diff().max())
+        reach, scale = call["window_size"], call["scale"]
+        return one_query_at_a_time(query, key, call["value"], cu_q, cu_k, *reach, scale)
+
+    monkeypatch.setattr(packed_attention, "varlen_attn", kernel)
+    monkeypatch.setattr(packed_attention, "_FLASH_GROUPS_HEADS", groups_heads)
+    tensors = inputs(boundaries)
+    result = flash_attend(*tensors, boundaries, causal, window, 0.3)
+    assert_right(result, tensors, boundaries, causal, window, rtol=1e-4, atol=1e-5)
+
+
+def test_dropout_fp32_and_deterministic_mode_avoid_the_flash_kernel(monkeypatch):
+    class OnGpu:
+        is_cuda, dtype, shape = True, torch.bfloat16, (1, 1, 128)
+
+    assert can_flash(OnGpu, dropout=0.0)
+    assert not can_flash(OnGpu, dropout=0.1)
+    assert not can_flash(type("Wide", (OnGpu,), {"dtype": torch.float32}), dropout=0.0)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert not can_flash(OnGpu, dropout=0.0)
+
+
+@each_case
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
+def test_the_real_flash_kernel(tmp_path, boundaries, causal, window):
+    def check(_):
+        tensors = inputs(boundaries, device="cuda", dtype=torch.bfloat16)
+        assert can_flash(tensors[0], dropout=0.0)
+        result = attend(*tensors, boundaries, causal=causal, window=window, scale=0.3)
+        assert_right(result, tensors, boundaries, causal, window, rtol=3e-2, atol=3e-2)
+
+    run_ranks(make_config(tmp_path), check)

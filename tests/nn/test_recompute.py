@@ -1,0 +1,78 @@
+"""With dropout on, each way of saving memory gives the gradients of keeping everything."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from nemo_vlm import VisionConfig, VisionEncoder
+from tests.support.layouts import assert_agree, tiny_config, traced
+
+STACKS = ("vision", "connector", "decoder")
+MODES = {
+    "uniform": "recompute_granularity=full recompute_num_layers=3",
+    "block": "recompute_granularity=full recompute_method=block recompute_num_layers=2",
+    "custom": "recompute_granularity=full recompute_method=custom custom_recompute_split=[1,3,4]",
+    "selective": "recompute_granularity=selective",
+    "offloaded": "cpu_offloading",
+    "distributed": "recompute_granularity=full distribute_saved_activations cpu_offloading",
+}
+DROPOUT = "hidden_dropout=0.2 attention_dropout=0.2 ffn_dropout=0.2"
+LORA = "peft=lora peft.dropout=0.2 peft.parts=[vision,decoder]"
+
+
+def for_stacks(model, settings):
+    parts = STACKS if model == "perceiver" else ("vision", "decoder")
+    return " ".join(f"model.{part}.{word}" for part in parts for word in settings.split())
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    @cache
+    def run(model, layout, stacks):
+        folder = tmp_path_factory.mktemp("recompute")
+        config = tiny_config(folder, model, f"{layout} {for_stacks(model, stacks)}")
+        return traced(config, folder / "run")
+
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "layout", "mode"),
+    [
+        *(("perceiver", "", mode) for mode in MODES if mode != "distributed"),
+        ("qwen2_5_vl", "tp=2", "distributed"),
+        ("qwen2_5_vl", "tp=2", "selective"),
+        ("qwen3_vl", f"tp=2 sp {LORA}", "uniform"),
+        ("qwen3_vl", f"tp=2 sp {LORA}", "selective"),
+        *(
+            pytest.param("qwen3_vl", "pp=2 cp=2", mode, marks=pytest.mark.exhaustive)
+            for mode in MODES
+            if mode != "distributed"
+        ),
+    ],
+)
+def test_gradients_are_those_of_no_recompute(run, model, layout, mode):
+    assert_agree(run(model, layout, f"{DROPOUT} {MODES[mode]}"), run(model, layout, DROPOUT))
+
+
+@pytest.mark.slow
+def test_the_dropout_of_those_runs_is_really_on(run):
+    with pytest.raises(AssertionError, match="step-1"):
+        assert_agree(run("perceiver", "", DROPOUT), run("perceiver", "", ""))
+
+
+def linear_calls(**settings):
+    """In a forward and a backward pass through four layers."""
+    encoder, calls = VisionEncoder(VisionConfig(num_layers=4, **settings)), []
+    for layer in encoder.layers:
+        layer.mlp.up.register_forward_hook(lambda *_: calls.append(1))
+    encoder(torch.randn(1, 3, 32, 32)).features.sum().backward()
+    return len(calls)
+
+
+def test_only_full_recompute_runs_whole_layers_again():
+    assert linear_calls() == linear_calls(recompute_granularity="selective") == 4
+    assert linear_calls(recompute_granularity="full", recompute_num_layers=3) == 8
+    assert linear_calls(recompute_granularity="full", recompute_method="block") == 5

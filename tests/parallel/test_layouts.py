@@ -1,0 +1,158 @@
+"""Every layout gives the losses, gradients and weights of one process that takes samples singly.
+
+The data makes the hard steps ordinary: its last step has one sample, so fewer than there are ranks
+or stages; its images straddle every shard edge; and its answers are too short for every shard to
+hold one.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from nemo_vlm.data.dataset import open_datasets
+from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.packing import pack, shares_prefixes
+from tests.support.layouts import (
+    MODELS,
+    assert_agree,
+    assert_like_one_process,
+    model_and_data,
+    tiny_config,
+    traced,
+    traced_in_one_process,
+)
+
+pytestmark = pytest.mark.slow
+
+RECOMPUTE = " ".join(
+    f"model.{part}.recompute_granularity=full" for part in ("vision", "connector", "decoder")
+)
+LORA = "peft=lora peft.rank=3 peft.parts=[vision,connector,decoder]"
+
+# Each layout, and the model that CI tries it on. `make test-all` tries it on every model.
+LAYOUTS = {
+    "dp=1": "perceiver",
+    "dp=2": "qwen2_5_vl",
+    "dp=3": "perceiver",
+    "dp=3 zero": "qwen3_vl",
+    "dp=2 data.packing=false strategy.overlap_grad_reduce=false": "smolvlm",
+    "tp=2": "perceiver",
+    "tp=2 sp": "qwen2_5_vl",
+    "tp=4": "qwen3_vl",
+    "tp=4 sp": "perceiver",
+    "pp=2": "smolvlm",
+    "pp=2 vpp=2": "qwen3_vl",
+    "pp=4 vision=[1,3,0,0] decoder=[0,0,1,3]": "qwen3_vl",
+    "pp=3 vision=[0,4,0] decoder=[0,4,0]": "qwen2_5_vl",
+    "pp=2 vpp=2 vision=[[2,2],[0,0]] decoder=[[0,1],[2,1]]": "qwen2_5_vl",
+    "cp=2": "qwen2_vl",
+    "cp=3": "qwen3_vl",
+    "dp=2 tp=2 sp zero": "qwen3_vl",
+    "dp=2 pp=2 zero": "qwen2_5_vl",
+    "dp=2 pp=2 vpp=2": "perceiver",
+    "pp=3 vpp=2": "qwen2_vl",
+    "dp=2 cp=2": "perceiver",
+    "tp=2 pp=2": "qwen2_vl",
+    "tp=2 cp=2": "smolvlm",
+    "pp=2 cp=2 zero": "qwen2_5_vl",
+    f"tp=2 sp pp=2 vpp=2 cp=2 zero {RECOMPUTE}": "qwen3_vl",
+    f"tp=2 {RECOMPUTE} model.vision.distribute_saved_activations "
+    "model.connector.distribute_saved_activations "
+    "model.decoder.distribute_saved_activations": "qwen3_vl",
+    "pp=3 zero vision=[2,2,0] decoder=[0,1,3] model.freeze=[vision]": "qwen3_vl",
+    "dp=2 pp=2 model.freeze=[vision,decoder]": "perceiver",
+    f"tp=2 sp cp=2 {LORA} {RECOMPUTE}": "qwen3_vl",
+    f"tp=4 {LORA}": "perceiver",
+    f"dp=2 pp=2 zero {LORA} {RECOMPUTE}": "qwen3_vl",
+}
+
+
+@pytest.mark.parametrize(
+    ("settings", "model"),
+    [
+        pytest.param(settings, model, marks=() if model == usual else pytest.mark.exhaustive)
+        for settings, usual in LAYOUTS.items()
+        for model in MODELS
+    ],
+)
+def test_a_layout_agrees_with_one_process(tmp_path, settings, model):
+    assert_like_one_process(tiny_config(tmp_path, model, settings))
+
+
+@pytest.mark.parametrize(
+    "connector",
+    [
+        "mlp",
+        "custom model.connector._target_=tests.support.layouts.Pooling",
+        pytest.param("merger", marks=pytest.mark.exhaustive),
+        pytest.param("pixel_shuffle", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_other_connectors_agree(tmp_path, connector):
+    name, _, settings = connector.partition(" ")
+    assert_like_one_process(tiny_config(tmp_path, name, f"tp=2 sp cp=2 {settings}"))
+
+
+def with_records(tmp_path, model, change):
+    """An override for the model's records after `change`."""
+    original = next(o for o in model_and_data(model) if o.startswith("data.train="))
+    lines = Path(original.partition("=")[2]).read_text().splitlines()
+    records = change([json.loads(line) for line in lines])
+    file = tmp_path / f"{change.__name__}.jsonl"
+    file.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return f"data.train={file}"
+
+
+def test_one_rank_has_only_text_while_the_other_has_a_video(tmp_path):
+    def video_and_text(records):
+        video, text = records[:2]
+        assert video["videos"] and not text["videos"] + text["images"]
+        return [video, text, text, text, text, video]
+
+    data = with_records(tmp_path, "qwen2_5_vl", video_and_text)
+    settings = f"dp=2 zero data.global_batch_size=2 {data}"
+    assert_like_one_process(tiny_config(tmp_path, "qwen2_5_vl", settings))
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [("qwen2_5_vl", "dp=1"), ("qwen3_vl", "tp=2 sp pp=2 cp=2"), ("smolvlm", "dp=2")],
+)
+def test_shared_prefixes_give_the_gradients_of_each_sample_alone(tmp_path, model, settings):
+    def several_questions(records):
+        return [
+            record
+            | {"messages": [*record["messages"][:-1], {"role": "assistant", "content": text}]}
+            for record in (records[0], records[4], records[5])
+            for text in ("yes", "yes", "It is a red square.", "no")
+        ]
+
+    data = with_records(tmp_path, model, several_questions)
+    config = tiny_config(tmp_path, model, f"{settings} {data}")
+    assert_like_one_process(config)
+    assert shares_rows(config)
+
+
+def shares_rows(config):
+    encoder = Encoder(config)
+    dataset, _ = open_datasets(config, encoder)
+    samples = [encoder.encode(dataset[index]) for index in range(4)]
+    packs = pack(samples, config.data, shares_prefixes(config, training=True))
+    return sum(len(p.tokens) for p in packs) < sum(map(len, samples)) / 2
+
+
+@pytest.mark.parametrize("settings", ["dp=2", "tp=2 pp=2 vpp=2 cp=2"])
+def test_a_sample_that_fails_to_decode_counts_for_nothing(tmp_path, settings):
+    def good_ones(records):
+        return [records[2], records[4], records[5]]
+
+    def with_a_bad_one(records):
+        whole = Path(records[8]["images"][0]).read_bytes()
+        (tmp_path / "cut.png").write_bytes(whole[: len(whole) // 2])  # its header still reads
+        return [*good_ones(records), records[8] | {"images": [str(tmp_path / "cut.png")]}]
+
+    bad, good = (with_records(tmp_path, "qwen3_vl", each) for each in (with_a_bad_one, good_ones))
+    ours = tiny_config(tmp_path, "qwen3_vl", f"{settings} {bad} data.max_bad_fraction=0.5")
+    reference = traced_in_one_process(tiny_config(tmp_path, "qwen3_vl", good))
+    assert_agree(traced(ours, tmp_path / "ours"), reference)

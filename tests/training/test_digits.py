@@ -1,0 +1,25 @@
+"""The default run learns, and what it learns is in the images."""
+
+import pytest
+
+import nemo_vlm.training.run  # noqa: F401  (the commands are forks, and inherit this import)
+from nemo_vlm.data.digits import write_digits
+from tests.support.commands import read_metrics, run_command
+
+pytestmark = pytest.mark.slow
+
+
+def exact_match(folder, *overrides):
+    result = run_command("train", f"run_dir={folder}", *overrides)
+    assert result.code == 0 and not result.err, result.err
+    return read_metrics(folder)[-1]["val/exact_match"]
+
+
+def test_the_default_run_reads_held_out_digits(tmp_path):
+    assert exact_match(tmp_path) >= 0.9
+
+
+def test_with_the_images_shuffled_it_stays_near_chance(tmp_path):
+    train, val = write_digits(tmp_path, shuffled=True)
+    data = f"data.train={train}", f"data.val={val}"
+    assert exact_match(tmp_path / "run", "experiment=digits", "logger=none", *data) < 0.2

@@ -1,0 +1,88 @@
+"""What Lightning's callbacks see of a run."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+from lightning.pytorch import Callback
+
+from tests.support.runs import Run
+
+pytestmark = pytest.mark.slow
+
+
+class Diary(Callback):
+    def __init__(self, file):
+        self.file = Path(file)
+
+    def note(self, trainer, *what):
+        if trainer.is_global_zero:
+            with self.file.open("a") as stream:
+                print(json.dumps([trainer.global_step, trainer.current_epoch, *what]), file=stream)
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_index):
+        assert outputs["loss"] == trainer.callback_metrics["train/loss"]
+        module.log("mine", float(batch_index))
+        self.note(trainer, "batch", batch_index, random.random())
+
+    def on_validation_end(self, trainer, module):
+        self.note(trainer, "validation", sorted(k for k in trainer.callback_metrics if "val/" in k))
+
+    def on_train_epoch_end(self, trainer, module):
+        self.note(trainer, "epoch")
+
+
+class StopsOneRank(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.global_rank == 1 and trainer.global_step == 2
+
+
+def diary(folder, *stops):
+    file = folder / "diary"
+    run = Run(folder, f"trainer.callbacks.diary={{_target_:{__name__}.Diary,file:'{file}'}}")
+    for stop in stops:
+        run.finish(f"trainer.max_steps={stop}")
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def test_a_callback_sees_epochs_batches_and_validations_also_after_a_resume(tmp_path):
+    unbroken, resumed = diary(tmp_path / "unbroken", 7), diary(tmp_path / "resumed", 4, 7)
+    batches = [entry for entry in unbroken if entry[2] == "batch"]
+    assert [entry[:4] for entry in batches] == [[n + 1, n // 3, "batch", n % 3] for n in range(7)]
+    assert [entry for entry in unbroken if entry[2] == "validation"] == [
+        [step, epoch, "validation", ["val/exact_match", "val/loss"]]
+        for step, epoch in ((4, 1), (7, 2))
+    ]
+    assert [entry[0] for entry in unbroken if entry[2] == "epoch"] == [3, 6, 7]
+    assert [entry for entry in resumed if entry[:3] != [4, 1, "epoch"]] == unbroken
+
+
+def test_a_stop_that_one_rank_asks_for_validates_and_saves_on_all(tmp_path):
+    run = Run(tmp_path, f"trainer.callbacks.stop._target_={__name__}.StopsOneRank", devices=2)
+    run.finish()
+    assert [loss is not None for loss in run.column("val/loss")] == [False, True]
+    assert run.checkpoint(2).is_dir()
+
+
+def test_a_run_reports_its_speed_and_can_write_a_trace(tmp_path):
+    run = Run(tmp_path, "trainer.profile=true")
+    run.finish()
+    assert all(0 < share < 1 for share in run.column("perf/peak_flops_share"))
+    waits = zip(run.column("perf/data_wait_s"), run.column("perf/step_s"), strict=True)
+    assert all(0 < wait < step for wait, step in waits)
+    events = json.loads((run.path / "profile/rank-0.json").read_text())["traceEvents"]
+    assert any("scaled_dot_product" in event["name"] for event in events)
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("no.such.Callback", "cannot be built"),
+        ("pathlib.Path", "must name a Lightning Callback"),
+        ("lightning.pytorch.callbacks.ModelCheckpoint", "checkpoint.* settings"),
+    ],
+)
+def test_a_callback_that_cannot_work_is_refused(tmp_path, target, message):
+    result = Run(tmp_path, f"trainer.callbacks.mine._target_={target}").attempt()
+    assert result.code == 1 and message in result.err and "Traceback" not in result.err
