@@ -19,7 +19,7 @@ data:
   max_bad_fraction: 0.01  # more bad samples than this stop the run
   global_batch_size: 16  # samples in one optimizer step, over all ranks
   seq_length: 8192  # most tokens in one sample, and in one packed micro-batch
-  pack_length: null  # a pack stops growing here; null is seq_length
+  pack_length: null  # a pack stops growing here; null is seq_length, or on a CPU less
   min_pixels: null  # an image's size; null is the family's
   max_pixels: null
   fps: 2.0

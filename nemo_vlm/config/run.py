@@ -47,7 +47,7 @@ class DataConfig:
     max_bad_fraction: float
     global_batch_size: int
     seq_length: int
-    pack_length: int | None  # a pack stops growing here; None is seq_length
+    pack_length: int | None  # a pack stops growing here; None is seq_length, or on a CPU less
     min_pixels: int | None
     max_pixels: int | None
     fps: float

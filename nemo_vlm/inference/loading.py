@@ -1,9 +1,13 @@
-"""Builds this rank's share of a model and gives it its weights, for training and inference alike."""
+"""A rank's share of a model, with its weights, and of the data: for training and inference."""
+
+from dataclasses import replace
 
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.dataset import Dataset
 from nemo_vlm.data.encoder import Encoder
 from nemo_vlm.data.loader import StepLoader
+from nemo_vlm.device.allocator import reuse_freed_memory
+from nemo_vlm.device.backend import HAS_GPU
 from nemo_vlm.hf.load import load_weights, sourced_parts
 from nemo_vlm.models.connectors.custom import token_counter
 from nemo_vlm.models.model import Model
@@ -16,6 +20,8 @@ from nemo_vlm.planning.stages import Workload
 
 
 def load_model(config: RunConfig, workload: Workload | None = None) -> Model:
+    if not HAS_GPU:
+        reuse_freed_memory()
     model = Model(config, join(config), workload)
     initialize(unsourced(model), config.seed)
     load_weights(config.model, model.pieces())
@@ -45,6 +51,8 @@ def make_loader(
 ) -> StepLoader:
     """For this rank's place in the layout."""
     groups = join(config)
+    if not HAS_GPU and config.data.pack_length is None:
+        config = replace(config, data=replace(config.data, pack_length=_cpu_pack_length(config)))
     return StepLoader(
         dataset,
         encoder,
@@ -56,3 +64,8 @@ def make_loader(
         prompts=prompts,
         limit=limit,
     )
+
+
+def _cpu_pack_length(config: RunConfig) -> int:
+    """A CPU is at full speed on matrices that fit its cache, and longer packs only take memory."""
+    return max(2**18 // config.model.decoder.hidden_size, 256)

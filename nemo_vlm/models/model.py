@@ -139,7 +139,7 @@ class Model(nn.Module):
         return self.plan[0].has_connector and self.groups.tensor_and_context.size() == 1
 
     def use_feature_cache(self, recurring: NDArray[np.bool_] | None = None) -> None:
-        """From now on, where that is exact. It keeps the media of `recurring` samples, or of all."""
+        """From now on, where it is exact. It keeps the media of `recurring` samples, or of all."""
         first, settings = self.bare_chunks[0], self.run.feature_cache
         frozen = "vision" not in self.run.trained_parts
         if settings.enabled and frozen and self.can_cache_features and first.vision:

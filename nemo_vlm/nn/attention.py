@@ -67,7 +67,9 @@ class Attention(nn.Module):
 
     def forward(self, rows: Tensor, sight: Sight, context: Tensor | None = None) -> Tensor:
         """`[rows, width]` to the same."""
-        projected = self.from_rows(rows) + (self.from_context(context) if self.from_context else [])
+        projected = self.from_rows.split(self.from_rows(rows))
+        if self.from_context:
+            projected += self.from_context.split(self.from_context(context))
         core = partial(self._core, sight)
         selective = self.stack.recompute_granularity == "selective"
         if selective and any(tensor.requires_grad for tensor in projected):

@@ -5,6 +5,7 @@ A width that does not divide among the ranks is padded with zeros, which get no 
 
 from collections.abc import Iterator
 
+import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
@@ -29,6 +30,7 @@ class ColumnLinear(ColumnParallelLinear):
             config=setup.linear_config,
             init_method=None,
             bias=bias,
+            skip_bias_add=True,  # it would copy the product to add it
             tp_group=group,
         )
         _zero(self)
@@ -41,16 +43,22 @@ class ColumnLinear(ColumnParallelLinear):
             }
         )
 
-    def forward(self, rows: Tensor) -> list[Tensor]:
-        """`[rows, inputs]` to a `[rows, width / ranks]` for each output."""
+    def forward(self, rows: Tensor) -> Tensor:
+        """`[rows, inputs]` to this rank's columns of each output, side by side."""
         # megatron-core's needs a process group, which a part used on its own does not have.
-        alone = not dist.is_initialized()
-        fused = F.linear(rows, self.weight, self.bias) if alone else super().forward(rows)[0]
-        results = fused.split(self.widths, dim=-1) if len(self.widths) > 1 else (fused,)
-        return [
+        fused = super().forward(rows)[0] if dist.is_initialized() else F.linear(rows, self.weight)
+        if self.bias is not None:
+            fused += self.bias
+        if not self.adapters:
+            return fused
+        results = [
             self.adapters[name](rows, result) if name in self.adapters else result
-            for name, result in zip(self.outputs, results, strict=True)
+            for name, result in zip(self.outputs, self.split(fused), strict=True)
         ]
+        return torch.cat(results, dim=1)
+
+    def split(self, fused: Tensor) -> tuple[Tensor, ...]:
+        return fused.split(self.widths, dim=1)
 
     def place(self, path: str) -> Iterator[Placement]:
         parent = path.rpartition(".")[0]

@@ -10,19 +10,26 @@ from torch import Tensor, nn
 
 from nemo_vlm.config.model import Activation, StackConfig
 from nemo_vlm.nn.dropout import divided_dropout
+from nemo_vlm.nn.fused import SwiGLU
 from nemo_vlm.nn.linear import ColumnLinear, RowLinear
 from nemo_vlm.nn.norms import DividedNorm
 from nemo_vlm.nn.setup import Setup
 
+
+def _gated(activation: Callable[[Tensor], Tensor], fused: Tensor) -> Tensor:
+    gate, up = fused.chunk(2, dim=1)
+    return activation(gate) * up
+
+
 # Each is 0 at 0, which keeps a padded width's padding at zero.
-_ACTIVATIONS: dict[Activation, Callable[..., Tensor]] = {
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "squared_relu": lambda x: F.relu(x).square(),
-    "geglu": lambda gate, up: F.gelu(gate) * up,
-    "reglu": lambda gate, up: F.relu(gate) * up,
-    "swiglu": lambda gate, up: F.silu(gate) * up,
+    "geglu": partial(_gated, F.gelu),
+    "reglu": partial(_gated, F.relu),
+    "swiglu": SwiGLU.apply,
 }
 
 
@@ -43,15 +50,14 @@ class MLP(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         """`[rows, width]` to `[rows, outputs]`."""
         raised = self.up(rows)
-        selective = self.stack.recompute_granularity == "selective"
-        if not (selective and any(tensor.requires_grad for tensor in raised)):
-            return self.down(self._activate(*raised))
+        if self.stack.recompute_granularity != "selective" or not raised.requires_grad:
+            return self.down(self._activate(raised))
         activation = CheckpointWithoutOutput(fp8=None)
-        output = self.down(activation.checkpoint(self._activate, *raised))
+        output = self.down(activation.checkpoint(self._activate, raised))
         activation.discard_output_and_register_recompute(output)
         return output
 
-    def _activate(self, *raised: Tensor) -> Tensor:
-        inner = _ACTIVATIONS[self.stack.activation](*raised)
+    def _activate(self, raised: Tensor) -> Tensor:
+        inner = _ACTIVATIONS[self.stack.activation](raised)
         inner = divided_dropout(inner, self.stack.ffn_dropout, self.training, self.groups)
         return self.inner_norm(inner) if self.inner_norm else inner

@@ -10,13 +10,21 @@ from torch import Tensor, nn
 from nemo_vlm.config.model import Normalization
 from nemo_vlm.data.pack import shard_rows
 from nemo_vlm.device.kernels import kernels
+from nemo_vlm.nn import fused
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.pieces import Placement
 
 
+class RMSNorm(nn.RMSNorm):
+    """torch's, whose kernel is fused only on a GPU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) if x.is_cuda else fused.RMSNorm.apply(x, self.weight, self.eps)
+
+
 def build_norm(width: int, kind: Normalization, epsilon: float, setup: Setup) -> nn.Module:
     norm = kernels().layer_norm if kind == "LayerNorm" else kernels().rms_norm
-    return norm(width, eps=epsilon).to(**setup.factory)
+    return (RMSNorm if norm is nn.RMSNorm else norm)(width, eps=epsilon).to(**setup.factory)
 
 
 class DividedNorm(nn.Module):

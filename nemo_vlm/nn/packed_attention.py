@@ -29,7 +29,7 @@ def attend(
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """`query` is `[queries, heads, head_size]`; `key` and `value` are `[rows, kv_heads, head_size]`.
+    """Takes `[queries, heads, head_size]`, and keys and values `[rows, kv_heads, head_size]`.
 
     A causal query sees at most `window` keys, its own included. A query with no keys gives zeros.
     """
@@ -55,7 +55,7 @@ def attend(
 
 
 def can_flash(query: Tensor, dropout: float) -> bool:
-    """The variable-length kernel has no dropout, and does not promise a repeatable backward pass."""
+    """The variable-length kernel has no dropout, and promises no repeatable backward pass."""
     head_size = query.shape[-1]
     return (
         query.is_cuda

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nemo_vlm.config.model import DecoderConfig, RopeScaling
 from nemo_vlm.data.pack import Ints
+from nemo_vlm.nn.fused import Rotate
 from nemo_vlm.parallel.rows import to_device
 
 
@@ -22,20 +23,18 @@ from nemo_vlm.parallel.rows import to_device
 class Rotation:
     """The tables of one pack, built once for all its layers."""
 
-    cos: Tensor  # [rows, 1, head_size]
-    sin: Tensor  # negated in its first half
+    cos: Tensor  # [rows, 1, head_size / 2]
+    sin: Tensor
 
     @classmethod
     def of(cls, positions: Tensor, frequencies: NDArray, scale: float = 1.0) -> Self:
         """`positions` is `[rows, head_size / 2]`: the position that each frequency turns by."""
         angles = positions.float() * to_device(frequencies.astype(np.float32), positions.device)
-        cos, sin = angles.cos()[:, None] * scale, angles.sin()[:, None] * scale
-        return cls(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
+        return cls(angles.cos()[:, None] * scale, angles.sin()[:, None] * scale)
 
     def __call__(self, heads: Tensor) -> Tensor:
         """Rotates `[rows, heads, head_size]`."""
-        swapped = heads.roll(heads.shape[-1] // 2, dims=-1)
-        return torch.addcmul(heads * self.cos, swapped, self.sin).to(heads.dtype)
+        return Rotate.apply(heads, self.cos, self.sin)
 
 
 def text_rotation(positions: Ints, decoder: DecoderConfig, device: torch.device) -> Rotation:

@@ -57,7 +57,7 @@ class Groups:
 
 
 def join(config: RunConfig) -> Groups:
-    """Meets the other ranks that the environment names, if any. Later calls find the same groups."""
+    """Meets the other ranks that the environment names, if any. Later calls reuse the groups."""
     return _join(config.strategy)
 
 

@@ -70,7 +70,7 @@ class Placement:
         group: Any,
         std: float | None = None,
     ) -> Self:
-        """This rank's shares of the named weights, joined along `dim`, where they have `lengths`."""
+        """This rank's shares of weights that have these `lengths` along `dim`, side by side."""
 
         def along(value: int, others: Sequence[int]) -> tuple[int, ...]:
             return (*others[:dim], value, *others[dim + 1 :])

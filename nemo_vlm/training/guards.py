@@ -41,9 +41,9 @@ class Guards:
         self.skipped_in_a_row += 1
         if self.skipped_in_a_row >= self.config.trainer.max_nonfinite_steps:
             raise UserError(
-                f"The loss or gradient was not finite in {self.skipped_in_a_row} steps in a row, up "
-                f"to step {step.number + 1}. None of them changed the weights. Lower optim.lr, use "
-                "trainer.precision=bf16-mixed or 32, or look at the samples named above."
+                f"The loss or gradient was not finite in {self.skipped_in_a_row} steps in a row, "
+                f"up to step {step.number + 1}. None of them changed the weights. Lower optim.lr, "
+                "use trainer.precision=bf16-mixed or 32, or look at the samples named above."
             )
 
     def note_bad(self, problems: Iterable[Problem]) -> None:
@@ -51,12 +51,12 @@ class Guards:
         self.found_bad += {
             (p.file, p.line): p for p in problems if (p.file, p.line) not in known
         }.values()
-        bad, allowed = self.dataset.problems + self.found_bad, self.config.data.max_bad_fraction
+        bad, allowed = self.found_bad + self.dataset.problems, self.config.data.max_bad_fraction
         if len(bad) > allowed * self.dataset.records:
             raise UserError(
-                f"{len(bad)} of the {self.dataset.records} samples of data.train are bad, more than "
-                f"data.max_bad_fraction={allowed} allows. Mend them or raise it; nemo-vlm-check-data "
-                f"lists them all.\n{first_causes(self.found_bad + self.dataset.problems)}"
+                f"{len(bad)} of the {self.dataset.records} samples of data.train are bad, more "
+                f"than data.max_bad_fraction={allowed} allows. Mend them or raise it; "
+                f"nemo-vlm-check-data lists them all.\n{first_causes(bad)}"
             )
 
     def state_dict(self) -> dict[str, Any]:

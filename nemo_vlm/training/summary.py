@@ -28,7 +28,7 @@ def summarize(model: Model, optimizer: Optimizer) -> Summary:
         for block in p.blocks
     }
     norms = (kernels().layer_norm, kernels().rms_norm)
-    own_norms = {_name(type(module)) for module in model.modules() if isinstance(module, norms)}
+    own_norms = {_name(norm) for norm in norms if any(isinstance(m, norm) for m in model.modules())}
     by_rank = waiting.gather((own_weights, own_norms))
     weights = {name: weight for found, _ in by_rank for name, weight in found.items()}.values()
     return Summary(

@@ -10,7 +10,7 @@ from tests.support.reference import read_tensors
 
 pytestmark = pytest.mark.slow
 
-# Rates that differ by part, which a resume must keep apart; and an epoch's end before the last step.
+# The rates differ by part, and a resume must keep them apart.
 RECIPE = "optim.schedule=constant optim.lr_scale.vision=0.3 data.shuffle=true logger=none"
 LORA = "peft=lora peft.parts=[vision,decoder] peft.train_in_full=[connector]"
 

@@ -59,7 +59,7 @@ class PixelShuffle(LayerlessConnector):
         )
 
     def connect(self, features: list[Tensor], grids: Ints) -> list[Tensor]:
-        return self.projection(_squares(features[0], grids, self.side, self.groups))
+        return [self.projection(_squares(features[0], grids, self.side, self.groups))]
 
 
 class MLPConnector(LayerlessConnector):

@@ -109,4 +109,4 @@ class PerceiverConnector(Perceiver):
         )
 
     def forward(self, features: list[Tensor], grids: Ints) -> list[Tensor]:  # type: ignore[override]
-        return self.projection(self.resample(features[0], slice_sizes(grids).prod(axis=1)))
+        return [self.projection(self.resample(features[0], slice_sizes(grids).prod(axis=1)))]

@@ -1,0 +1,73 @@
+"""Elementwise steps whose backward passes save and allocate less than autograd's would.
+
+Each takes few enough passes over memory that compiling it would gain little, and lengths that
+change with every pack cost nothing.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class SwiGLU(torch.autograd.Function):
+    """`silu(gate) * up` of `[rows, gate | up]`. It keeps only that input."""
+
+    @staticmethod
+    def forward(ctx: Any, fused: Tensor) -> Tensor:
+        ctx.save_for_backward(fused)
+        gate, up = fused.chunk(2, dim=1)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (fused,) = ctx.saved_tensors
+        result = torch.empty_like(fused)
+        (gate, up), (of_gate, of_up) = fused.chunk(2, dim=1), result.chunk(2, dim=1)
+        torch.ops.aten.silu.out(gate, out=of_up).mul_(gradient)
+        torch.mul(gradient, up, out=of_gate)
+        torch.ops.aten.silu_backward.grad_input(of_gate, gate, grad_input=of_gate)
+        return result
+
+
+class RMSNorm(torch.autograd.Function):
+    """For a CPU, where torch's is seven separate operations. It keeps only its input."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float32)
+        scales = lengths.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(rows, weight, scales)
+        return (rows * scales).to(rows.dtype).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        rows, weight, scales = ctx.saved_tensors
+        normed = rows * scales
+        products = gradient * normed
+        of_weight = products.flatten(0, -2).sum(dim=0)
+        along = (products @ weight.float()).unsqueeze(-1).div_(-len(weight))
+        of_rows = normed.mul_(along).addcmul_(gradient, weight).mul_(scales)
+        return of_rows.to(rows.dtype), of_weight.to(weight.dtype), None
+
+
+class Rotate(torch.autograd.Function):
+    """Turns `[rows, heads, head_size]`; `cos` and `sin` are `[rows, 1, head_size / 2]`."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.angles = cos, sin
+        return _turned(heads, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _turned(gradient, *ctx.angles, direction=-1), None, None
+
+
+def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    result = torch.empty(heads.shape, dtype=torch.float32, device=heads.device)
+    (x, y), (new_x, new_y) = heads.chunk(2, dim=-1), result.chunk(2, dim=-1)
+    torch.mul(x, cos, out=new_x).addcmul_(y, sin, value=-direction)
+    torch.mul(y, cos, out=new_y).addcmul_(x, sin, value=direction)
+    return result.to(heads.dtype)
