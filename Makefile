@@ -25,7 +25,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed-dev
-	$(BIN)/python benchmarks/speed.py $(ARGS)
+	$(BIN)/python benchmarks/speed.py $(if $(DATA),--data "$(DATA)") $(if $(VIDEOS),--videos "$(VIDEOS)") $(ARGS)
 
 install: $(VENV)/.installed-dev
 

@@ -1,0 +1,121 @@
+"""How fast do we answer, beside transformers' generate, and are the answers the same?
+
+python benchmarks/generation.py a.jpg b.jpg ... [--model <folder or id>] [--new-tokens 32]
+
+Both decode greedily, first about one image and then about all in a batch. Our time includes
+decoding the images and tokenizing; transformers' does not. Exits with 1 if the tokens differ.
+"""
+
+import argparse
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import transformers
+from contest.inputs import batch
+
+from nemo_vlm.commands.console import calm
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.data.conversation import Conversation
+from nemo_vlm.families.resolve import load_config
+from nemo_vlm.inference.api import pose
+
+Answers = list[list[int]]  # tokens, without the one that ended each
+
+
+def ask_ours(session: Any, questions: list[Conversation], new_tokens: int) -> Answers:
+    tokenizer = session.encoder.tokenizer
+    settings = replace(session.config.generation, max_new_tokens=new_tokens, temperature=0.0)
+    with patch.object(tokenizer, "decode", wraps=tokenizer.decode) as decode:  # ask gives text
+        session.ask(questions, settings)
+    return [list(call.args[0]) for call in decode.call_args_list[-len(questions) :]]
+
+
+def ask_transformers(model: Any, inputs: dict, stop_ids: list[int], new_tokens: int) -> Answers:
+    made = model.generate(
+        **inputs,
+        max_new_tokens=new_tokens,
+        do_sample=False,
+        repetition_penalty=1.0,
+        eos_token_id=stop_ids,
+        pad_token_id=stop_ids[0],
+    )
+    rows = made[:, inputs["input_ids"].shape[1] :].tolist()
+    return [[token for token in row if token not in stop_ids] for row in rows]
+
+
+def compare(askers: dict[str, Callable[[], Answers]], repeats: int) -> bool:
+    """Prints a row of the table, and says whether all answers were the same."""
+    seconds: dict[str, list[float]] = {name: [] for name in askers}
+    answers = []
+    for name, ask in [*askers.items()] * repeats:
+        began = time.perf_counter()
+        answers.append(ask())
+        seconds[name].append(time.perf_counter() - began)
+    same = all(each == answers[0] for each in answers)
+    ours, theirs = seconds.values()
+    times = [f"{median(own):.2f} ({min(own):.2f}–{max(own):.2f})" for own in (ours, theirs)]
+    print(
+        f"| {len(answers[0])} | {sum(map(len, answers[0]))} | {' | '.join(times)} "
+        f"| {median(theirs) / median(ours):.2f}× | {'yes' if same else 'NO'} |",
+        flush=True,
+    )
+    return same
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("images", nargs="+")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    parser.add_argument("--prompt", default="Describe this image in detail.")
+    parser.add_argument("--new-tokens", type=int, default=32)
+    parser.add_argument("--max-pixels", type=int, default=262144)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    if min(options.new_tokens, options.repeats) < 1:
+        parser.error("--new-tokens and --repeats must be at least 1")
+
+    # In half precision near ties fall either way, and the answers part.
+    overrides = [f"model.pretrained={options.model}", f"data.max_pixels={options.max_pixels}"]
+    config = load_config([*overrides, "trainer.precision=32"], "generate")
+    questions = [pose(options.prompt, image, None, config.data) for image in options.images]
+    calm()
+    from nemo_vlm.inference.session import Session  # after calm, as megatron-core warns on import
+
+    session = Session(config)
+    device, stop_ids = session.model.setup.device, list(session.encoder.tokenizer.stop_ids)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        options.model, dtype=torch.float32
+    ).to(device)
+
+    print("| Prompts | New tokens | nemo-vlm, s | transformers, s | Speed-up | Same tokens |")
+    print("|--:|--:|--:|--:|--:|---|")
+    agreements = []
+    for count in sorted({1, len(questions)}):
+        prompts = batch([session.encoder.prompt(q) for q in questions[:count]], config, True)
+        inputs = {name: tensor.to(device) for name, tensor in prompts.items()}
+        askers = {
+            "nemo-vlm": partial(ask_ours, session, questions[:count]),
+            "transformers": partial(ask_transformers, model, inputs, stop_ids),
+        }
+        if count == 1:
+            for ask in askers.values():
+                ask(2)  # warms up
+        timed = {name: partial(ask, options.new_tokens) for name, ask in askers.items()}
+        agreements.append(compare(timed, options.repeats))
+    return 0 if all(agreements) else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except UserError as error:
+        sys.exit(str(error))

@@ -1,0 +1,184 @@
+"""How fast do we train, beside transformers in a bare loop and beside ms-swift?
+
+make bench DATA=questions.jsonl VIDEOS=clips.jsonl [ARGS="--workloads full --repeats 1"]
+
+The trainers take turns, each in a new process, with the same checkpoint, samples in each step,
+precision, optimizer and threads. A first step warms up and is not timed. Our time and ms-swift's
+include reading the data; the bare loop's does not.
+
+Tokens are the samples' own, without padding. The share of peak is the arithmetic of computing each
+sample alone, over the measured matrix-multiply rate: skipping repeated work can take it past 100%.
+Memory is the trainer's resident peak plus its workers' private pages, or on a GPU its tensors.
+
+Trials are added to trials.json in --out. speed.md and speed.svg there show each trainer's latest,
+so workloads can be run one at a time. The exit code is 1 if a trainer fails or the losses differ.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from contest import report
+from contest.checkpoint import SIZES, default_size, make_checkpoint
+from contest.report import OURS, Trial
+from contest.watch import ROOT, Failed, train_command, watch
+from contest.workloads import COMMON, WORKLOADS, prepare
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.device.meters import matmul_flops
+from nemo_vlm.families.resolve import load_config
+
+HAS_GPU = torch.cuda.is_available()
+PRECISION = "bf16-mixed" if HAS_GPU else "32"
+PEERS = {"transformers": "bare_loop.py", "ms-swift": "swift_loop.py"}
+# ms-swift needs torchvision, and that needs the very torch it was built for.
+SWIFT_PACKAGES = ("ms-swift==4.6.0", "torch==2.14.1", "torchvision==0.29.1", "qwen-vl-utils", "av")
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--data", type=Path, help="JSON Lines: questions about images, several on each")
+    add("--videos", type=Path, help="JSON Lines: questions about videos")
+    add("--workloads", nargs="*", choices=WORKLOADS, help="with none named, only report")
+    add("--trainers", nargs="+", choices=[OURS, *PEERS], default=[OURS, *PEERS])
+    add("--micro-batches", nargs="+", type=int, choices=[1, 2, 4, 8], help="the peers' sizes")
+    add("--steps", type=int, default=20 if HAS_GPU else 2, help="timed steps in a trial")
+    add("--repeats", type=int, default=3)
+    add("--threads", type=int, default=torch.get_num_threads())
+    add("--size", choices=SIZES, default=default_size())
+    add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="more overrides for train.py")
+    add("--out", type=Path, default=ROOT / "runs/bench")
+    add("--swift-env", type=Path, help="where to install ms-swift (6 GB); by default in --out")
+    options = parser.parse_args()
+    options.out = options.out.resolve()
+    options.swift_env = options.swift_env or options.out / "swift-env"
+    options.micro_batches = options.micro_batches or ([2, 4, 8] if HAS_GPU else [1, 2])
+    if options.workloads is None:
+        options.workloads = [
+            name for name, w in WORKLOADS.items() if options.videos or not w.videos
+        ]
+    if min(options.steps, options.repeats, options.threads) < 1:
+        parser.error("--steps, --repeats and --threads must be at least 1")
+    if options.workloads and not options.data:
+        parser.error("there is no data: add DATA=<file> to make bench, or --data")
+    if "video" in options.workloads and not options.videos:
+        parser.error("there are no videos: add VIDEOS=<file> to make bench, or --videos")
+    for file in filter(None, (options.data, options.videos)):
+        if not file.is_file():
+            parser.error(f"{file} is not a file")
+    return options
+
+
+def swift_python(environment: Path) -> str:
+    python, stamp = environment / "bin/python", environment / "installed.txt"
+    if not stamp.exists() or stamp.read_text().split() != list(SWIFT_PACKAGES):
+        print(f"Installing ms-swift in {environment}", flush=True)
+        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *SWIFT_PACKAGES], check=True)
+        stamp.write_text("\n".join(SWIFT_PACKAGES))
+    return str(python)
+
+
+def run_workload(name: str, options: argparse.Namespace, scratch: Path) -> Iterator[Trial | Failed]:
+    workload, steps, began = WORKLOADS[name], 1 + options.steps, time.time()
+    model = workload.model or make_checkpoint(
+        options.size, [options.data], options.out / options.size
+    )
+    data = (options.videos if workload.videos else options.data).resolve()
+    cache = scratch / "cache"
+    overrides = [*COMMON, f"model.pretrained={model}", f"data.train={data}", *workload.overrides]
+    overrides += [f"trainer.precision={PRECISION}", f"cache_dir={cache}", *options.set]
+    config = load_config(overrides)
+    sizes = options.micro_batches
+    work = prepare(config, steps, sizes if "transformers" in options.trainers else [], scratch)
+    conditions = work | {"model": str(model), "precision": PRECISION, "threads": options.threads}
+
+    turns = [
+        (trainer, size)
+        for trainer in options.trainers
+        if trainer != "ms-swift" or workload.suits_swift
+        for size in ([0] if trainer == OURS else sizes)
+    ]
+    if workload.warm_cache and OURS in options.trainers:
+        print(f"{name}: filling the feature cache", flush=True)
+        watch(train_command(overrides, scratch / "fill"), scratch / "fill", steps, options.threads)
+    for number, (trainer, size) in enumerate(turns * options.repeats):
+        folder = scratch / str(number)
+        if not workload.warm_cache:
+            shutil.rmtree(cache, ignore_errors=True)
+        if trainer == OURS:
+            command = train_command(overrides, folder)
+        else:
+            python = swift_python(options.swift_env) if trainer == "ms-swift" else sys.executable
+            script = Path(__file__).parent / "contest" / PEERS[trainer]
+            command = [python, *map(str, (script, scratch / "job.json", size, folder / "run"))]
+        peak_flops = matmul_flops(torch.bfloat16 if HAS_GPU else torch.float32, seconds=0.5)
+        try:
+            watched = watch(command, folder, steps, options.threads)
+        except Failed as error:  # most likely out of memory, which the other turns need not be
+            yield Failed(f"{name}: {trainer} failed, with {error}")
+            continue
+        rows = watched.rows
+        if trainer == OURS and [row["train/tokens"] for row in rows] != work["tokens"]:
+            raise Failed("train.py took other samples than the peers were given")
+        yield work | {
+            "workload": name,
+            "trainer": trainer,
+            "micro_batch": size,
+            "began": began,
+            "conditions": conditions,
+            "overrides": options.set,
+            "lora": bool(config.peft),
+            "seconds": [row["perf/step_s"] for row in rows],
+            "losses": [row["train/loss"] for row in rows],
+            "grad_norms": [row["train/grad_norm"] for row in rows],
+            "memory_gb": rows[-1]["perf/peak_memory_gb"] if HAS_GPU else watched.host_gb,
+            "peak_flops": peak_flops,
+        }
+
+
+def main() -> int:
+    options = parse_options()
+    torch.set_num_threads(options.threads)
+    options.out.mkdir(parents=True, exist_ok=True)
+    file = options.out / "trials.json"
+    trials, problems = json.loads(file.read_text()) if file.exists() else [], []
+    for name in options.workloads:
+        with tempfile.TemporaryDirectory(dir=options.out) as scratch:
+            for trial in run_workload(name, options, Path(scratch)):
+                if isinstance(trial, Failed):
+                    problems.append(str(trial))
+                    continue
+                trials.append(trial)
+                file.write_text(json.dumps(trials, indent=1))
+                entry = report.Entry([trial])
+                print(
+                    f"{name}: {entry.name}: {entry.speed:,.0f} tokens/s, "
+                    f"{trial['memory_gb']:.2f} GB",
+                    flush=True,
+                )
+    results = report.standings(trials)
+    (options.out / "speed.md").write_text(report.table(results))
+    (options.out / "speed.svg").write_text(report.chart(results))
+    print(f"\n{report.table(results)}\nThis table, its chart and the trials are in {options.out}")
+    problems += report.disagreements(results)
+    for problem in problems:
+        print(problem, file=sys.stderr)
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (UserError, Failed, subprocess.CalledProcessError) as error:
+        sys.exit(str(error))
