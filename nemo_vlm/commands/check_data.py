@@ -35,18 +35,18 @@ def main(config: RunConfig, options: CheckOptions) -> int:
     from nemo_vlm.data.check import page, report
     from nemo_vlm.data.check.survey import survey
 
-    found = survey(config, _make_encoder)
+    found = survey(config, make_encoder)
     for line in report.as_text(found, config.data):
         print(printable(line))
     if options.report:
-        _write("report", options.report, json.dumps(report.as_json(found), indent=2) + "\n")
+        write_output("report", options.report, json.dumps(report.as_json(found), indent=2) + "\n")
     page_file = options.page or Path(config.run_dir, "check-data.html")
-    _write("page", page_file, page.render(found, config.data, options.page_samples))
+    write_output("page", page_file, page.render(found, config.data, options.page_samples))
     print(printable(f"Samples as the model will see them: {page_file}"))
     return 0 if len(found.good) and not found.problems else 1
 
 
-def _make_encoder(config: RunConfig) -> "Encoder":
+def make_encoder(config: RunConfig) -> "Encoder":
     """Only a custom connector needs torch, as it alone knows how many tokens it makes."""
     if isinstance(config.model.connector, CustomConnectorConfig):
         from nemo_vlm.inference.loading import make_encoder
@@ -57,7 +57,7 @@ def _make_encoder(config: RunConfig) -> "Encoder":
     return Encoder(config)
 
 
-def _write(key: str, path: Path, text: str) -> None:
+def write_output(key: str, path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")

@@ -1,6 +1,7 @@
 """From what the user asked for to a whole, checked `RunConfig`."""
 
 import copy
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import fields
@@ -18,8 +19,11 @@ from nemo_vlm.config.spellings import normalize, section
 from nemo_vlm.families.agreement import check_agreement, check_identity
 from nemo_vlm.families.media import media_rules
 from nemo_vlm.families.settings import source_settings
+from nemo_vlm.families.sources import NotOnHub
 from nemo_vlm.planning.shapes import adapter_shapes
 from nemo_vlm.planning.stages import plan_stages
+
+logger = logging.getLogger(__name__)
 
 _BUILD_NO_MODEL = ("export", "check-data", "plan")
 _TRAIN = ("train", "verify")
@@ -52,7 +56,7 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     check_given(RunConfig, asked)
     settle_paths(asked)
     model = section(asked, "model")
-    implied = source_settings(model) if _pretrained_parts(model) else {}
+    implied = _implied(model, command) if _pretrained_parts(model) else {}
     check_identity(model, section(implied, "model"))
     defaults = _defaults(_first_set(asked, implied), command)
     filled = _first_set(asked, implied, defaults)
@@ -67,6 +71,21 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     if command not in _BUILD_NO_MODEL:
         plan_stages(config)
     return config
+
+
+def _implied(model: Settings, command: str) -> Settings:
+    """A preset spells out its sizes, so a plan can do without the checkpoint's files."""
+    try:
+        return source_settings(model)
+    except NotOnHub:
+        if command != "plan" or not (
+            model.get("pretrained") and section(model, "decoder").get("hidden_size")
+        ):
+            raise
+    logger.warning(
+        "The hub did not give %s. Planning with the preset's sizes.", model["pretrained"]
+    )
+    return {}
 
 
 def _pretrained_parts(model: Settings) -> list[str]:

@@ -18,6 +18,10 @@ _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
+class NotOnHub(UserError):
+    """The hub did not give a model's files."""
+
+
 @dataclass(frozen=True)
 class Source:
     reference: str  # as the user typed it
@@ -118,7 +122,7 @@ def _download(repository: str, weights: bool) -> Path:
         )
     except Exception as error:  # the hub client raises its HTTP library's errors too
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise UserError(
+        raise NotOnHub(
             f"{repository} is not a folder here, and the Hugging Face hub did not give it "
             f"({cause}). Check the name, the network and `hf auth login`, or name a local folder."
         ) from None

@@ -23,7 +23,7 @@ class Costs:
     def __init__(self, model: ModelConfig) -> None:
         self.model = model
         decoder = model.decoder
-        self._decoder_token = _per_token(decoder)
+        self._decoder_token = per_token(decoder)
         self._decoder_pair = _per_pair(decoder)
         self._sliding_layers = len(decoder.sliding_window_layers) if decoder.sliding_window else 0
         self._decoder_layers = decoder.depth
@@ -40,7 +40,7 @@ class Costs:
             pairs = _pairs_in_windows(rows, side) * _pairs_in_windows(columns, side)
         else:
             pairs = (rows * columns) ** 2
-        return prod(grid) * _per_token(vision) + slices * pairs * _per_pair(vision)
+        return prod(grid) * per_token(vision) + slices * pairs * _per_pair(vision)
 
     def vision(self, grid: Grid) -> int:
         layers = range(self.model.vision.depth)
@@ -106,7 +106,7 @@ def training_flops(
     return total
 
 
-def _per_token(stack: StackConfig) -> int:
+def per_token(stack: StackConfig) -> int:
     """The linear layers of one transformer layer."""
     attention = 2 * (stack.num_attention_heads + stack.kv_heads) * stack.head_size
     return 2 * stack.hidden_size * (attention + (3 if stack.gated else 2) * stack.ffn_size)
@@ -130,7 +130,7 @@ def _pairs_in_windows(length: int, side: int) -> int:
 def _perceiver(stack: PerceiverConfig, patches: int, inputs: int, outputs: int) -> int:
     """For one temporal slice."""
     latents = stack.hidden_steps
-    layer = latents * _per_token(stack) + latents**2 * _per_pair(stack)
+    layer = latents * per_token(stack) + latents**2 * _per_pair(stack)
     queries_and_output = 4 * latents * stack.hidden_size * stack.num_attention_heads
     keys_and_values = 4 * patches * inputs * stack.kv_heads
     cross = (queries_and_output + keys_and_values) * stack.head_size

@@ -1,0 +1,65 @@
+"""Overrides that turn one config into another, and changes that make a run fit."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+from nemo_vlm.config.files import shipped
+from nemo_vlm.config.run import LoraConfig, RunConfig
+from nemo_vlm.config.schema import build
+from nemo_vlm.planning.search import Planner, on_gpus
+
+_MOST_GPUS = 1024
+_SHORTEST = 512  # tokens
+
+
+def overrides(given: RunConfig, wanted: RunConfig) -> list[str]:
+    """For a layout: numbers, switches and modes, which a shell takes without quotes."""
+    return list(_differences(given, wanted, ""))
+
+
+def _differences(given: Any, wanted: Any, prefix: str) -> Iterator[str]:
+    for field in fields(wanted):
+        old, new = getattr(given, field.name), getattr(wanted, field.name)
+        if is_dataclass(new):
+            yield from _differences(old, new, f"{prefix}{field.name}.")
+        elif old != new:
+            yield f"{prefix}{field.name}={'null' if new is None else str(new).lower()}"
+
+
+def remedies(
+    planner: Planner, per_node: int, replan: Callable[[RunConfig], Planner] | None
+) -> list[str]:
+    """Changes that each let some layout fit. `replan` is for a run whose data is only assumed."""
+    config, data = planner.config, planner.config.data
+    gpus = config.trainer.world_size
+
+    def more_gpus() -> Iterator[tuple[str, RunConfig]]:
+        count = gpus
+        while (count := 2 * count) <= _MOST_GPUS:
+            yield f"plan.gpus={count}", on_gpus(config, count, per_node)
+
+    def less_to_train() -> Iterator[tuple[str, RunConfig]]:
+        if config.peft:
+            return
+        if not config.model.freeze:
+            frozen = replace(config.model, freeze=("vision",))
+            yield "model.freeze=[vision]", replace(config, model=frozen)
+        if "decoder" not in config.model.freeze:
+            yield "peft=lora", replace(config, peft=build(LoraConfig, shipped("peft/lora")))
+
+    def shorter() -> Iterator[tuple[str, RunConfig]]:
+        # Real samples would be left out by a shorter seq_length, so only their packs shrink.
+        key, length = "seq_length" if replan else "pack_length", data.seq_length
+        while (length := length // 2) >= _SHORTEST:
+            change: dict[str, Any] = {key: length}
+            yield f"data.{key}={length}", replace(config, data=replace(data, **change))
+
+    def first_to_fit(options: Iterable[tuple[str, RunConfig]]) -> Iterator[str]:
+        for change, changed in options:
+            own = replan(changed) if replan and changed.data != data else planner
+            if own.fits(own.layouts(changed)[0]):
+                yield change
+                return
+
+    return [fix for kind in (more_gpus, less_to_train, shorter) for fix in first_to_fit(kind())]

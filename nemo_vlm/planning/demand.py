@@ -1,0 +1,114 @@
+"""What a run's data asks of a rank: the sizes of its samples, and of the fullest pack."""
+
+from dataclasses import dataclass
+from itertools import cycle
+from math import ceil, prod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.families.media.layout import Cut
+from nemo_vlm.families.media.rules import MediaRules
+from nemo_vlm.planning.stages import Workload
+
+_UNBUDGETED_SIDE = 1024  # pixels
+
+
+@dataclass(frozen=True)
+class Example:
+    """One sample, exactly."""
+
+    tokens: int
+    labels: int
+    cuts: tuple[Cut, ...]
+
+    @property
+    def patches(self) -> int:
+        return sum(prod(cut.grid) for cut in self.cuts)
+
+
+@dataclass(frozen=True)
+class PackSize:
+    tokens: int
+    keys: int  # more than the tokens where samples gather a shared prefix's
+    labels: int
+    patches: int
+    visual: int  # the tokens that the connector makes
+    longest_sample: int
+    largest_image: int  # in patches
+
+
+@dataclass(frozen=True, eq=False)
+class Demand:
+    tokens: NDArray[np.int64]  # of every sample, in falling order
+    patches: NDArray[np.int64]  # likewise, in an order of their own
+    density: float  # the most patches that any sample has for each of its tokens
+    workload: Workload
+    typical: tuple[Example, ...]
+    largest: tuple[Example, ...]
+    keys_per_token: int = 1  # the most that shared prefixes can gather
+
+    def fullest_pack(self, config: RunConfig) -> tuple[PackSize, int]:
+        """The worst step gives one replica the largest samples. Its fullest pack, and how many."""
+        data, samples = config.data, samples_per_replica(config)
+        tokens, patches = (np.resize(a[:samples], samples) for a in (self.tokens, self.patches))
+        longest, total = int(tokens[0]), int(tokens.sum())
+        if not data.packing:
+            return self._pack(longest, longest, int(patches[0])), samples
+        # Samples that share an image stay together past data.pack_length.
+        limit = data.seq_length if self.keys_per_token > 1 else _pack_length(config)
+        length = max(longest, min(total, limit))
+        keys = min(total, self.keys_per_token * length)
+        seen = max(int(patches[0]), min(int(patches.sum()), ceil(length * self.density)))
+        return self._pack(length, keys, seen), min(ceil(total / length), samples)
+
+    def usual_packs(self, config: RunConfig) -> int:
+        """How many packs a replica has in an ordinary step."""
+        samples = samples_per_replica(config)
+        together = max(_pack_length(config) // self.workload.tokens, 1)
+        return ceil(samples / together) if config.data.packing else samples
+
+    def _pack(self, tokens: int, keys: int, patches: int) -> PackSize:
+        examples = self.typical + self.largest
+        cuts = [cut for example in examples for cut in example.cuts]
+        labelled = max(example.labels / example.tokens for example in examples)
+        merged = max((cut.tokens / prod(cut.grid) for cut in cuts), default=0)
+        return PackSize(
+            tokens=tokens,
+            keys=keys,
+            labels=ceil(labelled * tokens),
+            patches=patches,
+            visual=min(ceil(merged * patches), tokens),
+            longest_sample=int(self.tokens[0]),
+            largest_image=max((prod(cut.grid[1:]) for cut in cuts), default=0),
+        )
+
+
+def samples_per_replica(config: RunConfig) -> int:
+    return ceil(config.data.global_batch_size / config.data_parallel_size)
+
+
+def worst_demand(config: RunConfig, rules: MediaRules) -> Demand:
+    """With no data: samples of `data.seq_length`, full of images, with a loss on every token."""
+    length = config.data.seq_length
+    side = int((config.data.max_pixels or 0) ** 0.5) or _UNBUDGETED_SIDE
+    cuts: list[Cut] = []
+    views, room = cycle(rules.image((side, side)).cuts), length
+    while room > 0:
+        cuts.append(next(views))
+        room -= cuts[-1].tokens
+    example = Example(length, length, tuple(cuts))
+    patches = example.patches * length // (length - room)  # the last image overhangs
+    return Demand(
+        tokens=np.array([length]),
+        patches=np.array([patches]),
+        density=patches / length,
+        workload=Workload(patches, length),
+        typical=(example,),
+        largest=(),
+    )
+
+
+def _pack_length(config: RunConfig) -> int:
+    return min(config.data.pack_length or config.data.seq_length, config.data.seq_length)

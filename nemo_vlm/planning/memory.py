@@ -1,0 +1,113 @@
+"""The peak tensor memory of a rank of each pipeline stage, in training."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.planning.activations import Activations
+from nemo_vlm.planning.demand import Demand
+from nemo_vlm.planning.layers import Use, element_bytes, in_turn
+from nemo_vlm.planning.parameters import Parameters
+from nemo_vlm.planning.stages import Chunk
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    vision: int  # activations at the peak, of all packs in flight, with the connector's
+    decoder: int
+    working: int  # what lives only briefly: the logits, a layer's gradients, buffers
+    in_flight: int  # packs, or with virtual stages their passes through a chunk
+
+    @property
+    def activations(self) -> int:
+        return self.vision + self.decoder + self.working
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+
+def estimate_memory(
+    config: RunConfig,
+    demand: Demand,
+    chunks: list[Chunk],
+    parameters: list[Parameters],
+    device: str = "cuda",
+) -> list[Memory]:
+    """For each pipeline stage. The ranks of one stage are alike."""
+    strategy, size = config.strategy, element_bytes(config, device)
+    stages = strategy.pipeline_model_parallel_size
+    pack, packs = demand.fullest_pack(config)
+    activations = Activations(config, pack, device)
+    copies = config.data_parallel_size * strategy.context_parallel_size
+    sharers = copies if strategy.use_distributed_optimizer else 1
+    per_parameter = 8 if size == 4 else 12  # two moments, and fp32 masters of half weights
+    memories = []
+    for stage, counts in enumerate(parameters):
+        uses = [activations.of(chunk) for chunk in chunks[stage::stages]]
+        moments = [
+            (*_at_peak(uses, waiting, running), sum(waiting) + 1)
+            for waiting, running in set(_backward_passes(stage, stages, len(uses), packs))
+        ]
+        vision, decoder, working, _ = max(moments, key=lambda moment: sum(moment[:3]))
+        memories.append(
+            Memory(
+                weights=counts.held * size,
+                gradients=counts.trained * 4,
+                optimizer=counts.trained * per_parameter // sharers,
+                vision=round(vision),
+                decoder=round(decoder),
+                working=round(working),
+                in_flight=max(moment[3] for moment in moments),
+            )
+        )
+    return memories
+
+
+def _backward_passes(
+    stage: int, stages: int, chunks: int, packs: int
+) -> Iterator[tuple[tuple[int, ...], int]]:
+    """Follows megatron-core's schedules. For each backward pass of a stage: how many other packs
+    wait in each of its chunks, and in which chunk it runs.
+    """
+    later = stages - stage - 1
+    ahead = later if chunks == 1 else 2 * later + (chunks - 1) * stages
+    packs = min(packs, 3 * stages)  # from there on it repeats itself
+    order = [  # a virtual pipeline rounds up with fillers, which take no room
+        (chunk, first + offset < packs)
+        for first in range(0, packs, stages)
+        for chunk in range(chunks)
+        for offset in range(stages)
+    ]
+    waiting, started = [0] * chunks, 0
+    for done, (mirrored, is_real) in enumerate(order):
+        for chunk, takes_room in order[started : done + ahead + 1]:
+            waiting[chunk] += takes_room
+        started = done + ahead + 1
+        if is_real:
+            waiting[chunks - 1 - mirrored] -= 1
+            yield tuple(waiting), chunks - 1 - mirrored
+
+
+def _at_peak(
+    uses: list[dict[str, Use]], waiting: tuple[int, ...], running: int
+) -> tuple[float, float, float]:
+    """The vision side's activations, the decoder's, and the working memory."""
+    held = dict.fromkeys(uses[0], 0.0)
+    for use, count in zip(uses, waiting, strict=True):
+        for name in held:
+            held[name] += count * use[name].kept
+    peak = in_turn(uses[running].values()).peak
+    total, before = sum(held.values()) + peak, 0.0
+    for name, use in uses[running].items():
+        held[name] += use.kept * (name != "loss")
+        if before + max(use.peak, use.kept) >= peak:  # what comes after it is freed by then
+            break
+        before += use.kept
+    vision, decoder = held["vision"] + held["connector"], held["decoder"]
+    return vision, decoder, total - vision - decoder

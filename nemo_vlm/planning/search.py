@@ -1,0 +1,138 @@
+"""Tries a run in every layout of its GPUs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from nemo_vlm.config.layout_checks import tensor_parallel_sizes
+from nemo_vlm.config.run import PipelineLayers, RunConfig
+from nemo_vlm.planning.activations import has_gradient
+from nemo_vlm.planning.demand import Demand
+from nemo_vlm.planning.memory import Memory, estimate_memory
+from nemo_vlm.planning.parameters import stage_parameters
+from nemo_vlm.planning.stages import Chunk, plan_stages
+from nemo_vlm.planning.step_time import Speeds, StepTimer
+
+MOST_STAGES = 16
+_RECOMPUTE = (None, "selective", "full")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    config: RunConfig
+    stages: list[Memory]
+    seconds: float  # a step
+
+    @property
+    def peak(self) -> int:
+        return max(stage.total for stage in self.stages)
+
+
+class Planner:
+    """For one model and its data. `room` is the bytes of a GPU that tensors may take."""
+
+    def __init__(self, config: RunConfig, demand: Demand, speeds: Speeds, room: float) -> None:
+        self.config, self.demand, self.room = config, demand, room
+        self._timer = StepTimer(config, demand, speeds)
+        self._chunks: dict[object, list[Chunk]] = {}  # balancing many stages is slow
+
+    def fits(self, estimate: Estimate) -> bool:
+        return estimate.peak <= self.room
+
+    def estimate(self, config: RunConfig) -> Estimate:
+        return self._first_to_fit([config])
+
+    def layouts(self, config: RunConfig) -> list[Estimate]:
+        """Each way to divide the GPUs, with the fastest recompute that fits, or the leanest."""
+        return self.ranked([self._first_to_fit([*_recomputing(c)]) for c in _divisions(config)])
+
+    def ranked(self, found: list[Estimate]) -> list[Estimate]:
+        """Those that fit come first, by time, and then the others, by memory."""
+        return sorted(found, key=lambda e: (0, e.seconds) if self.fits(e) else (1, e.peak))
+
+    def _first_to_fit(self, variants: list[RunConfig]) -> Estimate:
+        """They differ only in what they recompute, and the last is the leanest."""
+        chunks = self._stages(variants[0])
+        parameters = stage_parameters(variants[0], chunks)
+
+        def memory(config: RunConfig) -> list[Memory]:
+            return estimate_memory(config, self.demand, chunks, parameters)
+
+        def seconds(config: RunConfig) -> float:
+            return self._timer.seconds(config, chunks, parameters)
+
+        leanest = Estimate(variants[-1], memory(variants[-1]), seconds(variants[-1]))
+        faster = sorted(variants[:-1], key=seconds) if self.fits(leanest) else []
+        estimates = (Estimate(config, memory(config), seconds(config)) for config in faster)
+        return next(filter(self.fits, estimates), leanest)
+
+    def _stages(self, config: RunConfig) -> list[Chunk]:
+        strategy = config.strategy
+        key = (
+            strategy.pipeline_model_parallel_size,
+            strategy.virtual_pipeline_model_parallel_size,
+            strategy.pipeline_num_layers,
+            config.peft,
+        )
+        if key not in self._chunks:
+            self._chunks[key] = plan_stages(config, self.demand.workload)
+        return self._chunks[key]
+
+
+def on_gpus(config: RunConfig, gpus: int, per_node: int) -> RunConfig:
+    """On as few equal nodes as can be, unless it has that many ranks already."""
+    if gpus == config.trainer.world_size:
+        return config
+    devices = max(count for count in range(1, per_node + 1) if gpus % count == 0)
+    trainer = replace(config.trainer, devices=devices, num_nodes=gpus // devices)
+    return replace(config, trainer=trainer)
+
+
+def _divisions(config: RunConfig) -> Iterator[RunConfig]:
+    """Sequence parallelism and the distributed optimizer save memory and add no traffic, so they
+    are on wherever they apply. Tensor-parallel ranks stay in one node.
+    """
+    model, gpus = config.model, config.trainer.world_size
+    heads = min(stack.num_attention_heads for stack in model.stacks.values())
+    for tensor, stages, context in product(
+        [size for size in tensor_parallel_sizes(model) if config.trainer.devices % size == 0],
+        range(1, min(MOST_STAGES, model.decoder.depth) + 1),
+        range(1, heads + 1),
+    ):
+        if gpus % (tensor * stages * context) or tensor * context > heads:
+            continue
+        strategy = replace(
+            config.strategy,
+            tensor_model_parallel_size=tensor,
+            pipeline_model_parallel_size=stages,
+            virtual_pipeline_model_parallel_size=None,
+            context_parallel_size=context,
+            sequence_parallel=tensor > 1,
+            use_distributed_optimizer=gpus > tensor * stages,
+            pipeline_num_layers=PipelineLayers(vision=None, decoder=None),
+        )
+        yield replace(config, strategy=strategy)
+
+
+def _recomputing(config: RunConfig) -> Iterator[RunConfig]:
+    def with_mode(part: Any, mode: str | None) -> Any:
+        return replace(
+            part,
+            recompute_granularity=mode,
+            recompute_method=None,
+            recompute_num_layers=None,
+            custom_recompute_split=None,
+            distribute_saved_activations=False,
+            cpu_offloading=False,
+        )
+
+    model = config.model
+    connector = replace(model.connector, distribute_saved_activations=False)
+    for vision, decoder in product(
+        _RECOMPUTE if has_gradient(config, "vision") else [None], _RECOMPUTE
+    ):
+        parts = with_mode(model.vision, vision), with_mode(model.decoder, decoder)
+        yield replace(
+            config, model=replace(model, vision=parts[0], connector=connector, decoder=parts[1])
+        )

@@ -1,0 +1,103 @@
+"""A rough time for one step, good for comparing layouts: arithmetic, traffic and idle stages."""
+
+from dataclasses import dataclass
+from math import ceil
+
+from nemo_vlm.config.model import Part
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.planning.activations import has_gradient
+from nemo_vlm.planning.costs import Costs, per_token
+from nemo_vlm.planning.demand import Demand, samples_per_replica
+from nemo_vlm.planning.layers import element_bytes
+from nemo_vlm.planning.parameters import Parameters
+from nemo_vlm.planning.recompute import layer_groups
+from nemo_vlm.planning.stages import Chunk
+
+
+@dataclass(frozen=True)
+class Speeds:
+    tflops: float
+    node_gb_per_s: float
+    network_gb_per_s: float
+
+
+class StepTimer:
+    """Works out the mean sample's forward FLOPs once, for any number of layouts."""
+
+    def __init__(self, config: RunConfig, demand: Demand, speeds: Speeds) -> None:
+        self.demand, self.speeds = demand, speeds
+        model, costs, examples = config.model, Costs(config.model), demand.typical
+        grids, count = [cut.grid for example in examples for cut in example.cuts], len(examples)
+        self.rows: dict[Part, float] = {
+            "vision": sum(example.patches for example in examples) / count,
+            "decoder": sum(example.tokens for example in examples) / count,
+        }
+        self.layers: dict[Part, list[float]] = {
+            "vision": [
+                sum(costs.vision_layer(grid, index) for grid in grids) / count
+                for index in range(model.vision.depth)
+            ],
+            "decoder": [
+                sum(costs.decoder_layer(example.tokens, index) for example in examples) / count
+                for index in range(model.decoder.depth)
+            ],
+        }
+        self.connector = sum(map(costs.connector, grids)) / count
+        self.head = sum(costs.output_head(example.labels) for example in examples) / count
+
+    def seconds(
+        self, config: RunConfig, chunks: list[Chunk], parameters: list[Parameters]
+    ) -> float:
+        stages = config.strategy.pipeline_model_parallel_size
+        work = [
+            sum(self._chunk(config, chunk) for chunk in chunks[stage::stages])
+            for stage in range(stages)
+        ]
+        # The busiest stage never rests, once the first pack has filled the pipeline.
+        turns = self.demand.usual_packs(config) * len(chunks) / stages
+        pipeline = samples_per_replica(config) * (max(work) + (sum(work) - max(work)) / turns)
+        return pipeline + self._gradient_sum(config, max(stage.trained for stage in parameters))
+
+    def _chunk(self, config: RunConfig, chunk: Chunk) -> float:
+        """Seconds for one sample."""
+        strategy, seconds = config.strategy, 0.0
+        flops = chunk.has_connector * self.connector * _passes(config, "connector")
+        flops += chunk.is_last * self.head * _passes(config, "decoder")
+        for part, layers in self.layers.items():
+            stack, backward = config.model.stacks[part], has_gradient(config, part)
+            selective = backward and stack.recompute_granularity == "selective"
+            for group, recomputed in layer_groups(stack, getattr(chunk, part)):
+                again, forward = recomputed and backward, sum(layers[group.start : group.stop])
+                attention = forward - len(group) * self.rows[part] * per_token(stack)
+                flops += forward * (_passes(config, part) + again) + attention * selective
+                seconds += len(group) * (1 + backward + again) * self._exchanges(config, part)
+        ranks = strategy.tensor_model_parallel_size * strategy.context_parallel_size
+        return seconds + flops / ranks / (self.speeds.tflops * 1e12)
+
+    def _exchanges(self, config: RunConfig, part: Part) -> float:
+        """In one pass through a layer: two sums over tensor ranks, and the Ulysses exchange."""
+        stack, strategy = config.model.stacks[part], config.strategy
+        tensor, context = strategy.tensor_model_parallel_size, strategy.context_parallel_size
+        column = self.rows[part] / context * element_bytes(config, "cuda")
+        heads = stack.num_attention_heads / tensor
+        traded = 2 * context * (ceil(heads / context) + ceil(stack.kv_heads / tensor / context))
+        sums = self._sent(config, 4 * column * stack.hidden_size, tensor, 1)
+        return sums + self._sent(config, column * traded * stack.head_size, context, tensor)
+
+    def _gradient_sum(self, config: RunConfig, trained: int) -> float:
+        """The distributed optimizer gathers weights, where the plain one gathers gradients."""
+        strategy = config.strategy
+        gathered = element_bytes(config, "cuda") if strategy.use_distributed_optimizer else 4
+        ranks = config.data_parallel_size * strategy.context_parallel_size
+        size = trained * (4 + gathered)
+        return self._sent(config, size, ranks, strategy.tensor_model_parallel_size)
+
+    def _sent(self, config: RunConfig, size: float, ranks: int, stride: int) -> float:
+        """Seconds to send all but its own share of `size` bytes among ranks `stride` apart."""
+        in_node = ranks * stride <= config.trainer.devices
+        speed = self.speeds.node_gb_per_s if in_node else self.speeds.network_gb_per_s
+        return size * (ranks - 1) / ranks / (speed * 1e9)
+
+
+def _passes(config: RunConfig, part: Part) -> int:
+    return 1 + has_gradient(config, part) + (part in config.trained_in_full)
