@@ -274,7 +274,7 @@ def test_a_mutated_record_is_read_or_reported(tmp_path):
 
 
 def test_compressed_arrow_with_damaged_offsets_is_refused(tmp_path):
-    """Arrow itself would abort the process. So short a buffer is stored as it is."""
+    """They must be checked before the copy. So short a buffer is stored uncompressed."""
     path, lists = tmp_path / "a.arrow", [["a.png"] * 3, ["b.png"] * 5]
     r.CONTAINERS["packed.arrow"](path, [{"images": images} for images in lists])
     sound, damaged = struct.pack("<3i", 0, 3, 8), struct.pack("<3i", 2560, 2563, 2568)

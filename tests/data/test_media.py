@@ -1,5 +1,6 @@
 """Images and videos as people have them."""
 
+import multiprocessing
 import random
 from pathlib import Path
 
@@ -213,3 +214,15 @@ def test_damaged_media_decode_or_are_a_bad_sample(tmp_path, kind):
         except BadSample:
             refused += 1
     assert refused
+
+
+def test_a_worker_decodes_video_after_its_parent_has(tmp_path):
+    """Threads do not survive a fork, so a converter that has some would hang."""
+    video = open_video(write_video(tmp_path / "a.mp4", [0, 40], size=(320, 240)), LIMITS, 2)
+    av.VideoFrame(320, 240, "yuv420p").to_image(threads=2)
+    greys(video, [0])
+    worker = multiprocessing.get_context("fork").Process(target=greys, args=(video, [0, 1]))
+    worker.start()
+    worker.join(60)
+    worker.kill()
+    assert worker.exitcode == 0

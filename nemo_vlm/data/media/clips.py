@@ -9,6 +9,7 @@ from pathlib import Path
 
 import av
 from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
 from PIL.Image import Image as Picture
 
 from nemo_vlm.data.conversation import BadSample, File
@@ -115,7 +116,9 @@ def pictures_at(file: File, timeline: Timeline, indexes: Sequence[int]) -> Itera
 
 
 def _upright(frame: av.VideoFrame, timeline: Timeline) -> Picture:
-    return frame.to_image().rotate(90 * timeline.quarter_turns, expand=True)
+    # PyAV's shared converter keeps threads, and a worker forked after its use waits for ever.
+    rgb = VideoReformatter().reformat(frame, format="rgb24", threads=1)
+    return rgb.to_image().rotate(90 * timeline.quarter_turns, expand=True)
 
 
 def _by_seeking(file: File, timeline: Timeline, indexes: Sequence[int]) -> Iterator[Picture]:
