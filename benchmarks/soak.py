@@ -28,10 +28,15 @@ from nemo_vlm.checkpoint.tensors import Reader
 from nemo_vlm.commands.train import main as train
 
 SETTINGS = [
-    *(f"model.{part}.hidden_dropout=0.1" for part in ("vision", "connector", "decoder")),
-    "data.global_batch_size=8",
+    "model/connector=mlp",
+    *(
+        f"model.{part}.{setting}"
+        for part in ("vision", "decoder")
+        for setting in ("num_layers=1", "bias=false", "normalization=RMSNorm", "hidden_dropout=0.1")
+    ),
+    "data.global_batch_size=16",
     "data.num_workers=1",
-    "trainer.val_check_interval=50",
+    "trainer.val_check_interval=60",
     "trainer.val_generate_samples=2",
     "checkpoint.every_n_steps=2",
     "logger=none",
@@ -74,13 +79,15 @@ def steps_taken(run_dir: Path) -> int:
 
 def kill_once(run_dir: Path, overrides: list[str], chance: random.Random, target: int) -> str:
     """Kills during start-up or soon after step `target`. Returns what was going on."""
-    target = max(target, steps_taken(run_dir) + 1)
+    target, limit = max(target, steps_taken(run_dir) + 1), target + 10
     process = start(run_dir, overrides)
     assert process.pid
     early = chance.random() < 0.2
     while not early and process.is_alive() and steps_taken(run_dir) < target:
         time.sleep(0.005)
-    time.sleep(chance.uniform(0.05, 1.0 if early else 0.4))
+    moment = time.monotonic() + (chance.uniform(0.05, 1.0) if early else chance.uniform(0, 0.1))
+    while time.monotonic() < moment and steps_taken(run_dir) <= limit:  # leave steps for later
+        time.sleep(0.002)
     if not process.is_alive():
         sys.exit(f"The run ended by itself:\n{run_dir.with_suffix('.log').read_text()}")
     kill = chance.choice([os.kill, os.killpg])  # the launcher alone, or every process
@@ -108,7 +115,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the moments")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
-    steps = 6 * options.kills + 20
+    steps = 3 * options.kills + 30
     overrides = [*SETTINGS, f"trainer.max_steps={steps}", f"trainer.devices={options.devices}"]
     overrides += options.overrides
     chance, moments = random.Random(options.seed), Counter[str]()
@@ -117,7 +124,7 @@ def main() -> None:
         unbroken, broken = Path(folder, "unbroken"), Path(folder, "broken")
         finish(unbroken, overrides)
         for number in range(1, options.kills + 1):
-            moment = kill_once(broken, overrides, chance, target=5 * number)
+            moment = kill_once(broken, overrides, chance, target=3 * number)
             moments[moment] += 1
             saved = max(map(step_of, newest_first(broken / "checkpoints")), default=0)
             print(f"kill {number}: {moment}; {steps_taken(broken)} steps taken, {saved} saved")

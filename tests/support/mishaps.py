@@ -48,10 +48,13 @@ class Signal(Mishap):
 
 
 class KillInSave(Mishap):
-    """Kills the whole run inside the save of `step`, or of the one after."""
+    """Kills the whole run inside the save of `step`."""
+
+    def on_train_batch_start(self, trainer, *arguments):
+        trainer.strategy.checkpoint_io.wait()  # the save before is not the one to break
+        super().on_train_batch_start(trainer, *arguments)
 
     def strike(self, trainer, module):
-        trainer.strategy.checkpoint_io.background = self.moment == "writing"
         owner, name = {
             "writing": (saving, "seal"),
             "before the rename": (folders, "publish"),
@@ -99,7 +102,6 @@ class LimitFiles(Mishap):
     """From here on, writing past `size` bytes of a file fails, as it would on a full disk."""
 
     def strike(self, trainer, module):
-        trainer.strategy.checkpoint_io.background = self.background
         resource.setrlimit(resource.RLIMIT_FSIZE, (self.size, self.size))
 
 

@@ -23,7 +23,8 @@ pytestmark = pytest.mark.slow
 )
 def test_a_failed_write_is_one_message_and_spoils_nothing(copy_of, unbroken, devices, background):
     run = copy_of(devices, step=2)
-    result = run.attempt(mishap("LimitFiles", step=3, rank=0, size=50_000, background=background))
+    limit = mishap("LimitFiles", step=3, rank=0, size=50_000)
+    result = run.attempt(limit, f"checkpoint.background={background}")
     assert result.code == 1 and "Traceback" not in result.err
     assert result.err.count("the disk is full") == 1 and "step-4" in result.err
     assert [name for name in run.checkpoints if "step" in name] == ["step-2"]

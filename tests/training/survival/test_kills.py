@@ -28,9 +28,7 @@ pytestmark = pytest.mark.slow
 )
 def test_a_kill_inside_a_save_loses_nothing(tmp_path, unbroken, devices, moment, left):
     run = Run(tmp_path, "checkpoint.keep_last=1", devices=devices)
-    killed = run.attempt(
-        mishap("KillInSave", step=4, rank=0, moment=moment), "checkpoint.background=false"
-    )
+    killed = run.attempt(mishap("KillInSave", step=4, rank=0, moment=moment))
     assert killed.code == -signal.SIGKILL
     assert [name for name in run.checkpoints if "step" in name[:4]] == [f"step-{n}" for n in left]
     with (run.path / "metrics.jsonl").open("a") as file:
@@ -96,7 +94,7 @@ def test_a_signal_saves_the_step_and_says_how_to_resume(tmp_path, unbroken, devi
 )
 def test_other_precisions_and_layouts_resume_bit_for_bit(tmp_path, settings):
     # In fp16 this scale overflows at first, and a resumed run must not find its level again.
-    run = Run(tmp_path, *settings, "optim.initial_loss_scale=262144", devices=2)
+    run = Run(tmp_path, *settings, "optim.initial_loss_scale=32768", devices=2)
     run.finish("checkpoint.keep_last=9")
     expected = run.outcome()
     for step in (6, 7):
@@ -104,7 +102,7 @@ def test_other_precisions_and_layouts_resume_bit_for_bit(tmp_path, settings):
     run.finish()
     assert run.outcome() == expected
     if "trainer.precision=16-mixed" in settings:
-        assert run.column("train/loss_scale")[4] < 262144 and run.column("train/grad_norm")[3]
+        assert run.column("train/loss_scale")[4] < 32768 and run.column("train/grad_norm")[3]
 
 
 def test_a_second_ctrl_c_stops_at_once(tmp_path):
