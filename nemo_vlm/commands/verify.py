@@ -52,6 +52,7 @@ def main(config: RunConfig, extras: Extras) -> int:
         settings.steps > 0 and settings.tolerance > 0,
         "verify.steps and verify.tolerance must be above 0.",
     )
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # NVIDIA's image would round fp32 products to 10 bits
     layout = _on_this_machine(comparable(config, settings.steps), settings)
     with tempfile.TemporaryDirectory(prefix="nemo-vlm-verify-") as scratch:
         folders = Path(scratch, "layout"), Path(scratch, "one process")

@@ -40,7 +40,9 @@ class Session:
         with closing(prompts):
             return answer_all(self.model, prompts, self.encoder.tokenizer, generation)
 
-    def ask(self, conversations: Sequence[Conversation], generation: GenerationConfig) -> list[str]:
+    def ask(
+        self, conversations: Sequence[Conversation], generation: GenerationConfig
+    ) -> list[Answer]:
         """Raises BadSample for a conversation that cannot be read."""
         config, tokenizer, shard = (
             self.config,
@@ -57,5 +59,6 @@ class Session:
         )
         made = generate(self.model, packs, loaded, tokenizer.stop_ids, settings)
         return [
-            tokenizer.decode(each.tokens).strip() for each in sorted(made, key=lambda m: m.index)
+            Answer(each.index, tokenizer.decode(each.tokens).strip(), None, not each.ended)
+            for each in sorted(made, key=lambda m: m.index)
         ]

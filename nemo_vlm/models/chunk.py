@@ -128,7 +128,7 @@ class ModelChunk(MegatronModule):
     def _see(self, pack: Pack) -> list[Tensor]:
         assert self.vision is not None and pack.pixels is not None
         groups = self.setup.groups
-        if self.feature_cache:
+        if self.feature_cache and self.feature_cache.serves(pack):
             return self.feature_cache.features(pack)
         rows = padded_length(pack.patches, groups) // groups.tensor_and_context.size()
         pixels = to_device(pack.pixels, self.setup.device)

@@ -49,7 +49,10 @@ class Model(nn.Module):
         self.setup = Setup(groups, weights_dtype(precision), device or current_device())
         self.config = _schedule_config(config, self.setup)
         own = range(groups.pipeline.rank(), len(self.plan), groups.pipeline.size())
-        self.bare_chunks = [ModelChunk(config, self.plan, i, self.setup, self.config) for i in own]
+        with self.setup.device:
+            self.bare_chunks = [
+                ModelChunk(config, self.plan, i, self.setup, self.config) for i in own
+            ]
         # What the schedule calls. Training wraps each once more, in megatron-core's DDP.
         self.chunks = nn.ModuleList(
             chunk if precision == "32" else Float16Module(chunk, precision)

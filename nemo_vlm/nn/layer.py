@@ -3,6 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+# megatron-core would import these on first use: in each rank, not once before the ranks fork.
+import megatron.core.transformer.moe.experts
+import megatron.core.transformer.moe.moe_layer
+import megatron.core.transformer.multi_token_prediction  # noqa: F401
 import torch.nn.functional as F
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerLayer, TransformerLayerSubmodules

@@ -119,6 +119,8 @@ def _attend_batch(
     queries, keys = query.shape[2], key.shape[2]
     if not keys:
         return query * 0
+    if query.is_cuda:  # there, the one fused kernel that takes masks and fp32 cannot group heads
+        key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
 
     def sdpa(rows: slice, seen: slice, mask: Tensor | None = None, causal: bool = False) -> Tensor:
         return F.scaled_dot_product_attention(

@@ -8,7 +8,6 @@ import torch
 from megatron.core.transformer import TransformerConfig
 
 from nemo_vlm.config.run import LoraConfig
-from nemo_vlm.device.backend import HAS_GPU, current_device
 from nemo_vlm.parallel.groups import Groups
 
 
@@ -38,7 +37,7 @@ class Setup:
             tensor_model_parallel_size=ranks,
             sequence_parallel=self.groups.sequence_parallel,
             params_dtype=self.dtype,
-            use_cpu_initialization=not (HAS_GPU and self.device == current_device()),
+            use_cpu_initialization=True,  # which in fact builds on torch's default device
             perform_initialization=False,  # see nn.weights.initialize
             gradient_accumulation_fusion=False,
             cuda_graph_scope=[],  # the default warns that it is deprecated

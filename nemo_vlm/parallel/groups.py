@@ -64,6 +64,8 @@ def join(config: RunConfig) -> Groups:
 @cache
 def _join(strategy: StrategyConfig) -> Groups:
     timeout = timedelta(minutes=strategy.timeout_minutes)
+    if strategy.tensor_model_parallel_size > 1:  # megatron-core's layers overlap their sums by it
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if not dist.is_initialized():
         _meet(timeout)
     waiting.connect(timeout)

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from nemo_vlm.config.model import CustomConnectorConfig, StackConfig
-from nemo_vlm.config.run import DataConfig, RunConfig
+from nemo_vlm.config.run import DataConfig, PipelineLayers, RunConfig
+from nemo_vlm.planning.stages import plan_stages
 
 Stack = TypeVar("Stack", bound=StackConfig)
 
@@ -43,7 +44,18 @@ def scaled_down(config: RunConfig) -> RunConfig:
         connector=narrow(connector) if isinstance(connector, StackConfig) else connector,
         decoder=replace(decoder, pretrained=None),
     )
-    return replace(config, model=small, data=_small_media(config))
+    strategy = replace(config.strategy, pipeline_num_layers=_stages(config))
+    return replace(config, model=small, data=_small_media(config), strategy=strategy)
+
+
+def _stages(config: RunConfig) -> PipelineLayers:
+    """Those of the real model, whose parts' costs are in another proportion."""
+    chunks, stages = plan_stages(config), config.strategy.pipeline_model_parallel_size
+    rows = [chunks[first : first + stages] for first in range(0, len(chunks), stages)]
+    return PipelineLayers(
+        vision=tuple(tuple(len(chunk.vision) for chunk in row) for row in rows),
+        decoder=tuple(tuple(len(chunk.decoder) for chunk in row) for row in rows),
+    )
 
 
 def _small_media(config: RunConfig) -> DataConfig:

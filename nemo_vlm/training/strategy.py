@@ -41,6 +41,9 @@ class _Ranks(TorchElasticEnvironment):
     def node_rank(self) -> int:
         return self.global_rank() // self._trainer.devices
 
+    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
+        """The launcher has."""
+
 
 class MegatronStrategy(DDPStrategy):
     """Runs megatron-core's schedules, DDP, optimizer and distributed checkpoints.

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
+import torch
 from hydra.utils import get_object
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.loops import _TrainingEpochLoop
+from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from nemo_vlm.config.errors import UserError
@@ -47,7 +48,7 @@ class StepLoop(_TrainingEpochLoop):
     def advance(self, data_fetcher: Any) -> None:
         self.module.seed_step(self.global_step)
         super().advance(data_fetcher)
-        self._agree_on_stopping()
+        _agree_on_stopping(self.trainer)
 
     def on_advance_end(self, data_fetcher: Any) -> None:
         super().on_advance_end(data_fetcher)
@@ -56,10 +57,6 @@ class StepLoop(_TrainingEpochLoop):
                 callback.on_step_end(self.trainer, self.module.report)
         self.module.speedometer.restart()
 
-    def _agree_on_stopping(self) -> None:
-        """A callback may have asked on one rank alone."""
-        self.trainer.should_stop = any_rank(self.trainer.should_stop)
-
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         data = self.module.data
         due = data.validates_at(self.global_step) or self.trainer.should_stop
@@ -67,6 +64,17 @@ class StepLoop(_TrainingEpochLoop):
 
     def _broadcast_sigterm_tensor(self) -> None:
         """Signals are the checkpointing callback's, and this would make the host wait for a GPU."""
+
+
+class EpochLoop(_FitLoop):
+    def on_advance_end(self) -> None:
+        super().on_advance_end()
+        _agree_on_stopping(self.trainer)
+
+
+def _agree_on_stopping(trainer: Trainer) -> None:
+    """A callback may have asked on one rank alone."""
+    trainer.should_stop = any_rank(trainer.should_stop)
 
 
 def make_trainer(
@@ -82,7 +90,8 @@ def make_trainer(
     trainer = Trainer(
         accelerator="cuda" if HAS_GPU else "cpu",
         strategy=MegatronStrategy(config, checkpoint_io),
-        devices=settings.devices,
+        # SLURM may show each task its own GPU alone.
+        devices=min(settings.devices, torch.cuda.device_count() or settings.devices),
         num_nodes=settings.num_nodes,
         precision="32-true",  # Float16Module and the optimizer see to half precision
         max_steps=data.total_steps,
@@ -100,6 +109,7 @@ def make_trainer(
         enable_progress_bar=False,
         enable_model_summary=False,
     )
+    trainer.fit_loop = EpochLoop(trainer, max_epochs=-1)
     trainer.fit_loop.epoch_loop = StepLoop(trainer, max_steps=data.total_steps)
     return trainer
 

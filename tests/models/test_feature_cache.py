@@ -80,6 +80,7 @@ def test_two_runs_keep_it_within_its_size_and_drop_the_oldest(tmp_path):
 def test_only_media_that_recur_are_kept(tmp_path):
     cache = Cache(tmp_path)
     cache.recurring = np.array([False, True])
+    assert cache.serves(images(0, 1)) and not cache.serves(images(0))
     cache.check(images(0, 1))
     assert [cache.check(images(0)), cache.check(images(1))] == [False, True]
 

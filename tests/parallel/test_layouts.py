@@ -58,10 +58,10 @@ LAYOUTS = {
     "pp=2 cp=2 zero": "qwen2_5_vl",
     f"tp=2 sp pp=2 vpp=2 cp=2 zero {RECOMPUTE}": "qwen3_vl",
     f"tp=2 {RECOMPUTE} model.vision.distribute_saved_activations "
-    "model.connector.distribute_saved_activations "
     "model.decoder.distribute_saved_activations": "qwen3_vl",
     "pp=3 zero vision=[2,2,0] decoder=[0,1,3] model.freeze=[vision]": "qwen3_vl",
     "dp=2 pp=2 model.freeze=[vision,decoder]": "perceiver",
+    f"tp=2 {RECOMPUTE} model.connector.distribute_saved_activations": "perceiver",
     f"tp=2 sp cp=2 {LORA} {RECOMPUTE}": "qwen3_vl",
     f"tp=4 {LORA}": "perceiver",
     f"dp=2 pp=2 zero {LORA} {RECOMPUTE}": "qwen3_vl",
@@ -71,9 +71,15 @@ LAYOUTS = {
 @pytest.mark.parametrize(
     ("settings", "model"),
     [
-        pytest.param(settings, model, marks=() if model == usual else pytest.mark.exhaustive)
+        pytest.param(
+            settings,
+            model,
+            marks=() if model == usual else pytest.mark.exhaustive,
+            id=f"{settings.replace(RECOMPUTE, 'recompute').replace(LORA, 'lora')[:70]} {model}",
+        )
         for settings, usual in LAYOUTS.items()
         for model in MODELS
+        if model == usual or "connector.distribute" not in settings  # it needs layers
     ],
 )
 def test_a_layout_agrees_with_one_process(tmp_path, settings, model):

@@ -38,6 +38,11 @@ class StopsOneRank(Callback):
         trainer.should_stop = trainer.global_rank == 1 and trainer.global_step == 2
 
 
+class StopsOneRankAfterAnEpoch(Callback):
+    def on_train_epoch_end(self, trainer, module):
+        trainer.should_stop = trainer.global_rank == 0
+
+
 def diary(folder, *stops):
     file = folder / "diary"
     run = Run(folder, f"trainer.callbacks.diary={{_target_:{__name__}.Diary,file:'{file}'}}")
@@ -63,6 +68,13 @@ def test_a_stop_that_one_rank_asks_for_validates_and_saves_on_all(tmp_path):
     run.finish()
     assert [loss is not None for loss in run.column("val/loss")] == [False, True]
     assert run.checkpoint(2).is_dir()
+
+
+def test_so_does_one_at_the_end_of_an_epoch(tmp_path):
+    stop = f"trainer.callbacks.stop._target_={__name__}.StopsOneRankAfterAnEpoch"
+    run = Run(tmp_path, stop, "strategy.timeout_minutes=1", devices=2)
+    run.finish()
+    assert run.column("step") == [1, 2, 3] and run.checkpoint(3).is_dir()
 
 
 def test_a_run_reports_its_speed_and_can_write_a_trace(tmp_path):

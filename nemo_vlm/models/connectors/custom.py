@@ -78,7 +78,7 @@ def token_counter(model: ModelConfig) -> Callable[[Grid], int] | None:
 
 def _build(custom: CustomConnectorConfig, seed: int) -> nn.Module:
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(seed)
             module = get_object(custom._target_)(**custom.arguments)
     except Exception as error:

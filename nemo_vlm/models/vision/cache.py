@@ -38,6 +38,15 @@ class FeatureCache:
         self._writable = True
         self.hits: list[list[int]] = []  # the grids that were found; whoever reads it empties it
 
+    def serves(self, pack: Pack) -> bool:
+        """A pack with nothing worth keeping is better encoded in one go."""
+        return any(self._recurs(pack, sample) for sample in pack.view_samples)
+
+    def _recurs(self, pack: Pack, sample: int) -> bool:
+        return sample >= 0 and (
+            self.recurring is None or self.recurring[pack.samples[sample].index]
+        )
+
     def features(self, pack: Pack) -> list[Tensor]:
         """The features and taps of all the pack's views, `[patches, width]` each."""
         assert pack.pixels is not None
@@ -50,9 +59,7 @@ class FeatureCache:
                 # One at a time: in a batch, rounding would depend on what else was missing.
                 encoded = self.encoder(to_device(pixels, self._weight.device), grid[None])
                 stacked = torch.stack([encoded.features, *encoded.taps])
-                if sample >= 0 and (
-                    self.recurring is None or self.recurring[pack.samples[sample].index]
-                ):
+                if self._recurs(pack, sample):
                     self._write(self.folder / name, stacked)
             else:
                 self.hits.append(grid.tolist())
