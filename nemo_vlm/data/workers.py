@@ -24,6 +24,7 @@ from nemo_vlm.config.errors import UserError
 # Terminals and schedulers signal every process of a job. The trainer decides when to stop.
 _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _LARGE_BYTES = 1 << 16
+_PATIENCE_SECONDS = 900  # for one step's plan, or one pack's pixels
 
 _Task = tuple[Future, str, tuple[Any, ...]]
 
@@ -64,6 +65,10 @@ def _fork(target: object) -> tuple[int, socket.socket]:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     theirs.close()
+    # Unlike settimeout(), this keeps a large read in one call, and starts anew after a suspension.
+    patience = struct.pack("ll", *divmod(round(_PATIENCE_SECONDS * 1e6), 10**6))
+    for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
+        ours.setsockopt(socket.SOL_SOCKET, option, patience)
     return pid, ours
 
 
@@ -106,6 +111,12 @@ def _run(future: Future, method: str, arguments: tuple[Any, ...], channel: socke
     try:
         _send(channel, (method, arguments))
         result, error = _receive(channel)
+    except BlockingIOError:
+        channel.close()  # a late answer must not pass for the next task's
+        error = UserError(
+            f"A data worker gave no answer in {_PATIENCE_SECONDS} s. Check that the data's disk "
+            "responds, and run the same command to resume. data.num_workers=0 waits without limit."
+        )
     except (EOFError, OSError):
         error = UserError(
             "A data worker died, most likely killed for lack of memory. "

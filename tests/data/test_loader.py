@@ -145,6 +145,18 @@ def test_workers_ignore_stop_signals_and_report_their_death(load):
         contents(loader, 0, 5)
 
 
+def test_a_stuck_worker_is_reported_and_its_late_answer_is_not_used(monkeypatch):
+    monkeypatch.setattr("nemo_vlm.data.workers._PATIENCE_SECONDS", 0.2)
+    workers = Workers(time, 1)
+    os.kill(workers.pids[0], signal.SIGSTOP)
+    with pytest.raises(UserError, match="gave no answer"):
+        workers.submit("time").result(timeout=60)
+    os.kill(workers.pids[0], signal.SIGCONT)
+    with pytest.raises(UserError):
+        workers.submit("time").result(timeout=60)
+    workers.close()
+
+
 def test_large_arrays_and_errors_come_back_from_a_worker():
     workers = Workers(np, 1)
     np.testing.assert_array_equal(workers.submit("arange", 10**6).result(), np.arange(10**6))
