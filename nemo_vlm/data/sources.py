@@ -16,7 +16,9 @@ logger = logging.getLogger(__name__)
 
 _TEST_SPLIT = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])", re.IGNORECASE)
 # What Hugging Face datasets and LLaMA-Factory keep beside the records.
-_NOT_RECORDS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_NOT_RECORDS = re.compile(r"(dataset_(infos?|dict)|state)\.json|cache-[0-9a-f]{16}.*\.arrow")
+# What WebDataset's writers keep beside the shards.
+_SHARD_LISTS = ("_info.json", "sizes.json", "wids-meta.json")
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,9 @@ def find_files(
 
 def warn_of_test_files(sources: Sequence[DataSource], files: Sequence[SourceFile]) -> None:
     """A data set's folder often holds all its splits."""
-    named = {Path(source.path).name for source in sources}
+    named = {part for source in sources for part in _absolute(source.path).parts}
     for file in files:
-        if file.path.name not in named and _TEST_SPLIT.search(file.path.name):
+        if any(_TEST_SPLIT.search(part) for part in file.path.parts if part not in named):
             logger.warning(
                 "data.train includes %s. If that is not for training, give it as data.val, "
                 "or name only the training files.",
@@ -51,12 +53,16 @@ def warn_of_test_files(sources: Sequence[DataSource], files: Sequence[SourceFile
             return
 
 
+def _absolute(name: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111
+
+
 def _expand(pattern: str, key: str) -> list[Path]:
     if "://" in pattern:
         raise UserError(
             f"{key}={pattern}: web addresses are not fetched. Download the files first."
         )
-    path = Path(os.path.abspath(os.path.expanduser(pattern)))  # noqa: PTH100, PTH111
+    path = _absolute(pattern)
     if path.is_file():
         return [path]
     if path.is_dir():
@@ -86,11 +92,23 @@ def _in_folder(folder: Path) -> list[Path]:
 
 
 def _data_files(paths: Iterable[Path]) -> list[Path]:
-    return sorted(
+    files = sorted(
         path
         for path in paths
         if path.name.lower().removesuffix(".gz").endswith((*SUFFIXES, ".tgz"))
         and not path.name.startswith((".", "~$"))
-        and path.name not in _NOT_RECORDS
+        and not _NOT_RECORDS.fullmatch(path.name)
         and path.is_file()
     )
+    beside_shards = {
+        shard.with_name(name)
+        for shard in files
+        if shard.suffix == ".tar"
+        for name in (f"{shard.stem}_stats.json", *_SHARD_LISTS)
+    }
+    # img2dataset repeats a shard's captions, without the images, in a Parquet file.
+    beside_shards |= {
+        path.with_name(path.name.replace("_stats.json", ".parquet"))
+        for path in beside_shards.intersection(files)
+    }
+    return [path for path in files if path not in beside_shards]

@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 import numpy as np
 import PIL.Image
 import pytest
+import torch
 
 from tests.support import records as r
 from tests.support.commands import run_command
@@ -134,3 +135,20 @@ def test_the_page_shows_the_resized_image_with_its_box(tmp_path):
     )
     assert picture.size == (32, 32)
     assert picture.getbbox() == (8, 4, 25, 17)
+
+
+class ThreeTokens(torch.nn.Module):
+    def forward(self, features, grids):
+        return features.new_zeros(3 * len(grids), r.config_for("unused").model.decoder.hidden_size)
+
+
+@pytest.mark.slow
+def test_a_custom_connector_counts_its_own_tokens(tmp_path):
+    r.write_examples(tmp_path)
+    connector = ["model/connector=custom", f"model.connector._target_={__name__}.ThreeTokens"]
+    result, report = check(
+        tmp_path, f"data.train={r.write_form(tmp_path, 'flat', 'table.csv')}", *connector
+    )
+    assert (result.code, report["usable"]) == (0, 3)
+    visual = report["distributions"]["visual_tokens"]
+    assert (visual["min"], visual["max"]) == (3, 3)

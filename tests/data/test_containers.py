@@ -76,6 +76,7 @@ SAVED = {
     "a record a line.json": "[\n" + LINES.replace("}\n", "},\n") + "]",
     "no extension": LINES,
     "semicolons.csv": table_text([HEADER, *ROWS], delimiter=";"),
+    "mac.csv": table_text([HEADER, *ROWS], lineterminator="\r\n").replace("\r\n", "\r"),
     "tabs.csv": table_text([HEADER, *ROWS], delimiter="\t"),
     "excel.txt": ("sep=;\n" + table_text([HEADER, *ROWS], delimiter=";")).encode("utf-16"),
     "title.csv": 'Answer,,\n"Exported today, by me"\n,,\n' + TABLE + ",,\n",

@@ -7,8 +7,11 @@ import tracemalloc
 import zlib
 
 import PIL.ImageFile
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from nemo_vlm.data.containers import parquet_pages
 from tests.support import records as r
 from tests.support.records import llava, load, write_lines
 
@@ -87,3 +90,34 @@ def test_a_large_record_is_refused_in_less_memory_than_it_takes(tmp_path, name):
 def test_a_large_parquet_row_is_refused(tmp_path):
     r.CONTAINERS["rows.parquet"](tmp_path / "a.parquet", [GOOD, llava("x" * 2_000_000, "a"), GOOD])
     assert "data.limits.record_mb" in causes(tmp_path / "a.parquet", record_mb=1)[2]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"use_dictionary": False, "data_page_version": "2.0", "write_page_checksum": True}],
+)
+def test_a_huge_parquet_page_is_never_unpacked(tmp_path, monkeypatch, options):
+    monkeypatch.setattr(parquet_pages, "_HARMLESS_BYTES", 0)
+    path = tmp_path / "a.parquet"
+    rows = [llava("q", f"a{n}", notes="x" * 3_000_000 * (n == 2)) for n in range(6)]
+    pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=2, **options)
+    read, groups = pq.ParquetFile.iter_batches, []
+
+    def recording(file, *arguments, row_groups, **others):
+        groups.extend(row_groups)
+        return read(file, *arguments, row_groups=row_groups, **others)
+
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", recording)
+    dataset = load(path, max_bad_fraction=1, limits={"record_mb": 2})
+    assert groups == [0, 2]
+    assert [c.turns[-1].parts[0] for c in dataset] == ["a0", "a1", "a4", "a5"]
+    assert [problem.line for problem in dataset.problems] == [3, 4]
+    assert "data.limits.record_mb" in dataset.problems[0].cause
+    assert len(load(path)) == 6  # a higher limit does not use the copy that lacks them
+
+
+def test_a_large_parquet_page_of_ordinary_images_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet_pages, "_HARMLESS_BYTES", 0)
+    rows = [llava("q", "a", image=r.image_bytes(r.noise(40, 40, seed))) for seed in range(8)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert len(load(tmp_path / "a.parquet", limits={"record_mb": 0.01})) == 8

@@ -7,7 +7,7 @@ Parquet, and compressed Arrow, is copied once to plain Arrow, whose rows are map
 import json
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from nemo_vlm.config.run import DataConfig, DataLimits
+from nemo_vlm.data.containers.arrow_values import converters
 from nemo_vlm.data.containers.base import (
     BLOCK,
     BadFile,
@@ -28,11 +29,13 @@ from nemo_vlm.data.containers.base import (
     Spool,
     check_size,
 )
+from nemo_vlm.data.containers.parquet_pages import oversized_page
 from nemo_vlm.data.containers.text import head
 from nemo_vlm.data.conversation import BadSample
 from nemo_vlm.data.formats.values import check_nesting
 
-_ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
+_ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError, KeyError)
+_UNREAD = -1  # a span's start, for a row whose group is not unpacked
 
 
 class Arrow(Container):
@@ -40,20 +43,34 @@ class Arrow(Container):
         super().__init__(layout, limits)
         try:
             self.batches = list(_arrow_batches(Path(layout.paths[0])))
+            schema = self.batches[0].schema if self.batches else pa.schema([])
+            self.converters = converters(schema, limits.nesting)
         except _ERRORS as error:
             raise BadSample(f"the file cannot be read: {error}") from None
         self.starts = [0, *accumulate(batch.num_rows for batch in self.batches)]
 
     @staticmethod
     def locate(path: Path, data: DataConfig, spool: Spool) -> Located:
+        source = path
+        unread = _oversized_groups(path, data.limits) if _is_parquet(path) else {}
         if _is_parquet(path) or _is_compressed(path):
-            source = path
-            path = spool(".arrow", lambda out: _copy(source, out))
-        numbers = np.arange(sum(batch.num_rows for batch in _sound_batches(path)))
-        spans = np.stack([numbers, np.ones_like(numbers), numbers + 1], axis=1)
-        return Located(Layout("arrow", [str(path)]), spans)
+            suffix = f"-{zlib.crc32(repr(list(unread)).encode()):x}.arrow"
+            path = spool(suffix, lambda out: _copy(source, out, unread))
+        starts = np.arange(sum(batch.num_rows for batch in _sound_batches(path)))
+        spans = np.stack([starts, np.ones_like(starts)], axis=1)
+        for first, rows, size in unread.values():
+            spans = np.concatenate(
+                [spans[:first], np.tile([_UNREAD, size], (rows, 1)), spans[first:]]
+            )
+        lines = np.arange(1, len(spans) + 1)
+        return Located(Layout("arrow", [str(path)]), np.column_stack([spans, lines]))
 
     def read(self, start: int, size: int) -> Entry:
+        if start == _UNREAD:
+            raise BadSample(
+                f"its row group is not read, as one page of it unpacks to {size / 1e6:.4g} MB, "
+                f"more than the limit of {self.limits.record_mb:g} MB (data.limits.record_mb)"
+            )
         if start >= self.starts[-1]:
             raise BadSample("the file has lost rows since the run started")
         place = bisect_right(self.starts, start) - 1
@@ -64,6 +81,9 @@ class Arrow(Container):
             (record,) = row.to_pylist()
         except _ERRORS as error:
             raise BadSample(f"the row cannot be read: {error}") from None
+        for name, convert in self.converters.items():
+            if record[name] is not None:
+                record[name] = convert(record[name])
         check_nesting(record, self.limits.nesting)
         return Entry(record, zlib.crc32(json.dumps(record, default=_summary).encode()))
 
@@ -98,18 +118,33 @@ def _is_compressed(path: Path) -> bool:
         return batch is not None and pa.total_allocated_bytes() > before
 
 
-def _parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
+def _oversized_groups(path: Path, limits: DataLimits) -> dict[int, tuple[int, int, int]]:
+    """For each row group that is too large to unpack: its first row, its rows, and its page."""
+    found, first = {}, 0
+    with _damage_is_a_bad_file():
+        metadata = pq.read_metadata(path)
+        for place in range(metadata.num_row_groups):
+            group = metadata.row_group(place)
+            if size := oversized_page(path, group, limits.record_mb * 1e6):
+                found[place] = (first, group.num_rows, size)
+            first += group.num_rows
+    return found
+
+
+def _parquet_batches(path: Path, unread: Collection[int]) -> Iterator[pa.RecordBatch]:
     with pq.ParquetFile(path, buffer_size=BLOCK, pre_buffer=False) as file:
         for place in range(file.num_row_groups):
+            if place in unread:
+                continue
             group = file.metadata.row_group(place)
             rows = min(max(BLOCK * group.num_rows // max(group.total_byte_size, 1), 1), 1024)
             yield from file.iter_batches(rows, row_groups=[place], use_threads=False)
 
 
-def _sound_batches(path: Path) -> Iterator[pa.RecordBatch]:
+def _sound_batches(path: Path, unread: Collection[int] = ()) -> Iterator[pa.RecordBatch]:
     """Arrow trusts a batch's offsets, and aborts the process on damaged ones."""
     with _damage_is_a_bad_file():
-        for batch in _parquet_batches(path) if _is_parquet(path) else _arrow_batches(path):
+        for batch in _parquet_batches(path, unread) if _is_parquet(path) else _arrow_batches(path):
             batch.validate(full=True)
             yield batch
 
@@ -118,9 +153,9 @@ def _is_parquet(path: Path) -> bool:
     return head(path, 4) == b"PAR1"
 
 
-def _copy(path: Path, out: BinaryIO) -> None:
+def _copy(path: Path, out: BinaryIO, unread: Collection[int]) -> None:
     writer = None
-    for batch in _sound_batches(path):
+    for batch in _sound_batches(path, unread):
         writer = writer or pa.ipc.new_stream(out, batch.schema)
         writer.write_batch(batch)
     (writer or pa.ipc.new_stream(out, pa.schema([]))).close()

@@ -1,6 +1,7 @@
 """WebDataset: a tar in which the members of one sample share a name up to the extension."""
 
 import json
+import re
 import tarfile
 import zlib
 from pathlib import Path, PurePosixPath
@@ -50,7 +51,8 @@ class Tar(Container):
                 f"{pickles[0]} is a pickle, which is never loaded as it can run code; "
                 "store each image as a member of its own"
             )
-        wanted = sorted(n for n in places if n.lower().endswith((*_MEDIA, ".json", ".txt")))
+        wanted = [n for n in places if n.lower().endswith((*_MEDIA, ".json", ".txt"))]
+        wanted.sort(key=_by_number)
         check_size(sum(places[name][1] for name in wanted), self.limits)
         contents = {name: self.archive.read(*places[name]) for name in wanted}
         checksum = 0
@@ -65,6 +67,11 @@ class Tar(Container):
             record["caption"] = text.decode(texts["txt"]).rstrip("\r\n")
         media = {name: member for name, member in contents.items() if name.lower().endswith(_MEDIA)}
         return Entry(record, checksum, media)
+
+
+def _by_number(name: str) -> str:
+    """`key.2.jpg` comes before `key.10.jpg`."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
 def _members(path: Path) -> Places:

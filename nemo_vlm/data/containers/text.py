@@ -54,7 +54,8 @@ def as_utf8(
         if not declared:
             notes = ["is not UTF-8, and is read as Windows-1252. If it is not, set data.encoding"]
     encoding = encoding or "utf-8"
-    if encoding == "utf-8" and (b"\n" in start or b"\r" not in start):
+    # The first line tells: Excel on a Mac ends rows with CR, and lines within a cell with LF.
+    if encoding == "utf-8" and not re.match(rb"[^\r\n]*\r+[^\r\n]", start):
         return path, notes
 
     def write(out: BinaryIO) -> None:

@@ -22,6 +22,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("tool", "observation", "tool_response", "function"), "tool"),
 }
 _CALL_ROLES = ("function_call", "tool_call")
+_EXCHANGE_KEYS = {key: _ROLES[key] for key in ("system", "user", "human", "assistant", "gpt")}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = {
     **dict.fromkeys(("image", "image_url", "input_image"), "image"),
@@ -54,17 +55,35 @@ def read_messages(turns: Any, nesting: int) -> list[Message]:
         turns = [dict(zip(turns, row, strict=False)) for row in zip(*turns.values(), strict=False)]
     if not isinstance(turns, list):
         raise BadSample(f"the turns should be a list, not {turns!r:.60}")
-    messages = []
+    messages: list[Message] = []
     for raw in turns:
         turn = with_plain_keys(raw, "a turn")
         if "from" in turn or "role" in turn:
-            messages.append(_message(turn, nesting))
-        elif "user" in turn or "assistant" in turn:
-            messages.append(Message("user", [as_text(turn.get("user"))]))
-            messages.append(Message("assistant", [as_text(turn.get("assistant"))], _has_loss(turn)))
+            message = _message(turn, nesting)
+            if not message.content and messages and _continues(messages[-1], message):
+                messages[-1].tool_calls += message.tool_calls
+            else:
+                messages.append(message)
         else:
-            raise BadSample(f"a turn has no role: {raw!r:.60}")
+            messages += _exchange(turn, raw)
     return messages
+
+
+def _continues(last: Message, call: Message) -> bool:
+    """ms-swift gives each of an answer's tool calls a turn of its own."""
+    return last.role == call.role == "assistant" and last.supervised == call.supervised
+
+
+def _exchange(turn: Record, raw: Record) -> list[Message]:
+    """A question and its answer in one object."""
+    if {"user", "human"}.isdisjoint(map(plain_name, raw)):
+        raise BadSample(f"a turn has no role: {raw!r:.60}")
+    texts = {role: as_text(turn[key]) for key, role in _EXCHANGE_KEYS.items() if key in turn}
+    return [
+        *([Message("system", [texts["system"]])] if texts.get("system") else []),
+        Message("user", [texts.get("user", "")]),
+        Message("assistant", [texts.get("assistant", "")], _has_loss(turn)),
+    ]
 
 
 def _message(turn: Record, nesting: int) -> Message:
@@ -78,6 +97,8 @@ def _message(turn: Record, nesting: int) -> Message:
         raise BadSample(f"unknown role {name!r:.40}; use system, user, assistant or tool")
     if isinstance(content, str):
         message = Message(role, [as_text(content)])
+        if len(turn) > 2 and role != "assistant" and "<image>" not in content:
+            _show_own_images(message, turn)
     elif content is None and role != "assistant":
         raise BadSample(f"a {role} turn has no content or value")
     elif role != "user" and not _is_parts(content):
@@ -92,11 +113,22 @@ def _message(turn: Record, nesting: int) -> Message:
     return message
 
 
+def _show_own_images(message: Message, turn: Record) -> None:
+    """A turn may list its images beside its text, as Ollama's do."""
+    if not is_empty(own := turn.get("images", turn.get("image"))):
+        sources = own if isinstance(own, list) else [own]
+        message.content[:0] = [MediaPart("image", source, {}) for source in sources]
+        message.in_parts = True
+
+
 def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and any(
-        isinstance(part, dict) and any(plain_name(key) in ("type", "text") for key in part)
-        for part in content
-    )
+    """Not so an answer in JSON that merely has a key `text`, as those of OCR do."""
+    if isinstance(content, dict):
+        part = with_plain_keys(content, "a part")
+        return part.keys() == {"type", "text"} and part["type"] in _TEXT_PARTS
+    listed = content if isinstance(content, list) else []
+    keys = [with_plain_keys(part, "a part").keys() for part in listed if isinstance(part, dict)]
+    return any("type" in names or names == {"text"} for names in keys)
 
 
 def _part(raw: Any) -> str | MediaPart:
@@ -112,6 +144,8 @@ def _part(raw: Any) -> str | MediaPart:
     if name not in _MEDIA_PARTS:
         raise BadSample(f"a part of unknown type {name!r:.40}; use text, image or video")
     kind = _MEDIA_PARTS[name]
+    if "video_start" in part or "video_end" in part:
+        raise BadSample("video_start and video_end are not supported; cut the clip first")
     sources = (part.get(key) for key in (kind, f"{kind}_url", "url", "path"))
     return MediaPart(kind, next((s for s in sources if not is_empty(s)), None), part)
 

@@ -26,7 +26,7 @@ from nemo_vlm.data.formats.values import (
     unpacked,
     with_plain_keys,
 )
-from nemo_vlm.data.media.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, MediaFiles
+from nemo_vlm.data.media.files import IMAGE_SUFFIXES, STILL_STARTS, VIDEO_SUFFIXES, MediaFiles
 from nemo_vlm.data.media.headers import video_of_frames
 
 Members = dict[str, bytes]  # the files beside a record in a tar, by name
@@ -49,11 +49,13 @@ class RecordReader:
         videos = self._sources(record, self.data.columns.video, rows.VIDEO_KEYS)
         messages = self._turns(record)
         tools = None if messages is None else record.get("tools")
+        is_flat = messages is None
         if messages is None:
-            names = dict.fromkeys(map(plain_name, raw))
-            if members is None and names.keys().isdisjoint(self._media_columns()):
-                images, videos = rows.row_file(record, self.data)
-            messages = rows.row_messages(record, names, self.data)
+            messages = rows.row_messages(record, dict.fromkeys(map(plain_name, raw)), self.data)
+        if not (images or videos or members or self._says_where_media_are(raw, messages)):
+            images, videos = rows.other_media(record, self.data, is_flat)
+        if not is_empty(record.get("audios")):
+            raise BadSample("audio is not supported, and the record has audios")
         _check_answers(messages)
         if len(videos) > 1 and all(map(_is_frame, videos)):
             videos = [videos]
@@ -91,10 +93,12 @@ class RecordReader:
         keys = record.keys()
         return [] if keys & TURN_KEYS and keys.isdisjoint(rows.ANSWER_KEYS) else None
 
-    def _media_columns(self) -> list[str]:
+    def _says_where_media_are(self, raw: Record, messages: list[Message]) -> bool:
+        """In a media column, even an empty one, or in its parts."""
         columns = self.data.columns
         named = (*(columns.image or ()), *(columns.video or ()))
-        return [*rows.IMAGE_KEYS, *rows.VIDEO_KEYS, *map(plain_name, named)]
+        keys = {*rows.IMAGE_KEYS, *rows.VIDEO_KEYS, *map(plain_name, named)}
+        return not keys.isdisjoint(map(plain_name, raw)) or bool(_naming_parts(messages))
 
     def _sources(self, record: Record, named: Sequence[str] | None, usual: Sequence[str]) -> list:
         """All the columns that the user named, or else the first usual one that is filled."""
@@ -149,7 +153,14 @@ def _check_answers(messages: list[Message]) -> None:
             raise BadSample("no assistant text: an answer is empty")
 
 
+def _naming_parts(messages: list[Message]) -> list[MediaPart]:
+    return [p for m in messages for p in m.content if isinstance(p, MediaPart) and p.source]
+
+
 def _is_frame(source: Any) -> bool:
+    name = (source.get("bytes") or source.get("path")) if isinstance(source, dict) else source
+    if isinstance(name, bytes) and name.startswith(STILL_STARTS):
+        return True
     name = source.get("path") if isinstance(source, dict) else source
     if not isinstance(name, str):
         return False
@@ -171,17 +182,20 @@ def _from_members(
         name = source.get("url") if isinstance(source, dict) else source
         return by_name.get(PurePosixPath(name).name, source) if isinstance(name, str) else source
 
-    parts = [p for m in messages for p in m.content if isinstance(p, MediaPart) and p.source]
-    for part in parts:
-        part.source = contents(part.source)
+    def packed(sources: list, files: list[bytes]) -> list:
+        """A record may still carry the names that its files had before they were packed."""
+        sources = contents(sources)
+        names = [s.get("url") if isinstance(s, dict) else s for s in sources]
+        is_renamed = len(names) == len(files) and all(isinstance(name, str) for name in names)
+        return files if is_renamed else sources
+
+    parts = _naming_parts(messages)
     stills = [data for name, data in members.items() if name.lower().endswith(IMAGE_SUFFIXES)]
     clips = [data for name, data in members.items() if name.lower().endswith(VIDEO_SUFFIXES)]
     if not (images or videos or parts):
         return stills, clips
-    images, videos = contents(images), contents(videos)
-    # A record may still carry the name that its file had before it was packed.
-    if len(images) == len(stills) and all(isinstance(source, str) for source in images):
-        images = stills
-    if len(videos) == len(clips) and all(isinstance(source, str) for source in videos):
-        videos = clips
-    return images, videos
+    for kind, files in ("image", stills), ("video", clips):
+        own = [part for part in parts if part.kind == kind]
+        for part, source in zip(own, packed([part.source for part in own], files), strict=True):
+            part.source = source
+    return packed(images, stills), packed(videos, clips)

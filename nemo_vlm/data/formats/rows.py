@@ -6,15 +6,15 @@ from typing import Any
 
 from nemo_vlm.config.run import Columns, DataConfig
 from nemo_vlm.data.conversation import BadSample
-from nemo_vlm.data.formats.messages import TURN_KEYS, Message
-from nemo_vlm.data.formats.values import Record, as_text, is_empty, plain_name
-from nemo_vlm.data.media.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from nemo_vlm.data.formats.messages import TURN_KEYS, Message, read_messages
+from nemo_vlm.data.formats.values import Record, as_text, is_empty, plain_name, unpacked
+from nemo_vlm.data.media.files import IMAGE_SUFFIXES, STILL_STARTS, VIDEO_SUFFIXES
 
 IMAGE_KEYS = ("image", "images", "image_path", "image_url", "img")
 VIDEO_KEYS = ("video", "videos", "video_path")
 FILE_KEYS = ("file_name", "filename", "file")  # an image or a video, by its extension
-QUESTION_KEYS = ("question", "prompt", "query")
-ANSWER_KEYS = ("answer", "response", "completion", "caption")
+QUESTION_KEYS = ("question", "prompt", "query", "instruction")
+ANSWER_KEYS = ("answer", "response", "completion", "caption", "output")
 
 
 def named_columns(columns: Columns) -> list[str]:
@@ -51,34 +51,72 @@ def row_messages(row: Record, names: Collection[str], data: DataConfig) -> list[
         raise BadSample(fault)
     columns = data.columns
     question = _cell(row, names, [columns.question] if columns.question else QUESTION_KEYS)
+    is_alpaca = "input" in row and question is not None and question is row.get("instruction")
+    if is_alpaca and "input" not in known_columns(columns):
+        question = "\n".join(filter(None, [as_text(question), as_text(row["input"])]))
     if columns.answer and len(columns.answer) > 1:
         fields = {name: row.get(plain_name(name)) for name in columns.answer}
         filled = not all(map(is_empty, fields.values()))
         answer = json.dumps(fields, ensure_ascii=False, default=str) if filled else ""
     else:
         answer = _cell(row, names, columns.answer or ANSWER_KEYS)
-    return [Message("user", [as_text(question)]), Message("assistant", [as_text(answer)], True)]
+    nesting = data.limits.nesting
+    return [
+        *_history(row.get("history"), nesting),
+        *_asking(question, nesting),
+        Message("assistant", [as_text(answer)], True),
+    ]
+
+
+def _history(history: Any, nesting: int) -> list[Message]:
+    """LLaMA-Factory's and ms-swift's earlier pairs of a question and an answer."""
+    if isinstance(history, str) and history.startswith("[["):
+        history = unpacked(history, nesting)
+    if not isinstance(history, list):
+        return []  # a column that only shares the name, such as a patient's
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadSample(f"history should be [question, answer] pairs, not {history!r:.60}")
+    return read_messages([{"user": q, "assistant": a} for q, a in history], nesting)
+
+
+def _asking(question: Any, nesting: int) -> list[Message]:
+    """TRL's prompt is a list of turns, none of which it trains on."""
+    if is_empty(question) or not isinstance(question, list | dict):
+        return [Message("user", [as_text(question)])]
+    if isinstance(question, dict) or not all(isinstance(turn, dict) for turn in question):
+        raise BadSample(f"a question should be text or a list of turns, not {question!r:.60}")
+    messages = read_messages(question, nesting)
+    for message in messages:
+        message.supervised = False
+    return messages
 
 
 def _cell(row: Record, names: Collection[str], keys: Collection[str]) -> Any:
     return next((row.get(key) for key in map(plain_name, keys) if key in names), None)
 
 
-def row_file(row: Record, data: DataConfig) -> tuple[list[Any], list[Any]]:
-    """The images and videos of a row that has none of the usual media columns."""
+def other_media(row: Record, data: DataConfig, is_flat: bool) -> tuple[list[Any], list[Any]]:
+    """The images and videos of a record that has none of the usual media columns."""
     for key in FILE_KEYS:
-        if not is_empty(name := row.get(key)):
+        if not is_empty(name := row.get(key)) and (is_flat or _is_media(name)):
             is_video = plain_name(str(name)).endswith(VIDEO_SUFFIXES)
             return ([], [name]) if is_video else ([name], [])
-    known = known_columns(data.columns)
     for key, value in row.items():
-        is_name = isinstance(value, str) and plain_name(value[-8:]).endswith(
-            IMAGE_SUFFIXES + VIDEO_SUFFIXES
-        )
-        if key not in known and (is_name or (isinstance(value, dict) and "bytes" in value)):
+        if _is_media(value) and key not in known_columns(data.columns) and (is_flat or key != "id"):
             # Training on the text alone would look like success.
             raise BadSample(
                 f"column {key!r} holds media but is not read; name it in data.columns.image "
                 "or data.columns.video"
             )
     return [], []
+
+
+def _is_media(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and _is_media(value[0])
+    if isinstance(value, dict):
+        return "bytes" in value
+    if isinstance(value, str):
+        suffixes = IMAGE_SUFFIXES + VIDEO_SUFFIXES
+        return plain_name(value[-8:]).endswith(suffixes) or value.startswith("data:image/")
+    return isinstance(value, bytes) and value.startswith(STILL_STARTS)

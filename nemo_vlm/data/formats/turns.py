@@ -1,5 +1,6 @@
 """Messages, media and the configured prompts become turns."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ from nemo_vlm.data.formats import tags
 from nemo_vlm.data.formats.messages import MediaPart, Message
 from nemo_vlm.data.formats.tags import Draft
 from nemo_vlm.data.formats.values import is_empty
+
+_INLINE_IMAGE = re.compile(r"<img>[^<>\n]{1,500}\.(?:jpe?g|png|webp)</img>", re.IGNORECASE)
 
 
 def assemble(
@@ -33,6 +36,9 @@ def assemble(
         tags.place_media(inputs, first_user, images, videos)
     elif not question.in_parts and (count := tags.count(inputs, "<image>")):
         raise BadSample(f"{count} <image> tag(s), but the record names no image")
+    elif any(isinstance(text, str) and _INLINE_IMAGE.search(text) for text in first_user):
+        # The first Qwen-VL's form. Training on the text alone would look like success.
+        raise BadSample("<img>path</img> is not read; write <image>, and list the path in images")
     if all(map(is_empty, first_user)):
         raise BadSample("no question and no media; data.prompt gives a question to such records")
     if not is_empty(objects):

@@ -19,6 +19,7 @@ IMAGE_SUFFIXES = (
     *(".ppm", ".pgm", ".jp2", ".avif"),
 )
 VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov", ".avi", ".m4v", ".mpg", ".mpeg", ".flv", ".wmv")
+STILL_STARTS = (b"\xff\xd8\xff", b"\x89PNG")  # the first bytes of JPEG and PNG
 MISSING = "missing file: "  # a cause's start; the path follows
 ABSENT = 0  # the stamp of a file that is not there
 
