@@ -101,7 +101,8 @@ def run_workload(name: str, options: argparse.Namespace, scratch: Path) -> Itera
     config = load_config(overrides)
     sizes = options.micro_batches
     work = prepare(config, steps, sizes if "transformers" in options.trainers else [], scratch)
-    conditions = work | {"model": str(model), "precision": PRECISION, "threads": options.threads}
+    conditions = work | {"model": config.model.pretrained, "threads": options.threads}
+    conditions["precision"] = config.trainer.precision
 
     turns = [
         (trainer, size)
@@ -112,6 +113,8 @@ def run_workload(name: str, options: argparse.Namespace, scratch: Path) -> Itera
     if workload.warm_cache and OURS in options.trainers:
         print(f"{name}: filling the feature cache", flush=True)
         watch(train_command(overrides, scratch / "fill"), scratch / "fill", steps, options.threads)
+        if not any(file.is_file() for file in cache.glob("features/**/*")):
+            raise Failed("train.py cached no features")
     for number, (trainer, size) in enumerate(turns * options.repeats):
         folder = scratch / str(number)
         if not workload.warm_cache:

@@ -47,6 +47,8 @@ def main(job: dict[str, Any], micro_batch: int, run: Path) -> None:
         def train(self, trainer: Any) -> Any:
             # It would also train on the newline after each answer, and so report another loss.
             self.template.template_meta.suffix = ["<|im_end|>"]
+            # It assumes the published vocabulary, and would give each image a single token.
+            self.template.image_token_id = trainer.model.config.image_token_id
             trainer.add_callback(Metrics(run / "metrics.jsonl"))
             return super().train(trainer)
 

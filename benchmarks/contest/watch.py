@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -44,6 +45,8 @@ def watch(command: Sequence[str], folder: Path, steps: int, threads: int) -> Wat
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
     with log.open("w") as output:
         root = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=environment)
+    # Being terminated must go through `finally` too, or the endless run would outlive us.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped by SIGTERM."))
     largest = others = 0
     try:
         while True:
