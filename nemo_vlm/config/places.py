@@ -1,6 +1,7 @@
 """Where a run reads and writes: absolute paths, and the folders that it gets by default."""
 
 import glob
+import json
 import os
 import re
 import secrets
@@ -68,10 +69,18 @@ def _template(text: str) -> str:
     if "{{" in text or "{%" in text:
         return text
     try:
-        return _absolute(text).read_text(encoding="utf-8-sig")
+        content = _absolute(text).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError):
         raise UserError(
             f"data.chat_template: {text} is neither a Jinja template nor a UTF-8 file."
+        ) from None
+    if not text.endswith(".json"):
+        return content
+    try:  # as in a model's chat_template.json or tokenizer_config.json
+        return json.loads(content)["chat_template"] + ""
+    except (ValueError, KeyError, TypeError):
+        raise UserError(
+            f'data.chat_template: {text} has no "chat_template" text. Name a file that has.'
         ) from None
 
 

@@ -1,6 +1,7 @@
 """A conversation as the text of its chat template, with the supervised stretches marked."""
 
 import logging
+import re
 from functools import cache
 from itertools import groupby
 from os.path import commonprefix
@@ -57,7 +58,9 @@ class Chat:
         end = self._template.end_of_turn
         *earlier, opening = prompt.split(end)
         rest = text.split(end, len(earlier))[-1]
-        start = len(commonprefix([rest, opening]))  # noqa: RUF071
+        shared = commonprefix([rest, opening])  # noqa: RUF071
+        # A prompt's <think> and an answer's <table> begin alike, by chance.
+        start = len(shared if shared == opening else re.sub(r"<[^<>\s]*\Z", "", shared))
         stop = rest.find(end, start)
         if stop < 0 or start < len(opening.removesuffix(self._template.generation_prompt)):
             raise BadSample(f"the chat template does not keep an answer after its prompt; {_FIX}")

@@ -121,7 +121,7 @@ def any_of(texts: Iterable[str]) -> str:
 
 def load_tokenizer(config: RunConfig) -> Tokenizer:
     model, rules = config.model, RULES[config.model.family]
-    template = _users_template(config.data.chat_template)
+    template = config.data.chat_template
     if model.tokenizer == "bytes":
         tokenizer = _byte_tokenizer(rules, template)
     else:
@@ -137,18 +137,6 @@ def load_tokenizer(config: RunConfig) -> Tokenizer:
             f"{model.decoder.vocab_size}. Raise model.decoder.vocab_size or change model.tokenizer."
         )
     return tokenizer
-
-
-def _users_template(setting: str | None) -> str | None:
-    if setting is None or "{{" in setting or "{%" in setting:
-        return setting
-    try:
-        return _read_template(Path(setting).expanduser())
-    except (OSError, ValueError, KeyError) as error:
-        raise UserError(
-            f"data.chat_template is not a Jinja template, nor a file that holds one ({error}). "
-            "Give the template's text or its path."
-        ) from None
 
 
 def _read_template(file: Path) -> str:

@@ -1,5 +1,6 @@
 """Prompts and paths arrive as they were typed, and survive config.yaml."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
+from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import read_config, write_config
 from nemo_vlm.config.run import DataSource
 from nemo_vlm.families.resolve import load_config
@@ -99,5 +101,9 @@ def test_columns_are_text(tmp_path):
 def test_a_template_is_text_or_a_file(tmp_path):
     template = "{% for m in messages %}${{ m['content'] }}, {% endfor %}"
     (tmp_path / "t.jinja").write_text(template)
-    for typed in (template, tmp_path / "t.jinja"):
+    (tmp_path / "t.json").write_text(json.dumps({"chat_template": template}))
+    for typed in (template, tmp_path / "t.jinja", tmp_path / "t.json"):
         assert make_config(tmp_path, f"data.chat_template={typed}").data.chat_template == template
+    (tmp_path / "t.json").write_text("{}")
+    with pytest.raises(UserError, match='no "chat_template"'):
+        make_config(tmp_path, f"data.chat_template={tmp_path / 't.json'}")

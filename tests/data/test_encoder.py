@@ -146,6 +146,16 @@ def test_a_template_may_trim_and_drop_earlier_reasoning(config):
     assert supervised_text(encoder, sample) == "one<|im_end|><think>y</think>two<|im_end|>"
 
 
+@pytest.mark.parametrize("answer", ["<|box_start|>(1,2)", "<table>", "<think", "Yes"])
+def test_a_prompt_that_opens_the_reasoning_takes_nothing_from_an_earlier_answer(qwen, answer):
+    source = template("{{ '<think>\\n' if loop.last and loop.index > 3 }}{{ m.content }}")
+    source = source.replace("[assistant]\n{% endif", "[assistant]\n<think>\n{% endif")
+    encoder = Encoder(with_data(qwen, chat_template=source))
+    sample = encoder.encode(chat("A", answer, "B", "C"))
+    expected = encoder.tokenizer.encode(f"{answer}<|im_end|>C<|im_end|>")[0]
+    assert sample.targets.tolist() == expected.tolist()
+
+
 def test_what_a_template_would_drop_is_a_bad_sample(config):
     source = template("{{ m.content }}", turn="m.role != 'system'")
     encoder = Encoder(with_data(config, chat_template=source))
@@ -162,7 +172,6 @@ def test_what_a_template_would_drop_is_a_bad_sample(config):
         ("{% for m in messages %}{{ m.content }}{% endfor %}", "special token"),
         ("{% for m in messages %}", "fails"),
         ("{{ ''.__class__.__mro__ }}", "fails"),
-        ("no/such/file.jinja", "nor a file"),
     ],
 )
 def test_an_unusable_template_is_refused(config, source, cause):
