@@ -26,6 +26,7 @@ def scores(pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
     """
     if not pairs:
         return {}
+    pairs = [(_conclusion(prediction), _conclusion(reference)) for prediction, reference in pairs]
     result = {
         metric.__name__: fmean(metric(*pair) for pair in pairs)
         for metric in (exact_match, token_f1, anls)
@@ -39,6 +40,7 @@ def scores(pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
 
 def is_right(prediction: str, reference: str) -> bool:
     """By the test that suits the reference: its boxes, its JSON fields, or its text."""
+    prediction, reference = _conclusion(prediction), _conclusion(reference)
     if parse_boxes(reference):
         return box_accuracy(prediction, reference) == 1
     if (wanted := parse_json(reference)) is not None:
@@ -48,8 +50,13 @@ def is_right(prediction: str, reference: str) -> bool:
 
 
 def exact_match(prediction: str, reference: str) -> bool:
-    """Ignores case, surrounding space and a final full stop."""
-    return _plain(prediction) == _plain(reference)
+    """Ignores reasoning, case, surrounding space and a final full stop."""
+    return _plain(_conclusion(prediction)) == _plain(_conclusion(reference))
+
+
+def _conclusion(text: str) -> str:
+    """Qwen3's templates put a block of reasoning, if only an empty one, before every answer."""
+    return text.rpartition("</think>")[2]
 
 
 def _plain(text: str) -> str:

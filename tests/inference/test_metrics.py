@@ -129,3 +129,13 @@ def test_each_metric_covers_the_references_of_its_kind():
     assert metrics.scores(text) == {"exact_match": 0.5, "token_f1": 0.5, "anls": 0.5}
     mixed = metrics.scores([*text, ("(0,0),(9,9)", "(0,0),(10,10)"), ('{"a": 1}', '{"a": 1}')])
     assert (mixed["box_accuracy"], mixed["json_parse_rate"], mixed["exact_match"]) == (1, 1, 0.5)
+
+
+@pytest.mark.parametrize("answer", ["Yes", '{"total": 3}', "(1,1),(5,5)"])
+def test_only_what_follows_the_reasoning_is_scored(answer):
+    reasoned = f"<think>\nPerhaps [6, 6, 9, 9].\n</think>\n\n{answer}"
+    for pair in ((reasoned, answer), (f"\n</think>\n\n{answer}", reasoned)):
+        assert set(metrics.scores([pair]).values()) == {1}
+        assert metrics.is_right(*pair)
+        assert metrics.exact_match(*pair)
+    assert not metrics.is_right(f"<think>{answer}</think>No", answer)
