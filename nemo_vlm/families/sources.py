@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.schema import nearest
 
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -47,10 +48,24 @@ def locate(reference: str, weights: bool = True) -> Source:
         return _in_folder(reference, path)
     if path.exists():
         raise UserError(f"{reference} is a file. Name the model's folder: {path.parent}")
+    if path.name == "best" and any(path.parent.glob("step-*")):
+        raise UserError(
+            f"There is no {path}: a run keeps a best checkpoint only if it validates. "
+            "Name the run's folder for its newest."
+        )
     if not _HUB_ID.fullmatch(reference):
         raise UserError(
             f"There is no folder {path.absolute()}. Name a Hugging Face folder, a run folder, "
             "a checkpoint folder or a hub id such as HuggingFaceTB/SmolVLM-256M-Instruct."
+        )
+    if folder := _cached(reference):
+        return Source(reference, folder, is_hub=True)
+    if path.parent.is_dir():
+        match = nearest(path.name, (other.name for other in path.parent.glob("*/")))
+        fix = f"Did you mean {path.with_name(match)}?" if match else "Check its name."
+        raise UserError(
+            f"There is no folder {path.absolute()}. {fix} If it is a hub id, the folder "
+            f"{path.parent} hides it: first run `hf download {reference}`."
         )
     return Source(reference, _download(reference, weights), is_hub=True)
 
@@ -97,18 +112,13 @@ def _in_folder(reference: str, path: Path) -> Source:
 
 @cache
 def _download(repository: str, weights: bool) -> Path:
-    """What is in the hub's cache is used as it is, so a resumed run keeps its revision."""
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import snapshot_download
     from huggingface_hub.utils import (
         are_progress_bars_disabled,
         disable_progress_bars,
         enable_progress_bars,
     )
 
-    cached = try_to_load_from_cache(repository, "config.json")
-    folder = Path(cached).parent if isinstance(cached, str) else None
-    if folder and _is_whole(folder):
-        return folder
     quiet = not weights and not are_progress_bars_disabled()
     if quiet:
         disable_progress_bars()
@@ -131,8 +141,24 @@ def _download(repository: str, weights: bool) -> Path:
             enable_progress_bars()
 
 
-def _is_whole(folder: Path) -> bool:
-    """Whether a cached snapshot has its tokenizer and all of its weights."""
+@cache
+def _cached(repository: str) -> Path | None:
+    """A whole copy in the hub's cache is used as it is, so a resumed run keeps its revision.
+
+    transformers fetches only the files of the class that it loads, so a copy may lack the rest.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(repository, "config.json")
+    except ValueError:  # not a name that the hub allows
+        return None
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
     shards = set(read_json(folder / WEIGHTS_INDEX).get("weight_map", {}).values())
-    needed = {"tokenizer_config.json", *(shards or [WEIGHTS_FILE])}
-    return all((folder / name).is_file() for name in needed)
+    needed = [["tokenizer_config.json"], *([name] for name in shards or [WEIGHTS_FILE])]
+    if "vision_config" in read_json(Path(config)):
+        needed.append(["preprocessor_config.json", "processor_config.json"])
+    is_whole = all(any((folder / name).is_file() for name in either) for either in needed)
+    return folder if is_whole else None
