@@ -5,9 +5,7 @@ from pathlib import Path
 
 from nemo_vlm.commands.app import command
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.config.files import as_dict
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.families.resolve import resolve
 from nemo_vlm.families.sources import locate
 
 
@@ -27,7 +25,6 @@ def main(config: RunConfig, options: ExportOptions) -> None:
     """
     if not config.model.pretrained:
         raise UserError("Name the run or checkpoint to export with model.pretrained=.")
-    _refuse_changes(config)
     source = locate(config.model.pretrained)
     if not (options.merge or source.is_checkpoint):
         raise UserError(f"{source.reference} is not a LoRA run. Leave out merge=false.")
@@ -42,16 +39,3 @@ def main(config: RunConfig, options: ExportOptions) -> None:
     print(f"Exported {source.address} to {options.out}")
     if not options.merge:
         print(serving_advice(options.out))
-
-
-def _refuse_changes(config: RunConfig) -> None:
-    """An export carries the settings that the model was trained with, and would ignore others."""
-    model = {"pretrained": config.model.pretrained, "connector": as_dict(config.model.connector)}
-    untouched = {"model": model, "peft": None, "logger": {"type": "none"}}
-    asked, trained = as_dict(config), as_dict(resolve(untouched, "export"))
-    for section, key in (("model", "tokenizer"), *(("data", key) for key in asked["data"])):
-        if asked[section][key] != trained[section][key]:
-            raise UserError(
-                f"{section}.{key} cannot change in an export, which carries the settings that "
-                "the model was trained with. Leave it out."
-            )

@@ -7,7 +7,6 @@ from functools import partial
 
 from nemo_vlm.commands.app import command
 from nemo_vlm.commands.launch import launch
-from nemo_vlm.config.errors import require
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.training.printable import printable
 
@@ -30,7 +29,6 @@ def main(config: RunConfig, asked: Question) -> int:
     """
     from nemo_vlm.inference.api import pose
 
-    require(config.logger.type == "none", "nemo-vlm-generate logs nothing. Leave out logger=.")
     pose(asked.prompt, asked.image, asked.video, config.data)  # a bad file shows before the wait
     return launch(config, partial(_generate, asked))
 

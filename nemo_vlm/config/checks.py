@@ -9,7 +9,7 @@ from typing import Any
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.layout_checks import check_layout
 from nemo_vlm.config.model_checks import check_model, check_recompute
-from nemo_vlm.config.run import DataConfig, RunConfig
+from nemo_vlm.config.run import DataConfig, GenerationConfig, RunConfig
 
 # Every number must be above 0, but for those named here.
 _MAY_BE_ZERO = {
@@ -52,6 +52,7 @@ def check_config(config: RunConfig, *, training: bool, runs_model: bool) -> None
     check_model(config.model)
     check_recompute(config.model)
     _check_data(config.data)
+    _check_generation(config.generation)
     _check_logger(config)
     _check_peft(config)
     if runs_model:
@@ -105,6 +106,15 @@ def _check_data(data: DataConfig) -> None:
         raise UserError(
             f"data.encoding: there is no encoding {data.encoding!r}. Use a name such as cp1252."
         ) from None
+
+
+def _check_generation(generation: GenerationConfig) -> None:
+    for name, is_set in (("top_p", generation.top_p < 1), ("top_k", generation.top_k > 1)):
+        require(
+            generation.temperature or not is_set,
+            f"generation.{name} does nothing while generation.temperature is 0, which always "
+            "takes the likeliest token. Set a temperature such as 0.7.",
+        )
 
 
 def _check_logger(config: RunConfig) -> None:

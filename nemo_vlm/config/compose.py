@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import CONF, load_yaml, shipped
+from nemo_vlm.config.idle import refuse_idle
 from nemo_vlm.config.overrides import parse, quote, to_hydra
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.config.schema import Settings, key_types, nearest
@@ -65,14 +66,15 @@ class Composer:
 
     def settings(self, overrides: Sequence[str]) -> Settings:
         """What the chosen groups and the translated overrides say, with no defaults."""
-        given = set()
+        given = {}
         for override in map(parse, overrides):
-            given.add(override.key_or_group)
+            given[override.key_or_group] = override.value()
             if override.is_sweep_override():
                 raise UserError(
                     f"{override.key_or_group} has several values. Add --multirun to run a job "
                     "for each, or write a list as [a,b]."
                 )
+        refuse_idle(self.command, given)
         with self.hydra():
             composed = hydra.compose(self.config_name, list(overrides))
             settings = _resolve(composed)

@@ -3,6 +3,7 @@
 import pytest
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.families.resolve import load_config
 from tests.support.config import make_config
 
 TP, PP = "strategy.tensor_model_parallel_size", "strategy.pipeline_model_parallel_size"
@@ -73,6 +74,8 @@ IDLE_SETTINGS = [
     ("logger.project=p", "logger.project does nothing with logger=none"),
     ("trainer.callbacks.stop.patience=3", "trainer.callbacks.stop has no _target_"),
     ("model.freeze=[vision,connector,decoder]", "nothing would be trained"),
+    ("generation.top_p=0.9", "generation.top_p does nothing while generation.temperature is 0"),
+    ("generation.top_k=20", "generation.top_k does nothing"),
     ("peft.rank=4", "Add peft=lora"),
     ("peft=lora peft.parts=[]", "adapt nothing"),
     ("peft=lora peft.modules=[q,gate]", "no layer in decoder is a 'gate'"),
@@ -140,8 +143,34 @@ def test_awkward_layouts_that_work_are_taken(tmp_path, overrides, replicas):
 
 
 def test_a_command_is_not_refused_for_what_it_does_not_do(tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("model: {freeze: [vision, connector, decoder]}\noptim: {lr: 0.5}")
+    for command in ("evaluate", "generate", "export"):
+        settings = ("model=perceiver_tiny", f"experiment={recipe}", "peft=none", "logger=none")
+        assert make_config(tmp_path, *settings, command=command).trained_parts == ()
     frozen = "model.freeze=[vision,connector,decoder]"
-    config = make_config(tmp_path, "model=perceiver_tiny", frozen, command="evaluate")
-    assert config.trained_parts == ()
     config = make_config(tmp_path, frozen, f"{TP}=2", command="check-data")
     assert config.strategy.tensor_model_parallel_size == 2
+
+
+@pytest.mark.parametrize(
+    ("command", "overrides"),
+    [
+        *((command, "peft=lora") for command in ("evaluate", "generate", "export")),
+        ("evaluate", "peft.rank=4"),
+        ("evaluate", "optim.lr_scale.vision=0.1"),
+        ("evaluate", "model.freeze=vision"),
+        ("evaluate", FULL),
+        ("evaluate", "trainer.callbacks.stop.patience=3"),
+        ("evaluate", "data.train=. data.val=."),
+        ("generate", "trainer.max_steps=3"),
+        ("generate", "data.val=."),
+        ("generate", "logger=csv"),
+        ("export", "trainer.precision=bf16-mixed"),
+        ("export", "generation.temperature=1"),
+    ],
+)
+def test_a_typed_setting_that_a_command_would_ignore_is_refused(command, overrides):
+    key = overrides.partition("=")[0]
+    with pytest.raises(UserError, match=f"^{key} does nothing in nemo-vlm-{command}"):
+        load_config(overrides.split(), command)

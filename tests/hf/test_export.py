@@ -105,8 +105,8 @@ def test_a_failed_export_leaves_the_earlier_one_and_nothing_else(tmp_path, monke
     ("overrides", "message"),
     [
         (["merge=false"], "not a LoRA run"),
-        (["data.max_pixels=9999"], "data.max_pixels cannot"),
-        (["data.system=Hi"], "data.system cannot"),
+        (["data.max_pixels=9999"], "data.max_pixels does nothing"),
+        (["data.system=Hi"], "data.system does nothing"),
     ],
 )
 def test_a_setting_that_an_export_would_ignore_is_refused(tmp_path, overrides, message):
