@@ -1,11 +1,14 @@
 """nemo-vlm-evaluate"""
 
+import shlex
 from pathlib import Path
 
 from nemo_vlm.commands.app import command
 from nemo_vlm.commands.launch import launch
-from nemo_vlm.config.errors import require
-from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.errors import UserError, require
+from nemo_vlm.config.files import read_config
+from nemo_vlm.config.run import DataConfig, DataSource, RunConfig
+from nemo_vlm.families.sources import locate
 
 _OF_A_TRAINING_RUN = ("run.json", "config.yaml", "checkpoints", ".lock")
 
@@ -17,14 +20,44 @@ def main(config: RunConfig) -> int:
     examples:
       nemo-vlm-evaluate model.pretrained=runs/mine data.val=val.jsonl run_dir=scores/mine
       nemo-vlm-evaluate model.pretrained=runs/mine/checkpoints/best data.val=val.jsonl
+      nemo-vlm-evaluate model.pretrained=runs/mine data.train=all.jsonl data.val_fraction=0.1
       nemo-vlm-evaluate --multirun model.pretrained=runs/a,runs/b data.val=val.jsonl
     """
-    require(
-        config.data.val or config.model.family == "composed",
-        "There is nothing to evaluate on. Add data.val=.",
-    )
+    _require_data(config)
     _refuse_to_overwrite(Path(config.run_dir))
     return launch(config, _evaluate)
+
+
+def _require_data(config: RunConfig) -> None:
+    """Only a model that learnt the digits, or nothing, is scored on them without being told."""
+    data, pretrained = config.data, config.model.pretrained
+    if data.val or (data.train and data.val_fraction):
+        return
+    fix = "Add data.val=."
+    source = locate(pretrained, weights=False) if pretrained else None
+    if source and source.is_checkpoint:
+        trained = read_config(source.folder / "config.yaml").data
+        if trained.val or (trained.train and trained.val_fraction):
+            fix = f"Add data.val=, or for the run's own validation data: {_validation_of(trained)}"
+        elif not trained.train and not data.train:
+            return
+    elif not source and not data.train:
+        return
+    raise UserError(f"There is nothing to evaluate on. {fix}")
+
+
+def _validation_of(data: DataConfig) -> str:
+    """The settings, as a shell takes them. Weights do not change what is held out."""
+
+    def listed(sources: tuple[DataSource, ...]) -> str:
+        paths = ",".join(source.path for source in sources)
+        return f"[{paths}]" if len(sources) > 1 else paths
+
+    settings: dict[str, object] = {"val": listed(data.val)}
+    if not data.val:
+        settings = {"train": listed(data.train), "val_fraction": data.val_fraction}
+    settings |= {"media_root": data.media_root, "encoding": data.encoding}
+    return shlex.join(f"data.{key}={value}" for key, value in settings.items() if value)
 
 
 def _refuse_to_overwrite(folder: Path) -> None:

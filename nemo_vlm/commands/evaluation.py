@@ -6,9 +6,9 @@ from pathlib import Path
 
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.files import as_dict
-from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.run import DataConfig, RunConfig
 from nemo_vlm.data.conversation import Problem
-from nemo_vlm.data.dataset import Dataset, open_validation
+from nemo_vlm.data.dataset import Dataset, open_datasets, open_validation
 from nemo_vlm.data.faults import first_causes
 from nemo_vlm.inference.answers import Answer
 from nemo_vlm.inference.examples import Example
@@ -44,13 +44,17 @@ def _open(config: RunConfig) -> Dataset:
     """Rank 0 indexes the files, and the others then find its index in the cache."""
     encoder, opened = make_encoder(config), []
 
+    def validation() -> Dataset:
+        held_out = open_datasets(config, encoder)[1] if config.data.val_fraction else None
+        return open_validation(config, encoder) if held_out is None else held_out
+
     def first() -> None:
-        opened.append(open_validation(config, encoder))
+        opened.append(validation())
         with writing(Path(config.run_dir)):  # a folder that cannot be made shows before the work
             Path(config.run_dir).mkdir(exist_ok=True)
 
     on_rank_zero(first)
-    return opened[0] if opened else open_validation(config, encoder)
+    return opened[0] if opened else validation()
 
 
 def _refuse_too_many(config: RunConfig, dataset: Dataset, undecodable: list[Problem]) -> None:
@@ -86,10 +90,9 @@ def _report(
 
     shown = {name: f"{value:.4f}" for name, value in results.items()}
     shown |= {name: f"{count:,}" for name, count in counts.items()}
-    files = ", ".join(source.path for source in config.data.val) or "the held-out digits"
     labels = [f"{Path(place.file).name}, line {place.line}" for place in places]
     with replacing(folder / "answers.html") as file:
-        subject = f"{config.model.pretrained or 'A new model'} on {files}."
+        subject = f"{config.model.pretrained or 'A new model'} on {_data_in_words(config.data)}."
         file.write(answers_page(subject, shown, list(zip(labels, examples, strict=True))))
     _log(config, row, examples)
 
@@ -102,6 +105,11 @@ def _report(
         )
     say(f"\nEvery answer, the wrong ones first: {folder / 'answers.html'}")
     sync_hint(config)
+
+
+def _data_in_words(data: DataConfig) -> str:
+    files = ", ".join(source.path for source in data.val or data.train) or "the digits"
+    return files if data.val else f"the held-out part of {files}"
 
 
 def _prediction(example: Example, place: Problem) -> dict[str, object]:

@@ -1,6 +1,7 @@
 """Asking a model questions from Python."""
 
 import io
+import logging
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -67,7 +68,12 @@ class Model:
         check_config(config, training=False, runs_model=True)
         conversation = pose(prompt, image, video, config.data)
         with _explained():
-            return self._session.ask([conversation], config.generation)[0]
+            (answer,) = self._session.ask([conversation], config.generation)
+        if answer.cut_off:
+            logging.getLogger(__name__).warning(
+                "The answer was cut off. Raise generation.max_new_tokens to read it whole."
+            )
+        return answer.prediction
 
 
 def pose(prompt: str | None, image: Inputs, video: Inputs, data: DataConfig) -> Conversation:

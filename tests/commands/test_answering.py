@@ -1,6 +1,7 @@
 """evaluate, generate and the Python API, on a tiny model that has learnt to name colours."""
 
 import json
+import shlex
 
 import av
 import pytest
@@ -147,6 +148,26 @@ def test_evaluate_counts_what_was_cut_off_or_skipped(folder, tmp_path):
     assert not (tmp_path / "skipped.jsonl").exists()
 
 
+def test_evaluate_without_data_says_how_to_get_the_runs_own(folder, tmp_path):
+    def advice(run):
+        result = run_command("evaluate", f"model.pretrained={run}", cwd=tmp_path)
+        assert (result.code, result.out) == (1, "")
+        return shlex.split(result.err.partition("validation data: ")[2])
+
+    assert advice(folder / "run") == [f"data.val={folder / 'val.jsonl'}"]
+
+    run, out, cache = tmp_path / "run", tmp_path / "scores", f"cache_dir={folder / 'cache'}"
+    split = [f"data.train={folder / 'train.jsonl'}", "data.val_fraction=0.3"]
+    settings = ["data.prompt=Colour?", "data.num_workers=0", "trainer.max_steps=1", "logger=none"]
+    assert run_command("train", *split, *settings, f"run_dir={run}", cache).code == 0
+    assert advice(run) == split
+    result = run_command("evaluate", f"model.pretrained={run}", *split, f"run_dir={out}", cache)
+    assert result.code == 0, result.err
+    (scores,) = read_metrics(out)
+    assert scores["val/samples"] == 1
+    assert scores["val/loss"] == pytest.approx(read_metrics(run)[-1]["val/loss"], rel=1e-4)
+
+
 def test_evaluate_overwrites_nobodys_metrics(folder, tmp_path):
     (tmp_path / "metrics.jsonl").write_text("mine\n")
     for out, cause in ((folder / "run", "holds a training run"), (tmp_path, "not from an eval")):
@@ -204,10 +225,10 @@ def test_lists_of_media_keep_their_order(folder, tmp_path):
     assert [media.file for media in asked.media] == [images[0], clip, images[1]]
     assert [media.file for media in pose("Why?", images, clip, data).media] == [*images, clip]
 
-    lists = [f"image=[{images[1]},{images[1]}]", f"video=[{clip}]", "generation.max_new_tokens=4"]
+    lists = [f"image=[{images[1]},{images[1]}]", f"video=[{clip}]", "generation.max_new_tokens=2"]
     result = command("generate", folder, *lists)
-    assert (result.code, result.err) == (0, "")
-    assert result.out.strip()
+    assert (result.code, len(result.out.strip())) == (0, 2)
+    assert result.err.startswith("Warning: The answer was cut off")
 
 
 def test_the_python_api(folder):
