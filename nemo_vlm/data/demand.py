@@ -33,7 +33,7 @@ def measure_demand(config: RunConfig, encoder: Encoder) -> Demand:
                 found.append(Example(len(sample), len(sample.targets), cuts))
         return tuple(found)
 
-    largest = examples([*np.argsort(tokens)[-_LARGEST:], patches.argmax()])
+    largest = examples([*np.argsort(tokens)[-_LARGEST:], int(patches.argmax())])
     typical = examples(np.arange(_TYPICAL) * len(dataset) // _TYPICAL)
     require(bool(typical), "data.train's samples cannot be read. nemo-vlm-check-data says why.")
     gathers = config.data.group_by_media and shares_prefixes(config, training=True)

@@ -33,7 +33,7 @@ class Activations:
             "vision": in_turn(self._vision(chunk)),
             "connector": self._connector() if chunk.has_connector else Use(),
             "decoder": in_turn(self._decoder(chunk)),
-            "loss": self._loss() if chunk.is_last else Use(),
+            "loss": self._loss(chunk) if chunk.is_last else Use(),
             # The schedule holds what a chunk sent until it receives the gradient of it.
             "handoff": Use() if chunk.is_last else Use(sent := self.handoff(chunk), 2 * sent),
         }
@@ -61,10 +61,17 @@ class Activations:
             return
         rotary = bool(vision.rotary_base)
         yield Use(rotary * self._rotary_tables(vision, patches))
-        layer = layers.layer(vision, patches, patches, self.pack.largest_image, rotary)
-        yield from self._stack("vision", chunk.vision, patches, lambda _: layer)
+        image = self.pack.largest_image
+        window = (vision.window_size // vision.patch_size) ** 2 if vision.window_size else image
+        full, windowed = (
+            layers.layer(vision, patches, patches, reach, rotary) for reach in (image, window)
+        )
+        unwindowed = vision.full_attention_layers
+        yield from self._stack(
+            "vision", chunk.vision, patches, lambda i: full if i in unwindowed else windowed
+        )
         if chunk.has_connector and vision.final_norm:
-            yield Use(layers.norm(vision.normalization, hidden))
+            yield Use(hidden)
 
     def _connector(self) -> Use:
         model, layers, pack = self.model, self.layers["connector"], self.pack
@@ -83,7 +90,7 @@ class Activations:
                 mlp = layers.mlp(
                     StackConfig(hidden_size=merged, ffn_hidden_size=merged), pack.visual
                 )
-                use = in_turn([Use(layers.norm(connector.normalization, features)), mlp] * streams)
+                use = in_turn([Use(features), mlp] * streams)
             case MLPConfig():
                 inner = connector.ffn_hidden_size or outputs
                 sizes = StackConfig(hidden_size=model.vision.hidden_size, ffn_hidden_size=inner)
@@ -98,7 +105,7 @@ class Activations:
         layers, pack = self.layers["connector"], self.pack
         plain = layers.layer(stack, pack.visual, pack.visual, stack.hidden_steps, rotary=False)
         cross = layers.attention(stack, pack.visual, pack.patches, pack.largest_image, rotary=False)
-        norm = Use(layers.norm(stack.normalization, layers.hidden(stack, pack.visual)))
+        norm = Use(layers.hidden(stack, pack.visual))
         first, block = in_turn([norm, cross, plain]), stack.depth // stack.num_layers
         yield from self._stack(
             "connector", range(stack.depth), pack.visual, lambda i: plain if i % block else first
@@ -112,8 +119,7 @@ class Activations:
         hidden = layers.hidden(decoder, pack.tokens)
         if chunk.has_embedding:
             table = layers.weight_gradient(decoder.hidden_size, decoder.vocab_size)
-            # A tied table's gradient from the loss waits here for the embedding's.
-            waiting = table * (chunk.is_last and decoder.share_embeddings_and_output_weights)
+            waiting = self._tied_gradient(chunk)
             yield Use(waiting, waiting + table + 2 * hidden)
         taps = len(self.model.taps[chunk.decoder.start :])
         yield Use(self._rotary_tables(decoder, pack.tokens) + taps * hidden)
@@ -124,10 +130,19 @@ class Activations:
             "decoder", chunk.decoder, pack.tokens, lambda i: last if i == final else layer
         )
 
-    def _loss(self) -> Use:
+    def _loss(self, chunk: Chunk) -> Use:
         decoder, layers, labels = self.model.decoder, self.layers["decoder"], self.pack.labels
-        norm = layers.norm(decoder.normalization, layers.whole(labels, decoder.hidden_size))
-        return in_turn([Use(norm), layers.loss(decoder.hidden_size, decoder.vocab_size, labels)])
+        norm = layers.whole(labels, decoder.hidden_size)
+        loss = layers.loss(decoder.hidden_size, decoder.vocab_size, labels)
+        # The gradient that it leaves for a tied embedding has been counted there.
+        return Use(norm + loss.kept, norm + loss.peak - self._tied_gradient(chunk))
+
+    def _tied_gradient(self, chunk: Chunk) -> float:
+        """A tied table's gradient from the loss waits for the embedding's, if that is here too."""
+        decoder = self.model.decoder
+        if chunk.has_embedding and chunk.is_last and decoder.share_embeddings_and_output_weights:
+            return self.layers["decoder"].weight_gradient(decoder.hidden_size, decoder.vocab_size)
+        return 0
 
     def _stack(
         self, part: Part, indexes: range, rows: int, layer: Callable[[int], Use]
@@ -143,4 +158,4 @@ class Activations:
             yield from (Use(0, use.peak) if offloaded else use for use in uses)
 
     def _rotary_tables(self, stack: StackConfig, rows: int) -> float:
-        return 2 * 4 * stack.head_size * rows / self.config.strategy.context_parallel_size
+        return 4 * stack.head_size * rows / self.config.strategy.context_parallel_size

@@ -25,7 +25,7 @@ class Example:
 
     @property
     def patches(self) -> int:
-        return sum(prod(cut.grid) for cut in self.cuts)
+        return sum(cut.patches for cut in self.cuts)
 
 
 @dataclass(frozen=True)
@@ -53,15 +53,18 @@ class Demand:
         """The worst step gives one replica the largest samples. Its fullest pack, and how many."""
         data, samples = config.data, samples_per_replica(config)
         tokens, patches = (np.resize(a[:samples], samples) for a in (self.tokens, self.patches))
-        longest, total = int(tokens[0]), int(tokens.sum())
+        longest, shares = int(tokens[0]), self.keys_per_token > 1
         if not data.packing:
             return self._pack(longest, longest, int(patches[0])), samples
         # Samples that share an image stay together past data.pack_length.
-        limit = data.seq_length if self.keys_per_token > 1 else _pack_length(config)
-        length = max(longest, min(total, limit))
-        keys = min(total, self.keys_per_token * length)
-        seen = max(int(patches[0]), min(int(patches.sum()), ceil(length * self.density)))
-        return self._pack(length, keys, seen), min(ceil(total / length), samples)
+        limit = data.seq_length if shares else _pack_length(config)
+        together = samples if shares else max(limit // int(self.tokens[-1]), 1)
+        unshared = int(tokens[:together].sum())
+        length = max(longest, min(unshared, limit))
+        keys = min(unshared, self.keys_per_token * length)
+        seen = min(int(patches[:together].sum()), ceil(length * self.density))
+        packs = min(ceil(tokens.sum() / length), samples)
+        return self._pack(length, keys, max(seen, int(patches[0]))), packs
 
     def usual_packs(self, config: RunConfig) -> int:
         """How many packs a replica has in an ordinary step."""
@@ -73,7 +76,7 @@ class Demand:
         examples = self.typical + self.largest
         cuts = [cut for example in examples for cut in example.cuts]
         labelled = max(example.labels / example.tokens for example in examples)
-        merged = max((cut.tokens / prod(cut.grid) for cut in cuts), default=0)
+        merged = max((cut.tokens / cut.patches for cut in cuts), default=0)
         return PackSize(
             tokens=tokens,
             keys=keys,

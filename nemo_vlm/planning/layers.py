@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import ceil, gcd
 
-from nemo_vlm.config.model import Activation, Normalization, Part, StackConfig
+from nemo_vlm.config.model import Activation, Part, StackConfig
 from nemo_vlm.config.run import RunConfig
 
 LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**28}
@@ -20,7 +20,7 @@ _ACTIVATION_SAVES: dict[Activation, int] = {
     "squared_relu": 1,
     "geglu": 3,
     "reglu": 3,
-    "swiglu": 3,
+    "swiglu": 2,
 }
 
 
@@ -73,12 +73,6 @@ class Layers:
         widened = 4 / self.size if stack.fp32_residual_connection else 1
         return self.whole(rows, stack.hidden_size) * widened
 
-    def norm(self, kind: Normalization, tensor: float) -> float:
-        """A CPU has no fused RMSNorm: it works in fp32, and saves the unscaled result too."""
-        if kind == "RMSNorm" and self.on_cpu:
-            return tensor * 4 / self.size * (1 + self.trained)
-        return tensor
-
     def linear(self, names: Iterable[str], inputs: float, rows: float) -> float:
         """Layers on one input. Only a weight's gradient needs it, so frozen ones save nothing."""
         if not (self.lora and (adapted := self._adapted(names))):
@@ -100,7 +94,7 @@ class Layers:
             saved += inner * (2 * 4 / self.size + 1)
         product = self.linear(["down"], inner, rows)
         before = self.linear(names, hidden, rows) + self._mask(hidden, stack.hidden_dropout)
-        # Backwards, the gradients of the product and of each factor meet, once the product is gone.
+        # Backwards: through the down layer, the activation and the up layer.
         gradient = self.weight_gradient(stack.hidden_size, stack.ffn_size)
         peak = max(
             saved + product + inner + gradient,
@@ -127,10 +121,10 @@ class Layers:
         own_key = own_query / gcd(own_heads, heads // kv_heads) * keys / max(rows, 1)
         core = 2 * own_query + 2 * own_key  # q, k, v and the result
         moved = self.context > 1 or keys > rows
-        if rotary and not moved and not self._adapted(["v"]):
+        if stack.qk_layernorm:  # it saves views of the fused product
+            core += fused - key * (not moved)
+        elif rotary and not moved:
             core += query + key  # v is a view, which keeps the unrotated q and k alive with it
-        if stack.qk_layernorm:
-            core += self.norm(stack.normalization, query + key)
         if self._has_scores(stack):
             dropped = 2 * bool(stack.attention_dropout and self.drops)
             core += own_heads * rows * reach * 4 * (1 + dropped)
@@ -140,7 +134,7 @@ class Layers:
         output = max(self.linear(["o"], query, rows) - query * (not copied), 0)
         output += query * stack.headscale + self._mask(hidden, stack.hidden_dropout)
         if stack.transformer_block_type == "normformer":
-            output += self.norm(stack.normalization, hidden)
+            output += hidden
         before = self.linear("qkv", hidden, rows)
         gradients = 2 * own_query + 2 * own_key + self._passing(stack, rows)
         kept = before + (fused if selective else core) + output
@@ -155,12 +149,13 @@ class Layers:
         rotary: bool,
         mlp_rows: float | None = None,
     ) -> Use:
+        """Each branch's norm saves its input."""
         mlp_rows = rows if mlp_rows is None else mlp_rows
         return in_turn(
             [
-                Use(self.norm(stack.normalization, self.whole(rows, stack.hidden_size))),
+                Use(self.whole(rows, stack.hidden_size)),
                 self.attention(stack, rows, keys, reach, rotary),
-                Use(self.norm(stack.normalization, self.whole(mlp_rows, stack.hidden_size))),
+                Use(self.whole(mlp_rows, stack.hidden_size)),
                 self.mlp(stack, mlp_rows),
             ]
         )

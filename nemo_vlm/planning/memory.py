@@ -99,9 +99,9 @@ def _at_peak(
 ) -> tuple[float, float, float]:
     """The vision side's activations, the decoder's, and the working memory."""
     held = dict.fromkeys(uses[0], 0.0)
-    for use, count in zip(uses, waiting, strict=True):
+    for chunk, count in zip(uses, waiting, strict=True):
         for name in held:
-            held[name] += count * use[name].kept
+            held[name] += count * chunk[name].kept
     peak = in_turn(uses[running].values()).peak
     total, before = sum(held.values()) + peak, 0.0
     for name, use in uses[running].items():

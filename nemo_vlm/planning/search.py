@@ -84,7 +84,7 @@ def on_gpus(config: RunConfig, gpus: int, per_node: int) -> RunConfig:
     """On as few equal nodes as can be, unless it has that many ranks already."""
     if gpus == config.trainer.world_size:
         return config
-    devices = max(count for count in range(1, per_node + 1) if gpus % count == 0)
+    devices = max(count for count in range(1, min(per_node, gpus) + 1) if gpus % count == 0)
     trainer = replace(config.trainer, devices=devices, num_nodes=gpus // devices)
     return replace(config, trainer=trainer)
 
