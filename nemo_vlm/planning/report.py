@@ -42,7 +42,8 @@ def describe(estimate: Estimate, planner: Planner, given: RunConfig) -> Findings
 
 def as_text(found: Findings) -> Iterator[str]:
     given, layouts, room = found["given"], found["layouts"], found["room_gb"]
-    yield f"{found['gpus']} GPU(s) of {found['gpu_memory_gb']:g} GB, with {room:.4g} GB for tensors."
+    gpus, memory = found["gpus"], found["gpu_memory_gb"]
+    yield f"{gpus} GPU(s) of {memory:g} GB, {room:.4g} GB of it for tensors."
     yield "\nAssumed:"
     yield from (f"  - {line}" for line in found["assumptions"])
     if "refused" in given:
