@@ -53,6 +53,7 @@ class Layers:
         strategy = config.strategy
         self.device, self.on_cpu = device, device == "cpu"
         self.size = element_bytes(config, device)
+        self.may_flash = not (self.on_cpu or self.size == 4 or config.trainer.deterministic)
         self.tensor = strategy.tensor_model_parallel_size
         self.context = strategy.context_parallel_size
         self.sequence = self.tensor if strategy.sequence_parallel else 1
@@ -118,19 +119,22 @@ class Layers:
         # The Ulysses exchange pads the heads, and copies KV heads that several ranks need.
         own_heads = ceil(heads / self.context)
         own_query = own_heads * head * self.context
-        own_key = own_query / gcd(own_heads, heads // kv_heads) * keys / max(rows, 1)
+        drops = bool(stack.attention_dropout and self.drops)
+        flash = self.may_flash and not drops
+        # Without flash attention a GPU repeats the KV heads.
+        served = gcd(own_heads, heads // kv_heads) if flash or self.on_cpu else 1
+        own_key = own_query / served * keys / max(rows, 1)
         core = 2 * own_query + 2 * own_key  # q, k, v and the result
-        moved = self.context > 1 or keys > rows
+        moved = self.context > 1 or keys > rows or not (flash or self.on_cpu)
         if stack.qk_layernorm:  # it saves views of the fused product
             core += fused - key * (not moved)
         elif rotary and not moved:
             core += query + key  # v is a view, which keeps the unrotated q and k alive with it
-        if self._has_scores(stack):
-            dropped = 2 * bool(stack.attention_dropout and self.drops)
-            core += own_heads * rows * reach * 4 * (1 + dropped)
+        if drops and self.on_cpu:  # no fused kernel: every score, its mask and their product
+            core += 3 * own_heads * rows * reach * 4
         selective = stack.recompute_granularity == "selective"
         # The kernel's own result feeds the output layer, unless it is first joined or exchanged.
-        copied = selective or self.on_cpu or self.context > 1
+        copied = selective or not flash or self.context > 1
         output = max(self.linear(["o"], query, rows) - query * (not copied), 0)
         output += query * stack.headscale + self._mask(hidden, stack.hidden_dropout)
         if stack.transformer_block_type == "normformer":
@@ -180,12 +184,6 @@ class Layers:
     def _passing(self, stack: StackConfig, rows: float) -> float:
         """The residual stream's gradient, and that of a branch, gathered."""
         return self.hidden(stack, rows) + self.whole(rows, stack.hidden_size) * self.sequence
-
-    def _has_scores(self, stack: StackConfig) -> bool:
-        """Whether PyTorch has no fused kernel for this attention, and keeps every score."""
-        if self.on_cpu:
-            return bool(stack.attention_dropout and self.drops)
-        return self.size == 4 and stack.kv_heads < stack.num_attention_heads
 
     def _adapted(self, names: Iterable[str]) -> int:
         return sum(name in (self.lora.modules or (name,)) for name in names) if self.lora else 0
