@@ -155,6 +155,10 @@ def _check_training(config: RunConfig) -> None:
         f"optim.min_lr ({optim.min_lr}) is above optim.lr ({optim.lr}). Lower it.",
     )
     require(
+        not optim.min_lr or optim.schedule != "constant",
+        "optim.min_lr does nothing with optim.schedule=constant. Remove one of them.",
+    )
+    require(
         optim.min_loss_scale <= optim.initial_loss_scale,
         "optim.min_loss_scale is above optim.initial_loss_scale. Lower it.",
     )

@@ -63,6 +63,11 @@ def _check_world_size(config: RunConfig) -> None:
 
 
 def _check_pipeline(strategy: StrategyConfig) -> None:
+    require(
+        strategy.virtual_pipeline_model_parallel_size != 1,
+        "strategy.virtual_pipeline_model_parallel_size=1 is a plain pipeline. Set it to 2 or "
+        "more, or remove it.",
+    )
     layers = strategy.pipeline_num_layers
     for key, is_set in (
         ("virtual_pipeline_model_parallel_size", strategy.virtual_pipeline_model_parallel_size),

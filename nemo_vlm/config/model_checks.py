@@ -56,6 +56,15 @@ def _check_vision(vision: VisionConfig, merge_size: int) -> None:
         require(len(getattr(vision, name)) == 3, f"model.vision.{name} must list 3 values, R G B.")
     for name in ("full_attention_layers", "deepstack_layers"):
         _check_layers(f"model.vision.{name}", getattr(vision, name), vision.depth)
+    taps = list(vision.deepstack_layers)
+    require(
+        taps == sorted(set(taps)),
+        f"model.vision.deepstack_layers is {taps}. List each layer once, in rising order.",
+    )
+    require(
+        vision.window_size or not vision.full_attention_layers,
+        "model.vision.full_attention_layers does nothing without model.vision.window_size.",
+    )
     unit = vision.patch_size * max(merge_size, vision.spatial_merge_size)
     require(
         vision.image_size % unit == 0,
@@ -100,6 +109,10 @@ def _check_decoder(decoder: DecoderConfig) -> None:
     require(
         decoder.sliding_window or not layers,
         "model.decoder.sliding_window_layers does nothing without model.decoder.sliding_window.",
+    )
+    require(
+        layers or not decoder.sliding_window,
+        "model.decoder.sliding_window does nothing without model.decoder.sliding_window_layers.",
     )
     if (scaling := decoder.rope_scaling) and scaling.type != "linear":
         require(

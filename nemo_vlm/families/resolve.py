@@ -66,6 +66,7 @@ def resolve(settings: Settings, command: str) -> RunConfig:
         as_published = build(ModelConfig, _published_model(filled, implied, defaults), "model")
         check_agreement(config.model, as_published)
     check_config(config, training=command in _TRAIN, runs_model=command not in _BUILD_NO_MODEL)
+    _check_taps(config.model, implied)
     _check_adapters(config)
     media_rules(config.model, config.data)  # refuses budgets that the family cannot honour
     if command not in _BUILD_NO_MODEL:
@@ -145,6 +146,16 @@ def _keep_explicit_choices(asked: Settings, filled: Settings) -> None:
         trainer["max_steps"] = asked["trainer"].get("max_steps")
     if trainer["max_steps"] is not None:
         trainer["max_epochs"] = None
+
+
+def _check_taps(model: ModelConfig, implied: Settings) -> None:
+    """A composed model may leave unused the taps that its pretrained encoder came with."""
+    inherited = section(section(implied, "model"), "vision").get("deepstack_layers") or ()
+    if model.vision.deepstack_layers not in (model.taps, tuple(inherited)):
+        raise UserError(
+            "model.vision.deepstack_layers does nothing without a merger. Remove it, or use "
+            "model/connector=merger."
+        )
 
 
 def _check_adapters(config: RunConfig) -> None:
