@@ -30,6 +30,7 @@ class Task:
     val: str
     metric: str
     settings: tuple[str, ...] = ()
+    epochs: int = 1
 
 
 TASKS = {
@@ -42,6 +43,7 @@ TASKS = {
             "data.columns.answer=[vendor,date,total]",
             "data.prompt=Give this receipt's vendor, date and total as JSON.",
         ),
+        epochs=2,
     ),
 }
 
@@ -132,7 +134,8 @@ def main() -> int:
 
     # Training never sees the held-out file, so nothing is chosen by it.
     started = time.monotonic()
-    recipe = ["experiment=smolvlm_lora", "logger=none", *task.settings, *args.overrides]
+    recipe = ["experiment=smolvlm_lora", "logger=none", f"trainer.max_epochs={task.epochs}"]
+    recipe += [*task.settings, *args.overrides]
     run("train", *recipe, f"data.train={train}", f"run_dir={trained}")
     minutes = (time.monotonic() - started) / 60
 

@@ -110,8 +110,8 @@ def write(folder: Path, name: str, count: int, places: list[str], rng: random.Ra
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--train", type=int, default=400, help="receipts to train on")
-    parser.add_argument("--held-out", type=int, default=60, help="receipts to score on")
+    parser.add_argument("--train", type=int, default=200, help="receipts to train on")
+    parser.add_argument("--held-out", type=int, default=40, help="receipts to score on")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 

@@ -9,9 +9,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 
-class SwiGLU(torch.autograd.Function):
+class _Fused(torch.autograd.Function):
+    @classmethod
+    def of(cls, *inputs: Any) -> Tensor:
+        """Without gradients it skips `apply`, which takes longer than one token's work."""
+        if torch.is_grad_enabled():
+            return cls.apply(*inputs)
+        return cls.forward(FunctionCtx(), *inputs)
+
+
+class SwiGLU(_Fused):
     """`silu(gate) * up` of `[rows, gate | up]`. It keeps only that input."""
 
     @staticmethod
@@ -31,13 +41,13 @@ class SwiGLU(torch.autograd.Function):
         return result
 
 
-class RMSNorm(torch.autograd.Function):
+class RMSNorm(_Fused):
     """For a CPU, where torch's is seven separate operations. It keeps only its input."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float32)
-        scales = lengths.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        scales = lengths.square_().div_(weight.numel()).add_(epsilon).rsqrt_()
         ctx.save_for_backward(rows, weight, scales)
         return (rows * scales).to(rows.dtype).mul_(weight)
 
@@ -47,12 +57,12 @@ class RMSNorm(torch.autograd.Function):
         normed = rows * scales
         products = gradient * normed
         of_weight = products.flatten(0, -2).sum(dim=0)
-        along = (products @ weight.float()).unsqueeze(-1).div_(-len(weight))
+        along = (products @ weight.float()).unsqueeze(-1).div_(-weight.numel())
         of_rows = normed.mul_(along).addcmul_(gradient, weight).mul_(scales)
         return of_rows.to(rows.dtype), of_weight.to(weight.dtype), None
 
 
-class Rotate(torch.autograd.Function):
+class Rotate(_Fused):
     """Turns `[rows, heads, head_size]`; `cos` and `sin` are `[rows, 1, head_size / 2]`."""
 
     @staticmethod

@@ -1,6 +1,5 @@
 """The keys and values that generation has computed so far."""
 
-import torch
 from torch import Tensor, nn
 
 
@@ -22,5 +21,5 @@ class KVCache:
         start = self._lengths.get(layer, 0)
         stop = self._lengths[layer] = start + len(key)
         store = self._stores[layer]
-        store[:, start:stop] = torch.stack([key, value])
+        store[0, start:stop], store[1, start:stop] = key, value
         return store[0, :stop], store[1, :stop]

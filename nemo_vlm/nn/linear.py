@@ -45,8 +45,7 @@ class ColumnLinear(ColumnParallelLinear):
 
     def forward(self, rows: Tensor) -> Tensor:
         """`[rows, inputs]` to this rank's columns of each output, side by side."""
-        # megatron-core's needs a process group, which a part used on its own does not have.
-        fused = super().forward(rows)[0] if dist.is_initialized() else F.linear(rows, self.weight)
+        fused = F.linear(rows, self.weight) if _is_plain(self) else super().forward(rows)[0]
         if self.bias is not None:
             fused += self.bias
         if not self.adapters:
@@ -93,8 +92,11 @@ class RowLinear(RowParallelLinear):
 
     def forward(self, columns: Tensor) -> Tensor:
         """`[rows, inputs / ranks]` to `[rows, outputs]`."""
-        alone = not dist.is_initialized()
-        result = F.linear(columns, self.weight, self.bias) if alone else super().forward(columns)[0]
+        result = (
+            F.linear(columns, self.weight, self.bias)
+            if _is_plain(self)
+            else super().forward(columns)[0]
+        )
         return self.adapter(columns, result) if self.adapter else result
 
     def place(self, path: str) -> Iterator[Placement]:
@@ -103,6 +105,14 @@ class RowLinear(RowParallelLinear):
         )
         if self.adapter:
             yield from self.adapter.place(path)
+
+
+def _is_plain(layer: ColumnLinear | RowLinear) -> bool:
+    """megatron-core's forward pass needs a process group, which a part used on its own lacks. And
+    for inference on one rank it adds nothing to the product but time.
+    """
+    infers = not (layer.training or torch.is_grad_enabled())
+    return layer.group.size() == 1 and (infers or not dist.is_initialized())
 
 
 def _zero(layer: nn.Module) -> None:

@@ -29,7 +29,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "squared_relu": lambda x: F.relu(x).square(),
     "geglu": partial(_gated, F.gelu),
     "reglu": partial(_gated, F.relu),
-    "swiglu": SwiGLU.apply,
+    "swiglu": SwiGLU.of,
 }
 
 

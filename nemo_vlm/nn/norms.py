@@ -19,7 +19,7 @@ class RMSNorm(nn.RMSNorm):
     """torch's, whose kernel is fused only on a GPU."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x) if x.is_cuda else fused.RMSNorm.apply(x, self.weight, self.eps)
+        return super().forward(x) if x.is_cuda else fused.RMSNorm.of(x, self.weight, self.eps)
 
 
 def build_norm(width: int, kind: Normalization, epsilon: float, setup: Setup) -> nn.Module:

@@ -35,6 +35,8 @@ def attend(
     """
     if can_flash(query, dropout):
         return flash_attend(query, key, value, boundaries, causal, window, scale)
+    if causal and (boundaries.query_lengths == 1).all():
+        return _attend_newest(query, key, value, boundaries, window, scale, dropout)
     plan = _plan(boundaries, query.device)
     query = _arranged(query, plan.query_rows)
     key, value = _arranged(key, plan.key_rows), _arranged(value, plan.key_rows)
@@ -104,6 +106,39 @@ def _flash_indexes(
         to_device(boundaries.cu_seqlens_k.astype(np.int32), device),
         None if boundaries.key_rows is None else to_device(boundaries.key_rows, device),
     )
+
+
+def _attend_newest(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    boundaries: Boundaries,
+    window: int | None,
+    scale: float | None,
+    dropout: float,
+) -> Tensor:
+    """One query a segment, as in generation: a single call, over keys padded to one length."""
+    rows, seen = _newest_keys(boundaries, window, query.device)
+    (segments, heads, size), kv_heads = query.shape, key.shape[1]
+    key, value = (
+        t.index_select(0, rows).view(segments, -1, kv_heads, size).transpose(1, 2)
+        for t in (key, value)
+    )
+    served = query.reshape(segments, kv_heads, -1, size)  # the heads of a group act as its queries
+    attended = F.scaled_dot_product_attention(served, key, value, seen, dropout, scale=scale)
+    return attended.reshape(segments, heads, size)
+
+
+@lru_cache(maxsize=4)
+def _newest_keys(
+    boundaries: Boundaries, window: int | None, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    lengths = boundaries.key_lengths.clip(max=window)[:, None]
+    back = np.arange(lengths.max())[::-1]
+    rows = (boundaries.cu_seqlens_k[1:, None] - 1 - np.minimum(back, lengths - 1)).ravel()
+    if boundaries.key_rows is not None:
+        rows = boundaries.key_rows[rows]
+    return to_device(rows, device), to_device((back < lengths)[:, None, None], device)
 
 
 def _attend_batch(

@@ -34,7 +34,7 @@ class Rotation:
 
     def __call__(self, heads: Tensor) -> Tensor:
         """Rotates `[rows, heads, head_size]`."""
-        return Rotate.apply(heads, self.cos, self.sin)
+        return Rotate.of(heads, self.cos, self.sin)
 
 
 def text_rotation(positions: Ints, decoder: DecoderConfig, device: torch.device) -> Rotation:

@@ -12,8 +12,7 @@ from nemo_vlm.data.pack import shard_rows
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.pieces import Placement
 from nemo_vlm.parallel.rows import enter_tensor_region
-
-_LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**28}
+from nemo_vlm.planning.layers import LOGITS_AT_ONCE
 
 
 class Vocabulary(tensor_parallel.VocabParallelEmbedding):
@@ -43,7 +42,7 @@ class Vocabulary(tensor_parallel.VocabParallelEmbedding):
     def losses(self, rows: Tensor, targets: Tensor) -> Tensor:
         """The cross-entropy of each of a context-parallel rank's `[targets]`, in fp32."""
         rows = enter_tensor_region(rows, self.groups)
-        at_once = max(_LOGITS_AT_ONCE[rows.device.type] // len(self.weight), 1)
+        at_once = max(LOGITS_AT_ONCE[rows.device.type] // len(self.weight), 1)
         if len(rows) <= at_once:
             return self._losses(rows, targets)
         chunks = zip(rows.split(at_once), targets.split(at_once), strict=True)

@@ -35,7 +35,7 @@ def test_each_rank_builds_only_its_share(tmp_path):
 
 @pytest.mark.slow
 def test_the_loss_in_chunks_is_torchs_cross_entropy(tmp_path, monkeypatch):
-    monkeypatch.setitem(vocabulary._LOGITS_AT_ONCE, "cpu", 3 * 6)
+    monkeypatch.setitem(vocabulary.LOGITS_AT_ONCE, "cpu", 3 * 6)
 
     def check(config):
         torch.manual_seed(0)

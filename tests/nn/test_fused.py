@@ -15,14 +15,14 @@ def rotated(heads, cos, sin):
 ANGLES = torch.linspace(0, 9, 20).view(5, 1, 4)
 TABLES = ANGLES.cos() * 1.2, ANGLES.sin() * 1.2  # scaled, as YaRN's are
 CASES = {
-    "swiglu": (fused.SwiGLU.apply, lambda x: F.silu(x[:, :3]) * x[:, 3:], [(5, 6)]),
+    "swiglu": (fused.SwiGLU.of, lambda x: F.silu(x[:, :3]) * x[:, 3:], [(5, 6)]),
     "rms norm": (
-        lambda x, weight: fused.RMSNorm.apply(x, weight, 0.1),
+        lambda x, weight: fused.RMSNorm.of(x, weight, 0.1),
         lambda x, weight: F.rms_norm(x, (8,), weight, 0.1),
         [(5, 3, 8), (8,)],
     ),
     "rotate": (
-        lambda x: fused.Rotate.apply(x, *TABLES),
+        lambda x: fused.Rotate.of(x, *TABLES),
         lambda x: rotated(x, *TABLES),
         [(5, 3, 8)],
     ),

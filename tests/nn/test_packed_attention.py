@@ -19,6 +19,8 @@ CASES = {
     "cross": (Boundaries.of([2, 2, 2], [5, 1, 5]), False, None),
     "fewer queries": (Boundaries.of([2, 1], [6, 4]), True, None),
     "window": (Boundaries.of([9, 2, 1], [9, 2, 8]), True, 3),
+    "generating": (Boundaries.of([1, 1, 1], [4, 1, 6]), True, None),
+    "generating in a window": (Boundaries.of([1, 1, 1], [4, 1, 6]), True, 3),
     "window over blocks": (Boundaries.of([600], [700]), True, 90),
     "shared prefix": (SHARED_PREFIX, True, None),
     "shared prefix and window": (SHARED_PREFIX, True, 4),
