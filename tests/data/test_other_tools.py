@@ -159,13 +159,22 @@ def test_a_class_label_is_its_name_and_a_short_float_stays_short(tmp_path):
     ]
 
 
-def test_content_of_mixed_types_that_is_stored_as_json(folder):
+def test_a_column_of_nanoseconds_does_no_harm(folder):
+    saved = pa.array([1_700_000_000_123_456_789], pa.timestamp("ns", "UTC"))
+    table = pa.table({"image": ["a.png"], "question": ["q"], "answer": ["a"], "saved": saved})
+    pq.write_table(table, folder / "a.parquet")
+    assert transcripts(load(folder / "a.parquet")) == [PLAIN]
+
+
+@pytest.mark.parametrize("stored", ['"a"', "007", "1.50"])
+def test_content_of_mixed_types_that_is_stored_as_json(folder, stored):
     parts = [{"type": "image", "image": "a.png"}, {"type": "text", "text": "q"}]
-    contents = pa.array([json.dumps(parts), json.dumps("a")], pa.json_())
+    contents = pa.array([json.dumps(parts), stored], pa.json_())
     turns = pa.StructArray.from_arrays([["user", "assistant"], contents], ["role", "content"])
     table = pa.table({"messages": pa.ListArray.from_arrays([0, 2], turns)})
     pq.write_table(table, folder / "a.parquet")
-    assert transcripts(load(folder / "a.parquet")) == [PLAIN]
+    answer = stored.strip('"')
+    assert transcripts(load(folder / "a.parquet")) == [[PLAIN[0], f"assistant*: {answer}"]]
 
 
 def test_embedded_frames_without_names_are_one_video(folder):

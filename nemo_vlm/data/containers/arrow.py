@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from nemo_vlm.config.run import DataConfig, DataLimits
-from nemo_vlm.data.containers.arrow_values import converters
+from nemo_vlm.data.containers.arrow_values import converters, in_microseconds
 from nemo_vlm.data.containers.base import (
     BLOCK,
     BadFile,
@@ -45,6 +45,7 @@ class Arrow(Container):
             self.batches = list(_arrow_batches(Path(layout.paths[0])))
             schema = self.batches[0].schema if self.batches else pa.schema([])
             self.converters = converters(schema, limits.nesting)
+            self.cast = in_microseconds(schema)
         except _ERRORS as error:
             raise BadSample(f"the file cannot be read: {error}") from None
         self.starts = [0, *accumulate(batch.num_rows for batch in self.batches)]
@@ -78,7 +79,7 @@ class Arrow(Container):
         try:
             if row.get_total_buffer_size() > self.limits.record_mb * 1e6:
                 check_size(row.nbytes, self.limits)
-            (record,) = row.to_pylist()
+            (record,) = (row.cast(self.cast, safe=False) if self.cast else row).to_pylist()
         except _ERRORS as error:
             raise BadSample(f"the row cannot be read: {error}") from None
         for name, convert in self.converters.items():
