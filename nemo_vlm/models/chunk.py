@@ -75,7 +75,8 @@ class ModelChunk(MegatronModule):
         self._received = received[0]
 
     def forward(self, pack: Pack, cache: KVCache | None = None) -> Tensor | Outcome:
-        chunk, tensors = self.chunk, []
+        chunk = self.chunk
+        tensors: list[Tensor] = []
         if chunk.is_first:
             usable = self._usable(pack)
         else:

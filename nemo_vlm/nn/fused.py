@@ -72,7 +72,8 @@ class Rotate(_Fused):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _turned(gradient, *ctx.angles, direction=-1), None, None
+        cos, sin = ctx.angles
+        return _turned(gradient, cos, sin, -1), None, None
 
 
 def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:

@@ -4,6 +4,7 @@ import inspect
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -83,6 +84,7 @@ def flash_attend(
     served = query.shape[1] // key.shape[1]
     if served > 1 and not _FLASH_GROUPS_HEADS:
         key, value = key.repeat_interleave(served, dim=1), value.repeat_interleave(served, dim=1)
+    grouping: dict[str, Any] = {"enable_gqa": served > 1} if _FLASH_GROUPS_HEADS else {}
     return varlen_attn(  # type: ignore[return-value]
         query,
         key,
@@ -93,7 +95,7 @@ def flash_attend(
         int(boundaries.key_lengths.max()),
         scale=scale,
         window_size=(window - 1 if window else -1, 0) if causal else (-1, -1),
-        **({"enable_gqa": served > 1} if _FLASH_GROUPS_HEADS else {}),
+        **grouping,
     )
 
 
@@ -133,7 +135,7 @@ def _attend_newest(
 def _newest_keys(
     boundaries: Boundaries, window: int | None, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    lengths = boundaries.key_lengths.clip(max=window)[:, None]
+    lengths = np.minimum(boundaries.key_lengths, window or boundaries.key_lengths)[:, None]
     back = np.arange(lengths.max())[::-1]
     rows = (boundaries.cu_seqlens_k[1:, None] - 1 - np.minimum(back, lengths - 1)).ravel()
     if boundaries.key_rows is not None:

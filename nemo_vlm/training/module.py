@@ -41,7 +41,7 @@ class VLMModule(LightningModule):
     def micro_batch(self) -> str | None:
         """The size of the pack in flight."""
         pack = self.model.in_flight if hasattr(self, "model") else None
-        return pack and f"{len(pack.tokens):,} tokens, {pack.patches:,} patches"
+        return f"{len(pack.tokens):,} tokens, {pack.patches:,} patches" if pack else None
 
     def configure_model(self) -> None:
         self.model = load_model(self.config, self.data.workload)

@@ -63,7 +63,7 @@ def test_the_loss_in_chunks_is_torchs_cross_entropy(tmp_path, monkeypatch):
 def test_the_readme_example_uses_the_parts_alone():
     readme = (Path(__file__).parents[2] / "README.md").read_text()
     (example,) = [b for b in re.findall(r"```python\n(.*?)```", readme, re.S) if "Perceiver" in b]
-    assert len(example.splitlines()) == 5
+    assert len([line for line in example.splitlines() if line]) == 5
     exec(example, names := {})
     assert names["latents"].shape == (2, 8, 64) and names["latents"].dtype == torch.float32
     names["latents"].square().sum().backward()

@@ -85,7 +85,7 @@ class FeatureCache:
         except OSError:
             return None
         values, checksum = raw[:-_DIGEST_BYTES], raw[-_DIGEST_BYTES:]
-        if hashlib.sha256(values).digest() != checksum.tobytes():
+        if hashlib.sha256(values.data).digest() != checksum.tobytes():
             return None
         with suppress(OSError):
             path.touch()  # the least recently used go first

@@ -24,7 +24,8 @@ class PatchLayout:
 @lru_cache(maxsize=16)
 def patch_layout(grids: tuple[Grid, ...], window: int | None) -> PatchLayout:
     """`window` is a window's side in patches."""
-    orders, places, slices, windows = [], [], [], []
+    orders, places, windows = [], [], []
+    slices: list[int] = []
     for rows, columns in slice_sizes(np.array(grids)).tolist():
         order, lengths = _window_order(rows, columns, window or max(rows, columns))
         orders.append(order + sum(slices))
@@ -58,8 +59,8 @@ def merge_order(grids: Ints, side: int) -> Ints:
     squares, start = [], 0
     for slices, rows, columns in grids.tolist():
         index = np.arange(start, start := start + slices * rows * columns)
-        index = index.reshape(-1, side, columns // side, side).transpose(0, 2, 1, 3)
-        squares.append(index.reshape(-1, side * side))
+        by_square = index.reshape(-1, side, columns // side, side).transpose(0, 2, 1, 3)
+        squares.append(by_square.reshape(-1, side * side))
     return np.concatenate(squares)
 
 
