@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.conversation import Problem
+from nemo_vlm.training.printable import printable
 
 log = logging.getLogger(__name__)
 
@@ -121,6 +122,6 @@ class SkippedSamples:
     def _warn(self, problem: Problem) -> None:
         self._warnings += 1
         if self._warnings <= PROBLEMS_SHOWN:
-            log.warning("Skipped %s, line %d: %s", problem.file, problem.line, problem.cause)
+            log.warning(printable(f"Skipped {problem.file}, line {problem.line}: {problem.cause}"))
         elif self._warnings == PROBLEMS_SHOWN + 1:
             log.warning("More samples are skipped. %s lists them all.", self._file.path)

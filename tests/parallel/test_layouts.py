@@ -123,7 +123,13 @@ def test_one_rank_has_only_text_while_the_other_has_a_video(tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "settings"),
-    [("qwen2_5_vl", "dp=1"), ("qwen3_vl", "tp=2 sp pp=2 cp=2"), ("smolvlm", "dp=2")],
+    [
+        ("qwen2_5_vl", "dp=1"),
+        ("qwen3_vl", "pp=2 cp=2"),
+        ("smolvlm", "tp=2 sp"),
+        pytest.param("qwen3_vl", "tp=2 sp pp=2 cp=2", marks=pytest.mark.exhaustive),
+        pytest.param("smolvlm", "dp=2", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_shared_prefixes_give_the_gradients_of_each_sample_alone(tmp_path, model, settings):
     def several_questions(records):
@@ -148,7 +154,10 @@ def shares_rows(config):
     return sum(len(p.tokens) for p in packs) < sum(map(len, samples)) / 2
 
 
-@pytest.mark.parametrize("settings", ["dp=2", "tp=2 pp=2 vpp=2 cp=2"])
+@pytest.mark.parametrize(
+    "settings",
+    ["dp=2", "pp=2 vpp=2 cp=2", pytest.param("tp=2 sp pp=2 cp=2", marks=pytest.mark.exhaustive)],
+)
 def test_a_sample_that_fails_to_decode_counts_for_nothing(tmp_path, settings):
     def good_ones(records):
         return [records[2], records[4], records[5]]

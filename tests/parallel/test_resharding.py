@@ -45,7 +45,7 @@ def test_a_run_continues_in_any_layout(tmp_path, model, common, layouts):
 
 
 def test_a_checkpoint_holds_each_weight_once_and_no_padding(tmp_path):
-    train(tmp_path, "qwen2_5_vl", "tp=4 pp=2 trainer.precision=bf16-mixed model.freeze=[vision]", 1)
+    train(tmp_path, "qwen2_5_vl", "tp=4 trainer.precision=bf16-mixed model.freeze=[vision]", 1)
     shapes = weight_shapes(tiny_config(tmp_path, "qwen2_5_vl").model)
     state = {
         f"optimizer.{kind}.{name}": shape

@@ -19,6 +19,7 @@ def test_the_default_run_reads_held_out_digits(tmp_path):
     assert exact_match(tmp_path) >= 0.9
 
 
+@pytest.mark.exhaustive
 def test_with_the_images_shuffled_it_stays_near_chance(tmp_path):
     train, val = write_digits(tmp_path, shuffled=True)
     data = f"data.train={train}", f"data.val={val}"

@@ -133,7 +133,7 @@ def test_each_bad_sample_is_listed_once(tmp_path, caplog):
     late = [Problem("tr\udcffin.jsonl", line, "corrupt") for line in range(10, 30)]
     Start(tmp_path, problems=early).steps(1, 2, problems=late[:-1])
     assert len(caplog.messages) == 6
-    assert caplog.messages[0] == "Skipped tr\udcffin.jsonl, line 10: corrupt"
+    assert caplog.messages[0] == r"Skipped tr\udcffin.jsonl, line 10: corrupt"
     assert "skipped.jsonl" in caplog.messages[-1]
     tear(tmp_path / "run/skipped.jsonl", b'{"file": "tr')
     Start(tmp_path, problems=early, resumed=1).steps(2, problems=late)
