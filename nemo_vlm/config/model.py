@@ -91,6 +91,7 @@ class VisionConfig(StackConfig):
     image_size: int = 32  # images, or their tiles, become squares of this side; 0 keeps their shape
     spatial_merge_size: int = 1  # the sides of a grid of patches are multiples of this
     position_table_size: int = 4  # side of the learned table, interpolated to other grids; 0: none
+    position_init_std: float | None = None  # of that table; None is init_method_std
     rotary_base: float | None = None  # of the 2-D rotary positions; None has none
     window_size: int | None = None  # in pixels; None is full attention in every layer
     full_attention_layers: tuple[int, ...] = ()

@@ -16,6 +16,7 @@ _FREE = {field.name for field in fields(PartConfig)} | {
     "ffn_dropout",
     "fp32_residual_connection",
     "init_method_std",
+    "position_init_std",
     "output_layer_init_std",
     "max_position_embeddings",
 }

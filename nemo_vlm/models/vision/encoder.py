@@ -131,7 +131,11 @@ class VisionEncoder(nn.Module):
         return patch_layout(tuple(map(tuple, grids.tolist())), window)
 
     def place(self, path: str) -> Iterator[Placement]:
+        std = self.vision.init_method_std
+        stds = {
+            "patch_embedding.weight": std,
+            "position_embedding.weight": self.vision.position_init_std or std,
+        }
         for name, parameter in self.named_parameters():
             if "_embedding." in name:
-                std = self.vision.init_method_std if name.endswith("weight") else None
-                yield Placement.whole(f"{path}.{name}", parameter, std)
+                yield Placement.whole(f"{path}.{name}", parameter, stds.get(name))
