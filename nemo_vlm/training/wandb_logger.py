@@ -70,7 +70,10 @@ class SafeWandbLogger(WandbLogger):
             return
         with self._guarded():
             import wandb
+            from wandb.sdk.data_types._private import MEDIA_TMP
 
+            # An earlier fork of the process that imported the client removes this as it ends.
+            Path(MEDIA_TMP.name).mkdir(mode=0o700, exist_ok=True)
             table = wandb.Table(columns=["image", "question", "reference", "answer", "right"])
             for example in examples:
                 picture = next(example.pictures(PICTURE_SIDE), None)

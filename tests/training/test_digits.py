@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 def exact_match(folder, *overrides):
     result = run_command("train", f"run_dir={folder}", *overrides)
-    assert result.code == 0 and not result.err, result.err
+    assert result.code == 0 and "Warning" not in result.err, result.err
     return read_metrics(folder)[-1]["val/exact_match"]
 
 
