@@ -2,8 +2,8 @@
 
 python benchmarks/generation.py a.jpg b.jpg ... [--model <folder or id>] [--new-tokens 32]
 
-Both decode greedily, first about one image and then about all in a batch. Our time includes
-decoding the images and tokenizing; transformers' does not. Exits with 1 if the tokens differ.
+Both decode greedily, first about one image and then about all in a batch. Both times include
+decoding the images and tokenizing, which the same code does. Exits with 1 if the tokens differ.
 """
 
 import argparse
@@ -37,7 +37,12 @@ def ask_ours(session: Any, questions: list[Conversation], new_tokens: int) -> An
     return [list(call.args[0]) for call in decode.call_args_list[-len(questions) :]]
 
 
-def ask_transformers(model: Any, inputs: dict, stop_ids: list[int], new_tokens: int) -> Answers:
+def ask_transformers(
+    model: Any, session: Any, questions: list[Conversation], new_tokens: int
+) -> Answers:
+    prompts = batch([session.encoder.prompt(q) for q in questions], session.config, True)
+    inputs = {name: tensor.to(model.device) for name, tensor in prompts.items()}
+    stop_ids = list(session.encoder.tokenizer.stop_ids)
     made = model.generate(
         **inputs,
         max_new_tokens=new_tokens,
@@ -91,20 +96,17 @@ def main() -> int:
     from nemo_vlm.inference.session import Session  # after calm, as megatron-core warns on import
 
     session = Session(config)
-    device, stop_ids = session.model.setup.device, list(session.encoder.tokenizer.stop_ids)
     model = transformers.AutoModelForImageTextToText.from_pretrained(
         options.model, dtype=torch.float32
-    ).to(device)
+    ).to(session.model.setup.device)
 
     print("| Prompts | New tokens | nemo-vlm, s | transformers, s | Speed-up | Same tokens |")
     print("|--:|--:|--:|--:|--:|---|")
     agreements = []
     for count in sorted({1, len(questions)}):
-        prompts = batch([session.encoder.prompt(q) for q in questions[:count]], config, True)
-        inputs = {name: tensor.to(device) for name, tensor in prompts.items()}
         askers = {
             "nemo-vlm": partial(ask_ours, session, questions[:count]),
-            "transformers": partial(ask_transformers, model, inputs, stop_ids),
+            "transformers": partial(ask_transformers, model, session, questions[:count]),
         }
         if count == 1:
             for ask in askers.values():

@@ -45,9 +45,11 @@ class ColumnLinear(ColumnParallelLinear):
 
     def forward(self, rows: Tensor) -> Tensor:
         """`[rows, inputs]` to this rank's columns of each output, side by side."""
-        fused = F.linear(rows, self.weight) if _is_plain(self) else super().forward(rows)[0]
-        if self.bias is not None:
-            fused += self.bias
+        if _is_plain(self):
+            fused = F.linear(rows, self.weight, self.bias)
+        else:
+            fused, bias = super().forward(rows)
+            fused = fused if bias is None else fused.add_(bias)
         if not self.adapters:
             return fused
         results = [
