@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor, nn
 
 from nemo_vlm.nn.lora import ColumnAdapter, RowAdapter, is_adapted
+from nemo_vlm.nn.product import product
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.pieces import Placement
 
@@ -46,7 +46,7 @@ class ColumnLinear(ColumnParallelLinear):
     def forward(self, rows: Tensor) -> Tensor:
         """`[rows, inputs]` to this rank's columns of each output, side by side."""
         if _is_plain(self):
-            fused = F.linear(rows, self.weight, self.bias)
+            fused = product(rows, self.weight, self.bias)
         else:
             fused, bias = super().forward(rows)
             fused = fused if bias is None else fused.add_(bias)
@@ -95,7 +95,7 @@ class RowLinear(RowParallelLinear):
     def forward(self, columns: Tensor) -> Tensor:
         """`[rows, inputs / ranks]` to `[rows, outputs]`."""
         result = (
-            F.linear(columns, self.weight, self.bias)
+            product(columns, self.weight, self.bias)
             if _is_plain(self)
             else super().forward(columns)[0]
         )

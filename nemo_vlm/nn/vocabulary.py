@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nemo_vlm.data.pack import shard_rows
+from nemo_vlm.nn.product import product
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.pieces import Placement
 from nemo_vlm.parallel.rows import enter_tensor_region
@@ -35,7 +36,7 @@ class Vocabulary(tensor_parallel.VocabParallelEmbedding):
 
     def logits(self, rows: Tensor) -> Tensor:
         """This rank's `[rows, width]`, to its context-parallel rank's `[tokens, size]`."""
-        own = F.linear(enter_tensor_region(rows, self.groups), self.weight)
+        own = product(enter_tensor_region(rows, self.groups), self.weight)
         whole = tensor_parallel.gather_from_tensor_model_parallel_region(own, self.groups.tensor)
         return whole[:, : self.size]
 
