@@ -135,6 +135,8 @@ class Model(nn.Module):
         ]
         with torch.set_grad_enabled(backward):
             run_schedule(list(self.chunks), batches, count, shapes, forward, groups, not backward)
+        if features := self.bare_chunks[0].feature_cache:
+            features.flush()
 
     @property
     def can_cache_features(self) -> bool:

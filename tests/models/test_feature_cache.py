@@ -60,7 +60,25 @@ def test_a_changed_pixel_size_weight_or_normalisation_misses(tmp_path):
     assert Cache(tmp_path, vision=replace(VISION, cpu_offloading=True)).check(images(0))
 
 
-@pytest.mark.parametrize("spoil", [lambda b: b"", lambda b: b[:100], lambda b: bytes(8) + b[8:]])
+def test_a_miss_is_written_when_its_copy_has_arrived_and_waits_only_in_a_flush(
+    tmp_path, monkeypatch
+):
+    waits, cache = [], Cache(tmp_path)
+    with monkeypatch.context() as busy:
+        busy.setattr(torch.cpu.Event, "query", lambda _: False)
+        busy.setattr(torch.cpu.Event, "synchronize", lambda _: waits.append(1))
+        cache.check(images(0))
+        assert not waits and not list(tmp_path.iterdir())
+        cache.flush()
+        assert waits and cache.check(images(0))
+        cache.check(images(1))
+    assert cache.check(images(1))
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda b: b"", lambda b: b[:100], lambda b: bytes(8) + b[8:], lambda b: bytes(len(b))],
+)
 def test_a_damaged_entry_is_made_again(tmp_path, spoil):
     cache = Cache(tmp_path)
     cache.check(images(0))

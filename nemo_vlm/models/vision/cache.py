@@ -36,6 +36,7 @@ class FeatureCache:
         self.recurring: NDArray[np.bool_] | None = None  # which samples' media to keep; None is all
         self._room = 0.0  # bytes that may be written before the folder is measured again
         self._writable = True
+        self._arriving: dict[Path, tuple[Tensor, torch.Event]] = {}  # on their way to the host
         self.hits: list[list[int]] = []  # the grids that were found; whoever reads it empties it
 
     def serves(self, pack: Pack) -> bool:
@@ -53,18 +54,36 @@ class FeatureCache:
         views = np.split(pack.pixels, np.cumsum(pack.grids.prod(axis=1))[:-1])
         found = []
         for pixels, grid, sample in zip(views, pack.grids, pack.view_samples, strict=True):
-            name = hashlib.sha256(self._identity + grid.tobytes() + pixels.tobytes()).hexdigest()
-            stacked = self._read(self.folder / name, len(pixels))
+            name = hashlib.sha256(self._identity + grid.tobytes())
+            name.update(np.ascontiguousarray(pixels).data)
+            path = self.folder / name.hexdigest()
+            self.flush(wait=False)
+            stacked = self._read(path, len(pixels))
             if stacked is None:
                 # One at a time: in a batch, rounding would depend on what else was missing.
                 encoded = self.encoder(to_device(pixels, self._weight.device), grid[None])
                 stacked = torch.stack([encoded.features, *encoded.taps])
                 if self._recurs(pack, sample):
-                    self._write(self.folder / name, stacked)
+                    self._send_to_host(path, stacked)
             else:
                 self.hits.append(grid.tolist())
             found.append(stacked)
+        self.flush(wait=False)
         return list(torch.cat(found, dim=1).unbind())
+
+    def flush(self, wait: bool = True) -> None:
+        """Writes the new entries; without `wait`, only those that have reached the host."""
+        for path, (stacked, arrived) in list(self._arriving.items()):
+            if wait or arrived.query():
+                arrived.synchronize()
+                self._write(path, stacked)
+                del self._arriving[path]
+
+    def _send_to_host(self, path: Path, stacked: Tensor) -> None:
+        """Into pinned memory, without waiting for the work that a GPU has queued."""
+        arrived = torch.get_device_module(stacked.device).Event()
+        self._arriving[path] = stacked.to("cpu", non_blocking=True), arrived
+        arrived.record()
 
     @property
     def _weight(self) -> Tensor:
@@ -81,15 +100,18 @@ class FeatureCache:
 
     def _read(self, path: Path, patches: int) -> Tensor | None:
         try:
-            raw = np.fromfile(path, dtype=np.uint8)
+            with path.open("rb") as file:
+                size = max(os.fstat(file.fileno()).st_size - _DIGEST_BYTES, 0)
+                values = torch.empty(size, dtype=torch.uint8, pin_memory=self._weight.is_cuda)
+                file.readinto(values.numpy().data)
+                checksum = file.read()
         except OSError:
             return None
-        values, checksum = raw[:-_DIGEST_BYTES], raw[-_DIGEST_BYTES:]
-        if hashlib.sha256(values.data).digest() != checksum.tobytes():
+        if checksum != _checksum(values.numpy().data):
             return None
         with suppress(OSError):
             path.touch()  # the least recently used go first
-        stacked = to_device(values, self._weight.device).view(self._weight.dtype)
+        stacked = values.to(self._weight.device, non_blocking=True).view(self._weight.dtype)
         return stacked.view(-1, patches, self.encoder.vision.hidden_size)
 
     def _write(self, path: Path, stacked: Tensor) -> None:
@@ -100,9 +122,7 @@ class FeatureCache:
         try:
             if size > self._room:
                 self._make_room(size)
-            write_whole(
-                path, lambda file: file.writelines([values, hashlib.sha256(values).digest()])
-            )
+            write_whole(path, lambda file: file.writelines([values, _checksum(values)]))
             self._room -= size
         except OSError as error:
             self._writable = False
@@ -125,6 +145,13 @@ class FeatureCache:
                 break
             path.unlink(missing_ok=True)
             excess -= length
+
+
+def _checksum(values: memoryview) -> bytes:
+    """A sum finds lost or zeroed blocks, many times faster than a hash of them all."""
+    words = np.frombuffer(values, np.uint64, len(values) // 8)
+    summary = len(values), int(words.sum()), bytes(values[words.nbytes :])
+    return hashlib.sha256(repr(summary).encode()).digest()
 
 
 def _raw(tensor: Tensor) -> memoryview:
