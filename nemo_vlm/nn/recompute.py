@@ -50,8 +50,9 @@ def offloading(part: PartConfig) -> AbstractContextManager[None]:
 
 def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
     is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
-    stored = tensor.detach()
-    return stored if is_weight else stored.to("cpu", non_blocking=True), tensor.device
+    # A copy would lose a broadcast mask's padded strides, which CUDA's attention insists on.
+    stays, stored = is_weight or 0 in tensor.stride(), tensor.detach()
+    return stored if stays else stored.to("cpu", non_blocking=True), tensor.device
 
 
 def _from_host(saved: tuple[Tensor, torch.device]) -> Tensor:

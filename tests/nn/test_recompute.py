@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from nemo_vlm import VisionConfig, VisionEncoder
+from nemo_vlm.nn.recompute import offloading
 from tests.support.layouts import assert_agree, tiny_config, traced
 
 STACKS = ("vision", "connector", "decoder")
@@ -76,3 +77,12 @@ def test_only_full_recompute_runs_whole_layers_again():
     assert linear_calls() == linear_calls(recompute_granularity="selective") == 4
     assert linear_calls(recompute_granularity="full", recompute_num_layers=3) == 8
     assert linear_calls(recompute_granularity="full", recompute_method="block") == 5
+
+
+def test_offloading_leaves_a_broadcast_mask_as_it_is():
+    """Nothing can be copied from the meta device, which stands in for a GPU."""
+    mask = torch.empty(5, 16, device="meta")[:, :9].expand(2, 4, 5, 9)
+    scores = torch.empty(2, 4, 5, 9, device="meta", requires_grad=True)
+    with offloading(VisionConfig(cpu_offloading=True)):
+        saved = (scores * mask).grad_fn._saved_other
+    assert saved.stride() == mask.stride()
