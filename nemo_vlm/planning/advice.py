@@ -53,7 +53,10 @@ def remedies(
         key, length = "seq_length" if replan else "pack_length", data.seq_length
         while (length := length // 2) >= _SHORTEST:
             change: dict[str, Any] = {key: length}
-            yield f"data.{key}={length}", replace(config, data=replace(data, **change))
+            if (data.pack_length or 0) > length:  # which may not pass seq_length
+                change["pack_length"] = length
+            changed = replace(config, data=replace(data, **change))
+            yield " ".join(f"data.{name}={length}" for name in change), changed
 
     def first_to_fit(options: Iterable[tuple[str, RunConfig]]) -> Iterator[str]:
         for change, changed in options:

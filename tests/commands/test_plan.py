@@ -68,6 +68,13 @@ def test_when_nothing_fits_it_exits_1_with_changes_that_work(plan):
         assert plan(*BIG, "plan.gpu_memory_gb=40", change)[0].code == 0
 
 
+def test_a_shorter_seq_length_takes_the_pack_length_along(plan):
+    given = *BIG, "peft=lora", "plan.gpu_memory_gb=20", "data.pack_length=8192"
+    change = plan(*given)[1]["remedies"][-1]
+    assert change.startswith("data.seq_length=")
+    assert plan(*given, *change.split())[0].code == 0
+
+
 def test_an_impossible_layout_gets_its_reason_and_others_that_work(plan):
     result, found = plan(*BIG, "plan.gpus=8", "strategy.tensor_model_parallel_size=8")
     assert result.code == 0 and found["layouts"]
