@@ -4,6 +4,7 @@ python benchmarks/scaling.py steps   # ten times the samples in a step, and the 
 python benchmarks/scaling.py video   # host memory of the data path, by ranks and workers
 
 Both make their own data and a tiny model, so that nothing large hides what grows. Needs Linux.
+`steps` exits with 1 if time or memory grows faster than it should.
 """
 
 import argparse
@@ -30,6 +31,8 @@ from nemo_vlm.data.loader import StepLoader
 from nemo_vlm.families.resolve import load_config
 
 TIMED_STEPS = 5
+MOST_TIME = 12  # tenfold, and room for noise
+MOST_MEMORY = {"samples in a step": 1.1, "tokens in a pack": 10}
 SIDE, FPS, VIDEO_STEPS = 448, 2, 4
 
 
@@ -81,6 +84,8 @@ def report_steps(folder: Path, samples: int, threads: int) -> None:
             f"{its_peak / peak:.2f}× the memory. Above the first row's, that is "
             f"{its_peak - floor:.3f} GB against {peak - floor:.3f} GB."
         )
+        if its_seconds > MOST_TIME * seconds or its_peak > MOST_MEMORY[what] * peak:
+            raise Failed(f"That is more than {MOST_TIME}× or {MOST_MEMORY[what]}×.")
 
 
 def write_video(file: Path, frames: int) -> str:

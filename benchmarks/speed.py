@@ -11,7 +11,8 @@ sample alone, over the measured matrix-multiply rate: skipping repeated work can
 Memory is the trainer's resident peak plus its workers' private pages, or on a GPU its tensors.
 
 Trials are added to trials.json in --out. speed.md and speed.svg there show each trainer's latest,
-so workloads can be run one at a time. The exit code is 1 if a trainer fails or the losses differ.
+so workloads can be run one at a time. The exit code is 1 if a trainer fails, or if the losses or
+the gradients' norms differ.
 """
 
 import argparse
@@ -134,10 +135,14 @@ def run_workload(name: str, options: argparse.Namespace, scratch: Path) -> Itera
         rows = watched.rows
         if trainer == OURS and [row["train/tokens"] for row in rows] != work["tokens"]:
             raise Failed("train.py took other samples than the peers were given")
+        attention = rows[0].get("attention", "")
+        if HAS_GPU and attention == "sdpa":
+            print(f"{trainer} ran without flash attention: install flash-attn for {command[0]}")
         yield work | {
             "workload": name,
             "trainer": trainer,
             "micro_batch": size,
+            "attention": attention,
             "began": began,
             "conditions": conditions,
             "overrides": options.set,

@@ -58,6 +58,7 @@ def main(job: dict[str, Any], micro_batch: int, run: Path) -> None:
         optimizer.zero_grad()
         row = {"train/loss": total.item(), "train/grad_norm": norm.item()}  # waits for a GPU
         row["perf/step_s"] = time.perf_counter() - began
+        row["attention"] = model.config._attn_implementation
         if DEVICE == "cuda":
             row["perf/peak_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9
         with (run / "metrics.jsonl").open("a") as file:

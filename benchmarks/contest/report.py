@@ -1,5 +1,6 @@
 """Turns the trials into a Markdown table and a chart."""
 
+import math
 from dataclasses import dataclass
 from html import escape
 from statistics import median
@@ -9,7 +10,11 @@ from contest.workloads import WORKLOADS
 
 OURS = "nemo-vlm"
 Trial = dict[str, Any]
-_TOLERANCES = {"32": 1e-4, "bf16-mixed": 2e-2}  # of the loss, relative
+# Relative. Random weights give much the same loss for any input, so gradients are compared too.
+_TOLERANCES = {
+    "losses": {"32": 1e-4, "bf16-mixed": 2e-2},
+    "grad_norms": {"32": 1e-4, "bf16-mixed": 5e-2},
+}
 
 
 @dataclass(frozen=True)
@@ -20,8 +25,11 @@ class Entry:
 
     @property
     def name(self) -> str:
-        trainer, size = self.trials[0]["trainer"], self.trials[0]["micro_batch"]
-        return trainer if trainer == OURS else f"{trainer}, micro-batch {size}"
+        return _name(self.trials[0])
+
+    @property
+    def is_ours(self) -> bool:
+        return self.trials[0]["trainer"] == OURS
 
     def rates(self, amount: str) -> list[float]:
         """Per second in each trial, without its warm-up step."""
@@ -31,12 +39,29 @@ class Entry:
     def speed(self) -> float:
         return median(self.rates("tokens"))
 
-    def loss_error(self, reference: "Entry") -> float:
-        """New adapters start from different random numbers, so only their first loss is equal."""
-        expected = reference.trials[0]["losses"][: 1 if self.trials[0]["lora"] else None]
-        pairs = (pair for t in self.trials for pair in zip(t["losses"], expected, strict=False))
-        errors = [abs(loss / wanted - 1) for loss, wanted in pairs]
-        return max(error if error == error else float("inf") for error in errors)  # NaN is no match
+    def errors(self, reference: "Entry") -> dict[str, float]:
+        """The largest relative ones, of the losses and of the gradients' norms."""
+        expected = {kind: reference.trials[0][kind] for kind in _TOLERANCES}
+        if self.trials[0]["lora"]:  # new adapters start from different random numbers
+            expected = {"losses": expected["losses"][:1]}
+        return {
+            kind: max(
+                _error(*pair) for t in self.trials for pair in zip(t[kind], wanted, strict=False)
+            )
+            for kind, wanted in expected.items()
+        }
+
+
+def _error(found: float, wanted: float) -> float:
+    error = abs(found / wanted - 1)
+    return math.inf if math.isnan(error) else error
+
+
+def _name(trial: Trial) -> str:
+    if trial["trainer"] == OURS:
+        return " ".join([OURS, *trial["overrides"]])
+    flash = ", flash attention" if "flash" in trial["attention"] else ""
+    return f"{trial['trainer']}, micro-batch {trial['micro_batch']}{flash}"
 
 
 def standings(trials: list[Trial]) -> dict[str, list[Entry]]:
@@ -44,10 +69,10 @@ def standings(trials: list[Trial]) -> dict[str, list[Entry]]:
     found = {}
     for workload in WORKLOADS:
         own = [trial for trial in trials if trial["workload"] == workload]
-        latest: dict[tuple[bool, str, int], list[Trial]] = {}
+        latest: dict[tuple[bool, str], list[Trial]] = {}
         for trial in own:
             if trial["conditions"] == own[-1]["conditions"]:
-                key = trial["trainer"] != OURS, trial["trainer"], trial["micro_batch"]
+                key = trial["trainer"] != OURS, _name(trial)
                 same = [each for each in latest.get(key, []) if each["began"] == trial["began"]]
                 latest[key] = [*same, trial]
         if latest:
@@ -57,18 +82,18 @@ def standings(trials: list[Trial]) -> dict[str, list[Entry]]:
 
 def disagreements(results: dict[str, list[Entry]]) -> list[str]:
     return [
-        f"{workload}: the losses of {entry.name} are {error:.1e} from those of {entries[0].name}"
+        f"{workload}: the {kind} of {entry.name} are {error:.1e} from those of {entries[0].name}"
         for workload, entries in results.items()
         for entry in entries
-        if (error := entry.loss_error(entries[0]))
-        > _TOLERANCES[entry.trials[0]["conditions"]["precision"]]
+        for kind, error in entry.errors(entries[0]).items()
+        if error > _TOLERANCES[kind][entry.trials[0]["conditions"]["precision"]]
     ]
 
 
 def table(results: dict[str, list[Entry]]) -> str:
     lines = [
         "| Work | Trainer | Tokens/s, median (range; runs) | Against the best peer "
-        "| Peak memory | Share of peak | Loss differs by |",
+        "| Peak memory | Share of peak | Loss, gradient norm differ by |",
         "|---|---|--:|--:|--:|--:|--:|",
     ]
     for workload, entries in results.items():
@@ -82,7 +107,7 @@ def table(results: dict[str, list[Entry]]) -> str:
                 f"{ratio:.2f}×" if ratio else "",
                 f"{median(trial['memory_gb'] for trial in entry.trials):.2f} GB",
                 f"{median(entry.rates('flops')) / peak:.0%}",
-                "" if first else f"{entry.loss_error(entries[0]):.0e}",
+                "" if first else ", ".join(f"{e:.0e}" for e in entry.errors(entries[0]).values()),
             ]
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
@@ -100,12 +125,13 @@ def chart(results: dict[str, list[Entry]]) -> str:
         shapes.append(f'<text x="12" y="{y - 6}" font-weight="bold">{title}</text>')
         by_speed = sorted(entries, key=lambda entry: entry.speed)
         best = {entry.trials[0]["trainer"]: entry for entry in by_speed}
-        for entry in (entry for entry in entries if entry in best.values()):
+        for entry in (entry for entry in entries if entry.is_ours or entry in best.values()):
             if ratio := _ratio(entry, entries):
-                colour = "#2a7de1" if entry.name == OURS else "#aab2bd"
+                colour = "#2a7de1" if entry.is_ours else "#aab2bd"
+                name = escape(entry.name)
                 width, label = ratio * scale, f"{ratio:.2f}× ({entry.speed:,.0f} tokens/s)"
                 shapes += [
-                    f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">{entry.name}</text>',
+                    f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">{name}</text>',
                     f'<rect x="{left}" y="{y}" width="{width:.1f}" height="17" fill="{colour}"/>',
                     f'<text x="{left + width + 6:.1f}" y="{y + 13}">{label}</text>',
                 ]
@@ -125,5 +151,5 @@ def chart(results: dict[str, list[Entry]]) -> str:
 
 def _ratio(entry: Entry, entries: list[Entry]) -> float:
     """0 until a peer has run."""
-    peers = [other.speed for other in entries if other.name != OURS]
+    peers = [other.speed for other in entries if not other.is_ours]
     return entry.speed / max(peers) if peers else 0.0

@@ -15,6 +15,7 @@ from transformers import TrainerCallback
 from transformers.utils import is_flash_attn_2_available
 
 HAS_GPU = torch.cuda.is_available()
+ATTENTION = "flash_attn" if HAS_GPU and is_flash_attn_2_available() else "sdpa"
 
 
 class Metrics(TrainerCallback):
@@ -29,6 +30,7 @@ class Metrics(TrainerCallback):
             return
         row = {"train/loss": logs["loss"], "train/grad_norm": logs["grad_norm"]}
         row["perf/step_s"] = time.perf_counter() - self.began
+        row["attention"] = ATTENTION
         if HAS_GPU:
             row["perf/peak_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9
         with self.file.open("a") as file:
@@ -73,7 +75,8 @@ def main(job: dict[str, Any], micro_batch: int, run: Path) -> None:
         torch_dtype="float32",
         bf16=job["bf16"],
         fp16=False,
-        attn_impl="flash_attn" if HAS_GPU and is_flash_attn_2_available() else "sdpa",
+        attn_impl=ATTENTION,
+        padding_free=ATTENTION == "flash_attn",
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=job["batch_size"] // micro_batch,
         optim="adamw_torch_fused",

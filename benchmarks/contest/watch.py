@@ -43,6 +43,8 @@ def watch(command: Sequence[str], folder: Path, steps: int, threads: int) -> Wat
     folder.mkdir(parents=True, exist_ok=True)
     metrics, log = folder / "run/metrics.jsonl", folder / "log.txt"
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+    # One GPU: ms-swift would spread the model over all that it sees.
+    environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     with log.open("w") as output:
         root = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=environment)
     # Being terminated must go through `finally` too, or the endless run would outlive us.

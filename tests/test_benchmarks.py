@@ -1,0 +1,76 @@
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+
+
+@pytest.fixture
+def report(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    from contest import report
+
+    return report
+
+
+def trial(trainer, **changes):
+    return {
+        "workload": "full",
+        "trainer": trainer,
+        "micro_batch": 1,
+        "attention": "sdpa",
+        "began": 0,
+        "conditions": {"precision": "32"},
+        "overrides": [],
+        "lora": False,
+        "tokens": [100, 100],
+        "flops": [1, 1],
+        "seconds": [9, 1],
+        "losses": [2.0, 1.0],
+        "grad_norms": [4.0, 3.0],
+        "memory_gb": 1,
+        "peak_flops": 1,
+    } | changes
+
+
+@pytest.mark.parametrize("kind", ["losses", "grad_norms"])
+@pytest.mark.parametrize("factor", [1.001, math.nan])
+def test_a_peer_that_computes_something_else_is_reported(report, kind, factor):
+    ours, peer = trial("nemo-vlm"), trial("transformers")
+    assert not report.disagreements(report.standings([ours, peer]))
+    peer[kind][1] *= factor
+    (problem,) = report.disagreements(report.standings([ours, peer]))
+    assert kind in problem
+
+
+def test_a_run_with_overrides_stands_beside_the_plain_one(report):
+    trials = [
+        trial("nemo-vlm"),
+        trial("transformers", seconds=[9, 2]),
+        trial("transformers", seconds=[9, 8], micro_batch=2),
+        trial("nemo-vlm", seconds=[9, 4], began=1, overrides=["data.packing=false"]),
+    ]
+    table = report.table(report.standings(trials))
+    assert "| nemo-vlm | 100 (100–100; 1) | 2.00× |" in table
+    assert "| nemo-vlm data.packing=false | 25 (25–25; 1) | 0.50× |" in table
+
+
+@pytest.mark.exhaustive
+def test_the_contest_runs_and_agrees_with_transformers(tmp_path):
+    records = []
+    for number in range(8):
+        Image.effect_noise((56, 84), 10 + number).save(image := tmp_path / f"{number}.png")
+        turns = [("user", f"<image>Is it {number}?"), ("assistant", "Noise.")]
+        messages = [{"role": role, "content": text} for role, text in turns]
+        records.append(json.dumps({"messages": messages, "images": [str(image)]}) + "\n")
+    (data := tmp_path / "train.jsonl").write_text("".join(records))
+    options = "--size toy --workloads full --trainers nemo-vlm transformers --micro-batches 2"
+    command = [sys.executable, BENCHMARKS / "speed.py", *options.split(), "--repeats", "1"]
+    subprocess.run([*command, "--data", data, "--out", tmp_path / "out"], check=True)
+    ours, peer = json.loads((tmp_path / "out/trials.json").read_text())
+    assert ours["grad_norms"] == pytest.approx(peer["grad_norms"], rel=1e-4)
