@@ -53,7 +53,7 @@ trainer:
   val_check_interval: null  # steps, or a share of an epoch; null is every epoch
   val_generate_samples: 64  # validation samples that get a generated answer
   deterministic: false
-  precision: null  # 32, bf16-mixed or 16-mixed; null is bf16 on a GPU and 32 on a CPU
+  precision: null  # 32, bf16-mixed or 16-mixed; null is bf16 on a GPU (16 before Ampere), 32 on a CPU
   max_nonfinite_steps: 20  # this many skipped updates in a row stop the run
   profile: false  # write a torch profiler trace of a few steps
   callbacks: {}  # Lightning callbacks by name, each a _target_ and its arguments

@@ -1,6 +1,7 @@
 """Which device runs the model. Import this before megatron-core."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 
 import torch
 
@@ -19,8 +20,14 @@ def current_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if HAS_GPU else torch.device("cpu")
 
 
+@cache
+def is_ampere_or_later() -> bool:
+    """Older GPUs have neither bf16 units nor the flash kernel."""
+    return HAS_GPU and torch.cuda.get_device_capability() >= (8, 0)
+
+
 def chosen_precision(precision: Precision | None) -> Precision:
-    return precision or ("bf16-mixed" if HAS_GPU else "32")
+    return precision or ("bf16-mixed" if is_ampere_or_later() else "16-mixed" if HAS_GPU else "32")
 
 
 def weights_dtype(precision: Precision | None) -> torch.dtype:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from nemo_vlm.data.pack import Boundaries, Ints
+from nemo_vlm.device.backend import is_ampere_or_later
 from nemo_vlm.parallel.rows import to_device
 
 _FLASH_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
@@ -62,6 +63,7 @@ def can_flash(query: Tensor, dropout: float) -> bool:
     head_size = query.shape[-1]
     return (
         query.is_cuda
+        and is_ampere_or_later()
         and query.dtype != torch.float32
         and head_size % 8 == 0
         and head_size <= 256

@@ -7,10 +7,9 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.testing import assert_close
 
 from nemo_vlm.data.pack import Boundaries
+from nemo_vlm.device import backend
 from nemo_vlm.nn import packed_attention
 from nemo_vlm.nn.packed_attention import attend, can_flash, flash_attend
-from tests.support.config import make_config
-from tests.support.ranks import run_ranks
 
 SHARED_PREFIX = Boundaries.of([4, 2, 3], [4, 6, 7], np.r_[0:4, 0:6, 0:4, 6:9])
 CASES = {
@@ -102,10 +101,31 @@ def test_the_flash_kernel_is_called_as_torch_declares_it(
     assert_right(result, tensors, boundaries, causal, window, rtol=1e-4, atol=1e-5)
 
 
-def test_dropout_fp32_and_deterministic_mode_avoid_the_flash_kernel(monkeypatch):
-    class OnGpu:
-        is_cuda, dtype, shape = True, torch.bfloat16, (1, 1, 128)
+class OnGpu:
+    is_cuda, dtype, shape = True, torch.bfloat16, (1, 1, 128)
 
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    def pretend(*capability):
+        monkeypatch.setattr(backend, "HAS_GPU", True)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+        backend.is_ampere_or_later.cache_clear()
+
+    yield pretend
+    backend.is_ampere_or_later.cache_clear()
+
+
+def test_a_gpu_before_ampere_gets_neither_the_flash_kernel_nor_bf16(pretend_gpu):
+    pretend_gpu(7, 5)
+    assert not can_flash(OnGpu, dropout=0.0)
+    assert backend.chosen_precision(None) == "16-mixed"
+    pretend_gpu(8, 0)
+    assert backend.chosen_precision(None) == "bf16-mixed"
+
+
+def test_dropout_fp32_and_deterministic_mode_avoid_the_flash_kernel(monkeypatch, pretend_gpu):
+    pretend_gpu(8, 0)
     assert can_flash(OnGpu, dropout=0.0)
     assert not can_flash(OnGpu, dropout=0.1)
     assert not can_flash(type("Wide", (OnGpu,), {"dtype": torch.float32}), dropout=0.0)
@@ -115,12 +135,9 @@ def test_dropout_fp32_and_deterministic_mode_avoid_the_flash_kernel(monkeypatch)
 
 @each_case
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
-def test_the_real_flash_kernel(tmp_path, boundaries, causal, window):
-    def check(_):
-        tensors = inputs(boundaries, device="cuda", dtype=torch.bfloat16)
-        assert can_flash(tensors[0], dropout=0.0)
-        result = attend(*tensors, boundaries, causal=causal, window=window, scale=0.3)
-        assert_right(result, tensors, boundaries, causal, window, rtol=3e-2, atol=3e-2)
-
-    run_ranks(make_config(tmp_path), check)
+@pytest.mark.skipif(not backend.is_ampere_or_later(), reason="needs a GPU, Ampere or later")
+def test_the_real_flash_kernel(boundaries, causal, window):
+    tensors = inputs(boundaries, device="cuda", dtype=torch.bfloat16)
+    assert can_flash(tensors[0], dropout=0.0)
+    result = attend(*tensors, boundaries, causal=causal, window=window, scale=0.3)
+    assert_right(result, tensors, boundaries, causal, window, rtol=3e-2, atol=3e-2)
