@@ -10,6 +10,12 @@ os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 
+def pytest_configure(config):
+    """Only `-m gpu` sees the GPUs. The other tests fork their ranks, which CUDA forbids."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     """Keeps the default cache_dir out of the user's home, and their downloads where they are."""

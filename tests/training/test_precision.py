@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from nemo_vlm.device.backend import HAS_GPU
+from nemo_vlm.device.backend import is_ampere_or_later
 from nemo_vlm.training.comparison import compare
 from tests.support.commands import read_metrics, run_command
 from tests.support.layouts import MODELS, tiny_config, traced, traced_in_one_process
@@ -87,12 +87,22 @@ def test_half_precision_layouts_are_within_its_rounding_of_fp32(
     assert all(math.isfinite(comparison.worst) for comparison in later)
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
-@pytest.mark.parametrize("model", MODELS)
-def test_the_flash_path_is_within_bf16_rounding_of_fp32(tmp_path, model):
+def offloaded_bf16_error(tmp_path, model):
     half = tiny_config(tmp_path, model, "trainer.precision=bf16-mixed model.decoder.cpu_offloading")
     first, *_ = compare(
         traced(half, tmp_path / "half"), traced_in_one_process(tiny_config(tmp_path, model))
     )
-    assert first.worst < 0.1
+    return first.worst
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not is_ampere_or_later(), reason="needs a GPU, Ampere or later")
+@pytest.mark.parametrize("model", MODELS)
+def test_the_flash_path_is_within_bf16_rounding_of_fp32(tmp_path, model):
+    assert offloaded_bf16_error(tmp_path, model) < 0.1
+
+
+@pytest.mark.exhaustive
+def test_that_test_also_runs_with_ranks_spawned_as_they_are_beside_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr("nemo_vlm.commands.launch.count_gpus", lambda: 1)
+    assert offloaded_bf16_error(tmp_path, "qwen3_vl") < 0.1
