@@ -9,6 +9,11 @@ import torch
 from nemo_vlm.device.backend import HAS_GPU, current_device
 
 
+def synchronize() -> None:
+    """Waits for the work that a GPU has queued."""
+    torch.get_device_module(current_device()).synchronize()
+
+
 def peak_memory_gb() -> float:
     """This process's peak so far: tensors on a GPU, resident memory on a CPU."""
     if HAS_GPU:

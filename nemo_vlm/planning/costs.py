@@ -75,6 +75,10 @@ class Costs:
             pairs += self._sliding_layers * _causal_pairs(tokens, self.model.decoder.sliding_window)
         return self._decoder_layers * tokens * self._decoder_token + pairs * self._decoder_pair
 
+    def last_mlp(self, tokens: int) -> int:
+        """`decoder` and `pack` count it for every token, and the model runs it only for labels."""
+        return tokens * _mlp_per_token(self.model.decoder)
+
     def output_head(self, labels: int) -> int:
         return 2 * labels * self.model.decoder.hidden_size * self.model.decoder.vocab_size
 
@@ -109,7 +113,11 @@ def training_flops(
 def per_token(stack: StackConfig) -> int:
     """The linear layers of one transformer layer."""
     attention = 2 * (stack.num_attention_heads + stack.kv_heads) * stack.head_size
-    return 2 * stack.hidden_size * (attention + (3 if stack.gated else 2) * stack.ffn_size)
+    return 2 * stack.hidden_size * attention + _mlp_per_token(stack)
+
+
+def _mlp_per_token(stack: StackConfig) -> int:
+    return 2 * stack.hidden_size * (3 if stack.gated else 2) * stack.ffn_size
 
 
 def _per_pair(stack: StackConfig) -> int:

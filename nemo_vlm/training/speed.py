@@ -3,7 +3,7 @@
 import time
 
 from nemo_vlm.data.loader import Step
-from nemo_vlm.device.meters import matmul_flops, peak_memory_gb
+from nemo_vlm.device.meters import matmul_flops, peak_memory_gb, synchronize
 from nemo_vlm.models.model import Model
 from nemo_vlm.parallel import waiting
 from nemo_vlm.planning.costs import Costs, training_flops
@@ -23,6 +23,7 @@ class Speedometer:
             cache.hits.clear()
 
     def read(self, step: Step, tokens: int) -> dict[str, float]:
+        synchronize()  # or the optimizer's work would be timed with the next step
         own = (self._flops(step), self.data.waited_s - self._waited, peak_memory_gb())
         flops, waits, memories = zip(*waiting.gather(own), strict=True)
         seconds = time.perf_counter() - self._started
@@ -36,11 +37,12 @@ class Speedometer:
         }
 
     def _flops(self, step: Step) -> int:
-        """The model's own: what was shared or cached is not counted, and nor is recomputing."""
+        """The model's own: what was shared, cached or skipped is not counted, nor recomputing."""
         run, total = self.model.run, 0
         for pack in step.packs:
             lengths = pack.boundaries.query_lengths, pack.boundaries.key_lengths
             forward = self.costs.pack(pack.grids, *lengths, len(pack.targets))
+            forward["decoder"] -= self.costs.last_mlp(len(pack.tokens) - len(pack.targets))
             total += training_flops(forward, run.trained_in_full, run.trained_parts)
         if cache := self.model.bare_chunks[0].feature_cache:
             spared = sum(map(self.costs.vision, cache.hits))

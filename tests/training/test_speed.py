@@ -1,0 +1,48 @@
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from nemo_vlm.data.pack import Boundaries
+from nemo_vlm.models.fillers import FILLER
+from nemo_vlm.planning.shapes import weight_shapes
+from nemo_vlm.training import speed
+from tests.support.config import make_config
+
+
+@pytest.fixture
+def meter(tmp_path, monkeypatch):
+    """Of one rank, with no process group."""
+    monkeypatch.setattr(speed, "waiting", SimpleNamespace(summed=list, gather=lambda own: [own]))
+    model = SimpleNamespace(
+        run=make_config(tmp_path),
+        setup=SimpleNamespace(dtype=torch.float32),
+        bare_chunks=[SimpleNamespace(feature_cache=None)],
+    )
+    return speed.Speedometer(model, SimpleNamespace(waited_s=0.0))
+
+
+def test_only_a_row_with_a_label_counts_for_the_last_mlp_and_the_head(meter):
+    def flops(labels):
+        sizes = {"tokens": np.zeros(9), "targets": np.zeros(labels)}
+        pack = replace(FILLER, boundaries=Boundaries.of([9]), **sizes)
+        metrics = meter.read(SimpleNamespace(packs=[pack]), 9)
+        return metrics["perf/peak_flops_share"] * metrics["perf/step_s"] * meter.peak_flops
+
+    model = meter.model.run.model
+    last_mlp = f"decoder.layers.{model.decoder.depth - 1}.mlp"
+    weights = model.decoder.hidden_size * model.decoder.vocab_size + sum(
+        np.prod(shape)
+        for name, shape in weight_shapes(model).items()
+        if name.startswith(last_mlp) and len(shape) == 2
+    )
+    assert flops(3) - flops(2) == pytest.approx(6 * weights)
+
+
+def test_the_clock_waits_for_the_devices_queue(meter, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda: time.sleep(0.05))
+    meter.restart()
+    assert meter.read(SimpleNamespace(packs=[]), 0)["perf/step_s"] >= 0.05
