@@ -28,6 +28,7 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.training.folder import RunFolder
 from nemo_vlm.training.interruptions import STOP_SIGNALS
+from nemo_vlm.training.printable import unless_closed
 from nemo_vlm.training.secrets import scrub
 from nemo_vlm.training.shortages import explain_death
 
@@ -69,17 +70,22 @@ def launch(config: RunConfig, job: Job, precheck: Callable[[RunConfig], None] | 
             ending = _supervise(ranks, signals, config, placement)
         if ending.kind != "stopped":
             if ending.message and _first_to_speak(ending, placement, started):
-                print(scrub(ending.message, config), file=sys.stderr, flush=True)
+                _tell(scrub(ending.message, config))
         elif 0 in placement.ranks:
             try:
                 requeue_if_preempted({*signals, ending.code - 128}, submitit_handler)
             finally:
-                print(ending.message, file=sys.stderr, flush=True)
+                _tell(ending.message)
         elif placement.starter == "user":
-            print(ending.message, file=sys.stderr, flush=True)
+            _tell(ending.message)
         else:
             time.sleep(2)  # our exit may end the whole job, and rank 0 has yet to requeue it
     return ending.code
+
+
+def _tell(message: str) -> None:
+    with unless_closed(sys.stderr):
+        print(message, file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import shutil
+import sys
 import time
 from typing import Any
 
@@ -15,6 +16,7 @@ from nemo_vlm.config.run import RunConfig
 from nemo_vlm.parallel.waiting import any_rank, gather, on_rank_zero
 from nemo_vlm.training.folder import RunFolder
 from nemo_vlm.training.interruptions import StopRequest
+from nemo_vlm.training.printable import unless_closed
 from nemo_vlm.training.reports import StepCallback, StepReport
 
 
@@ -97,6 +99,9 @@ class Checkpointing(StepCallback):
         return any(clocks), any(callbacks)
 
     def _save(self, trainer: Trainer, report: StepReport) -> None:
+        for stream in (sys.stdout, sys.stderr):  # starting the writer flushes them, unguarded
+            with unless_closed(stream):
+                stream.flush()
         trainer.save_checkpoint(self.folder.checkpoints / f"step-{report.step}")
         self.saved_step, self._saved_at = report.step, time.monotonic()
 

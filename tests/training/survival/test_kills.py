@@ -4,10 +4,13 @@ import os
 import random
 import shutil
 import signal
+import sys
 import time
 
 import pytest
 
+from nemo_vlm.commands.train import main
+from tests.support.commands import RunningCommand
 from tests.support.runs import STEPS, Run, end_of, extra, mishap
 
 pytestmark = pytest.mark.slow
@@ -103,6 +106,23 @@ def test_other_precisions_and_layouts_resume_bit_for_bit(tmp_path, settings):
     assert run.outcome() == expected
     if "trainer.precision=16-mixed" in settings:
         assert run.column("train/loss_scale")[4] < 32768 and run.column("train/grad_norm")[3]
+
+
+@pytest.mark.exhaustive
+def test_a_ctrl_c_that_ends_the_reader_of_the_output_still_saves(tmp_path):
+    def train_into_a_closed_pipe():
+        reader, writer = os.pipe()
+        os.close(reader)
+        for descriptor in (1, 2):
+            os.dup2(writer, descriptor)
+        sys.stdout = os.fdopen(1, "w", closefd=False)
+        main()
+
+    run = Run(tmp_path)
+    spoil = mishap("SpoilGradients", step=1, count=1)  # for a warning on stderr
+    arguments = run.arguments(spoil, mishap("Signal", step=3, name="SIGINT", to="all"))
+    assert end_of(RunningCommand(train_into_a_closed_pipe, arguments)).code == 130
+    assert run.checkpoints == ["step-2", "step-3"]
 
 
 def test_a_second_ctrl_c_stops_at_once(tmp_path):
