@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from nemo_vlm.config.checks import check_config
@@ -19,7 +20,7 @@ from nemo_vlm.config.spellings import normalize, section
 from nemo_vlm.families.agreement import check_agreement, check_identity
 from nemo_vlm.families.media import media_rules
 from nemo_vlm.families.settings import source_settings
-from nemo_vlm.families.sources import NotOnHub
+from nemo_vlm.families.sources import MissingSource, NotOnHub, how_to_resume_without_base
 from nemo_vlm.planning.shapes import adapter_shapes
 from nemo_vlm.planning.stages import plan_stages
 
@@ -56,7 +57,10 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     check_given(RunConfig, asked)
     settle_paths(asked)
     model = section(asked, "model")
-    implied = _implied(model, command) if _pretrained_parts(model) else {}
+    try:
+        implied = _implied(model, command) if _pretrained_parts(model) else {}
+    except MissingSource as error:
+        raise _with_way_to_resume(error, asked, command) from None
     check_identity(model, section(implied, "model"))
     defaults = _defaults(_first_set(asked, implied), command)
     filled = _first_set(asked, implied, defaults)
@@ -87,6 +91,14 @@ def _implied(model: Settings, command: str) -> Settings:
         "The hub did not give %s. Planning with the preset's sizes.", model["pretrained"]
     )
     return {}
+
+
+def _with_way_to_resume(error: MissingSource, asked: Settings, command: str) -> MissingSource:
+    run_dir, model = Path(asked.get("run_dir") or default_run_dir(command)), section(asked, "model")
+    if command != "train" or asked.get("peft") or not any(run_dir.glob("checkpoints/step-*")):
+        return error
+    parts = [part for part in PARTS if section(model, part).get("pretrained")]
+    return MissingSource(f"{error}\n{how_to_resume_without_base(run_dir, parts)}")
 
 
 def _pretrained_parts(model: Settings) -> list[str]:

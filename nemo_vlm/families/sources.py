@@ -2,6 +2,8 @@
 
 import json
 import re
+import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -19,7 +21,11 @@ _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-class NotOnHub(UserError):
+class MissingSource(UserError):
+    """A reference leads to no model."""
+
+
+class NotOnHub(MissingSource):
     """The hub did not give a model's files."""
 
 
@@ -49,12 +55,12 @@ def locate(reference: str, weights: bool = True) -> Source:
     if path.exists():
         raise UserError(f"{reference} is a file. Name the model's folder: {path.parent}")
     if path.name == "best" and any(path.parent.glob("step-*")):
-        raise UserError(
+        raise MissingSource(
             f"There is no {path}: a run keeps a best checkpoint only if it validates. "
             "Name the run's folder for its newest."
         )
     if not _HUB_ID.fullmatch(reference):
-        raise UserError(
+        raise MissingSource(
             f"There is no folder {path.absolute()}. Name a Hugging Face folder, a run folder, "
             "a checkpoint folder or a hub id such as HuggingFaceTB/SmolVLM-256M-Instruct."
         )
@@ -63,11 +69,18 @@ def locate(reference: str, weights: bool = True) -> Source:
     if path.parent.is_dir():
         match = nearest(path.name, (other.name for other in path.parent.glob("*/")))
         fix = f"Did you mean {path.with_name(match)}?" if match else "Check its name."
-        raise UserError(
+        raise MissingSource(
             f"There is no folder {path.absolute()}. {fix} If it is a hub id, the folder "
             f"{path.parent} hides it: first run `hf download {reference}`."
         )
     return Source(reference, _download(reference, weights), is_hub=True)
+
+
+def how_to_resume_without_base(run_dir: Path, parts: Iterable[str]) -> str:
+    """For a run without LoRA. `parts` are those with a `pretrained` of their own."""
+    words = [f"model.{key}={shlex.quote(str(run_dir))}" for key in ("pretrained", "tokenizer")]
+    words += [f"model.{part}.pretrained=null" for part in parts]
+    return f"This run's checkpoints hold every weight, so it also resumes with {' '.join(words)}"
 
 
 def read_json(file: Path) -> dict[str, Any]:

@@ -10,10 +10,12 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import as_dict
 from nemo_vlm.config.model import PARTS, PartConfig
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.families.sources import how_to_resume_without_base
 from nemo_vlm.training.secrets import without_secrets
 
 Settings = dict[str, Any]  # by dotted key
 
+BASE = "base weights"
 _FREE_TO_CHANGE = (
     # Files may move: the fingerprints stand for what is in them.
     *("model.pretrained", "model.vision.pretrained", "model.decoder.pretrained", "model.tokenizer"),
@@ -51,16 +53,24 @@ def differences(before: Settings, now: Settings) -> list[str]:
     ]
 
 
-def refuse_if_different(before: Settings, now: Settings, checkpoint: Path) -> None:
+def refuse_if_different(
+    before: Settings, now: Settings, checkpoint: Path, config: RunConfig
+) -> None:
     if not (lines := differences(before, now)):
         return
     if len(lines) > _SHOWN:
         lines[_SHOWN:] = [f"and {len(lines) - _SHOWN} more"]
+    ways = [
+        "To resume it, undo these changes. To start a new run from its weights, use another "
+        f"run_dir and model=auto model.pretrained={shlex.quote(str(checkpoint))}"
+    ]
+    if before[BASE] != now[BASE] and before["peft"] is None:
+        parts = [part for part in ("vision", "decoder") if getattr(config.model, part).pretrained]
+        ways.append(how_to_resume_without_base(checkpoint.parents[1], parts))
     raise UserError(
         f"{checkpoint.parents[1]} holds a different run:\n"
         + "".join(f"  {line}\n" for line in lines)
-        + "To resume it, undo these changes. To start a new run from its weights, use another "
-        f"run_dir and model=auto model.pretrained={shlex.quote(str(checkpoint))}"
+        + "\n".join(ways)
     )
 
 

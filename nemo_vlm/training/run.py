@@ -12,7 +12,7 @@ from nemo_vlm.checkpoint.io import MegatronCheckpointIO
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import write_config
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.families.sources import EXPORT_RECORD, read_json
+from nemo_vlm.families.sources import EXPORT_RECORD, locate, read_json
 from nemo_vlm.hf.assets import write_assets
 from nemo_vlm.hf.export import export
 from nemo_vlm.hf.load import check_weights, fingerprint
@@ -22,7 +22,7 @@ from nemo_vlm.training.callbacks import reporting_callbacks, terminal
 from nemo_vlm.training.callbacks.checkpointing import Checkpointing
 from nemo_vlm.training.data_module import DataModule
 from nemo_vlm.training.folder import RunFolder
-from nemo_vlm.training.identity import differences, identity, refuse_if_different, tuning
+from nemo_vlm.training.identity import BASE, differences, identity, refuse_if_different, tuning
 from nemo_vlm.training.interruptions import Stopped
 from nemo_vlm.training.loggers import make_logger
 from nemo_vlm.training.module import VLMModule
@@ -62,17 +62,26 @@ def train(config: RunConfig) -> int:
 def _describe(config: RunConfig, data: DataModule, found: Found) -> dict[str, Any]:
     """The run as its checkpoints record it, if that is the run that the folder holds."""
     fingerprints = {
-        "base weights": fingerprint(config.model),
+        BASE: _base_fingerprint(config, found),
         "training data": data.train_set.fingerprint,
         "validation data": data.val_set.fingerprint if data.val_set is not None else None,
     }
     record = {"identity": identity(config, fingerprints), "tuning": tuning(config)}
     if found.checkpoint:
         before = folders.read_record(found.checkpoint)
-        refuse_if_different(before["identity"], record["identity"], found.checkpoint)
+        refuse_if_different(before["identity"], record["identity"], found.checkpoint, config)
         for change in differences(before["tuning"], record["tuning"]):
             logger.warning("Since step %d was saved, this has changed: %s.", found.step, change)
     return {**record, "fingerprints": fingerprints}
+
+
+def _base_fingerprint(config: RunConfig, found: Found) -> str:
+    """Without LoRA a checkpoint holds every weight, so it can stand in for a base that has gone."""
+    if found.checkpoint and config.model.pretrained and not config.peft:
+        source = locate(config.model.pretrained)
+        if source.folder.resolve().parent == found.checkpoint.resolve().parent:
+            return folders.read_record(found.checkpoint)["identity"][BASE]
+    return fingerprint(config.model)
 
 
 def _tidy(folder: RunFolder, found: Found) -> None:

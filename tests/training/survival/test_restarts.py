@@ -88,6 +88,32 @@ def test_an_export_that_was_cut_short_is_completed(tmp_path, devices):
     assert result.code == 1 and "base weights: was" in result.err
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["run", "published"])
+def test_a_full_fine_tune_resumes_without_its_base(tmp_path, unbroken, kind):
+    base = tmp_path / "base"
+    if kind == "run":
+        shutil.copytree(unbroken(1).checkpoint(2), base)
+    else:
+        tiny_checkpoint("smolvlm", base)
+    run = Run(tmp_path)
+    run.overrides = [word for word in run.overrides if not word.startswith("model")]
+    run.overrides += ["model=auto", f"model.pretrained={base}", "trainer.max_steps=4"]
+    run.finish()
+    expected = run.outcome()
+    shutil.rmtree(run.checkpoint(4))
+    remedy = [f"model.pretrained={run.path}", f"model.tokenizer={run.path}"]
+    if kind == "run":
+        changed = run.attempt(f"model.pretrained={unbroken(1).path}")
+        assert changed.code == 1 and changed.err.split()[-2:] == remedy
+    shutil.rmtree(base)
+    gone = run.attempt()
+    assert gone.code == 1 and gone.err.split()[-2:] == remedy
+    run.finish(*remedy)
+    assert run.outcome() == expected
+    assert "already finished" in run.finish(*remedy).err
+
+
 @pytest.mark.parametrize("devices", [1, extra(2)])
 def test_callbacks_keep_their_state_and_an_early_stop_is_final(tmp_path, devices):
     # Nothing improves by 100, so the third validation ends the run, if the first two are recalled.
