@@ -31,6 +31,7 @@ class VLMModule(LightningModule):
 
     model: Model
     report: StepReport
+    interrupted = False  # by a signal, on any rank
 
     def __init__(self, config: RunConfig, data: DataModule) -> None:
         super().__init__()
@@ -130,7 +131,11 @@ class VLMModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         del checkpoint["loops"]  # the step says it all, and `StepLoop` starts from that
         checkpoint["guards"] = self.guards.state_dict()
+        # A callback may look at the last validation's scores many steps later.
+        checkpoint["metrics"] = {k: float(v) for k, v in self.trainer.callback_metrics.items()}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.guards.load_state_dict(checkpoint["guards"])
+        for name, value in checkpoint.get("metrics", {}).items():
+            self.trainer.callback_metrics[name] = torch.tensor(value)
         cast(Any, self.trainer.fit_loop.epoch_loop).start_at(checkpoint["global_step"])

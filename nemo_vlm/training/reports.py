@@ -24,6 +24,7 @@ class StepCallback(Callback):
     def on_step_end(self, trainer: Trainer, report: StepReport) -> None:
         """Called on every rank, once a step and its validation, if it has one, are over.
 
-        Users' callbacks have seen the step by then, so `trainer.should_stop` is settled, and
-        `trainer.save_checkpoint` saves a state that resumes with the next step.
+        Users' callbacks have seen the step by then, and the end of its epoch if it is the last, so
+        `trainer.should_stop` is settled, and `trainer.save_checkpoint` saves a state that resumes
+        with the next step.
         """

@@ -29,6 +29,8 @@ class StepLoop(_TrainingEpochLoop):
     can repeat or miss a validation.
     """
 
+    ends_epoch = False  # the step just taken is an epoch's last, and `end_step` is still to come
+
     @property
     def module(self) -> VLMModule:
         return cast(VLMModule, self.trainer.lightning_module)
@@ -52,6 +54,12 @@ class StepLoop(_TrainingEpochLoop):
 
     def on_advance_end(self, data_fetcher: Any) -> None:
         super().on_advance_end(data_fetcher)
+        self.ends_epoch = self.global_step % self.module.data.steps_per_epoch == 0
+        if not self.ends_epoch:
+            self.end_step()
+
+    def end_step(self) -> None:
+        self.ends_epoch = False
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, StepCallback):
                 callback.on_step_end(self.trainer, self.module.report)
@@ -67,9 +75,26 @@ class StepLoop(_TrainingEpochLoop):
 
 
 class EpochLoop(_FitLoop):
+    """Calls each epoch's hooks once, wherever in it the run is stopped and resumed."""
+
+    epoch_loop: StepLoop
+
+    def on_advance_start(self) -> None:
+        step, module = self.trainer.global_step, self.epoch_loop.module
+        if step % module.data.steps_per_epoch:
+            self.epoch_progress.increment_ready()
+            self.epoch_progress.increment_started()
+        else:
+            module.seed_step(step)
+            super().on_advance_start()
+
     def on_advance_end(self) -> None:
+        if self.epoch_loop.module.interrupted:  # a restart will finish this epoch
+            return
         super().on_advance_end()
         _agree_on_stopping(self.trainer)
+        if self.epoch_loop.ends_epoch:  # only now, so that its checkpoint holds what the hooks did
+            self.epoch_loop.end_step()
 
 
 def _agree_on_stopping(trainer: Trainer) -> None:

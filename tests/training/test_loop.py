@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from lightning.pytorch import Callback
 
-from tests.support.runs import Run
+from tests.support.runs import Run, mishap
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +28,9 @@ class Diary(Callback):
 
     def on_validation_end(self, trainer, module):
         self.note(trainer, "validation", sorted(k for k in trainer.callback_metrics if "val/" in k))
+
+    def on_train_epoch_start(self, trainer, module):
+        self.note(trainer, "start", random.random())
 
     def on_train_epoch_end(self, trainer, module):
         self.note(trainer, "epoch")
@@ -61,6 +64,29 @@ def test_a_callback_sees_epochs_batches_and_validations_also_after_a_resume(tmp_
     ]
     assert [entry[0] for entry in unbroken if entry[2] == "epoch"] == [3, 6, 7]
     assert [entry for entry in resumed if entry[:3] != [4, 1, "epoch"]] == unbroken
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("devices", [1, 2])
+def test_stops_in_and_after_an_epoch_change_nothing_for_callbacks(tmp_path, devices):
+    # The second epoch's end stops the run, if the first's is recalled. That needs step 2's score.
+    early = (
+        "trainer.callbacks.early={_target_:lightning.pytorch.callbacks.EarlyStopping,"
+        "monitor:val/loss,patience:1,min_delta:100,check_on_train_epoch_end:true}"
+    )
+    settings = (early, "trainer.max_steps=12", "trainer.val_check_interval=2")
+
+    def notes(folder, *stops):
+        file = folder / "diary"
+        noting = f"trainer.callbacks.diary={{_target_:{__name__}.Diary,file:'{file}'}}"
+        run = Run(folder, noting, *settings, devices=devices)
+        for stop in stops:
+            assert run.attempt(mishap("Signal", step=stop, name="SIGTERM", to="rank")).code == 143
+        run.finish()
+        assert run.column("step") == [1, 2, 3, 4, 5, 6]
+        return file.read_text()
+
+    assert notes(tmp_path / "resumed", 1, 2, 3) == notes(tmp_path / "unbroken")
 
 
 def test_a_stop_that_one_rank_asks_for_validates_and_saves_on_all(tmp_path):

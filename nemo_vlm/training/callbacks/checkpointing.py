@@ -5,7 +5,7 @@ import math
 import shutil
 import sys
 import time
-from typing import Any
+from typing import Any, cast
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -65,6 +65,7 @@ class Checkpointing(StepCallback):
             self._save(trainer, report)
         self._best = max(self._best, merit)
         trainer.should_stop = early or bool(self.stopped_by)
+        cast(Any, trainer.lightning_module).interrupted = bool(self.stopped_by)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         report = self._report
