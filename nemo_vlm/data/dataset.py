@@ -68,6 +68,11 @@ class Dataset:
         digest.update(self.media_groups.data)
         return digest.hexdigest()[:32]
 
+    @property
+    def sizes_fingerprint(self) -> str:
+        """Of each sample's tokens and patches. No pixels are read, so it tells only their sizes."""
+        return hashlib.sha256(np.stack([self.tokens, self.patches]).data).hexdigest()[:32]
+
     def _column(self, name: str) -> np.ndarray:
         return np.concatenate([index.rows[name] for index in self._indexes])[self._chosen]
 

@@ -1,6 +1,7 @@
 """What a restart must share with the run that it continues."""
 
 import dataclasses
+import hashlib
 import json
 import shlex
 from pathlib import Path
@@ -10,6 +11,8 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import as_dict
 from nemo_vlm.config.model import PARTS, PartConfig
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.data.dataset import Dataset
+from nemo_vlm.data.tokenizer import Tokenizer
 from nemo_vlm.families.sources import how_to_resume_without_base
 from nemo_vlm.training.secrets import without_secrets
 
@@ -26,6 +29,18 @@ _FREE_TO_CHANGE = (
     *(f"model.{part}.{field.name}" for part in PARTS for field in dataclasses.fields(PartConfig)),
 )
 _SHOWN = 12
+
+
+def input_fingerprints(train: Dataset, val: Dataset | None, tokenizer: Tokenizer) -> Settings:
+    return {
+        "training data": train.fingerprint,
+        "validation data": None if val is None else val.fingerprint,
+        "sizes of the training images and texts": train.sizes_fingerprint,
+        "sizes of the validation images and texts": None if val is None else val.sizes_fingerprint,
+        # Not its whole serialized form, which changes with the libraries and on being saved again.
+        "tokenizer's vocabulary": _digest(sorted(tokenizer.vocabulary().items())),
+        "chat template": _digest(tokenizer.template.source),
+    }
 
 
 def identity(config: RunConfig, fingerprints: dict[str, Any]) -> Settings:
@@ -83,6 +98,10 @@ def _flatten(tree: dict[str, Any], prefix: str = "") -> Settings:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
 def _show(value: Any) -> str:

@@ -22,7 +22,14 @@ from nemo_vlm.training.callbacks import reporting_callbacks, terminal
 from nemo_vlm.training.callbacks.checkpointing import Checkpointing
 from nemo_vlm.training.data_module import DataModule
 from nemo_vlm.training.folder import RunFolder
-from nemo_vlm.training.identity import BASE, differences, identity, refuse_if_different, tuning
+from nemo_vlm.training.identity import (
+    BASE,
+    differences,
+    identity,
+    input_fingerprints,
+    refuse_if_different,
+    tuning,
+)
 from nemo_vlm.training.interruptions import Stopped
 from nemo_vlm.training.loggers import make_logger
 from nemo_vlm.training.module import VLMModule
@@ -63,8 +70,7 @@ def _describe(config: RunConfig, data: DataModule, found: Found) -> dict[str, An
     """The run as its checkpoints record it, if that is the run that the folder holds."""
     fingerprints = {
         BASE: _base_fingerprint(config, found),
-        "training data": data.train_set.fingerprint,
-        "validation data": data.val_set.fingerprint if data.val_set is not None else None,
+        **input_fingerprints(data.train_set, data.val_set, data.encoder.tokenizer),
     }
     record = {"identity": identity(config, fingerprints), "tuning": tuning(config)}
     if found.checkpoint:

@@ -1,0 +1,44 @@
+"""What a restart notices, with no training."""
+
+import json
+import shutil
+
+import pytest
+from PIL import Image
+
+from nemo_vlm.data.dataset import open_datasets
+from nemo_vlm.inference.loading import make_encoder
+from nemo_vlm.training import identity
+from tests.support.config import make_config
+from tests.support.published import tiny_checkpoint
+from tests.support.runs import write_data
+
+
+def test_other_images_or_another_tokenizer_are_noticed_and_a_move_is_not(tmp_path):
+    base, data = tiny_checkpoint("qwen2_vl", tmp_path / "base"), tmp_path / "data"
+    write_data(data)
+
+    def fingerprints(*overrides):
+        model = ("model=auto", f"model.pretrained={base}")
+        config = make_config(tmp_path, *model, f"data.train={data}/train.jsonl", *overrides)
+        encoder = make_encoder(config)
+        return identity.input_fingerprints(*open_datasets(config, encoder), encoder.tokenizer)
+
+    def changed(*overrides):
+        lines = identity.differences(before, fingerprints(*overrides))
+        return [line.partition(":")[0] for line in lines]
+
+    before, data = fingerprints(), data.rename(tmp_path / "moved")
+    assert changed() == []
+
+    images = shutil.copytree(data, tmp_path / "images")
+    Image.new("RGB", (300, 100)).save(images / "train-3.png")
+    assert changed(f"data.media_root={images}") == ["sizes of the training images and texts"]
+
+    described = json.loads((base / "tokenizer.json").read_text())
+    ids = described["model"]["vocab"]
+    ids["n"], ids["z"] = ids["z"], ids["n"]
+    (base / "tokenizer.json").write_text(json.dumps(described))
+    with (base / "chat_template.jinja").open("a") as template:
+        template.write("{# changed #}")
+    assert changed() == ["tokenizer's vocabulary", "chat template"]
