@@ -65,6 +65,11 @@ def _refuse_to_start_over(folder: RunFolder, damaged: dict[Path, str]) -> None:
             + "".join(f"  {fault}\n" for fault in faults)
             + "Restore one from a backup, or choose another run_dir to start again."
         )
+    if step := folder.record().get("saved_step"):
+        raise UserError(
+            f"This run has saved step {step}, but {folder.checkpoints} holds no checkpoint. "
+            "Put one back, or choose another run_dir to start again."
+        )
     if folder.export.exists():
         raise UserError(
             f"{folder.path} holds an exported model, but no checkpoint to resume from. "

@@ -121,7 +121,7 @@ def _fit(
     io = MegatronCheckpointIO(
         background=config.checkpoint.background,
         extras=extras,
-        after_save=lambda: _prune(config, folder),
+        after_save=lambda: _after_save(config, folder),
     )
     module = VLMModule(config, data)
     saver = Checkpointing(config, folder, io, record, found.step)
@@ -144,6 +144,11 @@ def _fit(
         raise Stopped(number, f"{what}, which is saved. {folder.how_to_resume}")
     saver.request.stop_listening()
     return saver.saved_step
+
+
+def _after_save(config: RunConfig, folder: RunFolder) -> None:
+    _prune(config, folder)  # first, as the disk may be full
+    folder.note(saved_step=folders.step_of(folders.newest_first(folder.checkpoints)[0]))
 
 
 def _prune(config: RunConfig, folder: RunFolder) -> None:

@@ -12,6 +12,9 @@ import pytest
 
 from nemo_vlm.checkpoint.manifest import check_files, read_manifest
 from nemo_vlm.commands.train import main
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.training.folder import RunFolder
+from nemo_vlm.training.resuming import find_checkpoint
 from tests.support.commands import RunningCommand
 from tests.support.runs import STEPS, Run, contents, digests, end_of, extra, flip_byte, mishap
 
@@ -108,6 +111,10 @@ def test_with_no_whole_checkpoint_the_run_stops_every_time(copy_of, devices):
     assert result.code == 1 and "No checkpoint" in result.err
     assert "step-4: .metadata" in result.err and "step-2: manifest.json" in result.err
     assert contents(run.path) == before
+
+    shutil.rmtree(run.path / "checkpoints")
+    with pytest.raises(UserError, match=f"has saved step {STEPS}, but .* holds no checkpoint"):
+        find_checkpoint(RunFolder(run.path))
 
 
 def test_a_newer_format_is_neither_resumed_nor_set_aside(copy_of):
