@@ -8,6 +8,7 @@ import gc
 import os
 import pickle
 import queue
+import select
 import signal
 import socket
 import struct
@@ -25,6 +26,10 @@ from nemo_vlm.config.errors import UserError
 _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _LARGE_BYTES = 1 << 16
 _PATIENCE_SECONDS = 900  # for one step's plan, or one pack's pixels
+_DIED = (
+    "A data worker died, most likely killed for lack of memory. "
+    "Lower data.num_workers or data.prefetch_mb, and run the same command to resume."
+)
 
 _Task = tuple[Future, str, tuple[Any, ...]]
 
@@ -36,7 +41,9 @@ class Workers:
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         forked = [_fork(target) for _ in range(count)]
         self.pids = [pid for pid, _ in forked]
+        self._hangups = select.poll()
         for _, channel in forked:
+            self._hangups.register(channel, select.POLLHUP)
             threading.Thread(target=_relay, args=(self._tasks, channel), daemon=True).start()
         self._stop = weakref.finalize(self, _stop, os.getpid(), self.pids, self._tasks)
 
@@ -49,6 +56,11 @@ class Workers:
         else:
             future.set_result(getattr(self._target, method)(*arguments))
         return future
+
+    def check_alive(self) -> None:
+        """Does not wait. An idle worker's death would otherwise show only at its next task."""
+        if any(event & select.POLLHUP for _, event in self._hangups.poll(0)):
+            raise UserError(_DIED)
 
     def close(self) -> None:
         self._stop()
@@ -118,10 +130,7 @@ def _run(future: Future, method: str, arguments: tuple[Any, ...], channel: socke
             "responds, and run the same command to resume. data.num_workers=0 waits without limit."
         )
     except (EOFError, OSError):
-        error = UserError(
-            "A data worker died, most likely killed for lack of memory. "
-            "Lower data.num_workers or data.prefetch_mb, and run the same command to resume."
-        )
+        error = UserError(_DIED)
     except Exception as unexpected:
         error = unexpected
     if error is None:

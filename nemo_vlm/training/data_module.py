@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.dataset import Dataset, open_datasets
-from nemo_vlm.data.loader import Step
+from nemo_vlm.data.loader import Step, StepLoader
 from nemo_vlm.inference.loading import make_encoder, make_loader
 from nemo_vlm.parallel.waiting import gather, on_rank_zero
 from nemo_vlm.planning.stages import Workload
@@ -109,8 +109,15 @@ class DataModule(LightningDataModule):
         self.waited_s += time.perf_counter() - start
         return result
 
+    def check_workers(self) -> None:
+        for loader in self._loaders():
+            loader.workers.check_alive()
+
+    def _loaders(self) -> Iterator[StepLoader]:
+        return filter(None, (self._train, self._val, self.prompts))
+
     def teardown(self, stage: str) -> None:
-        for loader in filter(None, (self._train, self._val, self.prompts)):
+        for loader in self._loaders():
             loader.close()
 
     def on_exception(self, exception: BaseException) -> None:

@@ -69,6 +69,7 @@ class VLMModule(LightningModule):
         seed_dropout(seed, self.model.groups)
 
     def training_step(self, step: Step) -> torch.Tensor:
+        self.data.check_workers()
         self.model.use_feature_cache(self.data.recurring)
         lr = learning_rate(self.config.optim, step.number + 1, self.data.total_steps)
         scaler = self.optimizer.scaler

@@ -32,11 +32,16 @@ def kill_everything(*_):
 
 
 class Signal(Mishap):
-    """Sends the signal `name` `to` the "rank", the "launcher", a data "worker" or "all"."""
+    """Sends the signal `name` `to` the "rank", the "launcher", a data "worker" or "all".
+
+    An "idle worker" is one that has nothing to do until the next validation.
+    """
 
     def strike(self, trainer, module):
         if self.to == "worker":
             target = psutil.Process().children()[0].pid
+        elif self.to == "idle worker":
+            target = module.data.prompts.workers.pids[0]
         else:
             target = {"rank": os.getpid(), "launcher": os.getppid(), "all": 0}[self.to]
         os.kill(target, signal.Signals[self.name])

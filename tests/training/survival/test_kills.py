@@ -146,11 +146,14 @@ def test_a_second_ctrl_c_stops_at_once(tmp_path):
         (2, "worker", "data worker"),
         extra(1, "rank", "Rank 0 was killed"),
         extra(1, "worker", "data worker"),
+        extra(1, "idle worker", "data worker"),
     ],
 )
 def test_a_death_ends_the_rest_and_is_explained(tmp_path, devices, victim, message):
     run = Run(tmp_path, "data.num_workers=1", "trainer.max_steps=500", devices=devices)
-    result = run.attempt(mishap("Signal", step=2, name="SIGKILL", to=victim))
+    kill = mishap("Signal", step=2, name="SIGKILL", to=victim)
+    result = run.attempt(kill, "trainer.val_check_interval=50")
+    assert len(run.column("step")) < 49  # it did not take a validation to notice
     assert result.code == 1 and result.err.count(message) == 1
     assert "of memory" in result.err and "Traceback" not in result.err
 
