@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import logging
 import shlex
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from nemo_vlm.data.dataset import Dataset
 from nemo_vlm.data.tokenizer import Tokenizer
 from nemo_vlm.families.sources import how_to_resume_without_base
 from nemo_vlm.training.secrets import without_secrets
+
+logger = logging.getLogger(__name__)
 
 Settings = dict[str, Any]  # by dotted key
 
@@ -87,6 +90,21 @@ def refuse_if_different(
         + "".join(f"  {line}\n" for line in lines)
         + "\n".join(ways)
     )
+
+
+def check_tuning(before: dict[str, Any], now: dict[str, Any], checkpoint: Path) -> None:
+    """Compares the tuning and the length in two records, of which `before` is the checkpoint's."""
+    step, total = before["step"], now["total_steps"]
+    if step > total:
+        raise UserError(
+            f"{checkpoint.parents[1]} has reached step {step}, and this run would end at {total}. "
+            "Raise trainer.max_steps or trainer.max_epochs, or choose another run_dir."
+        )
+    changes = differences(before["tuning"], now["tuning"])
+    if (was := before.get("total_steps", total)) != total:
+        changes.append(f"the length of the run and its schedule: was {was} steps, now {total}")
+    for change in changes:
+        logger.warning("Since step %d was saved, this has changed: %s.", step, change)
 
 
 def _flatten(tree: dict[str, Any], prefix: str = "") -> Settings:

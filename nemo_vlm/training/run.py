@@ -24,7 +24,7 @@ from nemo_vlm.training.data_module import DataModule
 from nemo_vlm.training.folder import RunFolder
 from nemo_vlm.training.identity import (
     BASE,
-    differences,
+    check_tuning,
     identity,
     input_fingerprints,
     refuse_if_different,
@@ -72,13 +72,17 @@ def _describe(config: RunConfig, data: DataModule, found: Found) -> dict[str, An
         BASE: _base_fingerprint(config, found),
         **input_fingerprints(data.train_set, data.val_set, data.encoder.tokenizer),
     }
-    record = {"identity": identity(config, fingerprints), "tuning": tuning(config)}
+    record = {
+        "identity": identity(config, fingerprints),
+        "tuning": tuning(config),
+        "total_steps": data.total_steps,
+        "fingerprints": fingerprints,
+    }
     if found.checkpoint:
         before = folders.read_record(found.checkpoint)
         refuse_if_different(before["identity"], record["identity"], found.checkpoint, config)
-        for change in differences(before["tuning"], record["tuning"]):
-            logger.warning("Since step %d was saved, this has changed: %s.", found.step, change)
-    return {**record, "fingerprints": fingerprints}
+        check_tuning(before, record, found.checkpoint)
+    return record
 
 
 def _base_fingerprint(config: RunConfig, found: Found) -> str:

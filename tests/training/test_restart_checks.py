@@ -6,6 +6,7 @@ import shutil
 import pytest
 from PIL import Image
 
+from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.dataset import open_datasets
 from nemo_vlm.inference.loading import make_encoder
 from nemo_vlm.training import identity
@@ -42,3 +43,9 @@ def test_other_images_or_another_tokenizer_are_noticed_and_a_move_is_not(tmp_pat
     with (base / "chat_template.jinja").open("a") as template:
         template.write("{# changed #}")
     assert changed() == ["tokenizer's vocabulary", "chat template"]
+
+
+def test_an_end_before_the_saved_step_is_refused(tmp_path):
+    before = {"step": 4, "tuning": {}, "total_steps": 7}
+    with pytest.raises(UserError, match="has reached step 4, and this run would end at 3"):
+        identity.check_tuning(before, before | {"total_steps": 3}, tmp_path / "checkpoints/step-4")

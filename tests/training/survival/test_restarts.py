@@ -56,6 +56,7 @@ def test_a_moved_run_goes_on_in_another_layout_for_longer(copy_of, unbroken):
     result = run.finish(f"trainer.max_steps={STEPS + 1}", "optim.lr=1e-3")
     assert run.column("step") == list(range(1, STEPS + 2))
     assert "optim.lr: was 0.003, now 0.001" in result.err
+    assert f"schedule: was {STEPS} steps, now {STEPS + 1}" in result.err
 
 
 @pytest.mark.parametrize("devices", [1, extra(2)])
