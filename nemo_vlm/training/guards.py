@@ -25,7 +25,7 @@ class Guards:
         self.skipped_in_a_row = 0
         self.found_bad: list[Problem] = []  # by decoding, beyond those that start-up rejected
 
-    def note_skipped(self, step: Step) -> None:
+    def name_samples(self, step: Step) -> None:
         own = [sample.index for pack in step.packs for sample in pack.samples]
         indexes = sorted({index for found in waiting.gather(own) for index in found})
         places = (self.dataset.problem(index, "") for index in indexes[:_SAMPLES_NAMED])
@@ -38,6 +38,8 @@ class Guards:
             "; ".join(f"{file} line {', '.join(numbers)}" for file, numbers in lines.items()),
             " and more" if len(indexes) > _SAMPLES_NAMED else "",
         )
+
+    def count_skipped(self, step: Step) -> None:
         self.skipped_in_a_row += 1
         if self.skipped_in_a_row >= self.config.trainer.max_nonfinite_steps:
             raise UserError(

@@ -102,7 +102,10 @@ class VLMModule(LightningModule):
         if optimizer.updated:
             self.guards.skipped_in_a_row = 0
         elif optimizer.has_labels and not scale_can_fall:
-            self.guards.note_skipped(self._step)
+            self.guards.name_samples(self._step)
+            self.guards.count_skipped(self._step)
+        elif optimizer.has_labels and not math.isfinite(report.metrics["train/loss"]):
+            self.guards.name_samples(self._step)  # the scale is not to blame for the loss
 
     def on_validation_start(self) -> None:
         self._validation = Totals()

@@ -4,6 +4,7 @@ import ctypes
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -145,11 +146,14 @@ def test_nans_in_a_row_stop_the_run(copy_of, devices):
 
 
 def test_fp16_overflows_count_only_at_the_lowest_scale(tmp_path):
-    scales = ("optim.initial_loss_scale=8", "optim.min_loss_scale=1")
+    scales = ("optim.initial_loss_scale=8", "optim.min_loss_scale=1", "checkpoint.every_n_steps=9")
+    scales += ("trainer.val_check_interval=9",)
+    spoil_loss = mishap("SpoilWeights", step=2)  # from step 3 the loss is NaN too
     run = Run(tmp_path, "trainer.precision=16-mixed", "trainer.max_nonfinite_steps=2", *scales)
-    result = run.attempt(mishap("SpoilGradients", step=1, count=9))
+    result = run.attempt(mishap("SpoilGradients", step=1, count=9), spoil_loss)
     assert result.code == 1 and "in a row" in result.err
     assert max(run.column("step")) == 4  # three halvings, then two that count
+    assert re.findall(r"Step (\d) is skipped.*train.jsonl", result.err) == ["3", "4", "5"]
 
 
 @pytest.mark.parametrize("devices", [1, extra(2)])
