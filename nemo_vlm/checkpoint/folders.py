@@ -6,6 +6,7 @@ that ends in `.partial`.
 
 import itertools
 import json
+import logging
 import math
 import re
 import shutil
@@ -14,6 +15,8 @@ from typing import Any
 
 from nemo_vlm.checkpoint.manifest import sync
 from nemo_vlm.config.run import CheckpointConfig
+
+logger = logging.getLogger(__name__)
 
 BEST = "best"
 RECORD = "record.json"
@@ -58,10 +61,10 @@ def _delete(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def set_aside(checkpoint: Path) -> Path:
-    """Rename a damaged checkpoint, so that it is neither resumed from nor deleted."""
+def set_aside(checkpoint: Path, why: str = "damaged") -> Path:
+    """Rename a checkpoint, so that it is neither resumed from nor deleted."""
     suffixes = itertools.chain([""], (f".{number}" for number in itertools.count(2)))
-    names = (checkpoint.with_name(f"damaged-{checkpoint.name}{suffix}") for suffix in suffixes)
+    names = (checkpoint.with_name(f"{why}-{checkpoint.name}{suffix}") for suffix in suffixes)
     return checkpoint.rename(next(name for name in names if not name.exists()))
 
 
@@ -93,12 +96,16 @@ def prune(root: Path, config: CheckpointConfig) -> None:
     """Point `best` at the best checkpoint, then remove those that are neither it nor recent."""
     best, _ = find_best(root, config.keep_best)
     link = root / BEST
-    if link.is_symlink() or not link.exists():  # copying a run can turn the link into a folder
-        if best is None:
-            link.unlink(missing_ok=True)
-        elif link.resolve() != best.resolve():
-            partial(link).symlink_to(best.name, target_is_directory=True)
-            partial(link).replace(link)
+    if link.exists() and not link.is_symlink():
+        logger.warning(
+            "%s is no longer a link, as after a copy. It is kept as %s, which you may delete.",
+            *(link, set_aside(link, "copied").name),
+        )
+    if best is None:
+        link.unlink(missing_ok=True)
+    elif link.resolve() != best.resolve():
+        partial(link).symlink_to(best.name, target_is_directory=True)
+        partial(link).replace(link)
     for checkpoint in newest_first(root)[config.keep_last :]:
         if checkpoint != best:
             remove(checkpoint)

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -26,6 +27,15 @@ def test_the_newest_and_the_best_are_kept(tmp_path, metric, best):
         folders.prune(tmp_path, config.checkpoint)
     assert names(tmp_path) == {"best", f"step-{best}", "step-10", "step-11"}
     assert str((tmp_path / "best").readlink()) == f"step-{best}"
+
+
+def test_a_best_that_a_copy_made_a_folder_becomes_a_link_again(tmp_path):
+    add(tmp_path, 1, loss=2.0)
+    shutil.copytree(tmp_path / "step-1", tmp_path / "best")
+    add(tmp_path, 2, loss=1.0)
+    folders.prune(tmp_path, make_config(tmp_path, "checkpoint.keep_last=1").checkpoint)
+    assert names(tmp_path) == {"best", "copied-best", "step-2"}
+    assert str((tmp_path / "best").readlink()) == "step-2"
 
 
 def test_tidying_leaves_alone_what_is_not_ours(tmp_path):
