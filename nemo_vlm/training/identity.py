@@ -92,7 +92,9 @@ def refuse_if_different(
     )
 
 
-def check_tuning(before: dict[str, Any], now: dict[str, Any], checkpoint: Path) -> None:
+def check_tuning(
+    before: dict[str, Any], now: dict[str, Any], checkpoint: Path, finished: bool = False
+) -> None:
     """Compares the tuning and the length in two records, of which `before` is the checkpoint's."""
     step, total = before["step"], now["total_steps"]
     if step > total:
@@ -101,6 +103,12 @@ def check_tuning(before: dict[str, Any], now: dict[str, Any], checkpoint: Path) 
             "Raise trainer.max_steps or trainer.max_epochs, or choose another run_dir."
         )
     changes = differences(before["tuning"], now["tuning"])
+    if finished and changes:  # as when two trainings in one SLURM job get the same default run_dir
+        raise UserError(
+            f"{checkpoint.parents[1]} holds a finished run with other settings:\n"
+            + "".join(f"  {change}\n" for change in changes)
+            + "Choose another run_dir for a new run, or raise trainer.max_steps to go on with this."
+        )
     if (was := before.get("total_steps", total)) != total:
         changes.append(f"the length of the run and its schedule: was {was} steps, now {total}")
     for change in changes:

@@ -52,10 +52,11 @@ def train(config: RunConfig) -> int:
     try:
         found = find_checkpoint(folder)
         data = DataModule(config)
-        record = on_rank_zero(lambda: _describe(config, data, found))
+        finished = on_rank_zero(lambda: _is_finished(folder, found.step, data.total_steps))
+        record = on_rank_zero(lambda: _describe(config, data, found, finished))
         on_rank_zero(lambda: _tidy(folder, found))
         step = found.step
-        if on_rank_zero(lambda: _is_finished(folder, step, data.total_steps)):
+        if finished:
             logger.info("This run has already finished, at step %d.", step)
         else:
             step = _fit(config, data, folder, found, record)
@@ -66,7 +67,7 @@ def train(config: RunConfig) -> int:
     return 0
 
 
-def _describe(config: RunConfig, data: DataModule, found: Found) -> dict[str, Any]:
+def _describe(config: RunConfig, data: DataModule, found: Found, finished: bool) -> dict[str, Any]:
     """The run as its checkpoints record it, if that is the run that the folder holds."""
     fingerprints = {
         BASE: _base_fingerprint(config, found),
@@ -81,7 +82,7 @@ def _describe(config: RunConfig, data: DataModule, found: Found) -> dict[str, An
     if found.checkpoint:
         before = folders.read_record(found.checkpoint)
         refuse_if_different(before["identity"], record["identity"], found.checkpoint, config)
-        check_tuning(before, record, found.checkpoint)
+        check_tuning(before, record, found.checkpoint, finished)
     return record
 
 

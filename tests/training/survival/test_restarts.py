@@ -64,6 +64,8 @@ def test_a_finished_run_says_so(copy_of, devices):
     run = copy_of(devices)
     before = contents(run.path)
     assert f"already finished, at step {STEPS}" in run.finish("checkpoint.keep_last=9").err
+    retuned = run.attempt("optim.lr=1e-3")
+    assert retuned.code == 1 and "finished run with other settings:\n  optim.lr" in retuned.err
     assert contents(run.path) == before and not (run.path / "hf").exists()
 
 
