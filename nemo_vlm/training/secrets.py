@@ -1,7 +1,8 @@
 """Keeping API keys, tokens and passwords out of run folders and logs.
 
 A secret is known by its name: that of an environment variable, of a callback's argument, or of a
-key on the command line. Its value is then hidden wherever it appears.
+key on the command line. Its value is then hidden wherever it appears. A name that only ends in
+`_key` is less sure, and is not held against the settings that a checkpoint is read by.
 """
 
 import dataclasses
@@ -19,67 +20,75 @@ _SECRET_NAME = re.compile(
     r"|credentials?|auth|authorization|webhook(_url)?)$",
     re.I,
 )
+_LIKELY_NAME = re.compile(rf"{_SECRET_NAME.pattern}|(^|[._-])(key|sig|signature)$", re.I)
+_URL_PARAMETER = re.compile(r"(?<=[?&])([\w.-]+)(=)([^&#\s'\"]+)")
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+(?=@)")
 _SHORTEST = 8  # a shorter value is hidden only under its own name: it may be an ordinary word
 
 
 def scrub(text: str, config: RunConfig) -> str:
-    return _scrubber(config)(text)
+    return _scrubber(config, _LIKELY_NAME)(text)
 
 
 def without_secrets(config: RunConfig) -> RunConfig:
     """The config as it may be written down or sent to a logger."""
-    return _cleaned(config, _scrubber(config))
+    callbacks = _cleaned(config.trainer.callbacks, _scrubber(config, _LIKELY_NAME), _LIKELY_NAME)
+    trainer = dataclasses.replace(config.trainer, callbacks=callbacks)
+    clean = _scrubber(config, _SECRET_NAME)
+    return _cleaned(dataclasses.replace(config, trainer=trainer), clean, _SECRET_NAME)
 
 
 def command_line(config: RunConfig) -> list[str]:
-    clean = _scrubber(config)
     named = re.compile(r"([\w.+-]+)([=:]\s*)([^,{}\s]+)")  # also inside a {key: value} override
 
-    def hide(match: re.Match[str]) -> str:
-        return match[1] + match[2] + HIDDEN if _SECRET_NAME.search(match[1]) else match[0]
+    def clean(word: str) -> str:
+        names = _LIKELY_NAME if "callbacks" in word else _SECRET_NAME
+        return _hide_named(named, names, _scrubber(config, names)(word))
 
-    return [named.sub(hide, clean(word)) for word in sys.argv]
+    return [clean(word) for word in sys.argv]
 
 
-def _scrubber(config: RunConfig) -> Callable[[str], str]:
-    values = {
-        value
-        for name, value in os.environ.items()
-        if _SECRET_NAME.search(name) or name.upper().endswith("_KEY")
-    }
-    values |= set(_secret_values(config.trainer.callbacks))
+def _scrubber(config: RunConfig, names: re.Pattern[str]) -> Callable[[str], str]:
+    values = {value for name, value in os.environ.items() if names.search(name)}
+    values |= set(_secret_values(config.trainer.callbacks, names))
     longest_first = sorted((v for v in values if len(v) >= _SHORTEST), key=len, reverse=True)
 
     def clean(text: str) -> str:
         for value in longest_first:
             text = text.replace(value, HIDDEN)
-        return _URL_PASSWORD.sub(HIDDEN, text)
+        return _hide_named(_URL_PARAMETER, names, _URL_PASSWORD.sub(HIDDEN, text))
 
     return clean
 
 
-def _secret_values(tree: Any, name: str = "") -> Iterator[str]:
+def _hide_named(pairs: re.Pattern[str], names: re.Pattern[str], text: str) -> str:
+    """`pairs` matches a name, a separator and a value."""
+    return pairs.sub(lambda m: m[1] + m[2] + HIDDEN if names.search(m[1]) else m[0], text)
+
+
+def _secret_values(tree: Any, names: re.Pattern[str], name: str = "") -> Iterator[str]:
     if isinstance(tree, dict):
         for key, value in tree.items():
-            yield from _secret_values(value, str(key))
+            yield from _secret_values(value, names, str(key))
     elif isinstance(tree, list | tuple):
         for value in tree:
-            yield from _secret_values(value, name)
-    elif _SECRET_NAME.search(name):
+            yield from _secret_values(value, names, name)
+    elif names.search(name):
         yield str(tree)
 
 
-def _cleaned(tree: Any, clean: Callable[[str], str], name: str = "") -> Any:
+def _cleaned(tree: Any, clean: Callable[[str], str], names: re.Pattern[str], name: str = "") -> Any:
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        names = [field.name for field in dataclasses.fields(tree)]
-        return dataclasses.replace(tree, **{n: _cleaned(getattr(tree, n), clean) for n in names})
+        values = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+        return dataclasses.replace(
+            tree, **{k: _cleaned(v, clean, names) for k, v in values.items()}
+        )
     if isinstance(tree, dict):
-        return {key: _cleaned(value, clean, str(key)) for key, value in tree.items()}
+        return {key: _cleaned(value, clean, names, str(key)) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
-        return type(tree)(_cleaned(value, clean, name) for value in tree)
+        return type(tree)(_cleaned(value, clean, names, name) for value in tree)
     if tree is None or isinstance(tree, bool):
         return tree
-    if _SECRET_NAME.search(name):
+    if names.search(name):
         return HIDDEN
     return clean(tree) if isinstance(tree, str) else tree
