@@ -56,6 +56,12 @@ def export_folder(model: ModelConfig, source: Source, out: Path) -> None:
         _write_weights(model, folder, dtypes, weights.shapes, weights.read)
 
 
+def other_files(out: Path) -> list[str]:
+    """What the folder holds that no export put there."""
+    ours = {EXPORT_RECORD, *read_json(out / EXPORT_RECORD).get("files", ())}
+    return sorted(file.name for file in out.glob("*") if file.name not in ours)
+
+
 def _write_weights(
     model: ModelConfig,
     folder: Path,
@@ -148,8 +154,7 @@ def _check_free(out: Path) -> None:
         return
     if not out.is_dir():
         raise UserError(f"{out} is a file. Choose a new or empty folder as out.")
-    ours = {EXPORT_RECORD, *read_json(out / EXPORT_RECORD).get("files", ())}
-    if others := sorted(file.name for file in out.iterdir() if file.name not in ours):
+    if others := other_files(out):
         raise UserError(
             f"{out} holds other files, such as {others[0]}, and an export overwrites nothing. "
             "Choose a new or empty folder as out."

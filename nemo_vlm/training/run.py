@@ -14,7 +14,7 @@ from nemo_vlm.config.files import write_config
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.families.sources import EXPORT_RECORD, locate, read_json
 from nemo_vlm.hf.assets import write_assets
-from nemo_vlm.hf.export import export
+from nemo_vlm.hf.export import export, other_files
 from nemo_vlm.hf.load import check_weights, fingerprint
 from nemo_vlm.parallel.groups import join
 from nemo_vlm.parallel.waiting import gather, on_rank_zero
@@ -54,6 +54,8 @@ def train(config: RunConfig) -> int:
         data = DataModule(config)
         finished = on_rank_zero(lambda: _is_finished(folder, found.step, data.total_steps))
         record = on_rank_zero(lambda: _describe(config, data, found, finished))
+        if not finished and _exports(config):
+            on_rank_zero(lambda: _check_export_is_free(folder))
         on_rank_zero(lambda: _tidy(folder, found))
         step = found.step
         if finished:
@@ -165,13 +167,26 @@ def _prune(config: RunConfig, folder: RunFolder) -> None:
 
 def _export(config: RunConfig, folder: RunFolder, step: int, is_new: bool) -> Path | None:
     _prune(config, folder)  # in case the run was killed just after its last save
-    model = config.model
-    sources = (model.pretrained, model.vision.pretrained, model.decoder.pretrained)
-    if not config.checkpoint.export or (model.family == "composed" and not any(sources)):
+    if not _exports(config):
         return None
     if is_new or not _is_exported(folder.export, step):
+        _check_export_is_free(folder)
         export(folder.checkpoints / f"step-{step}", folder.export)
     return folder.export
+
+
+def _exports(config: RunConfig) -> bool:
+    model = config.model
+    sources = (model.pretrained, model.vision.pretrained, model.decoder.pretrained)
+    return config.checkpoint.export and (model.family != "composed" or any(sources))
+
+
+def _check_export_is_free(folder: RunFolder) -> None:
+    if others := other_files(folder.export):
+        raise UserError(
+            f"This run's export replaces {folder.export}, which holds other files, such as "
+            f"{others[0]}. Move them away or set checkpoint.export=false, and run it again."
+        )
 
 
 def _is_exported(out: Path, step: int) -> bool:

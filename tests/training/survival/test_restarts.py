@@ -83,6 +83,10 @@ def test_an_export_that_was_cut_short_is_completed(tmp_path, devices):
     assert not list(run.path.glob(".*.partial"))
 
     moved = f"model.pretrained={base.rename(tmp_path / 'moved')}"
+    (run.path / "hf/README.md").touch()
+    result = run.attempt(moved, "trainer.max_steps=3")
+    assert result.code == 1 and run.column("step") == [1] and "README.md. Move" in result.err
+    (run.path / "hf/README.md").unlink()
     run.finish(moved, "trainer.max_steps=3")
     assert contents(run.path / "hf")["model.safetensors"] != first
 
