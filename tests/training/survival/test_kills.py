@@ -7,11 +7,12 @@ import signal
 import sys
 import time
 
+import psutil
 import pytest
 
 from nemo_vlm.commands.train import main
 from tests.support.commands import RunningCommand
-from tests.support.runs import STEPS, Run, end_of, extra, mishap
+from tests.support.runs import STEPS, Run, end_of, extra, mishap, survivors
 
 pytestmark = pytest.mark.slow
 
@@ -160,11 +161,15 @@ def test_a_death_ends_the_rest_and_is_explained(tmp_path, devices, victim, messa
 
 @pytest.mark.parametrize("devices", [2, extra(1)])
 def test_ranks_and_workers_die_with_the_launcher(tmp_path, devices):
-    run = Run(tmp_path, "data.num_workers=1", devices=devices)
+    run = Run(tmp_path, "data.num_workers=1", "logger=wandb", devices=devices)
     command = run.start(mishap("Pause", step=3, flag=tmp_path / "paused"))
     command.wait_until((tmp_path / "paused").exists)
+    children = psutil.Process(command.pid).children(recursive=True)
+    (service,) = [child.pid for child in children if "wandb-core" in child.name()]
+    its_session = os.getsid(service)
     os.kill(command.pid, signal.SIGKILL)
     assert end_of(command).code == -signal.SIGKILL  # it looks for survivors
+    assert not survivors(its_session)
 
 
 def test_the_first_cause_is_shown_once(tmp_path):
