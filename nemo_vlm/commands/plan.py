@@ -123,7 +123,7 @@ def _assumptions(config: RunConfig, demand: Demand, settings: PlanConfig) -> Ite
             "of them from images and all with a loss."
         )
     if demand.keys_per_token > 1:
-        yield "Samples that share an image are counted in full, so activations are an upper bound."
+        yield "Samples share their beginnings, so activations are only an upper bound."
     if isinstance(model.connector, CustomConnectorConfig):
         yield "The custom connector's weights and inner activations are unknown, and left out."
     yield (

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import pairwise, takewhile
+from operator import eq
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nemo_vlm.config.errors import require
-from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.run import DataConfig, RunConfig
 from nemo_vlm.data.conversation import BadSample
-from nemo_vlm.data.dataset import open_datasets
+from nemo_vlm.data.dataset import Dataset, open_datasets
 from nemo_vlm.data.encoder import Encoder
-from nemo_vlm.data.packing import KEYS_PER_TOKEN, shares_prefixes
+from nemo_vlm.data.packing import KEYS_PER_TOKEN, LONG_PREFIX, shares_prefixes
 from nemo_vlm.planning.demand import Demand, Example
 from nemo_vlm.planning.stages import Workload
 
@@ -21,6 +24,8 @@ _LARGEST = 16
 def measure_demand(config: RunConfig, encoder: Encoder) -> Demand:
     dataset, _ = open_datasets(config, encoder)
     tokens, patches = dataset.tokens.copy(), dataset.patches
+    texts: dict[int, list[int]] = {}  # each example's tokens, up to its first image
+    places: set[int] = set()  # of their images and videos
 
     def examples(indexes: Iterable[int]) -> tuple[Example, ...]:
         """The index only estimates a text's length, so these samples correct it."""
@@ -29,6 +34,9 @@ def measure_demand(config: RunConfig, encoder: Encoder) -> Demand:
             with suppress(BadSample):  # training would skip it too
                 sample = encoder.encode(dataset[index])
                 tokens[index] = len(sample)
+                end = sample.view_rows[0][0] if sample.views else len(sample)
+                texts[index] = sample.tokens[:end].tolist()
+                places.update(view.place for view in sample.views)
                 cuts = tuple(view.cut for view in sample.views)
                 found.append(Example(len(sample), len(sample.targets), cuts))
         return tuple(found)
@@ -36,13 +44,45 @@ def measure_demand(config: RunConfig, encoder: Encoder) -> Demand:
     largest = examples([*np.argsort(tokens)[-_LARGEST:], int(patches.argmax())])
     typical = examples(np.arange(_TYPICAL) * len(dataset) // _TYPICAL)
     require(bool(typical), "data.train's samples cannot be read. nemo-vlm-check-data says why.")
-    gathers = config.data.group_by_media and shares_prefixes(config, training=True)
+    cuts = [cut for example in typical + largest for cut in example.cuts]
+    densest = max((cut.patches / cut.tokens for cut in cuts), default=1)
+    shares = shares_prefixes(config, training=True)
+    prefix, bundle = _longest_shared(texts.values()) if shares else 0, 0
+    if shares and _media_meet(dataset, config.data):
+        # Only a sample's first image is sure to be shared, and the index sizes all its images.
+        shared = patches / densest * (not places - {0})
+        bundle = _largest_bundle(dataset.media_groups, tokens, shared)
+    density = float((patches / np.maximum(tokens - prefix, 1)).max())
+    if prefix:  # which not every sample need have; but none is denser than its images
+        density = min(density, densest)
     return Demand(
         tokens=np.sort(tokens)[::-1],
         patches=np.sort(patches)[::-1],
-        density=float((patches / tokens).max()),
+        density=density,
         workload=Workload(float(patches.mean()), float(dataset.tokens.mean())),  # as in training
         typical=typical,
         largest=largest,
-        keys_per_token=KEYS_PER_TOKEN if gathers else 1,
+        keys_per_token=KEYS_PER_TOKEN if prefix or bundle else 1,
+        shared_text=prefix,
+        largest_bundle=bundle,
     )
+
+
+def _longest_shared(texts: Iterable[list[int]]) -> int:
+    """Of the beginnings that two texts have in common, if packing would share it."""
+    alike = (sum(takewhile(bool, map(eq, *pair))) for pair in pairwise(sorted(texts)))
+    longest = max(alike, default=0)
+    return longest if longest >= LONG_PREFIX else 0
+
+
+def _media_meet(dataset: Dataset, data: DataConfig) -> bool:
+    """Whether samples on one image are in one step as a rule, and not just by chance."""
+    groups = len(np.unique(dataset.media_groups))
+    in_order = data.group_by_media or not data.shuffle
+    return groups < len(dataset) and (in_order or groups < data.global_batch_size)
+
+
+def _largest_bundle(groups: NDArray, tokens: NDArray, shared: NDArray) -> int:
+    """The most tokens that all the samples on one image take, if they keep `shared` once."""
+    own = np.bincount(groups, tokens - shared)
+    return int(np.ceil(own[groups] + shared).max())

@@ -43,25 +43,30 @@ class PackSize:
 class Demand:
     tokens: NDArray[np.int64]  # of every sample, in falling order
     patches: NDArray[np.int64]  # likewise, in an order of their own
-    density: float  # the most patches that any sample has for each of its tokens
+    density: float  # the most patches that any sample has for each token that it adds to a pack
     workload: Workload
     typical: tuple[Example, ...]
     largest: tuple[Example, ...]
     keys_per_token: int = 1  # the most that shared prefixes can gather
+    shared_text: int = 0  # tokens in the longest text that samples begin with alike
+    largest_bundle: int = 0  # tokens, of samples that share an image; 0 where they seldom meet
 
     def fullest_pack(self, config: RunConfig) -> tuple[PackSize, int]:
         """The worst step gives one replica the largest samples. Its fullest pack, and how many."""
         data, samples = config.data, samples_per_replica(config)
         tokens, patches = (np.resize(a[:samples], samples) for a in (self.tokens, self.patches))
-        longest, shares = int(tokens[0]), self.keys_per_token > 1
+        longest, shortest = int(tokens[0]), int(self.tokens[-1])
         if not data.packing:
             return self._pack(longest, longest, int(patches[0])), samples
         # Samples that share an image stay together past data.pack_length.
-        limit = data.seq_length if shares else _pack_length(config)
-        together = samples if shares else max(limit // int(self.tokens[-1]), 1)
+        limit = max(_pack_length(config), min(self.largest_bundle, data.seq_length))
+        own = 1 if self.largest_bundle else max(shortest - self.shared_text, 1)
+        together = max(min(limit // own, self.keys_per_token * limit // shortest), 1)
         unshared = int(tokens[:together].sum())
         length = max(longest, min(unshared, limit))
         keys = min(unshared, self.keys_per_token * length)
+        if self.keys_per_token > 1:  # a prefix also attends to itself
+            keys += min(length, keys // 2)
         seen = min(int(patches[:together].sum()), ceil(length * self.density))
         packs = min(ceil(tokens.sum() / length), samples)
         return self._pack(length, keys, max(seen, int(patches[0]))), packs
@@ -80,7 +85,7 @@ class Demand:
         return PackSize(
             tokens=tokens,
             keys=keys,
-            labels=ceil(labelled * tokens),
+            labels=min(ceil(labelled * keys), tokens),  # sharing spares tokens, and no labels
             patches=patches,
             visual=min(ceil(merged * patches), tokens),
             longest_sample=int(self.tokens[0]),
