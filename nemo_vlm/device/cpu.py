@@ -68,13 +68,6 @@ _TORCH = _StandIn(
 def _adapt(module: ModuleType) -> None:
     if module.__dict__.get("torch") is torch:
         module.__dict__["torch"] = _TORCH
-    if module.__name__ == "megatron.core.optimizer.clip_grads":
-        # Where Apex or Transformer Engine is installed, it has taken their CUDA kernels.
-        plain = sys.modules["megatron.core.utils"]
-        module.__dict__.update(
-            multi_tensor_applier=plain.local_multi_tensor_applier,
-            l2_norm_impl=plain.local_multi_tensor_l2_norm,
-        )
     if module.__name__ == "megatron.core.tensor_parallel.random":
         module.__dict__.update(_get_cuda_rng_state=_rng_state, _set_cuda_rng_state=_set_rng_state)
         # It warns when the CPU generator is used in its region, where here it is the only one.

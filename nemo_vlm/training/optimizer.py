@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import optimizer as megatron
 from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
 from torch import Tensor
@@ -73,7 +74,7 @@ class Optimizer(torch.optim.Optimizer):
         """megatron-core's own `step` checks for overflow only in fp16, and else writes NaNs."""
         loss = closure()
         self.megatron.prepare_grads()
-        self.grad_norm = float(self.megatron.get_grad_norm())
+        self.grad_norm = self._grad_norm()
         self.updated = self.has_labels and math.isfinite(self.grad_norm) and math.isfinite(loss)
         if self.updated:
             gradients = [master.grad for master in self.megatron.get_parameters()]
@@ -82,6 +83,13 @@ class Optimizer(torch.optim.Optimizer):
             self.megatron.step_with_ready_grads()
             self.updates += 1
         return loss
+
+    def _grad_norm(self) -> float:
+        """Without Apex, megatron-core's own makes the host wait for each weight in turn."""
+        norm = torch.nn.utils.get_total_norm(self.megatron.get_main_grads_for_grad_norm())
+        square = norm.to(self.model.setup.device).square()  # with no gradients it is on the host
+        dist.all_reduce(square, group=self.megatron.get_grad_stats_parallel_group())
+        return math.sqrt(square.item())
 
     def state_dict(self) -> dict[str, Any]:
         """All but the tensors, which are `pieces`."""
