@@ -75,7 +75,7 @@ def _describe(config: RunConfig, data: DataModule, found: Found, finished: bool)
         BASE: _base_fingerprint(config, found),
         **input_fingerprints(data.train_set, data.val_set, data.encoder.tokenizer),
     }
-    record = {
+    record: dict[str, Any] = {
         "identity": identity(config, fingerprints),
         "tuning": tuning(config),
         "total_steps": data.total_steps,
