@@ -26,6 +26,7 @@ from nemo_vlm.commands.rank import Ending, Job, run_rank
 from nemo_vlm.commands.requeue import requeue_if_preempted
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.device.allocator import prefer_huge_pages
 from nemo_vlm.training.folder import RunFolder
 from nemo_vlm.training.interruptions import STOP_SIGNALS
 from nemo_vlm.training.printable import unless_closed
@@ -62,6 +63,8 @@ def launch(config: RunConfig, job: Job, precheck: Callable[[RunConfig], None] | 
         )
     if precheck and placement.master is None:
         precheck(config)
+    if not gpus:
+        prefer_huge_pages()
     submitit_handler = signal.getsignal(signal.SIGUSR2)
     with _noting_signals() as signals:
         if not gpus and len(placement.ranks) > 1:

@@ -1,10 +1,18 @@
-"""Makes the C library reuse the memory of freed CPU tensors, as a GPU's allocator does."""
+"""Gives CPU tensors memory as a GPU's allocator does: reused, and in large pages."""
 
 import ctypes
+import os
 import platform
+from pathlib import Path
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's names for mallopt
 _REUSED_BYTES = 2**28
+
+
+def prefer_huge_pages() -> None:
+    """Products then miss fewer address translations. torch reads this at its first allocation."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def reuse_freed_memory() -> None:

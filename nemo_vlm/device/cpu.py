@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -51,6 +51,13 @@ def _nothing(*_: Any, **__: Any) -> None:
     return None
 
 
+def _add_weight_gradient(inputs: torch.Tensor, gradient: torch.Tensor, total: torch.Tensor) -> None:
+    if inputs.dtype == total.dtype:
+        total.addmm_(gradient.T, inputs)
+    else:
+        total.add_(gradient.T @ inputs)
+
+
 _TORCH = _StandIn(
     torch,
     cuda=_StandIn(
@@ -68,6 +75,11 @@ _TORCH = _StandIn(
 def _adapt(module: ModuleType) -> None:
     if module.__dict__.get("torch") is torch:
         module.__dict__["torch"] = _TORCH
+    if module.__name__ == "megatron.core.tensor_parallel.layers":
+        apex = SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
+        module.__dict__.update(
+            fused_weight_gradient_mlp_cuda=apex, _grad_accum_fusion_available=True, HAVE_TE=False
+        )
     if module.__name__ == "megatron.core.tensor_parallel.random":
         module.__dict__.update(_get_cuda_rng_state=_rng_state, _set_cuda_rng_state=_set_rng_state)
         # It warns when the CPU generator is used in its region, where here it is the only one.

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 from megatron.core import distributed
+from megatron.core.tensor_parallel import layers
 from torch import nn
 
 from nemo_vlm.models.model import Model
@@ -31,6 +32,10 @@ def wrap_in_ddp(model: Model) -> None:
         for index, chunk in enumerate(model.chunks)
     ]
     model.chunks = nn.ModuleList(chunks)
+    for layer in model.modules():
+        if isinstance(layer, layers.ColumnParallelLinear | layers.RowParallelLinear):
+            # Now that DDP has given it a buffer, its product can add the weight's gradient there.
+            layer.gradient_accumulation_fusion = layers._grad_accum_fusion_available
     tied = [p for p in model.parameters() if p.requires_grad and vars(p)["shared_embedding"]]
     tied_group = _tied_group(model)
 
