@@ -2,9 +2,9 @@
 
 make bench DATA=questions.jsonl VIDEOS=clips.jsonl [ARGS="--workloads full --repeats 1"]
 
-The trainers take turns, each in a new process, with the same checkpoint, samples in each step,
-precision, optimizer and threads. A first step warms up and is not timed. Our time and ms-swift's
-include reading the data; the bare loop's does not.
+Each trainer is a new process, with the same checkpoint, samples in each step, precision, optimizer
+and threads. On a CPU they take turns of a second; on a GPU they run one after another. A first step
+warms up and is not timed. All but the bare loop read their data while they are timed.
 
 Tokens are the samples' own, without padding. The share of peak is the arithmetic of computing each
 sample alone, over the measured matrix-multiply rate: skipping repeated work can take it past 100%.
@@ -29,8 +29,8 @@ import torch
 from contest import report
 from contest.checkpoint import SIZES, default_size, make_checkpoint
 from contest.report import OURS, Trial
-from contest.watch import ROOT, Failed, train_command, watch
-from contest.workloads import COMMON, WORKLOADS, prepare
+from contest.watch import ROOT, Failed, race, train_command, watch
+from contest.workloads import COMMON, WORKLOADS, Workload, prepare
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.device.meters import matmul_flops
@@ -90,6 +90,17 @@ def swift_python(environment: Path) -> str:
     return str(python)
 
 
+def heats(workload: Workload, options: argparse.Namespace) -> list[tuple[list[str], int]]:
+    """Who takes turns with whom, at which micro-batch size. A GPU has room for only one."""
+    entered = [t for t in options.trainers if t != "ms-swift" or workload.suits_swift]
+    first, *others = options.micro_batches
+    peers = [trainer for trainer in entered if trainer != OURS]
+    shared = [(entered, first), *((peers, size) for size in others)]
+    if HAS_GPU:
+        return [([trainer], size) for trainers, size in shared for trainer in trainers]
+    return [(trainers, size) for trainers, size in shared if trainers]
+
+
 def run_workload(name: str, options: argparse.Namespace, scratch: Path) -> Iterator[Trial | Failed]:
     workload, steps, began = WORKLOADS[name], 1 + options.steps, time.time()
     model = workload.model or make_checkpoint(
@@ -105,54 +116,50 @@ def run_workload(name: str, options: argparse.Namespace, scratch: Path) -> Itera
     conditions = work | {"model": config.model.pretrained, "threads": options.threads}
     conditions["precision"] = config.trainer.precision
 
-    turns = [
-        (trainer, size)
-        for trainer in options.trainers
-        if trainer != "ms-swift" or workload.suits_swift
-        for size in ([0] if trainer == OURS else sizes)
-    ]
     if workload.warm_cache and OURS in options.trainers:
         print(f"{name}: filling the feature cache", flush=True)
         watch(train_command(overrides, scratch / "fill"), scratch / "fill", steps, options.threads)
         if not any(file.is_file() for file in cache.glob("features/**/*")):
             raise Failed("train.py cached no features")
-    for number, (trainer, size) in enumerate(turns * options.repeats):
-        folder = scratch / str(number)
+
+    def command(trainer: str, size: int, folder: Path) -> list[str]:
+        if trainer == OURS:
+            return train_command(overrides, folder)
+        python = swift_python(options.swift_env) if trainer == "ms-swift" else sys.executable
+        script = Path(__file__).parent / "contest" / PEERS[trainer]
+        return [python, *map(str, (script, scratch / "job.json", size, folder / "run"))]
+
+    for number, (trainers, size) in enumerate(heats(workload, options) * options.repeats):
         if not workload.warm_cache:
             shutil.rmtree(cache, ignore_errors=True)
-        if trainer == OURS:
-            command = train_command(overrides, folder)
-        else:
-            python = swift_python(options.swift_env) if trainer == "ms-swift" else sys.executable
-            script = Path(__file__).parent / "contest" / PEERS[trainer]
-            command = [python, *map(str, (script, scratch / "job.json", size, folder / "run"))]
-        peak_flops = matmul_flops(torch.bfloat16 if HAS_GPU else torch.float32, seconds=0.5)
-        try:
-            watched = watch(command, folder, steps, options.threads)
-        except Failed as error:  # most likely out of memory, which the other turns need not be
-            yield Failed(f"{name}: {trainer} failed, with {error}")
-            continue
-        rows = watched.rows
-        if trainer == OURS and [row["train/tokens"] for row in rows] != work["tokens"]:
-            raise Failed("train.py took other samples than the peers were given")
-        attention = rows[0].get("attention", "")
-        if HAS_GPU and attention == "sdpa":
-            print(f"{trainer} ran without flash attention: install flash-attn for {command[0]}")
-        yield work | {
-            "workload": name,
-            "trainer": trainer,
-            "micro_batch": size,
-            "attention": attention,
-            "began": began,
-            "conditions": conditions,
-            "overrides": options.set,
-            "lora": bool(config.peft),
-            "seconds": [row["perf/step_s"] for row in rows],
-            "losses": [row["train/loss"] for row in rows],
-            "grad_norms": [row["train/grad_norm"] for row in rows],
-            "memory_gb": rows[-1]["perf/peak_memory_gb"] if HAS_GPU else watched.host_gb,
-            "peak_flops": peak_flops,
-        }
+        folders = {trainer: scratch / f"{number}-{trainer}" for trainer in trainers}
+        entrants = [(command(trainer, size, folder), folder) for trainer, folder in folders.items()]
+        peak_flops = matmul_flops(torch.bfloat16 if HAS_GPU else torch.float32, seconds=2)
+        for trainer, watched in zip(trainers, race(entrants, steps, options.threads), strict=True):
+            if isinstance(watched, Failed):  # most likely out of memory, which others need not be
+                yield Failed(f"{name}: {trainer} failed, with {watched}")
+                continue
+            rows = watched.rows
+            if trainer == OURS and [row["train/tokens"] for row in rows] != work["tokens"]:
+                raise Failed("train.py took other samples than the peers were given")
+            attention = rows[0].get("attention", "")
+            if HAS_GPU and attention == "sdpa":
+                print(f"{trainer} ran without flash attention: install flash-attn beside it.")
+            yield work | {
+                "workload": name,
+                "trainer": trainer,
+                "micro_batch": size,
+                "attention": attention,
+                "began": began,
+                "conditions": conditions,
+                "overrides": options.set,
+                "lora": bool(config.peft),
+                "seconds": [row["perf/step_s"] for row in rows],
+                "losses": [row["train/loss"] for row in rows],
+                "grad_norms": [row["train/grad_norm"] for row in rows],
+                "memory_gb": rows[-1]["perf/peak_memory_gb"] if HAS_GPU else watched.host_gb,
+                "peak_flops": peak_flops,
+            }
 
 
 def main() -> int:

@@ -60,6 +60,14 @@ def test_a_run_with_overrides_stands_beside_the_plain_one(report):
     assert "| nemo-vlm data.packing=false | 25 (25–25; 1) | 0.50× |" in table
 
 
+def test_a_trainer_is_not_charged_for_the_others_turns(report):
+    from contest.watch import discount_pauses
+
+    rows = [{"perf/step_s": 7}, {"perf/step_s": 4}]  # from 9 to 16, and from 16 to 20
+    discount_pauses(rows, 20, [(5, 7), (10, 12), (13, 15), (17, 19.5)])
+    assert rows == [{"perf/step_s": 3}, {"perf/step_s": 1.5}]
+
+
 @pytest.mark.exhaustive
 def test_the_contest_runs_and_agrees_with_transformers(tmp_path):
     records = []
