@@ -37,5 +37,7 @@ $(VENV)/.installed: pyproject.toml requirements.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml requirements.txt | $(BIN)/python
-	scripts/install.sh $(BIN)/python --quiet --editable ".[dev]"
+	scripts/install.sh $(BIN)/python --quiet --no-compile --editable ".[dev]"
+	@# On every core, unlike pip. Like pip, it passes over the files meant for other Pythons.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@ $(VENV)/.installed

@@ -117,10 +117,8 @@ def test_slurm_is_asked_for_a_task_for_each_rank(tmp_path):
         assert f"#SBATCH {option}\n" in script
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "launcher", ["hydra/launcher=basic", pytest.param(LOCAL, marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("launcher", ["hydra/launcher=basic", LOCAL])
 def test_a_sweep_trains_with_two_processes_a_job(tmp_path, launcher):
     seeds = "0,1" if launcher != LOCAL else "0"  # each of submitit's tasks imports torch anew
     result = run_command(

@@ -34,6 +34,7 @@ def test_a_gradient_bug_that_leaves_the_loss_right_is_named(monkeypatch):
     assert set(wrong[1:]) <= {"grad_norm"}
 
 
+@pytest.mark.exhaustive
 def test_a_cluster_job_is_checked_scaled_down_on_one_machine():
     data = next(o for o in model_and_data("qwen2_5_vl") if o.startswith("data.train="))
     result = run_command(

@@ -146,7 +146,8 @@ def test_a_sweep_gives_each_job_its_own_ranks_and_folder(tmp_path, unbroken):
     assert first == unbroken(2).column("train/loss") and len(second) == STEPS and second != first
 
 
-@pytest.mark.parametrize("devices", [1, extra(2)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("devices", [1, 2])
 def test_submitit_requeues_after_the_save(tmp_path, unbroken, devices):
     run = Run(tmp_path, mishap("Signal", step=3, name="SIGUSR2", to="launcher"), devices=devices)
     launcher = ("hydra/launcher=submitit_local", "hydra.launcher.timeout_min=60")
