@@ -56,7 +56,8 @@ def report_steps(folder: Path, samples: int, threads: int) -> None:
         file = folder / f"{number}.png"
         Image.fromarray(random.integers(0, 256, (112, 112, 3), dtype=np.uint8)).save(file)
         records.append(exchange("<image>What is this?", images=[str(file)]))
-    overrides = write_data(folder, records)
+    # A budget that both steps fill. The default would let only the larger decode further ahead.
+    overrides = [*write_data(folder, records), "data.prefetch_mb=8"]
     config = load_config(overrides)
     encoder = Encoder(config)
     length = len(encoder.encode(open_datasets(config, encoder)[0][0]))
