@@ -8,12 +8,15 @@ cache_dir: null  # nemo-vlm under XDG_CACHE_HOME, or under ~/.cache
 data:
   train: []  # a file, folder or glob, or a list of them or of {path, weight}; none is the digits
   val: []
+  max_samples: null  # use only the first so many records
   val_fraction: 0.0  # hold out this share of data.train, by media file
   media_root: null  # where relative media paths start; null is beside the file that names them
   prompt: null  # the question for records that have none
   system: null  # the system turn for records that have none
   chat_template: null  # a template, or its file, in place of the checkpoint's
   columns: {image: null, video: null, question: null, answer: null}  # null tries the usual names
+  ignore: []  # keys of the records that are known to be unread
+  box_format: null  # json or markup; null is the family's own
   encoding: null  # of text files whose bytes do not tell, such as cp1252
   limits: {image_megapixels: 250, record_mb: 256, nesting: 64}
   max_bad_fraction: 0.01  # more bad samples than this stop the run
@@ -31,7 +34,7 @@ data:
   group_by_media: false  # keep the samples of one image in the same step
   share_prefixes: true  # compute the tokens that such samples start with once
   truncate: false  # cut an overlong sample's text, instead of leaving the sample out
-  num_workers: 2  # decoding processes for each rank; 0 decodes in the training process
+  num_workers: null  # decoding processes for each rank; null follows the cores, and 0 is none
   prefetch_mb: 1024  # decoded pixels that wait for the model, over all ranks of a node
 
 strategy:  # data parallelism takes the ranks left over
@@ -42,6 +45,8 @@ strategy:  # data parallelism takes the ranks left over
   sequence_parallel: false
   use_distributed_optimizer: false
   overlap_grad_reduce: true
+  overlap_param_gather: true  # the distributed optimizer's, beside the next forward pass
+  tp_comm_overlap: true  # tensor parallelism's collectives, beside their products
   pipeline_num_layers: {vision: null, decoder: null}  # such as [3,1]; null balances by cost
   timeout_minutes: 30
 
@@ -65,6 +70,7 @@ optim:  # AdamW
   weight_decay: 0.01  # never on norms and biases
   clip_grad: 1.0  # 0 does not clip
   warmup_steps: null  # null is 3% of the run
+  warmup_ratio: null  # the warm-up as a share of the run, in place of its steps
   schedule: cosine  # or linear, constant
   min_lr: 0.0
   lr_scale: {vision: 1.0, connector: 1.0, decoder: 1.0}
@@ -88,3 +94,4 @@ generation:
   temperature: 0.0  # 0 is greedy
   top_p: 1.0
   top_k: 0  # 0 keeps every token
+  batch_size: 64  # most answers that a replica writes at once

@@ -31,6 +31,7 @@ _MAY_BE_ZERO = {
     "weight_decay",
     "clip_grad",
     "warmup_steps",
+    "warmup_ratio",
     "temperature",
     "top_k",
 }
@@ -42,7 +43,7 @@ _BELOW_ONE = {
     "betas",
     "val_fraction",
 }
-_AT_MOST_ONE = {"max_bad_fraction", "top_p"}
+_AT_MOST_ONE = {"max_bad_fraction", "top_p", "warmup_ratio"}
 
 
 def check_config(config: RunConfig, *, training: bool, runs_model: bool) -> None:

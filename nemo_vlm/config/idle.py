@@ -21,16 +21,19 @@ _DROPOUTS = "hidden_dropout attention_dropout ffn_dropout"
 _OF_TRAINING = [
     *("peft", "optim", "checkpoint", "model.freeze", "data.shuffle"),
     *(key for part in PARTS for key in _under(f"model.{part}", f"{_OF_A_PART} {_DROPOUTS}")),
-    *_under("strategy", "use_distributed_optimizer overlap_grad_reduce"),
+    *_under("strategy", "use_distributed_optimizer overlap_grad_reduce overlap_param_gather"),
     *_under("trainer", "max_steps max_epochs val_check_interval val_generate_samples"),
     *_under("trainer", "deterministic max_nonfinite_steps profile callbacks"),
 ]
 _OF_DATASETS = [
     *_under("data", "train val val_fraction columns encoding max_bad_fraction truncate"),
-    *_under("data", "global_batch_size group_by_media num_workers prefetch_mb"),
+    *_under("data", "global_batch_size group_by_media num_workers prefetch_mb max_samples ignore"),
     *("feature_cache", "logger"),
 ]
-_OF_RUNNING = ["data", "model.tokenizer", "strategy", "trainer", "generation", "seed"]
+_OF_RUNNING = [
+    *("data", "strategy", "trainer", "generation", "seed"),
+    *_under("model", "tokenizer compile attention_backend decoder.fp8"),
+]
 # For each command: the keys, with all below them, and why they do nothing.
 _IDLE = {
     "evaluate": (_OF_TRAINING, "trains nothing"),

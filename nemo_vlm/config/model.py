@@ -7,6 +7,7 @@ Part = Literal["vision", "connector", "decoder"]
 PARTS: tuple[Part, ...] = ("vision", "connector", "decoder")
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "squared_relu", "geglu", "reglu", "swiglu"]
 Normalization = Literal["LayerNorm", "RMSNorm"]
+AttentionBackend = Literal["auto", "flash4", "flash3", "cudnn", "flash2", "sdpa"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,6 +188,7 @@ class DecoderConfig(StackConfig):
     mrope_interleaved: bool = False
     sliding_window: int | None = None  # keys that a token sees, its own included
     sliding_window_layers: tuple[int, ...] = ()
+    fp8: bool = False  # the layers' products take their operands in eight bits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,6 +203,8 @@ class ModelConfig:
     freeze: tuple[Part, ...] = ()
     tokens_per_second: float | None = None  # Qwen2.5-VL: time positions in one second of video
     tiled_image_size: int | None = None  # SmolVLM: an image's longest side before it is tiled
+    compile: bool | Literal["auto"] = "auto"  # auto is on with a GPU
+    attention_backend: AttentionBackend = "auto"
 
     def part(self, name: Part) -> PartConfig:
         return getattr(self, name)

@@ -59,8 +59,11 @@ class DataConfig:
     group_by_media: bool
     share_prefixes: bool
     truncate: bool
-    num_workers: int  # 0 decodes in the training process
+    num_workers: int | None  # 0 decodes in the training process; None follows the cores
     prefetch_mb: float  # decoded pixels that wait for the model, over all ranks of a node
+    max_samples: int | None = None  # use only the first so many records
+    ignore: tuple[str, ...] = ()  # keys of the records that are known to be unread
+    box_format: Literal["json", "markup"] | None = None  # None is the family's own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +85,8 @@ class StrategyConfig:
     overlap_grad_reduce: bool
     pipeline_num_layers: PipelineLayers
     timeout_minutes: float
+    overlap_param_gather: bool = True  # the distributed optimizer's, beside the next forward pass
+    tp_comm_overlap: bool = True  # tensor parallelism's collectives, beside their products
 
     @property
     def ranks_per_replica(self) -> int:
@@ -132,6 +137,7 @@ class OptimConfig:
     lr_scale: LrScale
     initial_loss_scale: float  # fp16
     min_loss_scale: float
+    warmup_ratio: float | None = None  # the warm-up as a share of the run, in place of its steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +172,7 @@ class GenerationConfig:
     temperature: float
     top_p: float
     top_k: int  # 0 keeps every token
+    batch_size: int = 64  # most answers that a replica writes at once
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Hands a rank its packs, step by step, while workers prepare the next ones."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -62,6 +63,13 @@ class _Work:
         return decode(sources, rows, self.config.model.vision, read_media)
 
 
+def worker_count(config: RunConfig) -> int:
+    """`data.num_workers`, or else this rank's share of the node's cores."""
+    if config.data.num_workers is not None:
+        return config.data.num_workers
+    return max(len(os.sched_getaffinity(0)) // config.trainer.devices, 1)
+
+
 class StepLoader:
     def __init__(
         self,
@@ -88,7 +96,7 @@ class StepLoader:
         self.per_epoch = steps.per_epoch
         share = shares_prefixes(config, training)
         work = _Work(dataset, encoder, config, steps, rank, share, prompts)
-        self.workers = Workers(work, data.num_workers)
+        self.workers = Workers(work, worker_count(config))
         self._dataset, self._config, self._shard = dataset, config, pixel_shard
 
     def steps(self, start: int, stop: int) -> Iterator[Step]:

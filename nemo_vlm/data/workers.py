@@ -23,7 +23,7 @@ from typing import Any, NoReturn
 from nemo_vlm.config.errors import UserError
 
 # Terminals and schedulers signal every process of a job. The trainer decides when to stop.
-_IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_IGNORED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _LARGE_BYTES = 1 << 16
 _PATIENCE_SECONDS = 900  # for one step's plan, or one pack's pixels
 _DIED = (

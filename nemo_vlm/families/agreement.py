@@ -15,6 +15,7 @@ _FREE = {field.name for field in fields(PartConfig)} | {
     "attention_dropout",
     "ffn_dropout",
     "fp32_residual_connection",
+    "fp8",
     "init_method_std",
     "position_init_std",
     "output_layer_init_std",

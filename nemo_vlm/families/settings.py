@@ -19,7 +19,10 @@ _INHERITED_DATA = (
     *_PIXEL_BUDGETS,
     *("seq_length", "fps", "max_frames", "video_max_tokens", "prompt", "system", "columns"),
 )
-_NOT_ARCHITECTURE = {"pretrained", "tokenizer", "freeze", *(f.name for f in fields(PartConfig))}
+_NOT_ARCHITECTURE = {
+    *("pretrained", "tokenizer", "freeze", "compile", "attention_backend", "fp8"),
+    *(field.name for field in fields(PartConfig)),
+}
 
 
 def source_settings(model: dict[str, Any]) -> Settings:

@@ -28,6 +28,7 @@ _FREE_TO_CHANGE = (
     *("data.train", "data.val", "data.media_root", "data.encoding"),
     # These change how a step is computed, and not which samples it has or what they give.
     *("data.packing", "data.pack_length", "data.share_prefixes"),
+    *("model.compile", "model.attention_backend", "model.decoder.fp8", "data.ignore"),
     *("data.num_workers", "data.prefetch_mb", "data.max_bad_fraction", "data.limits"),
     *(f"model.{part}.{field.name}" for part in PARTS for field in dataclasses.fields(PartConfig)),
 )
@@ -59,6 +60,7 @@ def tuning(config: RunConfig) -> Settings:
     return {
         **_flatten(as_dict(config.optim), "optim."),
         "trainer.precision": config.trainer.precision,
+        "model.decoder.fp8": config.model.decoder.fp8,
     }
 
 

@@ -22,7 +22,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 def learning_rate(optim: OptimConfig, step: int, total_steps: int) -> float:
     """For `step`, from 1. It follows from the config alone, so there is no schedule to restore."""
-    warmup = round(0.03 * total_steps) if optim.warmup_steps is None else optim.warmup_steps
+    share = 0.03 if optim.warmup_ratio is None else optim.warmup_ratio
+    warmup = round(share * total_steps) if optim.warmup_steps is None else optim.warmup_steps
     if step <= warmup:
         return optim.lr * step / warmup
     done = (step - 1 - warmup) / (total_steps - warmup)
