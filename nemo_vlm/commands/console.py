@@ -43,6 +43,12 @@ def calm() -> None:
         warnings.simplefilter("ignore")
 
 
+def announce_imports() -> None:
+    """Call it before the slow imports, which take seconds and cannot be counted."""
+    if "torch" not in sys.modules:
+        logging.getLogger(__name__).info("Loading PyTorch and megatron-core...")
+
+
 def _rank() -> int:
     return int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
 
