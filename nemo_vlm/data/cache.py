@@ -1,12 +1,15 @@
 """Files under `cache_dir`, which may be shared with other runs, full or unwritable."""
 
 import contextlib
+import fcntl
 import logging
 import multiprocessing.util
+import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +21,7 @@ logger = logging.getLogger(__name__)
 class Cache:
     def __init__(self, cache_dir: str, quiet: bool) -> None:
         self.folder = Path(cache_dir).expanduser().absolute() / "data"
+        self._readers = self.folder.with_name("readers")
         # Named now and made when needed, so that forked workers share it and we remove it.
         self.spare = Path(tempfile.gettempdir(), f"nemo-vlm-{secrets.token_hex(8)}")
         # Unlike atexit, this runs at the end of a forked rank too, and never in its workers.
@@ -54,11 +58,20 @@ class Cache:
         if self.spare.exists():
             self._warn()
 
-    def remove(self, pattern: str, but: str) -> None:
+    def hold(self, prefix: str) -> None:
+        """While this process lives, no run removes the working copies whose names start so."""
         with contextlib.suppress(OSError):
-            for path in self.folder.glob(pattern):
-                if not path.name.startswith(but):
-                    path.unlink()
+            _own_list(self._readers, os.getpid()).write(f"{prefix}\n".encode())
+
+    def remove(self, pattern: str, but: str) -> None:
+        """Leaves what a live run holds, and everything if it cannot tell what that is."""
+        with contextlib.suppress(OSError):
+            stale = [path for path in self.folder.glob(pattern) if not path.name.startswith(but)]
+            # An index is loaded whole, so its run has no more need of the file.
+            held = tuple(_held(self._readers)) if any(p.suffix != ".npz" for p in stale) else ()
+            for path in stale:
+                if path.suffix == ".npz" or not path.name.startswith(held):
+                    path.unlink(missing_ok=True)
 
     def _warn(self) -> None:
         if not self._silent:
@@ -67,6 +80,32 @@ class Cache:
                 self.folder.parent,
             )
         self._silent = True
+
+
+@lru_cache(maxsize=32)  # keeps the files open
+def _own_list(folder: Path, process: int) -> BinaryIO:
+    """A process's list of what it holds. Its lock ends with the process, even a killed one."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{process}-{secrets.token_hex(8)}.held"
+    partial = path.with_suffix(".partial")  # or it could be seen before it is locked
+    stream = partial.open("ab", buffering=0)
+    with contextlib.suppress(OSError):  # where there are no locks, `_held` fails too
+        fcntl.flock(stream, fcntl.LOCK_EX)
+    partial.replace(path)
+    multiprocessing.util.Finalize(None, path.unlink, (True,), exitpriority=0)
+    return stream
+
+
+def _held(folder: Path) -> Iterator[str]:
+    """What the live runs hold. The lists of those that were killed are removed."""
+    for path in folder.glob("*.held"):
+        with contextlib.suppress(FileNotFoundError), path.open() as stream:
+            try:
+                fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                yield from stream.read().split()
+            else:
+                path.unlink()
 
 
 def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:

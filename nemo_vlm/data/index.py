@@ -54,7 +54,7 @@ def index_files(
 
     sizes = [path.stat().st_size for path in new]
     located = {}
-    results = parallel_map(locate, new, sizes, None if quiet else "Finding records")
+    results = parallel_map(locate, new, sizes, None if quiet else "Finding records", "bytes")
     for path, found in zip(new, results, strict=True):
         if isinstance(found, BadFile):
             indexes[path] = FileIndex.unreadable(path, str(found))

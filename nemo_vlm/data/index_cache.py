@@ -90,6 +90,7 @@ class IndexCache:
         self.cache = cache
         self.source = _name(str(path))
         self.version = f"{self.source}-{_name(stamp(path), _FORMAT)}"
+        cache.hold(self.version)
         self.encoding = data.encoding
         settings = (data.prompt, data.system, data.columns, data.encoding, data.limits, data.fps)
         name = _name(__version__, encoder_identity, media_root(path, data), *settings)

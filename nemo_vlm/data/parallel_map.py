@@ -9,19 +9,18 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.progress import progress
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _MOST_WORKERS = 32
 _ALONE_SECONDS = 0.5  # work that ends sooner is not worth a fork, or a word
-_SECONDS_BETWEEN_LINES = 10
 
 _work: Callable[[int], Any]  # set in a worker, which inherits it instead of unpickling it
 
@@ -37,20 +36,20 @@ def parallel_map(
     tasks: Sequence[Task],
     sizes: Sequence[int],
     label: str | None,
+    unit: str = "records",
 ) -> Iterator[Result]:
-    """Results in order. Progress is counted in `sizes`; without a label it is not shown."""
+    """Results in order. Progress is counted in `sizes`, of `unit`; without a label it is not shown."""
     done, began = 0, time.monotonic()
     while done < len(tasks) and time.monotonic() - began < _ALONE_SECONDS:
         yield function(tasks[done])
         done += 1
     if done == len(tasks):
         return
-    with _progress(label, sum(sizes)) as show:
-        finished = sum(sizes[:done])
+    with progress(label, sum(sizes), unit) as advance:
+        advance(sum(sizes[:done]))
         results = _in_workers(lambda place: function(tasks[place]), range(done, len(tasks)))
         for result, size in zip(results, sizes[done:], strict=True):
-            finished += size
-            show(finished)
+            advance(size)
             yield result
 
 
@@ -89,25 +88,3 @@ def _start_worker(work: Callable[[int], Any], parent: int) -> None:
 
 def _run(place: int) -> Any:
     return _work(place)
-
-
-@contextmanager
-def _progress(label: str | None, total: int) -> Iterator[Callable[[int], None]]:
-    if label and sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import Progress
-
-        # No refresh thread: it could hold a lock when the workers fork.
-        with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
-            task = bar.add_task(label, total=total)
-            yield lambda done: bar.update(task, completed=done, refresh=True)
-        return
-    due = time.monotonic() + _SECONDS_BETWEEN_LINES / 5
-
-    def show(done: int) -> None:
-        nonlocal due
-        if label and time.monotonic() >= due:
-            print(f"{label}: {done / max(total, 1):.0%}", file=sys.stderr, flush=True)
-            due = time.monotonic() + _SECONDS_BETWEEN_LINES
-
-    yield show

@@ -72,10 +72,11 @@ def test_a_folder_that_holds_a_test_split_gets_a_warning(tmp_path, caplog):
 
 def test_progress_is_plain_lines_off_a_terminal(monkeypatch, capsys):
     monkeypatch.setattr(parallel_map, "_ALONE_SECONDS", 0)
-    monkeypatch.setattr(parallel_map, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("nemo_vlm.config.progress._FIRST_LINE_S", 0)
+    monkeypatch.setattr("nemo_vlm.config.progress._BETWEEN_LINES_S", 0)
     results = parallel_map.parallel_map(abs, [-5, -6], [1, 3], "Reading")
     assert list(results) == [5, 6]
-    assert capsys.readouterr().err == "Reading: 25%\nReading: 100%\n"
+    assert capsys.readouterr().err.endswith(" left\nReading  4/4 records  0:00:00 left\n")
 
 
 def test_more_files_than_stay_open(tmp_path):
