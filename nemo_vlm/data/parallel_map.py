@@ -38,7 +38,7 @@ def parallel_map(
     label: str | None,
     unit: str = "records",
 ) -> Iterator[Result]:
-    """Results in order. Progress is counted in `sizes`, of `unit`; without a label it is not shown."""
+    """Results in order. Progress is counted in `sizes`; without a label it is not shown."""
     done, began = 0, time.monotonic()
     while done < len(tasks) and time.monotonic() - began < _ALONE_SECONDS:
         yield function(tasks[done])

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.globs import with_literal_brackets
 from nemo_vlm.config.run import DataSource
 from nemo_vlm.data.containers import SUFFIXES
 
@@ -70,7 +71,8 @@ def _expand(pattern: str, key: str) -> list[Path]:
     elif path.exists():
         raise UserError(f"{key}={pattern} is a pipe or a device. Save the records to a file.")
     else:
-        names = glob.glob(os.path.expanduser(pattern), recursive=True)  # noqa: PTH111, PTH207
+        literal = with_literal_brackets(os.path.expanduser(pattern))  # noqa: PTH111
+        names = glob.glob(literal, recursive=True)  # noqa: PTH207
         matches = sorted(Path(os.path.abspath(name)) for name in names)  # noqa: PTH100
         if not matches:
             raise UserError(f"{key}={pattern}: no such file (looked for {path}).")

@@ -12,21 +12,16 @@ import pyarrow as pa
 from nemo_vlm.data.conversation import BadSample
 from nemo_vlm.data.formats.values import parse_json
 
+Converter = Callable[[Any], Any]
+
 _JSON = "arrow.json"  # what Hugging Face datasets makes of values of mixed types
 
 
-def converters(schema: pa.Schema, nesting: int) -> dict[str, Callable[[Any], Any]]:
+def converters(schema: pa.Schema, nesting: int) -> dict[str, Converter]:
     """For the columns that need one. They are not given nulls."""
-    found: dict[str, Callable[[Any], Any]] = {}
-    for column in schema:
-        if column.type == pa.float32():
-            found[column.name] = lambda number: float(str(np.float32(number)))  # 0.1 stays 0.1
-        elif _JSON in str(column.type):
-            found[column.name] = partial(_parsed, kind=column.type, nesting=nesting)
-    for name, classes in _class_names(schema).items():
-        if name in schema.names and pa.types.is_integer(schema.field(name).type):
-            found[name] = classes.get  # -1 is no class
-    return found
+    features = _features(schema)
+    found = {c.name: _converter(c.type, features.get(c.name), nesting) for c in schema}
+    return {name: convert for name, convert in found.items() if convert}
 
 
 def in_microseconds(schema: pa.Schema) -> pa.Schema | None:
@@ -40,27 +35,47 @@ def in_microseconds(schema: pa.Schema) -> pa.Schema | None:
     return None if columns == list(schema) else pa.schema(columns)
 
 
-def _class_names(schema: pa.Schema) -> dict[str, dict[int, Any]]:
+def _features(schema: pa.Schema) -> dict[str, Any]:
     """Hugging Face datasets stores a ClassLabel's number, and its names in the schema."""
     try:
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return {
-            name: dict(enumerate(feature["names"]))
-            for name, feature in features.items()
-            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-        }
-    except (LookupError, TypeError, ValueError, AttributeError):
+        return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    except (LookupError, TypeError, ValueError):
         return {}
 
 
-def _parsed(value: Any, kind: pa.DataType, nesting: int) -> Any:
-    if isinstance(value, str) and getattr(kind, "extension_name", None) == _JSON:
-        if value.startswith(("[", "{")):
-            return parse_json(value, nesting)
-        with suppress(BadSample):  # its writer takes 007 for a number, and leaves it unquoted
-            return parse_json(value, nesting)
-    if isinstance(value, dict) and pa.types.is_struct(kind):
-        return {field.name: _parsed(value[field.name], field.type, nesting) for field in kind}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_parsed(item, kind.value_type, nesting) for item in value]
-    return value
+def _converter(kind: pa.DataType, feature: Any, nesting: int) -> Converter | None:
+    """For values of this type, at any depth. `feature` is how datasets describes them."""
+    if isinstance(feature, list):  # its older way to say a list
+        feature = {"_type": "List", "feature": next(iter(feature), None)}
+    if not isinstance(feature, dict):
+        feature = {}
+    if kind == pa.float32():
+        return lambda number: float(str(np.float32(number)))  # 0.1 stays 0.1
+    if getattr(kind, "extension_name", None) == _JSON:
+        return partial(_parsed, nesting=nesting)
+    if pa.types.is_integer(kind) and isinstance(feature.get("names"), list):
+        return dict(enumerate(feature["names"])).get  # -1 is no class
+    if pa.types.is_struct(kind):
+        if feature.get("_type") == "Sequence" and isinstance(feature.get("feature"), dict):
+            # A Sequence of objects is stored as an object of lists.
+            feature = {name: [item] for name, item in feature["feature"].items()}
+        fields = {f.name: _converter(f.type, feature.get(f.name), nesting) for f in kind}
+        if any(fields.values()):
+            return lambda value: {name: _apply(fields[name], x) for name, x in value.items()}
+    elif hasattr(kind, "value_field") and (
+        each := _converter(kind.value_type, feature.get("feature"), nesting)
+    ):
+        return lambda values: [_apply(each, value) for value in values]
+    return None
+
+
+def _apply(convert: Converter | None, value: Any) -> Any:
+    return value if convert is None or value is None else convert(value)
+
+
+def _parsed(text: str, nesting: int) -> Any:
+    if text.startswith(("[", "{")):
+        return parse_json(text, nesting)
+    with suppress(BadSample):  # its writer takes 007 for a number, and leaves it unquoted
+        return parse_json(text, nesting)
+    return text

@@ -1,4 +1,4 @@
-"""CSV and TSV. Every cell is text, so 007 stays 007."""
+"""CSV and TSV. A cell is text, so 007 stays 007, except in a column of lists."""
 
 import csv
 import io
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nemo_vlm.config.run import DataConfig, DataLimits
 from nemo_vlm.data.containers import text
@@ -23,12 +24,14 @@ from nemo_vlm.data.containers.base import (
     Spool,
     check_size,
 )
+from nemo_vlm.data.containers.table_lists import ListColumns, value_of
 from nemo_vlm.data.conversation import BadSample
-from nemo_vlm.data.formats.rows import columns_fault, known_columns
+from nemo_vlm.data.formats.rows import ANSWER_KEYS, columns_fault, known_columns
 from nemo_vlm.data.formats.values import plain_name
 
 _DELIMITERS = ",\t;|"
 _LINES_ABOVE_HEADER = 50
+_IN_QUOTES = re.compile(r'"((?:[^"]++|"")*+)"')
 
 csv.field_size_limit(2**31 - 1)  # data.limits.record_mb is the limit
 
@@ -40,14 +43,38 @@ class Table(Container):
         self.names: list[str] = layout.details["names"]
         self.delimiter: str = layout.details["delimiter"]
         self.padded: bool = layout.details["padded"]  # the header has spaces after its delimiters
+        self.quoted: bool = layout.details["quoted"]  # or else a quote is a character like any
+        self.lists: list[str] = layout.details["lists"]  # the names of the columns of lists
 
     @staticmethod
     def locate(path: Path, data: DataConfig, spool: Spool) -> Located:
         path, notes = text.as_utf8(path, data.encoding, True, spool)
         header_line, details = _find_header(text.head(path, 1 << 20), data)
-        table = Table(Layout("table", [str(path)], details), data.limits)
-        spans = array("q", (n for span in table._rows(path, header_line) for n in span))
-        return Located(table.layout, np.array(spans, np.int64).reshape(-1, 3), notes=notes)
+        layout = Layout("table", [str(path)], details | {"quoted": True, "lists": []})
+        table, lines = Table(layout, data.limits), text.line_spans(path)
+        if table.delimiter == "\t":
+            notes += table._settle_quoting(lines[header_line - 1 :])
+        spans, lists = array("q"), ListColumns()
+        joined = []  # for each row of several lines: its first, and whether each could be a row
+        for first, after, cells in table._rows(lines, header_line):
+            start = int(lines[first, 0])
+            spans.extend((start, int(lines[after - 1, :2].sum()) - start, first + 1))
+            lists.add(zip(table.names, cells, strict=False))
+            if after > first + 1:
+                joined.append((first + 1, table._are_rows(lines[first:after])))
+        if joined and all(are_rows for _, are_rows in joined):
+            notes.append(
+                f"has a quoted cell at line {joined[0][0]} that holds what look like other rows. "
+                'If they are, write each quote in their cells as "", and those cells in quotes'
+            )
+        answers = {*map(plain_name, data.columns.answer or ANSWER_KEYS)}
+        for name in sorted(answers & lists.printed & {*lists.names}):
+            notes.append(
+                f"has Python's lists or objects in column {name!r}, which are taught as JSON. "
+                "To teach them as they are typed, save the table as JSON Lines"
+            )
+        layout.details.update(quoted=table.quoted, lists=lists.names)
+        return Located(layout, np.array(spans, np.int64).reshape(-1, 3), notes=notes)
 
     def read(self, start: int, size: int) -> Entry:
         check_size(size, self.limits)
@@ -58,7 +85,7 @@ class Table(Container):
         except csv.Error as error:
             if self.delimiter != "\t":
                 raise BadSample(f"a quote is stray or not closed ({error})") from None
-            cells = line.split("\t")  # TSV is often written with no quoting at all
+            cells = line.split("\t")  # a row without quoting, among rows with it
         if any(cell.strip() for cell in cells[len(self.names) :]):
             raise BadSample(
                 f"{len(cells)} cells under a header of {len(self.names)}; "
@@ -66,20 +93,30 @@ class Table(Container):
             )
         cells += [""] * (len(self.names) - len(cells))
         values = [cell.strip() for cell in cells] if self.padded else cells
-        return Entry(dict(zip(self.names, values, strict=False)), zlib.crc32(raw))
+        row: dict[str, Any] = dict(zip(self.names, values, strict=False))
+        for name in self.lists:
+            row[name] = value_of(row[name], self.limits.nesting)
+        return Entry(row, zlib.crc32(raw))
 
     def _parse(self, lines: Iterator[str]) -> Iterator[list[str]]:
-        if self.padded:
+        if self.padded and self.quoted:
             closing = re.compile(f'" +(?={re.escape(self.delimiter)}|\\s*$)')
             lines = (closing.sub('"', line) for line in lines)
         return csv.reader(
-            lines, delimiter=self.delimiter, skipinitialspace=self.padded, strict=True
+            lines,
+            delimiter=self.delimiter,
+            quotechar='"' if self.quoted else None,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            skipinitialspace=self.padded,
+            strict=True,
         )
 
-    def _rows(self, path: Path, header_line: int) -> Iterator[tuple[int, int, int]]:
-        """A row may span lines. One that cannot be parsed is taken to be its first line alone."""
-        spans = text.line_spans(path)
-        first = after = header_line
+    def _line(self, start: int, size: int) -> str:
+        return self.file.read(start, size).decode(errors="replace").strip("\ufeff\x1a")
+
+    def _rows(self, spans: NDArray[np.int64], first: int) -> Iterator[tuple[int, int, list[str]]]:
+        """Each row's range of lines, and its cells. One that cannot be parsed is one line long."""
+        after = first
 
         def lines() -> Iterator[str]:
             nonlocal after
@@ -87,7 +124,7 @@ class Table(Container):
                 start, size, _ = spans[after].tolist()
                 check_size(start + size - int(spans[first, 0]), self.limits)
                 after += 1
-                yield self.file.read(start, size).decode(errors="replace").strip("\ufeff\x1a")
+                yield self._line(start, size)
 
         while first < len(spans):
             try:
@@ -95,11 +132,54 @@ class Table(Container):
                 words = [plain_name(cell) for cell in cells]
                 is_row = any(words) and words != self.names  # joined files repeat the header
             except (csv.Error, BadSample):
-                after, is_row = first + 1, True
+                after, cells, is_row = first + 1, [], True
             if is_row:
-                start = int(spans[first, 0])
-                yield start, int(spans[after - 1, :2].sum()) - start, first + 1
+                yield first, after, cells
             first = after
+
+    def _are_rows(self, spans: NDArray[np.int64]) -> bool:
+        """Whether each line has as many delimiters as the header."""
+        counts = {self._line(start, size).count(self.delimiter) for start, size, _ in spans}
+        return counts == {len(self.names) - 1} != {0}
+
+    def _settle_quoting(self, spans: NDArray[np.int64]) -> list[str]:
+        """Spreadsheets and pandas quote a TSV's cells, and scripts do not. The lines vote.
+
+        `spans` begins with the header's. Gives a note, unless the quoting is beyond doubt.
+        """
+        if '"' in self._line(*spans[0, :2]):
+            return []
+        votes: dict[bool | None, list[int]] = {True: [], False: [], None: []}
+        for start, size, number in spans[spans[:, 1] <= self.limits.record_mb * 1e6]:
+            if '"' in (line := self._line(start, size)):
+                votes[_is_quoted(line, len(self.names))].append(number)
+        self.quoted = len(votes[True]) >= len(votes[False])
+        if not self.quoted:
+            return [
+                f"is read as a TSV without quoting, so its quotes are text, as at line "
+                f"{votes[False][0]}. If they are not, save it as CSV"
+            ]
+        if doubts := votes[False] or ([] if votes[True] else votes[None]):
+            return [
+                "is read as a TSV with quoting, so quotes around a cell are dropped, though "
+                f"line {doubts[0]} may be without it. If they are text, save it as CSV"
+            ]
+        return []
+
+
+def _is_quoted(line: str, columns: int) -> bool | None:
+    """Whether a TSV's line with a quote in it comes from a writer that quotes. None if either."""
+    cells = [cell.strip() for cell in line.split("\t")]
+    if len(cells) > columns or (len(cells) < columns and line.count('"') % 2):
+        return True  # a cell holds a tab, or the end of a line
+    insides = [match[1] for cell in cells if (match := _IN_QUOTES.fullmatch(cell))]
+    if len(insides) == len(cells) or any('""' in inside for inside in insides):
+        return True
+    if any('"' in cell and not cell.startswith('"') for cell in cells):
+        # Such a writer leaves no quote bare, but this may end a cell of several lines.
+        return None if _IN_QUOTES.fullmatch('"' + cells[0]) else False
+    # Nor does it quote a cell that has no need of it. Excel sees a need in a comma.
+    return False if any(inside and "," not in inside for inside in insides) else None
 
 
 def _find_header(start: bytes, data: DataConfig) -> tuple[int, dict[str, Any]]:

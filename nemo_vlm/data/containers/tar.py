@@ -1,9 +1,11 @@
 """WebDataset: a tar in which the members of one sample share a name up to the extension."""
 
 import json
+import posixpath
 import re
 import tarfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from nemo_vlm.config.run import DataConfig, DataLimits
@@ -23,8 +25,10 @@ from nemo_vlm.data.formats.values import parse_json
 from nemo_vlm.data.media.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
 Places = dict[str, tuple[int, int]]  # each member's start and size, by name
+Member = tuple[str, tuple[int, int]]  # a name, which may repeat, and a place
 
 _MEDIA = IMAGE_SUFFIXES + VIDEO_SUFFIXES
+_TEXTS = (".json", ".txt")
 _PICKLES = (".jpgs", ".pngs", ".videos", ".pkl", ".pickle", ".pyd", ".pt", ".pth")
 
 
@@ -37,11 +41,10 @@ class Tar(Container):
 
     @staticmethod
     def locate(path: Path, data: DataConfig, spool: Spool) -> Located:
-        def lines() -> list[bytes]:
-            return [json.dumps(sample).encode() + b"\n" for sample in _samples(_members(path))]
-
-        listing = spool(".members", lambda out: out.writelines(lines()))
-        return Located(Layout("tar", [str(path), str(listing)]), text.line_spans(listing))
+        samples, notes = _samples(_members(path))
+        lines = [json.dumps(sample).encode() + b"\n" for sample in samples]
+        listing = spool(".samples", lambda out: out.writelines(lines))
+        return Located(Layout("tar", [str(path), str(listing)]), text.line_spans(listing), notes)
 
     def read(self, start: int, size: int) -> Entry:
         places: Places = json.loads(self.samples.read(start, size))
@@ -51,7 +54,7 @@ class Tar(Container):
                 f"{pickles[0]} is a pickle, which is never loaded as it can run code; "
                 "store each image as a member of its own"
             )
-        wanted = [n for n in places if n.lower().endswith((*_MEDIA, ".json", ".txt"))]
+        wanted = [n for n in places if n.lower().endswith(_MEDIA + _TEXTS)]
         wanted.sort(key=_by_number)
         check_size(sum(places[name][1] for name in wanted), self.limits)
         contents = {name: self.archive.read(*places[name]) for name in wanted}
@@ -65,6 +68,10 @@ class Tar(Container):
         record = parse_json(text.decode(texts.get("json", b"{}")), self.limits.nesting)
         if "txt" in texts and isinstance(record, dict) and not record.get("caption"):
             record["caption"] = text.decode(texts["txt"]).rstrip("\r\n")
+        if isinstance(record, dict):  # a member that is not read is reported as a field would be
+            for name in places:
+                if name not in contents:
+                    record.setdefault(name.rpartition(".")[2], name)
         media = {name: member for name, member in contents.items() if name.lower().endswith(_MEDIA)}
         return Entry(record, checksum, media)
 
@@ -74,7 +81,10 @@ def _by_number(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
-def _members(path: Path) -> Places:
+def _members(path: Path) -> list[Member]:
+    members: list[
+        tuple[str, tuple[int, int] | str]
+    ] = []  # with a place, or a symbolic link's target
     places: Places = {}
     try:
         with tarfile.open(path, "r:") as archive:
@@ -86,22 +96,59 @@ def _members(path: Path) -> Places:
                     places[str(name)] = (member.offset_data, member.size)
                 elif member.islnk() and (target := str(PurePosixPath(member.linkname))) in places:
                     places[str(name)] = places[target]
+                else:
+                    if member.issym():
+                        target = posixpath.normpath(name.parent / member.linkname)
+                        members.append((str(name), target))
+                    continue
+                members.append((str(name), places[str(name)]))
             # tarfile takes a damaged header for the end.
             if ByteFile(path).read(archive.offset, tarfile.BLOCKSIZE).strip(b"\0"):
                 raise tarfile.ReadError(f"no member header at byte {archive.offset}")
     except (tarfile.TarError, ValueError) as error:
         raise BadFile(f"it is damaged or cut short: {error}") from None
-    return places
+    # A link that leads out of the archive is an empty file, and so a bad sample.
+    return [(name, places.get(to, (0, 0)) if isinstance(to, str) else to) for name, to in members]
 
 
-def _samples(places: Places) -> list[Places]:
-    """A key ends at the first dot, unless a longer one has a record, as `a.v2.json` does."""
-    keys = {name.rpartition(".")[0] for name in places if name.lower().endswith((".json", ".txt"))}
-    samples: dict[str, Places] = {}
-    for name, place in places.items():
+def _samples(members: list[Member]) -> tuple[list[Places], list[str]]:
+    """With notes. A key ends at the first dot, unless a longer one has a record: `a.v2.json`."""
+    keys = {name.rpartition(".")[0] for name, _ in members if name.lower().endswith(_TEXTS)}
+    by_key: dict[str, list[Member]] = {}
+    for name, place in members:
         key = name
         while key not in keys and "." in key.rpartition("/")[2]:
             key = key.rpartition(".")[0]
-        if name.lower().endswith((*_MEDIA, *_PICKLES, ".json", ".txt")):
-            samples.setdefault(key, {})[name] = place
-    return list(samples.values())
+        by_key.setdefault(key, []).append((name, place))
+    samples, repeated, strays = [], [], []
+    for key, own in by_key.items():
+        if not any(name.lower().endswith(_MEDIA + _PICKLES + _TEXTS) for name, _ in own):
+            strays += [name for name, _ in own]
+        elif len(dict(own)) == len(own):
+            samples.append(dict(own))
+        else:
+            samples += _copies(own)
+            repeated.append(key)
+    notes = []
+    if repeated:
+        notes.append(
+            f"repeats {len(repeated):,} key(s), such as {repeated[0]!r}. Each time is a sample"
+        )
+    if strays:
+        notes.append(f"has {len(strays):,} member(s) of no sample, such as {strays[0]!r}")
+    return samples, notes
+
+
+def _copies(members: list[Member]) -> Iterator[Places]:
+    """The samples that share one key, as they do in shards that were joined."""
+    sample: Places = {}
+    for name, place in members:
+        # Where the media come before their record, the next medium opens a sample by any name.
+        kinds = [other.lower().endswith(_MEDIA) for other in (*sample, name)]
+        if name in sample or (
+            kinds[0] and kinds[-1] and any(n.lower().endswith(_TEXTS) for n in sample)
+        ):
+            yield sample
+            sample = {}
+        sample[name] = place
+    yield sample

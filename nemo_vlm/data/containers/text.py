@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import re
 import shutil
 from collections.abc import Iterator
@@ -14,14 +15,8 @@ from numpy.typing import NDArray
 from nemo_vlm.data.containers.base import BLOCK, BadFile, Spool
 from nemo_vlm.data.conversation import BadSample
 
-_MARKS = {  # UTF-32's begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _SET_ENCODING = "save it as UTF-8, or name its encoding, as in data.encoding=cp1252"
+_SURE = 0.2  # chardet's own threshold
 
 
 def head(path: Path, size: int) -> bytes:
@@ -48,12 +43,12 @@ def as_utf8(
 ) -> tuple[Path, list[str]]:
     """The file or a copy of it, with "\\n" in its line ends; and a note if we had to guess."""
     start = head(path, 1 << 16)
-    encoding, notes = _evident_encoding(start), []
-    if encoding is None and (declared or is_table) and _is_code_page(path):
+    encoding, notes = json.detect_encoding(start), []  # which of Unicode's, by a mark or by zeros
+    if encoding == "utf-8" and (declared or is_table) and _is_code_page(path):
         encoding = declared or _guess_code_page(path)
         if not declared:
-            notes = ["is not UTF-8, and is read as Windows-1252. If it is not, set data.encoding"]
-    encoding = encoding or "utf-8"
+            notes = [f"is not UTF-8, and is read as {encoding}. If it is not, set data.encoding"]
+    encoding = encoding.removesuffix("-sig")
     # The first line tells: Excel on a Mac ends rows with CR, and lines within a cell with LF.
     if encoding == "utf-8" and not re.match(rb"[^\r\n]*\r+[^\r\n]", start):
         return path, notes
@@ -73,17 +68,6 @@ def as_utf8(
     return spool(".txt", write), notes
 
 
-def _evident_encoding(start: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    if re.match(rb"(?:[^\0]\0){4}", start):
-        return "utf-16-le"
-    if re.match(rb"(?:\0[^\0]){4}", start):
-        return "utf-16-be"
-    return None
-
-
 def _is_code_page(path: Path) -> bool:
     """False of UTF-8, even with a few damaged characters."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -97,12 +81,18 @@ def _is_code_page(path: Path) -> bool:
 
 
 def _guess_code_page(path: Path) -> str:
-    """Western text has an accent here and there. Other scripts have whole words beyond ASCII."""
+    """Western text has an accent here and there, which is too little for chardet to go by."""
     block = next(block for block in blocks(path) if not block.isascii())
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", block)]
-    if sum(runs) > 1.5 * len(runs) or re.search(rb"[\x81\x8d\x8f\x90\x9d]", block):
+    runs = re.findall(rb"[\x80-\xff]+", block)
+    if sum(map(len, runs)) <= 1.5 * len(runs) and "\ufffd" not in block.decode("cp1252", "replace"):
+        return "Windows-1252"
+    import chardet
+
+    words = b" ".join(word for word in block.split() if not word.isascii())
+    guess = chardet.detect(words, prefer_superset=True)
+    if not guess["encoding"] or guess["confidence"] < _SURE:
         raise BadFile(f"it is not UTF-8, and its bytes do not tell what it is; {_SET_ENCODING}")
-    return "cp1252"
+    return guess["encoding"]
 
 
 def line_spans(path: Path) -> NDArray[np.int64]:

@@ -16,7 +16,7 @@ from nemo_vlm.data.media.headers import open_image, open_video
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
-    *(".ppm", ".pgm", ".jp2", ".avif"),
+    *(".ppm", ".pgm", ".jp2", ".avif", ".heic", ".heif", ".hif"),
 )
 VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov", ".avi", ".m4v", ".mpg", ".mpeg", ".flv", ".wmv")
 STILL_STARTS = (b"\xff\xd8\xff", b"\x89PNG")  # the first bytes of JPEG and PNG
@@ -24,6 +24,11 @@ MISSING = "missing file: "  # a cause's start; the path follows
 ABSENT = 0  # the stamp of a file that is not there
 
 _WEB_ADDRESS = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
+# How JPEG, PNG, GIF, WebP, TIFF, Matroska, and MP4 or HEIC begin in base64.
+_BASE64 = re.compile(
+    r"(?:[/_]9j[/_]|iVBORw0K|R0lGOD|UklGR|SUkqA|TU0AK|GkXfo|AAAA.[GW]Z0eX)[\w+/=\s-]{32,}+",
+    re.ASCII,
+)
 _LONGEST_PATH = 4096
 _CACHED_IMAGES = 100_000
 _FRAMES_PER_IMAGE = 20  # this many frame times take the memory of one image's entry
@@ -104,7 +109,7 @@ class MediaFiles:
 
 
 def unwrap(source: Any) -> str | bytes:
-    """A file's name or its contents, out of `{bytes, path}`, `{url}` or a data: URI."""
+    """A file's name or its contents, out of `{bytes, path}`, `{url}`, a data: URI or base64."""
     if isinstance(source, dict):
         if (embedded := source.get("bytes")) and isinstance(embedded, str):
             return _from_base64(embedded)
@@ -118,6 +123,8 @@ def unwrap(source: Any) -> str | bytes:
         if kind.lower().endswith(";base64"):
             return _from_base64(contents)
         return unquote_to_bytes(contents.encode(errors="replace"))
+    if _BASE64.fullmatch(source):
+        return _from_base64(source)
     if len(source) > _LONGEST_PATH or "\0" in source:
         raise BadSample(f"not a file name: {source!r:.60}; embed an image as a data: URI")
     try:

@@ -1,0 +1,283 @@
+"""Tables and containers lose no row, and their cells mean what their writers meant."""
+
+import base64
+import csv
+import io
+import json
+import random
+import tarfile
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from nemo_vlm.config.run import DataSource
+from nemo_vlm.data import containers
+from nemo_vlm.data.containers.table_lists import value_of
+from nemo_vlm.data.conversation import BadSample
+from nemo_vlm.data.sources import find_files
+from tests.support import records as r
+from tests.support.records import load, table_text, transcripts
+
+HEADER = ["question", "answer"]
+
+
+def save(path, text):
+    path.write_bytes(text.encode() if isinstance(text, str) else text)
+    return path
+
+
+def records_of(path):
+    """As the container gives them, with its notes."""
+
+    def spool(suffix, write):
+        copy = path.with_name(f"copy{suffix}")
+        with copy.open("wb") as out:
+            write(out)
+        return copy
+
+    data = r.config_for(path.parent, path).data
+    found = containers.locate(path, data, spool)
+    container = containers.open_container(found.layout, data.limits)
+    return [container.read(start, size).record for start, size, _ in found.spans], found.notes
+
+
+def cells_of(path):
+    records, notes = records_of(path)
+    return [list(record.values()) for record in records], notes
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        ['"EXIT"', '"Never closed', "plain", '12"', "last"],
+        ['"Never closed', "plain", '12"'],
+        ['"EXIT"', "plain"],
+        ['It says "go"', '"Stop, now"'],
+    ],
+)
+def test_a_tsv_without_quoting_keeps_its_rows_and_its_quotes(tmp_path, answers):
+    rows = [[f"q{n}", answer] for n, answer in enumerate(answers)]
+    path = save(tmp_path / "a.tsv", "".join("\t".join(row) + "\n" for row in [HEADER, *rows]))
+    cells, (note,) = cells_of(path)
+    assert cells == rows
+    assert "without quoting" in note
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_tsv_with_quoting_reads_as_it_was_written(tmp_path, quoting):
+    generator, pieces = random.Random(0), ["a", "b c", '"', '"x"', ",", "\n", "\t", "d", "e"]
+    for _ in range(300):
+        rows = [
+            ["".join(generator.choices(pieces, k=generator.randint(0, 3))) + "z" for _ in HEADER]
+            for _ in range(generator.randint(1, 4))
+        ]
+        text = table_text([HEADER, *rows], delimiter="\t", quoting=quoting)
+        cells, notes = cells_of(save(tmp_path / "a.tsv", text))
+        if all(line.count("\t") == 1 for line in text.splitlines()):  # it reads either way
+            assert cells == rows or notes
+        else:
+            assert cells == rows, text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "warning"),
+    [
+        ("a.tsv", 'question\tanswer\nq\t"Stop, now"\n', "line 2 may be without"),
+        ("a.csv", 'question,answer\nq,"Open\nq,a\nq,12"\n', "line 2 that holds what look like"),
+        ("a.csv", 'question,answer\nq,"x\ny,z"\nq,"two\nlines"\n', None),
+        ("a.tsv", 'question\tanswer\nq\t"a ""b"""\nq\t"Stop, now"\n', None),
+    ],
+)
+def test_quoting_that_reads_two_ways_gets_a_warning(tmp_path, caplog, name, text, warning):
+    load(save(tmp_path / name, text))
+    assert warning in caplog.text if warning else not caplog.text
+
+
+def as_datasets_prints(value):
+    """Its lists reach pandas as NumPy's arrays."""
+
+    def arrays(item):
+        if isinstance(item, dict):
+            return {key: arrays(x) for key, x in item.items()}
+        if not isinstance(item, list | tuple):
+            return item
+        array = np.empty(len(item), object)
+        for place, x in enumerate(item):
+            array[place] = arrays(x)
+        return array
+
+    return str(arrays(value))
+
+
+PARTS = [{"type": "image", "text": None}, {"type": "text", "text": 'It\'s "array" [0, 1]\n\\'}]
+LISTED = {
+    "images": {"images": ["a.png", "it's.png"], "question": "q", "answer": "a"},
+    "messages": r.messages("<image>q", "it's", images=["a.png"]),
+    "parts": r.messages(PARTS, "a", images=["it's.png"]),
+    "prompt": {"prompt": [{"role": "user", "content": "q"}], "answer": "a"},
+    "completion": {
+        "prompt": [{"role": "user", "content": "q"}],
+        "completion": [{"role": "assistant", "content": "a"}],
+    },
+    "history": {"question": "q", "answer": "a", "history": [("q0", "a0"), ("q1", "a1")]},
+    "answer": {"question": "q", "answer": {"items": ["tea", "café"], "total": 7.5, "paid": True}},
+    "boxes": r.messages("<image>q", "<bbox>", images=["a.png"], objects={"bbox": [[1, 2, 3, 4]]}),
+}
+
+
+@pytest.mark.parametrize(
+    "write", [str, as_datasets_prints, lambda value: json.dumps(value, ensure_ascii=False)]
+)
+@pytest.mark.parametrize("name", LISTED)
+def test_lists_in_a_table_give_the_samples_that_they_give_in_json(tmp_path, name, write):
+    r.noise(8, 6).save(tmp_path / "a.png")
+    r.noise(9, 6).save(tmp_path / "it's.png")
+    record = LISTED[name]
+    cells = [value if isinstance(value, str) else write(value) for value in record.values()]
+    table = load(save(tmp_path / "a.csv", table_text([record, cells])))
+    assert list(table) == list(load(r.write_lines(tmp_path / "a.jsonl", [record])))
+
+
+def test_a_list_among_texts_is_text_and_a_column_of_them_is_said(tmp_path, caplog):
+    def answers(*cells):
+        path = save(
+            tmp_path / f"{len(cells)}.csv", table_text([HEADER, *(["q", c] for c in cells)])
+        )
+        return [sample.turns[1].parts[0] for sample in load(path)]
+
+    assert answers("['a']", "None", "[1 2]") == ["['a']", "None", "[1 2]"]
+    assert answers('{"a":1.50}') == ['{"a":1.50}']
+    assert not caplog.text
+    assert answers("['a']", "['b' 'c']") == ['["a"]', '["b", "c"]']
+    assert "column 'answer', which are taught as JSON" in caplog.text
+
+
+@pytest.mark.parametrize("cell", ["['a'", "{'a', 'b'}", "['a'] or b", "[print('a')]", "['a', f()]"])
+def test_what_only_opens_like_a_list_stays_text(cell):
+    assert value_of(cell, 64) == cell
+
+
+def test_a_list_that_numpy_cut_short_is_refused():
+    with pytest.raises(BadSample, match="in place of its items"):
+        value_of(str(np.array(["a"] * 2000)), 64)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "GIF", "WEBP", "TIFF", "AVIF"])
+def test_base64_in_a_cell_is_an_image(tmp_path, kind):
+    image = r.image_bytes(r.noise(8, 6), kind)
+    cells = [base64.b64encode(image).decode(), base64.encodebytes(image).decode()]
+    text = table_text([["image", *HEADER], *([c, "q", "a"] for c in cells)], delimiter="\t")
+    assert [sample.media[0].file for sample in load(save(tmp_path / "a.tsv", text))] == [image] * 2
+
+
+def write_tar(path, members):
+    """Names may repeat. A string is a symbolic link's target."""
+    with tarfile.open(path, "w") as archive:
+        for name, contents in members:
+            member = tarfile.TarInfo(name)
+            if isinstance(contents, str):
+                member.type, member.linkname, contents = tarfile.SYMTYPE, contents, b""
+            member.size = len(contents)
+            archive.addfile(member, io.BytesIO(contents))
+    return path
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "0.png 0.txt 0.png 0.txt",
+        "0.txt 0.png 0.txt 0.jpg",
+        "0.png 0.txt 0.jpg 0.txt",
+        "0.png 0.txt 0.txt 0.jpg",
+        "0.png 1.png 0.txt 1.txt 0.png 0.txt",
+    ],
+)
+def test_a_repeated_key_in_a_tar_is_another_sample(tmp_path, caplog, names):
+    widths = {True: iter(range(1, 9)), False: iter(range(1, 9))}
+    members = []
+    for name in names.split():
+        width = next(widths[is_text := name.endswith(".txt")])
+        members.append((name, b"%d" % width if is_text else r.image_bytes(r.noise(width, 2))))
+    assert sorted(transcripts(load(write_tar(tmp_path / "a.tar", members)))) == [
+        [f"user: [image {n}x2]", f"assistant*: {n}"] for n in range(1, len(members) // 2 + 1)
+    ]
+    assert "repeats 1 key(s), such as '0'" in caplog.text
+
+
+def test_a_link_in_a_tar_is_its_target_or_a_bad_sample(tmp_path):
+    members = [("d/0.png", "../e/1.png"), ("e/1.png", r.image_bytes(r.noise(8, 6)))]
+    members += [("2.png", "/elsewhere/a.png"), *((f"{k}.txt", b"a") for k in ("d/0", "e/1", "2"))]
+    dataset = load(write_tar(tmp_path / "a.tar", members), max_bad_fraction=1)
+    assert [sample.media[0].width for sample in dataset] == [8, 8]
+    assert [problem.line for problem in dataset.problems] == [3]
+
+
+def test_a_tars_members_that_are_not_read_are_named(tmp_path):
+    members = [("0.dcm", b"x"), ("0.txt", b"a"), ("1.npy", b"x")]
+    records, notes = records_of(write_tar(tmp_path / "a.tar", members))
+    assert records == [{"caption": "a", "dcm": "0.dcm"}]
+    assert notes == ["has 1 member(s) of no sample, such as '1.npy'"]
+
+
+LABEL = {"names": ["cat", "dog"], "_type": "ClassLabel"}
+
+
+@pytest.mark.parametrize(
+    ("feature", "stored", "meant"),
+    [
+        ({"feature": LABEL, "_type": "List"}, [0, 1], ["cat", "dog"]),
+        ({"feature": LABEL, "_type": "Sequence"}, [1, None], ["dog", None]),
+        ([{"kind": LABEL}], [{"kind": 1, "count": 1}], [{"kind": "dog", "count": 1}]),
+        ({"feature": {"kind": LABEL}, "_type": "Sequence"}, {"kind": [0]}, {"kind": ["cat"]}),
+        ({}, [[np.float32(0.1)]], [[0.1]]),
+    ],
+)
+def test_class_labels_and_short_floats_at_any_depth(tmp_path, feature, stored, meant):
+    metadata = {"huggingface": json.dumps({"info": {"features": {"answer": feature}}})}
+    pq.write_table(pa.table({"answer": [stored]}, metadata=metadata), tmp_path / "a.parquet")
+    assert records_of(tmp_path / "a.parquet")[0] == [{"answer": meant}]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        ("set [v1]/*.jsonl", ["a1", "a2", "b[1]"]),
+        ("set [v1]/a[12].jsonl", ["a1", "a2"]),
+        ("*/b[1]*", ["b[1]"]),
+        ("**/set [[]v1]/a1.*", ["a1"]),
+    ],
+)
+def test_brackets_in_a_name_do_not_break_a_glob(tmp_path, pattern, names):
+    for name in ("set [v1]/a1", "set [v1]/a2", "set [v1]/b[1]", "set v/other"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.jsonl").touch()
+    files = find_files([DataSource(path=f"{tmp_path}/{pattern}")], "data.train")
+    assert [file.path.stem for file in files] == names
+
+
+@pytest.mark.parametrize(
+    "answer", ["5 × 3", "20°C", "£5 – “so”", "è così", "één café", "Größe ändern"]
+)
+def test_a_western_table_is_never_taken_for_another_script(tmp_path, answer):
+    rows = [["q", answer]] * 40
+    path = save(tmp_path / "a.csv", table_text([HEADER, *rows]).encode("cp1252"))
+    assert cells_of(path)[0] == rows
+
+
+@pytest.mark.parametrize(
+    ("encoding", "row"),
+    [
+        ("cp1251", ["Что изображено на этой фотографии?", "Серая кошка, которая спит на столе"]),
+        ("gbk", ["这张照片里有什么", "一只灰色的猫在桌子上睡觉，旁边有一个杯子"]),
+        ("cp949", ["이 사진에는 무엇이 있습니까", "회색 고양이가 책상 위에서 자고 있습니다"]),
+    ],
+)
+def test_another_script_is_told_and_said_unless_its_encoding_is_named(tmp_path, encoding, row):
+    contents = table_text([HEADER, row]).encode(encoding)
+    cells, (note,) = cells_of(save(tmp_path / "a.csv", contents))
+    assert cells == [row]
+    assert "set data.encoding" in note
+    (sample,) = load(tmp_path / "a.csv", encoding="koi8-r")
+    assert sample.turns[1].parts[0] == row[1].encode(encoding).decode("koi8-r")
