@@ -203,6 +203,7 @@ class ModelConfig:
     freeze: tuple[Part, ...] = ()
     tokens_per_second: float | None = None  # Qwen2.5-VL: time positions in one second of video
     tiled_image_size: int | None = None  # SmolVLM: an image's longest side before it is tiled
+    do_image_splitting: bool = True  # SmolVLM: False then makes one tile of it
     compile: bool | Literal["auto"] = "auto"  # auto is on with a GPU
     attention_backend: AttentionBackend = "auto"
 
