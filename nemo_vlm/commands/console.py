@@ -4,8 +4,9 @@ import logging
 import os
 import sys
 import warnings
+from pathlib import Path
 
-from nemo_vlm.training.printable import printable
+from nemo_vlm.training.printable import Forgiving, printable
 
 DEPENDENCIES = (
     "apex",
@@ -21,7 +22,12 @@ DEPENDENCIES = (
 
 
 def calm() -> None:
-    """Sets up logging for a command. `NEMO_VLM_VERBOSE=1` lets the dependencies speak too."""
+    """Sets up a command's output. `NEMO_VLM_VERBOSE=1` lets the dependencies speak too."""
+    for name in ("stdout", "stderr"):
+        # Python has None for a stream that was closed from the start, as by `>&-`.
+        stream = getattr(sys, name) or Path(os.devnull).open("w")  # noqa: SIM115
+        if not isinstance(stream, Forgiving):
+            setattr(sys, name, Forgiving(stream))
     root = logging.getLogger()
     if not any(isinstance(handler, _Terminal) for handler in root.handlers):
         root.addHandler(_Terminal())

@@ -2,9 +2,11 @@
 
 import csv
 import io
+import logging
 import os
 from argparse import Namespace
 from collections.abc import Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,8 +14,10 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.training.rows import replacing, writing
+from nemo_vlm.training.rows import JsonLines, replacing, writing
 from nemo_vlm.training.wandb_logger import SafeWandbLogger
+
+logger = logging.getLogger(__name__)
 
 
 def make_logger(config: RunConfig) -> Logger | Literal[False]:
@@ -72,7 +76,7 @@ class ResumingCSVLogger(Logger):
             key: value.item() if hasattr(value, "item") else value for key, value in metrics.items()
         }
         if not row.keys() <= set(self._columns):
-            self._write([*self._read(), row])
+            self._write([*self._read(through=(step or 0) - 1), row])
             return
         with writing(self._path), self._path.open("a", encoding="utf-8", newline="") as file:
             csv.DictWriter(file, self._columns).writerow(row)
@@ -80,13 +84,51 @@ class ResumingCSVLogger(Logger):
     @rank_zero_only
     def rewind(self, step: int) -> None:
         """Drops what an earlier start logged after `step`."""
-        self._write([row for row in self._read() if int(row["step"] or 0) <= step])
+        self._write([row for row in self._read(through=step) if _step(row) <= step])
 
-    def _read(self) -> list[dict[str, Any]]:
-        if not self._path.exists():
+    def _read(self, through: int) -> list[dict[str, Any]]:
+        """The file's rows, with any step up to `through` that it lacks taken from metrics.jsonl.
+
+        A spreadsheet may have saved the file in a form that ours cannot be added to.
+        """
+        logged = JsonLines(self._path.with_suffix(".jsonl")).read()
+        known = [dict(row) for row in logged if 0 < row.get("step", 0) <= through]
+        try:
+            rows = self._parse(numeric={"step", *(key for row in known for key in row)})
+        except (ValueError, csv.Error):
+            self._set_aside()
+            rows = []
+        present = set(map(_step, rows))
+        return sorted([*rows, *(row for row in known if row["step"] not in present)], key=_step)
+
+    def _parse(self, numeric: set[str]) -> list[dict[str, Any]]:
+        text = self._path.read_text(encoding="utf-8-sig") if self._path.exists() else ""
+        if not text:
             return []
-        whole_lines = self._path.read_bytes().rpartition(b"\n")[0].decode()
-        return list(csv.DictReader(io.StringIO(whole_lines, newline="")))
+        columns, *lines = csv.reader(io.StringIO(text))
+        if "step" not in columns or len(set(columns)) < len(columns):
+            raise ValueError("the header is not ours")
+        if lines and not text.endswith("\n") and len(lines[-1]) < len(columns):
+            del lines[-1]  # a kill tore it
+        rows = []
+        for cells in filter(any, lines):
+            if any(cells[len(columns) :]):
+                raise ValueError("a cell has no column")
+            rows.append(row := dict(zip(columns, cells, strict=False)))
+            for name in numeric:
+                float(row.get(name) or 0)
+        return rows
+
+    def _set_aside(self) -> None:
+        names = (self._path.with_name(f"metrics-edited-{number}.csv") for number in count(1))
+        aside = next(name for name in names if not name.exists())
+        with writing(self._path):
+            self._path.rename(aside)
+        logger.warning(
+            "%s is no longer a UTF-8 table of numbers with commas between them. It is now %s, and "
+            "is written anew from metrics.jsonl.",
+            *(self._path, aside.name),
+        )
 
     def _write(self, rows: list[dict[str, Any]]) -> None:
         self._columns = list(dict.fromkeys(["step", *(key for row in rows for key in row)]))
@@ -94,3 +136,7 @@ class ResumingCSVLogger(Logger):
             writer = csv.DictWriter(file, self._columns)
             writer.writeheader()
             writer.writerows(rows)
+
+
+def _step(row: Mapping[str, Any]) -> float:
+    return float(row.get("step") or 0)

@@ -1,11 +1,12 @@
 """Text from users' files and from models, made safe to print."""
 
+import errno
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 # Control codes but for tab and newline, codes that reorder text, and what UTF-8 cannot encode.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -23,11 +24,46 @@ def one_line(text: str, width: int) -> str:
 
 @contextmanager
 def unless_closed(stream: TextIO) -> Iterator[None]:
-    """Flushes what is written inside. A closed pipe or terminal is no reason to end a run."""
+    """Flushes what is written inside. No failure to print, even a full disk, is worth a run."""
     try:
         yield
         stream.flush()
     except OSError:
-        # The text is still in the buffer, and would fail the flush at each fork and at the exit.
-        with Path(os.devnull).open("w") as nowhere:
-            os.dup2(nowhere.fileno(), stream.fileno())
+        _discard(stream)
+
+
+class Forgiving:
+    """A stream that drops its text once the reader has gone, as after `| head` or a hang-up.
+
+    The command then still writes its files and exits with its own status. A full disk still raises.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._unless_gone():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._unless_gone():
+            self._stream.flush()
+
+    @contextmanager
+    def _unless_gone(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not isinstance(error, ConnectionError) and error.errno != errno.EIO:
+                raise
+            _discard(self._stream)
+
+
+def _discard(stream: TextIO) -> None:
+    """Text that is still in the buffer would fail the flush at each fork and at the exit."""
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import tomllib
@@ -49,3 +50,25 @@ def test_a_launcher_needs_multirun():
     result = run_command("train", "hydra/launcher=submitit_slurm")
     assert result.code == 1
     assert "only with --multirun" in result.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "arguments", "code"),
+    [
+        ("check_data", ["data.train=a.csv", "page=page.html", "cache_dir=cache"], 0),
+        ("train", ["--cfg", "job"], 0),
+        ("train", ["optim.lrr=1"], 1),
+    ],
+)
+@pytest.mark.parametrize("buffering", ["", "1"])
+def test_a_reader_that_has_gone_changes_nothing(tmp_path, name, arguments, code, buffering):
+    (tmp_path / "a.csv").write_text("question,answer\nWhy?,Because.\n")
+    reader, writer = os.pipe()
+    os.close(reader)
+    line = [sys.executable, "-c", f"from nemo_vlm.commands.{name} import main; main()", *arguments]
+    env = os.environ | {"PYTHONPATH": str(CONF.parent), "PYTHONUNBUFFERED": buffering}
+    result = subprocess.run(line, cwd=tmp_path, env=env, stdout=writer, stderr=writer)
+    os.close(writer)
+    assert result.returncode == code
+    assert (tmp_path / "page.html").exists() == (name == "check_data")
