@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
+from nemo_vlm.config.progress import progress
 from nemo_vlm.config.run import GenerationConfig, RunConfig
 from nemo_vlm.data.conversation import Conversation, Problem
 from nemo_vlm.data.dataset import Dataset
@@ -28,9 +29,14 @@ class Session:
 
     def loss(self, dataset: Dataset) -> tuple[float, list[Problem]]:
         self.model.use_feature_cache()
-        with closing(make_loader(dataset, self.encoder, self.config)) as loader:
-            steps = loader.steps(0, loader.per_epoch)
-            totals = sum((step_loss(self.model, step) for step in steps), Totals())
+        totals = Totals()
+        with (
+            closing(make_loader(dataset, self.encoder, self.config)) as loader,
+            progress("Computing the loss", loader.per_epoch, "batches") as advance,
+        ):
+            for step in loader.steps(0, loader.per_epoch):
+                totals += step_loss(self.model, step)
+                advance(1)
         return totals.loss, list(totals.problems)
 
     def answer(

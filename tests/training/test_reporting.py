@@ -71,6 +71,7 @@ class Start:
 
     def steps(self, *steps, loss=1.0, problems=(), answers=()):
         metrics = {"train/loss": loss, "perf/step_s": 2.0, "perf/tokens_per_s": 1500.0}
+        metrics["train/lr"] = 2.5e-4
         if answers:
             metrics |= {"val/loss": 0.25, "val/exact_match": 0.5}
         for step in steps:
@@ -163,6 +164,32 @@ def test_csv_survives_a_restart(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("save", "set_aside"),
+    [
+        (lambda text: text.encode("utf-8-sig"), False),
+        (lambda text: text.strip().encode(), False),
+        (lambda text: text.replace("\n", "\r").encode(), False),
+        (lambda text: f"{text},,,\n\n".replace("\n1,", "\n1.0,").encode(), False),
+        (lambda text: b"", False),
+        (lambda text: text.encode("utf-16"), True),
+        (lambda text: text.replace(",", ";").replace(".", ",").encode(), True),
+        (lambda text: f"My run\n{text}".encode(), True),
+        (lambda text: f"{text}Mean,1\n".encode(), True),
+    ],
+)
+def test_csv_survives_a_spreadsheet(tmp_path, caplog, save, set_aside):
+    Start(tmp_path, "logger=csv").steps(1, 2, loss=0.5)
+    path = tmp_path / "run/metrics.csv"
+    path.write_bytes(saved := save(path.read_text()))
+    Start(tmp_path, "logger=csv", resumed=2).steps(3, loss=2.0)
+    with path.open() as file:
+        rows = [(float(row["step"]), row["train/loss"]) for row in csv.DictReader(file)]
+    assert rows == [(1, "0.5"), (2, "0.5"), (3, "2.0")]
+    kept = [file.read_bytes() for file in path.parent.glob("metrics-edited-1.csv")]
+    assert kept == [saved] * set_aside and len(caplog.messages) == set_aside
+
+
 def test_tensorboard_forgets_the_steps_after_the_checkpoint(tmp_path):
     Start(tmp_path, "logger=tensorboard").steps(1, 2, 3, 4).end()
     Start(tmp_path, "logger=tensorboard", resumed=2).steps(3, loss=2.0).end()
@@ -203,7 +230,7 @@ def test_a_log_file_gets_a_few_plain_lines(tmp_path, capsys):
         "5,000 parameters, 64 trained",
         "AdamW",
         "mind the gap",
-        "step 1/100  loss 1.0000  1,500 tokens/s  0:03:18 left",
+        "step 1/100  loss 1.0000  lr 2.50e-04  1,500 tokens/s  0:03:18 left",
         "Validation at step 100: loss 0.2500, exact match 50.0%",
         r"Q: [bold]What[/] is \x1b[31mthis?",
         r"A: [/x]\x07blue  (expected: red)",

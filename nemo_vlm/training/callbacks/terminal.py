@@ -5,16 +5,15 @@ import shlex
 import sys
 import time
 from collections import deque
-from contextlib import suppress
-from datetime import timedelta
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningModule, Trainer
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
 
+from nemo_vlm.config import progress
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.inference.answers import Answer
 from nemo_vlm.training.callbacks.answers import some_examples
@@ -64,29 +63,15 @@ class Lines:
         pass
 
 
-class Bar:
-    interval_s = 0.1
+class Bar(progress.Bar):
+    """Progress for a terminal."""
 
     def __init__(self, console: Console, step: int, total: int) -> None:
-        self._progress = Progress(
-            TextColumn("step {task.completed}/{task.total}"),
-            BarColumn(),
-            TextColumn("{task.description}", markup=False),
-            console=console,
-            auto_refresh=False,  # a thread that holds a lock must not be running at a fork
-            redirect_stderr=sys.stderr.isatty(),
-        )
-        self._task = self._progress.add_task("", completed=step, total=total)
-        self._progress.start()
-        console.show_cursor()  # or a killed run would leave the terminal without one
+        super().__init__(console, total, transient=False)
+        self.show(step, total, "")
 
     def show(self, step: int, total: int, status: str) -> None:
-        with suppress(OSError):
-            self._progress.update(self._task, completed=step, description=status, refresh=True)
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self._progress.stop()
+        self.draw(f"step {step}/{total}", step, status)
 
 
 class Terminal(StepCallback):
@@ -97,6 +82,7 @@ class Terminal(StepCallback):
         self._shown_at = -float("inf")
         self._step_seconds: deque[float] = deque(maxlen=100)
         self._answers: list[Answer] = []
+        self._validating = ExitStack()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero:
@@ -107,6 +93,17 @@ class Terminal(StepCallback):
         console = Console()
         if sys.stdout.isatty() and not console.is_dumb_terminal:
             self._display = Bar(console, trainer.global_step, self._module.data.total_steps)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        batches = int(sum(trainer.num_val_batches))
+        phase = progress.progress("Validating", batches, "batches")
+        self._advance = self._validating.enter_context(phase)
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self._advance(1)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validating.close()  # before the module generates its answers, which has its own
 
     def on_step_end(self, trainer: Trainer, report: StepReport) -> None:
         if not trainer.is_global_zero:
@@ -131,15 +128,17 @@ class Terminal(StepCallback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        self._validating.close()
         self._display.close()
 
     def _status(self, report: StepReport) -> str:
+        metrics = report.metrics
+        parts = [f"loss {metrics['train/loss']:.4f}"]
+        if "train/lr" in metrics:
+            parts.append(f"lr {metrics['train/lr']:.2e}")
+        parts.append(f"{metrics['perf/tokens_per_s']:,.0f} tokens/s")
         left = (report.total_steps - report.step) * fmean(self._step_seconds)
-        return (
-            f"loss {report.metrics['train/loss']:.4f}  "
-            f"{report.metrics['perf/tokens_per_s']:,.0f} tokens/s  "
-            f"{timedelta(seconds=round(left))} left"
-        )
+        return "  ".join([*parts, progress.time_left(left)])
 
 
 def _validation(metrics: dict[str, float]) -> str:
