@@ -49,17 +49,16 @@ class Guards:
             )
 
     def note_bad(self, problems: Iterable[Problem]) -> None:
-        known = {(problem.file, problem.line) for problem in self.found_bad}
-        self.found_bad += {
-            (p.file, p.line): p for p in problems if (p.file, p.line) not in known
-        }.values()
-        bad, allowed = self.found_bad + self.dataset.problems, self.config.data.max_bad_fraction
+        """Those that stop the run are not noted, so they no longer count once they are mended."""
+        found = {(problem.file, problem.line): problem for problem in (*self.found_bad, *problems)}
+        bad, allowed = [*found.values(), *self.dataset.problems], self.config.data.max_bad_fraction
         if len(bad) > allowed * self.dataset.records:
             raise UserError(
                 f"{len(bad)} of the {self.dataset.records} samples of data.train are bad, more "
                 f"than data.max_bad_fraction={allowed} allows. Mend them or raise it; "
                 f"nemo-vlm-check-data lists them all.\n{first_causes(bad)}"
             )
+        self.found_bad = list(found.values())
 
     def state_dict(self) -> dict[str, Any]:
         found = [vars(problem) for problem in self.found_bad]

@@ -49,6 +49,21 @@ class Checkpointing(StepCallback):
         self._saved_at = time.monotonic()
         self.request.listen()
 
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
+        """Stops for bad samples while the weights are still those of the step before."""
+        if not pl_module.report.problems:
+            return
+        try:
+            pl_module.guards.note_bad(pl_module.report.problems)
+        except UserError as error:
+            if self._report and self._report.step != self.saved_step:
+                self._save(trainer, self._report)
+            self.io.wait()
+            if not self.saved_step:
+                raise
+            saved = f"Step {self.saved_step} is saved. {self.folder.how_to_resume}"
+            raise UserError(f"{error}\n{saved}") from None
+
     def on_step_end(self, trainer: Trainer, report: StepReport) -> None:
         self._report = report
         self.io.poll()

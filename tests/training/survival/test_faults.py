@@ -145,6 +145,24 @@ def test_nans_in_a_row_stop_the_run(copy_of, devices):
     assert max(run.column("step")) <= 4
 
 
+@pytest.mark.parametrize("devices", [1, extra(2)])
+def test_a_stop_for_bad_samples_saves_the_step_before(tmp_path, unbroken, devices):
+    run, flag = Run(tmp_path, "checkpoint.every_n_steps=null", devices=devices), tmp_path / "paused"
+    command = run.start(mishap("Pause", step=4, flag=flag))
+    command.wait_until(flag.exists)
+    images = {file: file.read_bytes() for file in run.data.glob("train-*.png")}
+    for file in images:
+        file.unlink()
+    flag.unlink()
+    result = end_of(command)
+    assert result.code == 1 and result.err.count("data.max_bad_fraction=0.01") == 1
+    assert "Step 3 is saved. To resume" in result.err and run.checkpoint(3).exists()
+    for file, content in images.items():
+        file.write_bytes(content)
+    run.finish()
+    assert run.outcome() == unbroken(devices).outcome()
+
+
 def test_fp16_overflows_count_only_at_the_lowest_scale(tmp_path):
     scales = ("optim.initial_loss_scale=8", "optim.min_loss_scale=1", "checkpoint.every_n_steps=9")
     scales += ("trainer.val_check_interval=9",)

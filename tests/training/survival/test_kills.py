@@ -1,6 +1,7 @@
 """Processes that die, and signals that ask them to."""
 
 import os
+import pty
 import random
 import shutil
 import signal
@@ -124,6 +125,34 @@ def test_a_ctrl_c_that_ends_the_reader_of_the_output_still_saves(tmp_path):
     arguments = run.arguments(spoil, mishap("Signal", step=3, name="SIGINT", to="all"))
     assert end_of(RunningCommand(train_into_a_closed_pipe, arguments)).code == 130
     assert run.checkpoints == ["step-2", "step-3"]
+
+
+@pytest.mark.parametrize(("devices", "nohup"), [(1, False), (1, True), extra(2, False)])
+def test_a_closed_terminal_saves_the_step_unless_under_nohup(copy_of, unbroken, devices, nohup):
+    run = copy_of(devices, step=2)
+    flag = run.path.with_name("paused")
+    window, terminal = pty.openpty()
+
+    def train_at_a_terminal():
+        os.close(window)
+        own = os.open(os.ttyname(terminal), os.O_RDWR)  # a session's first terminal is its own
+        for descriptor in (1, 2):
+            os.dup2(own, descriptor)
+        if nohup:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        main()
+
+    arguments = run.arguments(mishap("Pause", step=3, flag=flag), "data.num_workers=1")
+    command = RunningCommand(train_at_a_terminal, arguments, env={"TERM": "xterm"})
+    command.wait_until(flag.exists)
+    os.close(terminal)
+    os.close(window)
+    os.killpg(command.pid, signal.SIGHUP)  # as a shell passes it on to its jobs
+    flag.unlink()
+    assert end_of(command).code == (0 if nohup else 128 + signal.SIGHUP)
+    assert run.checkpoint(STEPS if nohup else 3).exists()
+    run.finish()
+    assert run.outcome() == unbroken(devices).outcome()
 
 
 def test_a_second_ctrl_c_stops_at_once(tmp_path):
