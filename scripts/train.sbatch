@@ -6,6 +6,7 @@
 #
 # An IMAGE that ends in .sif runs in Apptainer, and any other in Pyxis. The folder that the job was
 # submitted from is mounted too. It gets the run, in runs/<job name>-<job id>, and the caches.
+# So is your HF_HOME, for its token.
 #
 #SBATCH --job-name=nemo-vlm
 #SBATCH --nodes=1
@@ -21,15 +22,24 @@ set -u
 
 : "${IMAGE:?Set IMAGE to the container image.}"
 mounts="$PWD:$PWD${MOUNTS:+,$MOUNTS}"
-export XDG_CACHE_HOME="${XDG_CACHE_HOME:-$PWD/.cache}"
-export HF_HOME="${HF_HOME:-$XDG_CACHE_HOME/huggingface}"
+caches="${XDG_CACHE_HOME:-$PWD/.cache}"
+# Downloads go with the other caches, unless you have chosen a place for them.
+export HF_HUB_CACHE="${HF_HUB_CACHE:-${HF_HOME:-$caches/huggingface}/hub}"
+export HF_XET_CACHE="${HF_XET_CACHE:-${HF_HOME:-$caches/huggingface}/xet}"
+# HF_HOME holds the token of `hf auth login`, so it must not follow XDG_CACHE_HOME.
+own_caches=${XDG_CACHE_HOME:-~/.cache}
+export HF_HOME="${HF_HOME:-$own_caches/huggingface}"
+export XDG_CACHE_HOME="$caches"
+if [[ -d $HF_HOME ]]; then
+    mounts+=",$HF_HOME:$HF_HOME"
+fi
 
 if [[ $IMAGE == *.sif ]]; then
     container=(apptainer exec --nv --bind "$mounts" --pwd "$PWD" "$IMAGE")
 else
     container=(
         --container-image="$IMAGE" --container-mounts="$mounts" --container-workdir="$PWD"
-        "--container-env=XDG_CACHE_HOME,HF_HOME"
+        "--container-env=XDG_CACHE_HOME,HF_HOME,HF_HUB_CACHE,HF_XET_CACHE"
     )
 fi
 

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.places import is_interactive_job
 from nemo_vlm.config.run import TrainerConfig
 
 LOOPBACK = "127.0.0.1"
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers a batch script and salloc's shell from here
 
 
 @dataclass(frozen=True)
@@ -77,14 +79,41 @@ def _under_local_submitit(trainer: TrainerConfig) -> Placement:
 
 
 def _is_slurm_task() -> bool:
-    """A batch script, or a shell in an allocation, has SLURM's variables but is not a task."""
-    script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
-    shell = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
-    return {"SLURM_NTASKS", "SLURM_PROCID"} <= os.environ.keys() and not script and not shell
+    """Whether `srun` started this command several times over, as the tasks of one step.
+
+    A batch script and a shell in an allocation have SLURM's variables too. They start their own
+    ranks, and so does a step's only task.
+    """
+    environment = os.environ
+    if "SLURM_PROCID" not in environment or _slurm_tasks() < 2:
+        return False
+    if step := environment.get("SLURM_STEP_ID"):
+        return step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP and not _is_in_pty_shell()
+    # No step, or a container that was handed only some of the variables.
+    return environment.get("ENVIRONMENT") != "BATCH" and not is_interactive_job()
+
+
+def _slurm_tasks() -> int:
+    """Those of this step, which may be fewer than the allocation's."""
+    return int(_first_set("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1)
+
+
+def _is_in_pty_shell() -> bool:
+    """`srun -n8 --pty bash` is a step of eight tasks, but a command typed there runs only once.
+
+    Steps started from that shell inherit its SLURM_PTY_PORT, but not its terminal.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
+        return False
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def _under_slurm(trainer: TrainerConfig) -> Placement:
-    tasks, rank = int(os.environ["SLURM_NTASKS"]), int(os.environ["SLURM_PROCID"])
+    tasks, rank = _slurm_tasks(), int(os.environ["SLURM_PROCID"])
     nodes = int(_first_set("SLURM_STEP_NUM_NODES", "SLURM_NNODES") or trainer.num_nodes)
     fix = f"--nodes={trainer.num_nodes} --ntasks-per-node={trainer.devices}"
     if "SUBMITIT_EXECUTOR" in os.environ:
@@ -92,13 +121,12 @@ def _under_slurm(trainer: TrainerConfig) -> Placement:
         fix += f"hydra.launcher.tasks_per_node={trainer.devices}"
     _check_count(trainer, "SLURM", tasks, nodes, fix)
     ranks = {rank: int(os.environ.get("SLURM_LOCALID", rank % trainer.devices))}
-    if tasks == 1:
-        return Placement("slurm", ranks)
     hosts = _first_set("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     address = os.environ.get("MASTER_ADDR") or (LOOPBACK if nodes == 1 else first_host(hosts))
     if not address:
         raise UserError("SLURM gave no list of nodes. Set MASTER_ADDR to the first node's name.")
-    return Placement("slurm", ranks, (address, _port(os.environ.get("SLURM_JOB_ID", "0"))))
+    port = _port(os.environ.get("SLURM_JOB_ID", "0"), os.environ.get("SLURM_STEP_ID") or "0")
+    return Placement("slurm", ranks, (address, port))
 
 
 def first_host(hosts: str) -> str:
@@ -110,9 +138,9 @@ def _first_set(*names: str) -> str:
     return next((os.environ[name] for name in names if os.environ.get(name)), "")
 
 
-def _port(job: str) -> str:
-    """The same in all tasks of a job, and seldom in two jobs that share a node."""
-    return os.environ.get("MASTER_PORT") or str(15000 + int(job) % 10000)
+def _port(job: str, step: str = "0") -> str:
+    """The same in all tasks of a step, and seldom in two steps or jobs that share a node."""
+    return os.environ.get("MASTER_PORT") or str(15000 + (int(job) + 1009 * int(step)) % 10000)
 
 
 def _check_count(trainer: TrainerConfig, starter: str, tasks: int, nodes: int, fix: str) -> None:
@@ -148,6 +176,9 @@ def threads_per_rank(trainer: TrainerConfig) -> int:
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    if _is_slurm_task() and (allotted := os.environ.get("SLURM_CPUS_PER_TASK")):
-        return min(cores, int(allotted))
+    if allotted := os.environ.get("SLURM_CPUS_PER_TASK"):
+        if _is_slurm_task():
+            return min(cores, int(allotted))
+        if os.environ.get("SLURM_NTASKS") == "1":  # the only task, whose ranks share its cores
+            cores = min(cores, int(allotted))
     return max(1, cores // trainer.devices)

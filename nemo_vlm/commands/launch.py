@@ -22,13 +22,14 @@ from pathlib import Path
 from typing import Any
 
 from nemo_vlm.commands.cluster import Placement, count_gpus, place, threads_per_rank
+from nemo_vlm.commands.console import announce_imports
 from nemo_vlm.commands.rank import Ending, Job, run_rank
 from nemo_vlm.commands.requeue import requeue_if_preempted
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.device.allocator import prefer_huge_pages
 from nemo_vlm.training.folder import RunFolder
-from nemo_vlm.training.interruptions import STOP_SIGNALS
+from nemo_vlm.training.interruptions import STOP_SIGNALS, heeded_signals
 from nemo_vlm.training.printable import unless_closed
 from nemo_vlm.training.secrets import scrub
 from nemo_vlm.training.shortages import explain_death
@@ -65,6 +66,7 @@ def launch(config: RunConfig, job: Job, precheck: Callable[[RunConfig], None] | 
         precheck(config)
     if not gpus:
         prefer_huge_pages()
+    announce_imports()
     submitit_handler = signal.getsignal(signal.SIGUSR2)
     with _noting_signals() as signals:
         if not gpus and len(placement.ranks) > 1:
@@ -94,7 +96,7 @@ def _tell(message: str) -> None:
 @contextlib.contextmanager
 def _noting_signals() -> Iterator[list[int]]:
     signals: list[int] = []
-    before = {n: signal.signal(n, lambda number, _: signals.append(number)) for n in STOP_SIGNALS}
+    before = {n: signal.signal(n, lambda n, _: signals.append(n)) for n in heeded_signals()}
     try:
         yield signals
     finally:
@@ -147,8 +149,6 @@ def _environment(
         values["MASTER_ADDR"], values["MASTER_PORT"] = placement.master
     else:
         values["NEMO_VLM_STORE"] = scratch / "store"
-    if trainer.num_nodes == 1 and "GLOO_SOCKET_IFNAME" not in os.environ:
-        values["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     return {name: str(value) for name, value in values.items()}
 
 

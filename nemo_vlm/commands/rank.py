@@ -19,7 +19,8 @@ from typing import Literal, NoReturn
 from nemo_vlm.commands.console import calm
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.training.interruptions import STOP_SIGNALS, Stopped
+from nemo_vlm.parallel.environment import set_cuda_queues, set_gloo_interface
+from nemo_vlm.training.interruptions import STOP_SIGNALS, Stopped, heeded_signals
 from nemo_vlm.training.shortages import explain_shortage
 
 Job = Callable[[RunConfig], int | None]
@@ -28,7 +29,11 @@ _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Connection was likely closed|Broken pipe.*gloo"
     r"|gloo.*(Broken pipe|Read error|Socket closed)|ncclRemoteError|remote process exited"
 )
-_TIMED_OUT = re.compile(r"Timed out (waiting|after)|wait timeout after|client socket has timed out")
+_TIMED_OUT = re.compile(
+    r"Timed out (waiting|after)|wait timeout after|client socket has timed out"
+    r"|collective operation timeout"
+)
+_WRONG_INTERFACE = re.compile(r"connectFullMesh failed|Unable to find address for")
 
 
 @dataclass(frozen=True)
@@ -47,12 +52,14 @@ def run_rank(
     gc.freeze()  # collecting what was inherited would only copy its pages
     _die_with(launcher)
     _take_children_along()
-    for number in STOP_SIGNALS:  # until training starts there is nothing to save
+    for number in heeded_signals():  # until training starts there is nothing to save
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     atexit._clear()  # those are the launcher's
     os.environ.update(environment)
     calm()
+    set_cuda_queues(config.strategy)
+    set_gloo_interface()
     if torch := sys.modules.get("torch"):  # it was imported before the variable was set
         torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
     try:
@@ -78,6 +85,14 @@ def _ending_of(error: BaseException, config: RunConfig, rank: str) -> Ending:
         return Ending("returned", 0)
     if shortage := explain_shortage(error, config):
         return Ending("failed", 1, f"Error: {shortage}")
+    if _WRONG_INTERFACE.search(str(error)) and not _LOST_PEER.search(str(error)):
+        message = (
+            f"Error: Rank {rank} could not reach the others through the network interface "
+            f"{os.environ.get('GLOO_SOCKET_IFNAME', 'that gloo chose')}: "
+            f"{str(error).splitlines()[0]}\nOn each node, set GLOO_SOCKET_IFNAME to an interface "
+            "that the other nodes can reach. `ip -brief address` lists them."
+        )
+        return Ending("failed", 1, message)
     if _LOST_PEER.search(str(error)):
         return Ending("cut off", 1, f"Rank {rank} lost another rank, whose output has the cause.")
     if config.trainer.world_size > 1 and _TIMED_OUT.search(str(error)):

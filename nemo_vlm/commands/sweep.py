@@ -32,6 +32,7 @@ from nemo_vlm.config.run import RunConfig
 logger = logging.getLogger(__name__)
 
 _REQUEUES = 20  # Hydra's default is none, which ends a job at its first time limit
+_CPUS_PER_TASK = 8  # SLURM's default is one, for a rank and all of its data workers
 _NO_HYDRA_OUTPUT = [
     "hydra/job_logging=none",
     "hydra/hydra_logging=none",
@@ -141,7 +142,7 @@ def _in_sweep(config: RunConfig, folder: Path, number: int, label: str) -> RunCo
 
 
 def _configure_submitit(launcher: DictConfig, jobs: list[_Job], overrides: list[str]) -> None:
-    """One task for each rank, and a requeue at the time limit."""
+    """One task for each rank, cores for its data workers, and a requeue at the time limit."""
 
     def is_unset(key: str, default: int) -> bool:
         typed = any(item.lstrip("+").startswith(f"hydra.launcher.{key}=") for item in overrides)
@@ -169,5 +170,18 @@ def _configure_submitit(launcher: DictConfig, jobs: list[_Job], overrides: list[
         return
     if is_unset("max_num_timeout", 0):
         launcher.max_num_timeout = _REQUEUES
+    _ask_for_cpus(launcher)
     if not (launcher.gpus_per_node or launcher.gpus_per_task or launcher.gres):
         logger.warning("No GPU is asked of SLURM. To get some, set hydra.launcher.gpus_per_node.")
+
+
+def _ask_for_cpus(launcher: DictConfig) -> None:
+    extra = {str(name).replace("-", "_") for name in launcher.additional_parameters}
+    if launcher.cpus_per_gpu or extra & {"cpus_per_task", "cpus_per_gpu"}:
+        return
+    if launcher.cpus_per_task is None:
+        launcher.cpus_per_task = _CPUS_PER_TASK
+        logger.info("Each task asks for %d CPUs (hydra.launcher.cpus_per_task).", _CPUS_PER_TASK)
+    # In some releases of SLURM, srun does not inherit this from sbatch.
+    inherit = f"export SRUN_CPUS_PER_TASK={launcher.cpus_per_task}"
+    launcher.setup = [inherit, *(launcher.setup or ())]

@@ -38,11 +38,17 @@ def settle_paths(settings: Settings) -> None:
 def default_run_dir(command: str) -> str:
     """A new folder. A SLURM job keeps its name and id when it is requeued, and so its folder."""
     job, name = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_JOB_NAME", "slurm")
-    if job and name not in ("bash", "interactive"):  # one shell starts many different runs
+    if job and not is_interactive_job():  # one shell starts many different runs
         folder = f"{re.sub(r'[^0-9A-Za-z_.-]+', '_', name)}-{job}"
     else:
         folder = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}-{secrets.token_hex(2)}"
     return str(_absolute("runs") / (folder if command == "train" else f"{folder}-{command}"))
+
+
+def is_interactive_job() -> bool:
+    """Whether SLURM gave this allocation to a person's shell, and not to a batch script."""
+    has_terminal = "SLURM_PTY_PORT" in os.environ and os.environ.get("ENVIRONMENT") != "BATCH"
+    return has_terminal or os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
 
 
 def default_cache_dir() -> str:

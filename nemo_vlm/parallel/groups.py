@@ -1,7 +1,6 @@
 """The process groups of a layout."""
 
 import os
-import sys
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -14,6 +13,7 @@ from megatron.core import parallel_state
 from nemo_vlm.config.run import RunConfig, StrategyConfig
 from nemo_vlm.device.backend import DISTRIBUTED_BACKEND, HAS_GPU
 from nemo_vlm.parallel import waiting
+from nemo_vlm.parallel.environment import set_cuda_queues, set_gloo_interface
 
 Group = Any  # a ProcessGroup, or ALONE
 
@@ -64,8 +64,7 @@ def join(config: RunConfig) -> Groups:
 @cache
 def _join(strategy: StrategyConfig) -> Groups:
     timeout = timedelta(minutes=strategy.timeout_minutes)
-    if strategy.tensor_model_parallel_size > 1:  # megatron-core's layers overlap their sums by it
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    set_cuda_queues(strategy)
     if not dist.is_initialized():
         _meet(timeout)
     waiting.connect(timeout)
@@ -99,8 +98,7 @@ def _meet(timeout: timedelta) -> None:
         store = dist.HashStore()
     elif path := os.environ.get("NEMO_VLM_STORE"):
         store = dist.FileStore(path, ranks)
-    if store is not None:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    set_gloo_interface()
     dist.init_process_group(
         DISTRIBUTED_BACKEND, store=store, rank=rank, world_size=ranks, timeout=timeout
     )

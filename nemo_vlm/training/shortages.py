@@ -40,6 +40,15 @@ def explain_death(who: str, number: int, config: RunConfig) -> str:
             f"{who} died of a bus error (SIGBUS), which usually means that shared memory "
             f"(/dev/shm) ran out.\n{_size(config)} {_MORE_SHARED_MEMORY}"
         )
+    if number == signal.SIGABRT and config.trainer.world_size > 1:
+        return (
+            f"{who} was aborted (SIGABRT). On GPUs that is how NCCL ends a rank whose collective "
+            "has failed or has waited for longer than strategy.timeout_minutes (now "
+            f"{config.strategy.timeout_minutes:g}); the output above then has a line from its "
+            '"Watchdog". The cause is usually another rank that is stuck or dead, so read the '
+            "other nodes' output too. If a rank is only slow, raise the timeout. NCCL_DEBUG=INFO "
+            "shows faults of the network."
+        )
     return f"{who} was ended by signal {number} ({signal.strsignal(number)})."
 
 

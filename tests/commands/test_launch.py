@@ -2,16 +2,21 @@
 
 import json
 import os
+import pty
 import signal
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import nemo_vlm.training.run  # noqa: F401 - once, for all the forks
 from nemo_vlm.commands import cluster
 from nemo_vlm.commands.launch import launch
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.places import default_run_dir
+from nemo_vlm.parallel import environment as variables
 from tests.support.commands import RunningCommand
 from tests.support.config import make_config
 
@@ -50,6 +55,15 @@ def meet():
     [
         (NODES, {2: 0, 3: 1}, ("127.0.0.1", "29500")),
         (SLURM, {3: 1}, ("gpu07", "18456")),
+        *(
+            (SLURM | {"SLURM_JOB_NAME": name, "SLURM_STEP_ID": 0}, {3: 1}, ("gpu07", "18456"))
+            for name in ("bash", "interactive")  # srun inside salloc
+        ),
+        (  # a later step, on a part of the allocation
+            SLURM | {"SLURM_STEP_ID": 1, "SLURM_NTASKS": 16, "SLURM_STEP_NUM_TASKS": 4},
+            {3: 1},
+            ("gpu07", "19465"),
+        ),
         (SLURM | NODES | TORCHRUN | {"LOCAL_WORLD_SIZE": 2}, {0: 0}, ("127.0.0.1", "29500")),
     ],
 )
@@ -58,9 +72,42 @@ def test_ranks_are_placed_by_whatever_started_them(place, environment, ranks, ma
     assert (placement.ranks, placement.master) == (ranks, master)
 
 
-@pytest.mark.parametrize("outside", [{"ENVIRONMENT": "BATCH"}, {"SLURM_JOB_NAME": "bash"}])
+@pytest.mark.parametrize(
+    "outside",
+    [
+        {"ENVIRONMENT": "BATCH"},
+        {"SLURM_JOB_NAME": "bash"},
+        {"SLURM_JOB_NAME": "mine", "SLURM_STEP_ID": 0xFFFFFFFA},  # salloc's shell
+        {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 1},  # a step's only task
+    ],
+)
 def test_a_batch_script_or_shell_starts_all_its_ranks(place, outside):
     assert place(SLURM | outside, devices=3, nodes=1).ranks == {0: 0, 1: 1, 2: 2}
+
+
+@pytest.mark.parametrize(("has_terminal", "starter"), [(True, "user"), (False, "slurm")])
+def test_a_shell_of_srun_pty_is_no_task_but_its_steps_are(place, has_terminal, starter):
+    def ask():
+        if has_terminal:  # a session's first terminal becomes its own
+            os.open(os.ttyname(pty.openpty()[1]), os.O_RDWR)
+        tasks = {"SLURM_NNODES": 1, "SLURM_STEP_ID": 0, "SLURM_PTY_PORT": 40000}
+        print(place(SLURM | tasks, devices=4, nodes=1).starter)
+
+    assert RunningCommand(ask, []).wait() == (0, f"{starter}\n", "")
+
+
+@pytest.mark.parametrize(
+    ("job", "same"),
+    [
+        ({"SLURM_JOB_NAME": "interactive"}, False),
+        ({"SLURM_JOB_NAME": "zsh", "SLURM_PTY_PORT": "40000"}, False),
+        ({"SLURM_JOB_NAME": "tune", "SLURM_PTY_PORT": "40000", "ENVIRONMENT": "BATCH"}, True),
+    ],
+)
+def test_each_run_from_a_shell_gets_its_own_folder(monkeypatch, job, same):
+    for name, value in (job | {"SLURM_JOB_ID": "7"}).items():
+        monkeypatch.setenv(name, value)
+    assert (len({default_run_dir("train") for _ in range(3)}) == 1) == same
 
 
 @pytest.mark.parametrize(
@@ -157,3 +204,70 @@ def test_a_bus_error_is_blamed_on_shared_memory(tmp_path):
 
     result = start(tmp_path, 1, job).wait()
     assert result.code == 1 and "--shm-size" in result.err and "tokens" in result.err
+
+
+def test_an_abort_among_several_ranks_is_explained(tmp_path):
+    def job(config):
+        signal.signal(signal.SIGABRT, signal.SIG_DFL)
+        if meet():
+            signal.raise_signal(signal.SIGABRT)
+
+    result = start(tmp_path, 2, job).wait()
+    assert result.code == 1 and result.err.startswith("Error: Rank 1 was aborted")
+    assert "NCCL" in result.err and "strategy.timeout_minutes (now 30)" in result.err
+
+
+def test_an_interface_that_does_not_exist_is_explained(tmp_path):
+    result = start(tmp_path, 2, lambda _: meet(), env={"GLOO_SOCKET_IFNAME": "absent0"}).wait()
+    assert result.code == 1 and "Traceback" not in result.err
+    assert "interface absent0" in result.err and "set GLOO_SOCKET_IFNAME" in result.err
+
+
+@pytest.mark.parametrize(
+    ("layout", "given", "found"),
+    [("tensor", None, "1"), ("tensor", "8", "8"), ("pipeline", None, "None")],
+)
+def test_cudas_queues_are_set_before_a_job_begins(tmp_path, layout, given, found):
+    name = "CUDA_DEVICE_MAX_CONNECTIONS"
+    config = make_config(tmp_path, "trainer.devices=2", f"strategy.{layout}_model_parallel_size=2")
+
+    def job(config):
+        os.write(1, f"{os.environ.get(name)}\n".encode())
+
+    result = RunningCommand(lambda: launch(config, job), [], env={name: given}).wait()
+    assert result == (0, f"{found}\n" * 2, "")
+
+
+def test_queues_that_are_set_too_late_are_reported_once(tmp_path, monkeypatch, caplog):
+    config = make_config(tmp_path, "trainer.devices=2", "strategy.context_parallel_size=2")
+    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr("torch.cuda.is_initialized", lambda: True)
+    for _ in range(2):
+        variables.set_cuda_queues(config.strategy)
+    assert len(caplog.messages) == 1 and "before you start Python" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("ranks", "own_address", "interface"),
+    [
+        ({}, "10.1.0.2", "ib0"),
+        ({}, "127.0.1.1", "eth0"),  # the first node, whose own name points at loopback
+        ({"MASTER_ADDR": "127.0.0.1"}, "127.0.0.1", "lo"),
+        ({"LOCAL_WORLD_SIZE": "4"}, "10.1.0.2", "lo"),
+        ({"GLOO_SOCKET_IFNAME": "mine0"}, "10.1.0.2", "mine0"),
+    ],
+)
+def test_gloo_takes_the_interface_that_leads_to_the_first_node(
+    tmp_path, monkeypatch, ranks, own_address, interface
+):
+    node = {"lo": "127.0.0.1", "eth0": "192.168.0.2", "ib0": "10.1.0.2"}
+    listing = {name: [SimpleNamespace(address=address)] for name, address in node.items()}
+    (tmp_path / "route").write_text("Iface Destination\nib0 0000010A\neth0 00000000\n")
+    monkeypatch.setattr("sys.platform", "linux")
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: listing)
+    monkeypatch.setattr(variables, "_ROUTES", tmp_path / "route")
+    monkeypatch.setattr(variables, "_own_address", lambda _: own_address)
+    two_nodes = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "node0"}
+    monkeypatch.setattr("os.environ", two_nodes | ranks)
+    variables.set_gloo_interface()
+    assert os.environ["GLOO_SOCKET_IFNAME"] == interface

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,12 +11,14 @@ import pytest
 SCRIPT = Path(__file__).parents[2] / "scripts/train.sbatch"
 
 
-def submit(folder, image, status):
+def submit(folder, image, status, **variables):
     for name, code in (("srun", status), ("scontrol", 0)):
-        (folder / name).write_text(f'#!/bin/sh\nprintf "%s\\n" {name} "$@"\nexit {code}\n')
+        script = f'#!/bin/sh\nenv > {name}.env\nprintf "%s\\n" {name} "$@"\nexit {code}\n'
+        (folder / name).write_text(script)
         (folder / name).chmod(0o755)
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_NTASKS_PER_NODE": "4"}
     job |= {"SLURM_CPUS_PER_TASK": "8", "IMAGE": image, "PATH": f"{folder}:{os.environ['PATH']}"}
+    job |= {"HOME": folder / "home", **variables}
     line = ["bash", SCRIPT, "data.prompt=What is $this?"]
     result = subprocess.run(line, env=job, cwd=folder, capture_output=True, text=True)
     assert result.returncode == status
@@ -37,3 +40,21 @@ def test_the_job_gets_the_allocations_size_and_the_users_arguments(tmp_path, ima
 )
 def test_only_a_job_that_was_warned_is_requeued(tmp_path, status, requeued):
     assert (submit(tmp_path, "a.sif", status)[-3:] == ["scontrol", "requeue", "7"]) == requeued
+
+
+@pytest.mark.parametrize(
+    ("variables", "home", "downloads"),
+    [
+        ({}, "home/.cache/huggingface", ".cache/huggingface/hub"),
+        ({"HF_HOME": "mine"}, "mine", "mine/hub"),
+        ({"XDG_CACHE_HOME": "xdg"}, "xdg/huggingface", "xdg/huggingface/hub"),
+    ],
+)
+def test_the_container_finds_the_users_token(tmp_path, variables, home, downloads):
+    (tmp_path / home).mkdir(parents=True)
+    words = submit(tmp_path, "a.sif", 0, **{name: tmp_path / v for name, v in variables.items()})
+    assert f"{tmp_path / home}:{tmp_path / home}" in words[words.index("--bind") + 1].split(",")
+    given = dict(line.split("=", 1) for line in (tmp_path / "srun.env").read_text().splitlines())
+    ask = "import huggingface_hub.constants as hub; print(hub.HF_TOKEN_PATH, hub.HF_HUB_CACHE)"
+    found = subprocess.check_output([sys.executable, "-c", ask], env=given, text=True)
+    assert found == f"{tmp_path / home / 'token'} {tmp_path / downloads}\n"

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 
 import pytest
 
@@ -98,7 +99,11 @@ def test_a_requeued_job_comes_back_to_its_folder(tmp_path):
     assert before == after
 
 
-def test_slurm_is_asked_for_a_task_for_each_rank(tmp_path):
+@pytest.mark.parametrize(
+    ("asked", "cpus"),
+    [((), 8), (("hydra.launcher.cpus_per_task=3",), 3), (("hydra.launcher.cpus_per_gpu=3",), None)],
+)
+def test_slurm_is_asked_for_a_task_for_each_rank(tmp_path, asked, cpus):
     """The sbatch here keeps the script that it is given, and refuses it."""
     tools = tmp_path / "bin"
     tools.mkdir()
@@ -108,6 +113,7 @@ def test_slurm_is_asked_for_a_task_for_each_rank(tmp_path):
     result, _ = sweep(
         tmp_path,
         *(SLURM, "trainer.devices=4", "trainer.num_nodes=2", "hydra.launcher.gpus_per_node=4"),
+        *asked,
         PATH=f"{tools}:{os.environ['PATH']}",
     )
     assert result.code == 1
@@ -115,6 +121,8 @@ def test_slurm_is_asked_for_a_task_for_each_rank(tmp_path):
     script = (tmp_path / "script").read_text()
     for option in ("--ntasks-per-node=4", "--nodes=2", "--gpus-per-node=4"):
         assert f"#SBATCH {option}\n" in script
+    found = re.findall(r"(?:--cpus-per-task|export SRUN_CPUS_PER_TASK)=(\d+)", script)
+    assert found == ([str(cpus)] * 2 if cpus else [])
 
 
 @pytest.mark.exhaustive

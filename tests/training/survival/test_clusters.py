@@ -54,7 +54,7 @@ def test_under_torchrun_the_first_cause_is_shown_once(tmp_path):
 
 def test_two_nodes_started_by_hand_match_one_process(tmp_path, unbroken):
     run = Run(tmp_path, "trainer.num_nodes=2", dropout=False)
-    meeting = LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    meeting = {"GLOO_SOCKET_IFNAME": None, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     nodes = [run.start(env=meeting | {"NODE_RANK": node}) for node in (0, 1)]
     assert [end_of(node).code for node in nodes] == [0, 0]
     assert_matches_one_process(run, unbroken)
@@ -70,8 +70,8 @@ class Slurm:
         (folder / "scontrol").chmod(0o755)
         (folder / "asked").touch()
 
-    def srun(self, tasks, arguments):
-        job = {"SLURM_JOB_ID": 77, "SLURM_JOB_NAME": "tune", "SLURM_STEP_ID": 0, "SLURM_NNODES": 1}
+    def srun(self, tasks, arguments, name="tune"):
+        job = {"SLURM_JOB_ID": 77, "SLURM_JOB_NAME": name, "SLURM_STEP_ID": 0, "SLURM_NNODES": 1}
         job |= {"SLURM_NTASKS": tasks, "MASTER_PORT": free_port(), "TMPDIR": self.folder}
         job["PATH"] = f"{self.folder}{os.pathsep}{os.environ['PATH']}"
         places = [job | {"SLURM_PROCID": task, "SLURM_LOCALID": task} for task in range(tasks)]
@@ -91,6 +91,14 @@ def test_a_preempted_job_requeues_itself_and_resumes(tmp_path, unbroken):
     assert "To resume" in first.err.splitlines()[-1] and second.err == ""
     assert [task.code for task in slurm.srun(2, arguments)] == [0, 0] and slurm.requeues == 1
     run.path = tmp_path / "runs/tune-77"
+    assert run.outcome() == unbroken(2).outcome()
+
+
+def test_srun_inside_salloc_starts_one_training(tmp_path, unbroken):
+    run = Run(tmp_path, devices=2)
+    arguments = [word for word in run.arguments() if not word.startswith("run_dir=")]
+    assert [task.code for task in Slurm(tmp_path).srun(2, arguments, "interactive")] == [0, 0]
+    (run.path,) = (tmp_path / "runs").iterdir()
     assert run.outcome() == unbroken(2).outcome()
 
 

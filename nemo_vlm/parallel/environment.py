@@ -1,0 +1,84 @@
+"""The variables that CUDA and gloo read once, as they start. Nothing here imports torch."""
+
+import ipaddress
+import logging
+import os
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from nemo_vlm.config.run import StrategyConfig
+
+logger = logging.getLogger(__name__)
+
+_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
+_ANY_PORT = 9
+_ROUTES = Path("/proc/net/route")
+
+
+def set_cuda_queues(strategy: StrategyConfig) -> None:
+    """Call it before importing megatron-core, which starts CUDA. The user's own value stays.
+
+    With one queue to the GPU, a collective starts before the product that is meant to hide it.
+    Other layouts keep their queues, which let their streams run side by side.
+    """
+    sizes = (strategy.tensor_model_parallel_size, strategy.context_parallel_size)
+    if max(sizes) == 1 or _QUEUES in os.environ:
+        return
+    os.environ[_QUEUES] = "1"
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        logger.warning(
+            "This layout is faster with %s=1, but CUDA has already started. Set it in the "
+            "environment before you start Python.",
+            _QUEUES,
+        )
+
+
+def set_gloo_interface() -> None:
+    """Names the interface for the ranks that torchrun's variables describe, unless the user has.
+
+    Left alone, gloo listens where the host's name points, which is often loopback.
+    """
+    if "GLOO_SOCKET_IFNAME" in os.environ:
+        return
+    interface: str | None = "lo" if sys.platform == "linux" else "lo0"
+    one_node = os.environ.get("WORLD_SIZE", "1") in ("1", os.environ.get("LOCAL_WORLD_SIZE"))
+    if not one_node and (master := os.environ.get("MASTER_ADDR")):
+        interface = _interface_towards(master)
+    if interface:
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+
+
+def _interface_towards(host: str) -> str | None:
+    import psutil
+
+    try:
+        address = _own_address(host)
+    except OSError:  # torch tries the same host next, and reports it
+        return None
+    if _is_loopback(address) and not _is_loopback(host):
+        return _default_interface()  # this is the first node, and its own name points at loopback
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return None
+
+
+def _own_address(host: str) -> str:
+    """The address from which this node reaches `host`. Connecting a UDP socket sends nothing."""
+    family, kind, _, _, place = socket.getaddrinfo(host, _ANY_PORT, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(place)
+        return probe.getsockname()[0]
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _default_interface() -> str | None:
+    routes = map(str.split, _ROUTES.read_text().splitlines()) if _ROUTES.exists() else ()
+    return next((route[0] for route in routes if route[1] == "00000000"), None)
