@@ -28,7 +28,8 @@ data:
   fps: 2.0
   max_frames: 768
   video_max_pixels: null  # one frame's size
-  video_max_tokens: null  # a whole video's tokens; null is what seq_length leaves
+  video_max_tokens: null  # a whole video's tokens; null follows from seq_length
+  video_sampling: null  # processor (the default: as an export's does it), or fill (seq_length)
   shuffle: true
   packing: true
   group_by_media: false  # keep the samples of one image in the same step

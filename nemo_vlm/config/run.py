@@ -23,6 +23,7 @@ class Columns:
     video: tuple[str, ...] | None
     question: str | None
     answer: tuple[str, ...] | None  # several columns make a JSON answer
+    inherited: tuple[str, ...] = ()  # those of these keys that an earlier run set, not the user
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,8 @@ class DataConfig:
     fps: float
     max_frames: int
     video_max_pixels: int | None
-    video_max_tokens: int | None  # None is what seq_length leaves
+    video_max_tokens: int | None  # None follows from seq_length
+    video_sampling: Literal["processor", "fill"] | None = None  # None, in a stored run, is fill
     shuffle: bool
     packing: bool
     group_by_media: bool
@@ -148,6 +150,7 @@ class LoraConfig:
     parts: tuple[Part, ...]
     modules: tuple[LoraModule, ...] | None  # None is every linear layer of those parts' layers
     train_in_full: tuple[Part, ...]
+    new_adapter: bool = True  # False goes on training the adapter of model.pretrained
 
 
 @dataclass(frozen=True, kw_only=True)
