@@ -47,7 +47,7 @@ strategy:  # data parallelism takes the ranks left over
   use_distributed_optimizer: false
   overlap_grad_reduce: true
   overlap_param_gather: true  # the distributed optimizer's, beside the next forward pass
-  tp_comm_overlap: true  # tensor parallelism's collectives, beside their products
+  tp_comm_overlap: false  # tensor parallelism's collectives, beside their products
   pipeline_num_layers: {vision: null, decoder: null}  # such as [3,1]; null balances by cost
   timeout_minutes: 30
 
@@ -95,4 +95,3 @@ generation:
   temperature: 0.0  # 0 is greedy
   top_p: 1.0
   top_k: 0  # 0 keeps every token
-  batch_size: 64  # most answers that a replica writes at once

@@ -88,7 +88,7 @@ class StrategyConfig:
     pipeline_num_layers: PipelineLayers
     timeout_minutes: float
     overlap_param_gather: bool = True  # the distributed optimizer's, beside the next forward pass
-    tp_comm_overlap: bool = True  # tensor parallelism's collectives, beside their products
+    tp_comm_overlap: bool = False  # tensor parallelism's collectives, beside their products
 
     @property
     def ranks_per_replica(self) -> int:
@@ -175,7 +175,6 @@ class GenerationConfig:
     temperature: float
     top_p: float
     top_k: int  # 0 keeps every token
-    batch_size: int = 64  # most answers that a replica writes at once
 
 
 @dataclass(frozen=True, kw_only=True)
