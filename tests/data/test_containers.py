@@ -100,18 +100,11 @@ def test_it_reads_as_the_clean_file_does(folder, name):
 def test_a_western_code_page_is_read_and_said(folder, caplog):
     path = save(folder, "western.csv", TABLE.replace("\u2028", " ").encode("cp1252"))
     assert transcripts(load(path))[2] == EXPECTED[2]
-    assert "Windows-1252" in caplog.text
+    assert "windows-1252" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("russian.csv", "question,answer\nЧто,кошка\n"),
-        ("r.jsonl", json_lines([llava("Что", "кошка")])),
-    ],
-)
-def test_an_encoding_that_cannot_be_told_must_be_named(folder, name, text):
-    path = save(folder, name, text.encode("cp1251"))
+def test_json_that_is_not_unicode_must_have_its_encoding_named(folder):
+    path = save(folder, "r.jsonl", json_lines([llava("Что", "кошка")]).encode("cp1251"))
     with pytest.raises(UserError, match=r"data\.encoding"):
         load(path)
     assert transcripts(load(path, encoding="cp1251")) == [["user: Что", "assistant*: кошка"]]

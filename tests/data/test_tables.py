@@ -258,7 +258,7 @@ def test_brackets_in_a_name_do_not_break_a_glob(tmp_path, pattern, names):
 
 
 @pytest.mark.parametrize(
-    "answer", ["5 × 3", "20°C", "£5 – “so”", "è così", "één café", "Größe ändern"]
+    "answer", ["5 × 3", "20°C", "£5 – “so”", "è così", "à", "naïve", "één café", "Größe ändern"]
 )
 def test_a_western_table_is_never_taken_for_another_script(tmp_path, answer):
     rows = [["q", answer]] * 40
@@ -269,9 +269,13 @@ def test_a_western_table_is_never_taken_for_another_script(tmp_path, answer):
 @pytest.mark.parametrize(
     ("encoding", "row"),
     [
-        ("cp1251", ["Что изображено на этой фотографии?", "Серая кошка, которая спит на столе"]),
+        ("cp1251", ["Что", "кошка"]),
+        ("cp1253", ["Τι είναι αυτό", "Μια γάτα"]),
+        ("cp874", ["นี่คืออะไร", "แมวสีเทากำลังนอนอยู่บนโต๊ะ"]),
+        ("cp932", ["これは何ですか", "①の猫です"]),
+        ("cp950", ["這張照片裏有什麼", "一隻灰色的貓在桌子上睡覺"]),
         ("gbk", ["这张照片里有什么", "一只灰色的猫在桌子上睡觉，旁边有一个杯子"]),
-        ("cp949", ["이 사진에는 무엇이 있습니까", "회색 고양이가 책상 위에서 자고 있습니다"]),
+        ("cp949", ["이 사진에는 무엇이 있습니까", "고양이가 똠얌을 먹고 있습니다"]),
     ],
 )
 def test_another_script_is_told_and_said_unless_its_encoding_is_named(tmp_path, encoding, row):

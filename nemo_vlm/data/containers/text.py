@@ -16,7 +16,8 @@ from nemo_vlm.data.containers.base import BLOCK, BadFile, Spool
 from nemo_vlm.data.conversation import BadSample
 
 _SET_ENCODING = "save it as UTF-8, or name its encoding, as in data.encoding=cp1252"
-_SURE = 0.2  # chardet's own threshold
+# By these names browsers mean Windows' code pages, which have more characters.
+_PYTHON_NAMES = {"Shift_JIS": "cp932", "EUC-KR": "cp949", "Big5": "cp950"}
 
 
 def head(path: Path, size: int) -> bytes:
@@ -43,7 +44,8 @@ def as_utf8(
 ) -> tuple[Path, list[str]]:
     """The file or a copy of it, with "\\n" in its line ends; and a note if we had to guess."""
     start = head(path, 1 << 16)
-    encoding, notes = json.detect_encoding(start), []  # which of Unicode's, by a mark or by zeros
+    encoding: str = json.detect_encoding(start)  # which of Unicode's, by a mark or by zeros
+    notes = []
     if encoding == "utf-8" and (declared or is_table) and _is_code_page(path):
         encoding = declared or _guess_code_page(path)
         if not declared:
@@ -81,18 +83,13 @@ def _is_code_page(path: Path) -> bool:
 
 
 def _guess_code_page(path: Path) -> str:
-    """Western text has an accent here and there, which is too little for chardet to go by."""
-    block = next(block for block in blocks(path) if not block.isascii())
-    runs = re.findall(rb"[\x80-\xff]+", block)
-    if sum(map(len, runs)) <= 1.5 * len(runs) and "\ufffd" not in block.decode("cp1252", "replace"):
-        return "Windows-1252"
-    import chardet
+    """As Firefox would on a French site: Western, unless the text is plainly something else."""
+    from chardetng_py import EncodingDetector
 
-    words = b" ".join(word for word in block.split() if not word.isascii())
-    guess = chardet.detect(words, prefer_superset=True)
-    if not guess["encoding"] or guess["confidence"] < _SURE:
-        raise BadFile(f"it is not UTF-8, and its bytes do not tell what it is; {_SET_ENCODING}")
-    return guess["encoding"]
+    detector = EncodingDetector()
+    detector.feed(next(block for block in blocks(path) if not block.isascii()), last=False)
+    name = detector.guess(tld=b"fr", allow_utf8=False)
+    return _PYTHON_NAMES.get(name, name)
 
 
 def line_spans(path: Path) -> NDArray[np.int64]:
