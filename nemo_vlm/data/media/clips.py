@@ -8,23 +8,35 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import av
+import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 from PIL.Image import Image as Picture
+from PIL.Image import Transpose, fromarray
 
 from nemo_vlm.data.conversation import BadSample, File
 from nemo_vlm.data.media.pictures import name_of, too_many_pixels
 
 _DEFAULT_RATE = 25  # FFmpeg's, for a stream that has no clock
+# By the signs of a display matrix's a, b, c and d. It shows (x, y) at (ax + cy, bx + dy).
+_UPRIGHT = {
+    (-1, 0, 0, 1): Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Transpose.FLIP_TOP_BOTTOM,
+    (-1, 0, 0, -1): Transpose.ROTATE_180,
+    (0, -1, 1, 0): Transpose.ROTATE_90,
+    (0, 1, -1, 0): Transpose.ROTATE_270,
+    (0, 1, 1, 0): Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Transpose.TRANSVERSE,
+}
 # A playlist can name web addresses, which are never fetched.
 _LOCAL_ONLY = {"protocol_whitelist": "file"}
 
 
 @dataclass(frozen=True)
 class Timeline:
-    width: int  # rotation applied
+    width: int  # as it is shown: upright, and in square pixels
     height: int
-    quarter_turns: int  # counter-clockwise
+    turn: Transpose | None  # what makes a frame upright
     times: tuple[float, ...]
     duration: float
     stamps: list[int] | None  # each frame's presentation stamp, if they can be trusted
@@ -69,6 +81,7 @@ def read_timeline(file: File, max_pixels: float) -> Timeline:
                 lengths[packet.pts] = packet.duration
             if packet.is_keyframe and packet.pts is not None:
                 keyframes.append(packet.pts)
+        aspect = stream.sample_aspect_ratio or 1  # a pixel's width over its height
         tick = stream.time_base
         period = 1 / float(stream.guessed_rate or stream.average_rate or _DEFAULT_RATE)
         # AVI numbers frames as they are stored, which is not always as they are shown.
@@ -76,17 +89,32 @@ def read_timeline(file: File, max_pixels: float) -> Timeline:
     if first is None or not stamps:
         raise BadSample(f"corrupt video ({name_of(file)}): it has no frames")
 
-    turns = round(first.rotation / 90) % 4
-    width, height = (first.height, first.width) if turns % 2 else (first.width, first.height)
+    width, height = max(round(first.width * aspect), 1), first.height
+    if width * height > max_pixels:
+        raise too_many_pixels(file, max_pixels)
+    signs = _display_signs(first)
+    if signs[1]:
+        width, height = height, width
+    turn = _UPRIGHT.get(signs)
     # A clip cut without re-encoding may begin with packets that give no frame.
     shown = sorted({s for s in stamps if s is not None and first.pts is not None})
     if reordered or not tick or len(shown) < len(stamps) or first.pts not in shown:
         times = tuple(index * period for index in range(len(stamps)))
-        return Timeline(width, height, turns, times, len(times) * period, None, [])
+        return Timeline(width, height, turn, times, len(times) * period, None, [])
     shown = shown[shown.index(first.pts) :]
     times = tuple((stamp - shown[0]) * tick.numerator / tick.denominator for stamp in shown)
     last = float((lengths[shown[-1]] or 0) * tick) or period
-    return Timeline(width, height, turns, times, times[-1] + last, shown, sorted(keyframes))
+    return Timeline(width, height, turn, times, times[-1] + last, shown, sorted(keyframes))
+
+
+def _display_signs(frame: av.VideoFrame) -> tuple[int, int, int, int]:
+    """To the nearest quarter turn. An angle alone would take a mirror image for a half turn."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return 1, 0, 0, 1
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()  # type: ignore[call-overload]
+    nearest = (a, 0, 0, d) if abs(a) >= abs(b) else (0, b, c, 0)
+    return tuple(np.sign(nearest).tolist())
 
 
 def timeline_of(file: File, max_pixels: float) -> Timeline:
@@ -106,7 +134,7 @@ def timeline_of(file: File, max_pixels: float) -> Timeline:
 
 
 def pictures_at(file: File, timeline: Timeline, indexes: Sequence[int]) -> Iterator[Picture]:
-    """The frames at these distinct, rising indexes, upright and in RGB."""
+    """The frames at these distinct, rising indexes, upright and in RGB, but in their own pixels."""
     found = 0
     for picture in _by_seeking(file, timeline, indexes):
         found += 1
@@ -118,7 +146,8 @@ def pictures_at(file: File, timeline: Timeline, indexes: Sequence[int]) -> Itera
 def _upright(frame: av.VideoFrame, timeline: Timeline) -> Picture:
     # PyAV's shared converter keeps threads, and a worker forked after its use waits for ever.
     rgb = VideoReformatter().reformat(frame, format="rgb24", threads=1)
-    return rgb.to_image().rotate(90 * timeline.quarter_turns, expand=True)
+    picture = fromarray(rgb.to_ndarray())
+    return picture if timeline.turn is None else picture.transpose(timeline.turn)
 
 
 def _by_seeking(file: File, timeline: Timeline, indexes: Sequence[int]) -> Iterator[Picture]:

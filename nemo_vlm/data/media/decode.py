@@ -1,16 +1,25 @@
 """From files to upright RGB pictures."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import repeat
+from typing import TYPE_CHECKING
 
 import numpy as np
 import PIL.Image
 from PIL.Image import Resampling, Transpose
 
 from nemo_vlm.data.conversation import BadSample, File, Image, Video
+from nemo_vlm.data.media.levels import from_levels, strips
 from nemo_vlm.data.media.pictures import name_of, opened, orientation, upright_size
+
+if TYPE_CHECKING:
+    from nemo_vlm.data.media.tiffs import DeepTiff
+
+logger = logging.getLogger(__name__)
 
 _UPRIGHT = {
     2: Transpose.FLIP_LEFT_RIGHT,
@@ -21,6 +30,11 @@ _UPRIGHT = {
     7: Transpose.TRANSVERSE,
     8: Transpose.ROTATE_90,
 }
+_BLANK_LEVELS = 16  # of 255: no band of a blank picture spans more
+_MOST_WARNINGS = 5
+_BLOCK_PIXELS = 2**29  # Pillow's blocks of memory end at 2 GiB
+
+_blanks: set[str] = set()  # those that this process has warned of
 
 
 def read_image(image: Image) -> PIL.Image.Image:
@@ -45,8 +59,11 @@ def _decode(file: File, expected: tuple[int, int] | None = None) -> PIL.Image.Im
         if expected and upright_size(picture) != expected:
             raise _changed(file)
         turn = _UPRIGHT.get(orientation(picture))
-        picture.load()
-        rgb = _to_rgb(picture)
+        if isinstance(picture, PIL.Image.Image) and _is_plain(picture):
+            picture.load()
+            rgb = picture if picture.mode == "RGB" else picture.convert("RGB")
+        else:
+            rgb = _converted(picture, file)
     return rgb if turn is None else rgb.transpose(turn)
 
 
@@ -63,21 +80,76 @@ def _changed(file: File) -> BadSample:
     return BadSample(f"the file changed after its header was read ({name_of(file)})")
 
 
-def _to_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
-    if picture.mode.startswith(("I", "F")):
-        picture = _to_eight_bits(picture)
-    if not picture.has_transparency_data:
-        return picture.convert("RGB")
-    white = PIL.Image.new("RGBA", picture.size, "white")
-    return PIL.Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
+def _is_plain(picture: PIL.Image.Image) -> bool:
+    """Whether it has 8 bits and no transparency. Pillow calls a 16-bit PNG's mode RGB too."""
+    is_deep = picture.mode.startswith(("I", "F")) or (
+        picture.format == "PNG" and ";16" in str(picture.tile[0].args)  # type: ignore[attr-defined]
+    )
+    return not (is_deep or picture.has_transparency_data)
 
 
-def _to_eight_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
-    """Scales from 16 bits, or from 0..1 for floats. Values beyond those stretch the range."""
-    values = np.nan_to_num(np.asarray(picture, dtype=np.float32), posinf=0, neginf=0)
-    low = min(float(values.min()), 0)
-    high = max(float(values.max()), 1 if picture.mode == "F" else 65535)
-    grey = np.rint((values - low) * (255 / (high - low))).astype(np.uint8)
+def _converted(source: "PIL.Image.Image | DeepTiff", file: File) -> PIL.Image.Image:
+    """In 8 bits and on white, with a warning if nothing is left to see."""
+    with _in_one_block(source.width * source.height < _BLOCK_PIXELS):
+        picture = _eight_bits(source) if isinstance(source, PIL.Image.Image) else source.decode()
+        is_transparent = picture.has_transparency_data
+        if picture.mode != (mode := "RGBA" if is_transparent else "RGB"):
+            picture = picture.convert(mode)
+        if is_transparent:
+            picture, is_transparent = _on_white(picture)
+            if not is_transparent:
+                return picture
+    if len(_blanks) < _MOST_WARNINGS and name_of(file) not in _blanks and _is_blank(picture):
+        _blanks.add(name_of(file))
+        logger.warning(
+            "An image (%s) is blank or nearly so %s.",
+            name_of(file),
+            "on white, where its transparency goes. Save it on a background that shows it"
+            if is_transparent
+            else "in 8 bits. Save it in 8 bits, with the contrast that shows it",
+        )
+    return picture
+
+
+@contextmanager
+def _in_one_block(fits: bool) -> Iterator[None]:
+    """Only a picture in one block of memory can lend its pixels to another."""
+    before = PIL.Image.core.get_use_block_allocator()
+    PIL.Image.core.set_use_block_allocator(fits)
+    try:
+        yield
+    finally:
+        PIL.Image.core.set_use_block_allocator(before)
+
+
+def _eight_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
+    picture.load()
+    if not picture.mode.startswith(("I", "F")):
+        return picture
+    values = np.asarray(picture)
+    grey = from_levels(values[..., None], "L", 1 if picture.mode == "F" else 65535)
     if "transparency" in picture.info:
-        grey[values == picture.info["transparency"]] = 255
-    return PIL.Image.fromarray(grey)
+        grey.putalpha(PIL.Image.fromarray(values != picture.info["transparency"]))
+    return grey
+
+
+def _on_white(rgba: PIL.Image.Image) -> tuple[PIL.Image.Image, bool]:
+    """In RGB, and whether any of it was transparent. It is changed in place, and not copied."""
+    was_transparent = False
+    for rows in strips(*rgba.size):
+        strip = rgba.crop((0, rows.start, rgba.width, rows.stop))
+        if strip.getchannel("A").getextrema() != (255, 255):
+            white = PIL.Image.new("RGBA", strip.size, "white")
+            rgba.paste(PIL.Image.alpha_composite(white, strip), (0, rows.start))
+            was_transparent = True
+    if rgba.readonly or not rgba.im.isblock():  # it has no block of its own to lend
+        return rgba.convert("RGB"), was_transparent
+    return PIL.Image.fromarrow(rgba, "RGB", rgba.size), was_transparent
+
+
+def _is_blank(rgb: PIL.Image.Image) -> bool:
+    """A few pixels settle it for almost every picture."""
+    return all(
+        np.ptp(picture.getextrema(), axis=1).max() <= _BLANK_LEVELS
+        for picture in (rgb.resize((16, 16), Resampling.NEAREST), rgb)
+    )

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+import PIL.Image
+from PIL.TiffImagePlugin import TiffImageFile
+
 from nemo_vlm.config.run import DataLimits
 from nemo_vlm.data.conversation import BadSample, File, Image, Video
 from nemo_vlm.data.media.pictures import LIST_THE_PAGES, name_of, opened, upright_size
@@ -15,11 +18,15 @@ def open_image(file: File, limits: DataLimits) -> Image:
     with opened(file, limits.image_megapixels * 1e6) as picture:
         if picture.format == "TIFF" and _has_more_pages(picture):
             raise BadSample(f"a TIFF of several pages ({name_of(file)}); {LIST_THE_PAGES}")
+        if not isinstance(picture, PIL.Image.Image) and (oddity := picture.oddity):
+            raise BadSample(f"a TIFF of {oddity} ({name_of(file)}); save it as grey or RGB")
         return Image(file, *upright_size(picture))
 
 
 def _has_more_pages(tiff: Any) -> bool:
     """Thumbnails and the levels of a pyramid are not pages."""
+    if not isinstance(tiff, TiffImageFile):
+        return tiff.has_more_pages
     if not tiff.is_animated:
         return False
     for page in range(1, tiff.n_frames):

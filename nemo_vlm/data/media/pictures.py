@@ -6,15 +6,25 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import PIL.Image
+import PIL.PngImagePlugin
 
 from nemo_vlm.data.conversation import BadSample, File
+
+if TYPE_CHECKING:
+    from nemo_vlm.data.media.tiffs import DeepTiff
 
 # Pillow knows many more, and runs other programs for some of them.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
 LIST_THE_PAGES = "save each page as an image, and list the pages as the record's images"
-_ORIENTATION_TAG = 0x0112
+_ORIENTATION_TAG, _BITS_TAG, _SAMPLE_FORMAT_TAG = 274, 258, 339
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_METADATA_MB = 256
+
+# Photoshop's history of a file can be far longer than Pillow allows a PNG's text to be.
+PIL.PngImagePlugin.MAX_TEXT_CHUNK = PIL.PngImagePlugin.MAX_TEXT_MEMORY = _METADATA_MB * 10**6
 
 # Pillow warns of damaged metadata that we do not use, and of sizes that we limit ourselves.
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -32,7 +42,7 @@ def too_many_pixels(file: File, max_pixels: float) -> BadSample:
 
 
 @contextmanager
-def opened(file: File, max_pixels: float) -> Iterator[PIL.Image.Image]:
+def opened(file: File, max_pixels: float) -> Iterator["PIL.Image.Image | DeepTiff"]:
     """The image, not yet decoded. Whatever goes wrong with it in the block is a BadSample."""
     # Pillow's own limit is lower than ours. Decoding has none, as it follows a checked header.
     if (PIL.Image.MAX_IMAGE_PIXELS or math.inf) < max_pixels < math.inf:
@@ -44,26 +54,56 @@ def opened(file: File, max_pixels: float) -> Iterator[PIL.Image.Image]:
                 raise BadSample(f"empty image file ({name_of(file)})")
             if start.startswith(b"%PDF"):
                 raise BadSample(f"a PDF is not an image ({name_of(file)}); {LIST_THE_PAGES}")
-            if start[4:] in (b"ftypheic", b"ftypheix"):
-                raise BadSample(f"HEIC is not supported ({name_of(file)}); save it as JPEG")
-            with PIL.Image.open(stream, formats=FORMATS) as picture:
-                if picture.width * picture.height > max_pixels:
-                    raise too_many_pixels(file, max_pixels)
-                yield picture
+            picture = _open(stream, start)
+            pixels = picture.width * picture.height
+            if (pixels if isinstance(picture, PIL.Image.Image) else picture.pixels) > max_pixels:
+                raise too_many_pixels(file, max_pixels)
+            yield picture
     except BadSample:
         raise
     except PIL.Image.DecompressionBombError:
         raise too_many_pixels(file, max_pixels) from None
     except PIL.UnidentifiedImageError:
-        raise BadSample(f"corrupt image, or not an image ({name_of(file)})") from None
+        cause = f"corrupt image, or not an image of a kind that is read ({name_of(file)})"
+        raise BadSample(f"{cause}; if a viewer shows it, save it as PNG") from None
     except (FileNotFoundError, PermissionError) as error:
         raise BadSample(f"cannot open {file!s}: {error.strerror}") from None
     except Exception as error:  # on damaged files, Pillow's decoders raise errors of every type
+        if "MAX_TEXT" in str(error):
+            cause = f"a PNG with over {_METADATA_MB} MB of metadata ({name_of(file)}); strip that"
+            raise BadSample(cause) from None
         raise BadSample(f"corrupt image ({name_of(file)}): {error}") from None
 
 
-def orientation(picture: PIL.Image.Image) -> int:
+def _open(stream: BinaryIO, start: bytes) -> "PIL.Image.Image | DeepTiff":
+    """The other libraries load only for those who have such files."""
+    try:
+        picture = PIL.Image.open(stream, formats=FORMATS)
+        if picture.format != "TIFF" or _has_eight_bits(picture):
+            return picture
+    except PIL.UnidentifiedImageError:
+        if start[4:8] == b"ftyp":
+            import pillow_heif
+
+            pillow_heif.register_heif_opener(decode_threads=1)  # the workers are the parallelism
+            return PIL.Image.open(stream, formats=["HEIF"])
+        if not start.startswith(_TIFF_STARTS):
+            raise
+    from nemo_vlm.data.media.tiffs import DeepTiff
+
+    return DeepTiff(stream)
+
+
+def _has_eight_bits(tiff: Any) -> bool:
+    """Or fewer, and without a sign."""
+    tags = tiff.tag_v2
+    return max(tags.get(_BITS_TAG, [1])) <= 8 and max(tags.get(_SAMPLE_FORMAT_TAG, [1])) == 1
+
+
+def orientation(picture: "PIL.Image.Image | DeepTiff") -> int:
     """The EXIF orientation that is left for us to apply, found without decoding."""
+    if not isinstance(picture, PIL.Image.Image):
+        return picture.orientation
     if picture.format == "TIFF":  # Pillow turns these itself, their size too
         return 1
     try:
@@ -77,6 +117,6 @@ def orientation(picture: PIL.Image.Image) -> int:
         return 1
 
 
-def upright_size(picture: PIL.Image.Image) -> tuple[int, int]:
+def upright_size(picture: "PIL.Image.Image | DeepTiff") -> tuple[int, int]:
     sideways = orientation(picture) in (5, 6, 7, 8)
     return (picture.height, picture.width) if sideways else picture.size

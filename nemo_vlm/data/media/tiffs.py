@@ -1,0 +1,71 @@
+"""TIFFs that are not plain 8-bit pictures. Pillow misreads many of them, and tifffile does not."""
+
+import logging
+from typing import BinaryIO
+
+import numpy as np
+import tifffile
+from PIL.Image import Image as Picture
+from tifffile import EXTRASAMPLE, PHOTOMETRIC
+
+from nemo_vlm.data.media.levels import from_levels
+
+_MODES = {
+    PHOTOMETRIC.MINISBLACK: "L",
+    PHOTOMETRIC.MINISWHITE: "L",
+    PHOTOMETRIC.RGB: "RGB",
+    PHOTOMETRIC.SEPARATED: "CMYK",
+}
+_ALPHAS = {EXTRASAMPLE.UNASSALPHA: "A", EXTRASAMPLE.ASSOCALPHA: "a"}
+
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # of damaged tags that we do not use
+
+
+class DeepTiff:
+    """The first page, not yet decoded."""
+
+    format = "TIFF"
+
+    def __init__(self, stream: BinaryIO) -> None:
+        stream.seek(0)
+        self._pages = tifffile.TiffFile(stream, name="picture.tif").pages
+        self._page = page = self._pages.first
+        self.size = self.width, self.height = page.imagewidth, page.imagelength
+        if not (self.width and self.height and page.dtype):
+            raise ValueError("it has no pixels")
+        self.orientation = int(page.tags.valueof("Orientation", 1))
+        self._colours = _MODES.get(PHOTOMETRIC(page.photometric), "")
+        self._alpha = _ALPHAS.get(EXTRASAMPLE(next(iter(page.extrasamples), 0)), "")
+
+    @property
+    def pixels(self) -> int:
+        """How many decoding holds at once. A tile may be larger than the picture."""
+        return max(self.width * self.height, self._page.tilewidth * self._page.tilelength)
+
+    @property
+    def has_more_pages(self) -> bool:
+        """Thumbnails, the levels of a pyramid and masks are not pages."""
+        later = (page.aspage() for page in self._pages[1:])
+        return self._page.imagedepth > 1 or any(not (p.is_reduced or p.is_mask) for p in later)
+
+    @property
+    def oddity(self) -> str | None:
+        """What it holds, if that has no one way to be shown."""
+        page = self._page
+        assert page.dtype
+        if not self._colours:
+            return f"{PHOTOMETRIC(page.photometric).name} values"
+        if page.dtype.kind not in "uif":
+            return f"{page.dtype} values"
+        # RGB with a fourth band, such as infrared, is shown without it.
+        if page.samplesperpixel - len(self._colours) not in (0, 1):
+            return f"{page.samplesperpixel} bands"
+        return None
+
+    def decode(self) -> Picture:
+        page = self._page
+        planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [plane, row, column, sample]
+        values = np.moveaxis(planes[..., 0], 0, -1) if len(planes) > 1 else planes[0]
+        white = {"u": 2 ** min(page.bitspersample, 16) - 1, "f": 1, "i": 0}[values.dtype.kind]
+        mode = self._colours + (self._alpha if self._colours != "CMYK" else "")
+        return from_levels(values, mode, white, page.photometric == PHOTOMETRIC.MINISWHITE)
