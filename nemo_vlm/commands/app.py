@@ -39,7 +39,10 @@ class Command:
 
     def __call__(self, argv: Sequence[str] | None = None) -> NoReturn:
         calm()
-        options = self._parser().parse_intermixed_args(argv)
+        words = list(sys.argv[1:] if argv is None else argv)
+        options, unknown = self._parser().parse_known_intermixed_args(words)
+        if unknown:  # such as --learning_rate, which is refused with our advice
+            options.overrides = sorted(options.overrides + unknown, key=words.index)
         sys.exit(exit_status(lambda: self._main(options)))
 
     def _main(self, options: argparse.Namespace) -> int | None:

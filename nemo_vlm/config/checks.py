@@ -160,6 +160,10 @@ def _check_training(config: RunConfig) -> None:
         "optim.min_lr does nothing with optim.schedule=constant. Remove one of them.",
     )
     require(
+        optim.warmup_steps is None or optim.warmup_ratio is None,
+        "optim.warmup_steps and optim.warmup_ratio both give the warm-up. Set only one.",
+    )
+    require(
         optim.min_loss_scale <= optim.initial_loss_scale,
         "optim.min_loss_scale is above optim.initial_loss_scale. Lower it.",
     )

@@ -2,11 +2,13 @@
 
 import hashlib
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import permutations, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import hydra
 import yaml
@@ -18,11 +20,13 @@ from omegaconf.errors import OmegaConfBaseException
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import CONF, load_yaml, shipped
 from nemo_vlm.config.idle import refuse_idle
-from nemo_vlm.config.overrides import parse, quote, to_hydra
+from nemo_vlm.config.other_tools import ADVICE
+from nemo_vlm.config.overrides import is_text, parse, quote, to_hydra
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.config.schema import Settings, key_types, nearest
+from nemo_vlm.config.schema import Settings, advice_for, key_types, nearest
 
 _GROUPS = ("model", "peft", "logger", "experiment")
+_SETTING = re.compile(r"\+*(?!-)(~[\w./@-]+(=|$)|[\w./@-]+=)")
 
 
 @dataclass(frozen=True)
@@ -40,13 +44,15 @@ class Composer:
     def translate(self, arguments: Sequence[str], sweeping: bool = False) -> list[str]:
         """The command line's `key=value` arguments in Hydra's grammar."""
         types = key_types(RunConfig) | (key_types(self.extras_type) if self.extras_type else {})
+        for place, argument in enumerate(arguments):
+            if not _SETTING.match(argument):
+                fix = _how_to_write(arguments, place, types)
+                raise UserError(f"{argument!r} is not a setting. {fix}")
         overrides = []
         for argument in arguments:
-            key, equals, value = argument.lstrip("+").partition("=")
+            key, _, value = argument.lstrip("+").partition("=")
             if key.startswith("~"):  # Hydra's way to unset a key
-                key, equals, value = key[1:], "=", "null"
-            if not equals or not re.fullmatch(r"[\w./@-]+", key):
-                raise UserError(f"{argument!r} is not a setting. Write key=value, with no spaces.")
+                key, value = key[1:], "null"
             if key == "experiment":
                 overrides.append(f"{key}={self._experiments(value)}")
             elif key in _GROUPS or "/" in key:
@@ -55,8 +61,8 @@ class Composer:
                 raise UserError(f"{key} does nothing here. Set run_dir.")
             elif key.startswith("hydra."):
                 overrides.append(argument)
-            elif key not in types and not _parses(f"{key}={value}"):
-                # Probably a misspelt key for text: let the schema name the key that was meant.
+            elif key not in types and (key in ADVICE or not _parses(f"{key}={value}")):
+                # Probably a wrong key for text: let the schema name the key that was meant.
                 overrides.append(to_hydra(key, value, str, sweeping=False))
             else:
                 overrides.append(to_hydra(key, value, types.get(key), sweeping))
@@ -82,6 +88,9 @@ class Composer:
             raise UserError("The experiment's file must start with the line: # @package _global_")
         if "trainer.max_epochs" in given and "trainer.max_steps" not in given:
             settings["trainer"]["max_steps"] = None  # a recipe's would win otherwise
+        for typed, other in permutations(("warmup_steps", "warmup_ratio")):
+            if given.get(f"optim.{typed}") is not None and f"optim.{other}" not in given:
+                settings["optim"][other] = None  # a recipe's would contradict it
         return settings
 
     @contextmanager
@@ -137,6 +146,25 @@ class Composer:
             return f"{error.full_key}: {message.splitlines()[0]}"
         cause = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
         return message.splitlines()[0] + cause
+
+
+def _how_to_write(arguments: Sequence[str], place: int, types: dict[str, Any]) -> str:
+    """The fix for the argument at `place`, the first that is not `key=value`."""
+    word = arguments[place]
+    key, _, start = arguments[place - 1].lstrip("+").partition("=") if place else ("", "", "")
+    if word.lower().endswith((".yaml", ".yml")):
+        return f"Give a file of settings as {shlex.quote(f'experiment={word}')}"
+    if word.startswith("-") and (advice := advice_for(word.lstrip("-").partition("=")[0])):
+        return f"Write key=value, with no dashes. {advice}"
+    if is_text(types.get(key)) or start.count("[") > start.count("]"):
+        rest = takewhile(lambda later: not _SETTING.match(later), arguments[place:])
+        whole = " ".join([start, *rest]).strip()
+        fix = f"If it belongs to {key}, use quotes: {key}={shlex.quote(whole)}"
+        takes_list = get_origin(types.get(key)) is tuple and not start.startswith("[")
+        return f"{fix} or, for several, {key}=[a,b]" if takes_list else fix
+    if word.startswith("-"):
+        return "Write key=value, with no dashes. --help lists the options."
+    return "Write key=value, with no spaces."
 
 
 def _register(path: Path) -> str:

@@ -26,7 +26,7 @@ _TEXT = (str, Path, DataSource)
 def to_hydra(key: str, value: str, kind: Any, sweeping: bool) -> str:
     """The override that sets `key`, whose type is `kind`, whether or not a YAML file has it."""
     takes_list = any(item in _TEXT for item in get_args(kind))
-    if value == "null" or not (takes_list or kind in _TEXT):
+    if value == "null" or not is_text(kind):
         parse(f"{key}={value}")
     elif sweeping and re.fullmatch(r"choice\(.*\)", value, re.DOTALL):
         value = ",".join(map(quote, parse(f"{key}={value}").sweep_iterator()))
@@ -36,6 +36,11 @@ def to_hydra(key: str, value: str, kind: Any, sweeping: bool) -> str:
     else:
         value = quote(value)
     return f"++{key}={value}"
+
+
+def is_text(kind: Any) -> bool:
+    """Whether a key of this type takes text, or a list of texts."""
+    return any(item in _TEXT for item in (kind, *get_args(kind)))
 
 
 def parse(override: str) -> Override:

@@ -10,10 +10,13 @@ from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.other_tools import ADVICE
+from nemo_vlm.config.run import RunConfig
 
 T = TypeVar("T")
 Settings = dict[str, Any]
 
+_UNKNOWN_SHOWN = 30
 _IN_WORDS = {
     bool: "true or false",
     int: "a whole number",
@@ -57,19 +60,45 @@ def check_given(schema: Any, settings: Any, key: str = "") -> None:
 
 
 def check_names(settings: Any, names: list[str], section: str = "") -> None:
-    """Refuses a key that is not among `names`, with the nearest that is, or else them all."""
+    """Refuses the keys that are not among `names`, with a line for each."""
     _require_mapping(settings, section)
-    for name, value in settings.items():
-        if name in names:
-            continue
-        rest = ""
+    unknown = [name for name in settings if name not in names]
+    lines, is_listed = [], False
+    for name in unknown[:_UNKNOWN_SHOWN]:
+        path, value = [str(name)], settings[name]
         while isinstance(value, dict) and value:  # show the whole key, as it was typed
             below, value = next(iter(value.items()))
-            rest += f".{below}"
-        fix = f"{section or 'The top level'} has {', '.join(names)}."
-        if match := nearest(str(name), names):
-            fix = f"Did you mean {_join(section, match)}{rest}?"
-        raise UserError(f"There is no setting {_join(section, name)}{rest}. {fix}")
+            path.append(str(below))
+        fix = _what_was_meant(path, names, section)
+        if not fix and not is_listed:
+            fix, is_listed = f"{section or 'The top level'} has {', '.join(names)}.", True
+        lines.append(f"There is no setting {_join(section, '.'.join(path))}. {fix}".strip())
+    if len(unknown) > _UNKNOWN_SHOWN:
+        lines.append(f"Another {len(unknown) - _UNKNOWN_SHOWN:,} keys are unknown too.")
+    if lines:
+        raise UserError("\n".join(lines))
+
+
+def advice_for(name: str) -> str:
+    """For another tool's key, or one of ours outside its section. Empty for any other name."""
+    name = name.replace("-", "_")
+    if name in ADVICE:
+        return ADVICE[name]
+    keys = [key for key in key_types(RunConfig) if f".{key}".endswith(f".{name}")]
+    return f"Did you mean {' or '.join(keys[:3])}?" if keys else ""
+
+
+def _what_was_meant(path: list[str], names: list[str], section: str) -> str:
+    """`path` is the unknown key below `section`, whose own keys are `names`."""
+    name = path[-1]
+    if advice := ADVICE.get(_join(section, name)):
+        return advice
+    close = nearest(path[0], names, cutoff=0.8)  # a looser match names a key that does another job
+    if close and name not in ADVICE:
+        return f"Did you mean {_join(section, '.'.join([close, *path[1:]]))}?"
+    if _join(section, name) in key_types(RunConfig) and len(path) == 1:
+        return ""  # it belongs to another kind of connector
+    return advice_for(name)
 
 
 def key_types(schema: Any, key: str = "") -> dict[str, Any]:
@@ -82,8 +111,8 @@ def key_types(schema: Any, key: str = "") -> dict[str, Any]:
     return types
 
 
-def nearest(name: str, names: Iterable[str]) -> str | None:
-    matches = difflib.get_close_matches(name, list(names), n=1, cutoff=0.6)
+def nearest(name: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
+    matches = difflib.get_close_matches(name, list(names), n=1, cutoff=cutoff)
     return matches[0] if matches else None
 
 

@@ -33,6 +33,16 @@ def test_help_and_mistakes_answer_without_the_slow_imports(tmp_path):
     assert result.stderr.count("Did you mean optim.lr?") == len(SCRIPTS)
 
 
+@pytest.mark.slow
+def test_training_speaks_before_its_slow_imports(tmp_path):
+    script = "import sys; sys.modules['torch.nn'] = sys.modules['megatron'] = None\n"
+    script += "from nemo_vlm.commands.train import main; main()"
+    env = os.environ | {"PYTHONPATH": str(CONF.parent)}
+    line = [sys.executable, "-c", script]
+    result = subprocess.run(line, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert result.stderr.startswith("Loading PyTorch") and "ModuleNotFoundError" in result.stderr
+
+
 def test_a_mistake_is_one_line_and_leaves_nothing_behind(tmp_path):
     result = run_command("train", "data.train=\x1b[31mabsent", cwd=tmp_path)
     assert (result.code, result.out) == (1, "")
@@ -44,6 +54,21 @@ def test_a_mistake_is_one_line_and_leaves_nothing_behind(tmp_path):
 
 def test_a_commands_own_keys_are_checked_too():
     assert "Did you mean prompt?" in run_command("generate", "promt=What is it, then?").err
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "fix"),
+    [
+        ("train", "seed=1 --learning_rate 1e-4 logger=none", "Use optim.lr."),
+        ("train", "--lr 3", "Did you mean optim.lr?"),
+        ("train", "--config mine.yaml", "experiment=FILE"),
+        ("generate", "prompt=What is this? image=a.png", "prompt='What is this?'"),
+        ("export", "output_dir=here", "writes to out"),
+    ],
+)
+def test_other_tools_habits_get_our_form(name, line, fix):
+    result = run_command(name, *line.split())
+    assert result.code == 1 and fix in result.err and result.err.count("\n") == 1
 
 
 def test_a_launcher_needs_multirun():

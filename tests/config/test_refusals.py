@@ -1,8 +1,13 @@
 """Each mistake gets one short message that names the key, and the fix where there is one."""
 
+import re
+
 import pytest
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.other_tools import ADVICE
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.schema import key_types
 from nemo_vlm.families.resolve import load_config
 from tests.support.config import make_config
 
@@ -42,6 +47,37 @@ NAMES_AND_TYPES = [
     ("model.connector.position_embedding_type=relative", "relative position bias"),
     ("hydra.run.dir=out", "Set run_dir"),
 ]
+OTHER_TOOLS = [
+    ("learning_rate=1e-4", "no setting learning_rate. Use optim.lr."),
+    ("optim.learning_rate=1e-4", "no setting optim.learning_rate. Use optim.lr."),
+    ("training.learning_rate=1e-4", "no setting training.learning_rate. Use optim.lr."),
+    ("--learning-rate 1e-4", "with no dashes. Use optim.lr."),
+    ("data.prompt=Why? --learning_rate=1e-4", "with no dashes. Use optim.lr."),
+    ("lora_rank=8", "peft=lora peft.rank="),
+    ("peft=lora peft.r=8", "peft.rank="),
+    ("lora_target=q_proj,v_proj", "peft.modules=[q,v]"),
+    ("num_train_epochs=3", "trainer.max_epochs"),
+    ("output_dir=saves/(1)", "Use run_dir"),
+    ("per_device_train_batch_size=2", "data.global_batch_size"),
+    ("data.batch_size=2", "data.global_batch_size"),
+    ("gradient_accumulation_steps=8", "x accumulation steps x"),
+    ("cutoff_len=2048", "data.seq_length"),
+    ("model_name_or_path=Org/Name", "model=auto model.pretrained="),
+    ("model.name=Org/Name", "model=auto model.pretrained="),
+    ("gradient_checkpointing=true", "model.decoder.recompute_granularity=full"),
+    ("max_samples=10", "Did you mean data.max_samples?"),
+    ("trainer.warmup_ratio=0.1", "Did you mean optim.warmup_ratio?"),
+    ("trainer.seed=1", "Did you mean seed?"),
+    ("--max_steps 3", "Did you mean trainer.max_steps?"),
+    ("skip_checkpoints=true", "The top level has model,"),
+    ("--quickly", "--help lists the options"),
+    ("recipes/mine.yaml", "as experiment=recipes/mine.yaml"),
+    ("--config mine.yaml", "Use experiment=FILE"),
+    ("data.prompt=What is this? seed=1", "use quotes: data.prompt='What is this?'"),
+    ("data.train=my data.jsonl", "data.train='my data.jsonl' or, for several, data.train=[a,b]"),
+    ("model.freeze=[vision, decoder]", "use quotes: model.freeze='[vision, decoder]'"),
+    ("seed=1 optim.lr = 1", "with no spaces"),
+]
 SIZES = [
     ("data.global_batch_size=0", "data.global_batch_size must be above 0"),
     ("model.connector.hidden_steps=0", "model.connector.hidden_steps must be above 0"),
@@ -58,6 +94,7 @@ SIZES = [
     ("model.vision.deepstack_layers=[2]", "from 0 to 1"),
     ("data.seq_length=64 data.pack_length=65", "data.pack_length (65)"),
     ("data.min_pixels=9 data.max_pixels=8", "data.min_pixels (9)"),
+    ("optim.warmup_ratio=10", "optim.warmup_ratio must be at most 1"),
     ("optim.min_lr=1", "optim.min_lr"),
     ("trainer.val_check_interval=1.5", "trainer.val_check_interval"),
 ]
@@ -82,6 +119,7 @@ IDLE_SETTINGS = [
     ("model.vision.full_attention_layers=[1]", "without model.vision.window_size"),
     ("model.decoder.sliding_window=4", "without model.decoder.sliding_window_layers"),
     ("optim.schedule=constant optim.min_lr=1e-6", "optim.min_lr does nothing"),
+    ("optim.warmup_steps=0 optim.warmup_ratio=0.1", "Set only one"),
     ("peft.rank=4", "Add peft=lora"),
     ("peft=lora peft.parts=[]", "adapt nothing"),
     ("peft=lora peft.modules=[q,gate]", "no layer in decoder is a 'gate'"),
@@ -123,7 +161,8 @@ LAYOUTS = [
 
 
 @pytest.mark.parametrize(
-    ("overrides", "expected"), NAMES_AND_TYPES + SIZES + FILES + IDLE_SETTINGS + LAYOUTS
+    ("overrides", "expected"),
+    NAMES_AND_TYPES + OTHER_TOOLS + SIZES + FILES + IDLE_SETTINGS + LAYOUTS,
 )
 def test_a_mistake_is_named(tmp_path, overrides, expected):
     with pytest.raises(UserError) as refusal:
@@ -132,6 +171,33 @@ def test_a_mistake_is_named(tmp_path, overrides, expected):
     assert expected in message
     assert "\n" not in message
     assert len(message) < 300
+
+
+def test_the_advice_names_only_keys_that_exist():
+    keys = key_types(RunConfig)
+    named = set(re.findall(r"\b[a-z]+(?:\.[a-z_]+)+", " ".join(ADVICE.values())))
+    unknown = [name for name in named if not any(f"{key}.".startswith(f"{name}.") for key in keys)]
+    assert named and not unknown
+
+
+def test_another_tools_file_gets_a_line_for_each_key(tmp_path):
+    recipe = tmp_path / "theirs.yaml"
+    recipe.write_text("stage: sft\ndo_train: true\ncutoff_len: 2048\nseed: 1\nsave_total_limit: 2")
+    with pytest.raises(UserError) as refusal:
+        make_config(tmp_path, f"experiment={recipe}")
+    first, *rest = str(refusal.value).splitlines()
+    assert first.startswith("There is no setting stage. The top level has")
+    assert rest == [
+        "There is no setting do_train.",
+        "There is no setting cutoff_len. Use data.seq_length.",
+        "There is no setting save_total_limit. Use checkpoint.keep_last.",
+    ]
+
+
+def test_a_users_own_class_may_take_another_tools_names(tmp_path):
+    callback = "trainer.callbacks.mine"
+    config = make_config(tmp_path, f"{callback}._target_=a.B", f"{callback}.learning_rate=0.5")
+    assert config.trainer.callbacks["mine"]["learning_rate"] == 0.5
 
 
 @pytest.mark.parametrize(
