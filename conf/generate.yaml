@@ -3,5 +3,6 @@ defaults:
   - inference
 
 prompt: null  # null is the run's data.prompt
+system: null  # null is the run's data.system
 image: null  # a file, or a list of them
 video: null

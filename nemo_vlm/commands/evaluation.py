@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.files import as_dict
+from nemo_vlm.config.progress import progress
 from nemo_vlm.config.run import DataConfig, RunConfig
 from nemo_vlm.data.conversation import Problem
 from nemo_vlm.data.dataset import Dataset, open_datasets, open_validation
@@ -71,7 +72,11 @@ def _report(
     config: RunConfig, dataset: Dataset, loss: float, answers: list[Answer], bad: list[Problem]
 ) -> None:
     folder = Path(config.run_dir)
-    examples = [Example(dataset[answer.index], answer) for answer in answers]
+    examples = []
+    with progress("Reading the questions", len(answers), "records") as advance:
+        for answer in answers:
+            examples.append(Example(dataset[answer.index], answer))
+            advance(1)
     places = [dataset.problem(answer.index, "") for answer in answers]
     pairs = [(answer.prediction, answer.reference or "") for answer in answers]
     counts = {
@@ -122,6 +127,8 @@ def _prediction(example: Example, place: Problem) -> dict[str, object]:
         "cut_off": answer.cut_off,
         "file": place.file,
         "line": place.line,
+        "images": example.images,
+        "videos": example.videos,
     }
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from nemo_vlm.commands.app import command
 from nemo_vlm.commands.launch import launch
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.training.printable import printable
+from nemo_vlm.training.printable import Forgiving, printable
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Question:
     prompt: str | None = None
     image: tuple[str, ...] = ()
     video: tuple[str, ...] = ()
+    system: str | None = None
 
 
 @command("generate", Question)
@@ -39,6 +40,7 @@ def _generate(asked: Question, config: RunConfig) -> None:
     # From here on, whatever a library prints, from C too, goes to stderr.
     with os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as out:
         os.dup2(2, 1)
-        answer = Model(config).ask(asked.prompt, image=asked.image, video=asked.video)
+        model = Model(config)
+        answer = model.ask(asked.prompt, image=asked.image, video=asked.video, system=asked.system)
         if os.environ["RANK"] == "0":
-            print(printable(answer) if out.isatty() else answer, file=out)
+            print(printable(answer) if out.isatty() else answer, file=Forgiving(out), flush=True)

@@ -14,16 +14,18 @@ if TYPE_CHECKING:
 _FIRST_LINE_S = 5.0  # a phase that ends sooner is not worth a line in a log
 _BETWEEN_LINES_S = 10.0
 
+Advance = Callable[[int], None]
+
 
 @contextmanager
-def progress(label: str | None, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+def progress(label: str | None, total: int, unit: str) -> Iterator[Advance]:
     """Gives a function to call with the amount of work that was just done.
 
     Rank 0 shows it on stderr: a bar that goes when the phase ends, or in a log file a line now and
     then. `unit` is a plural, and "bytes" are shown in MB or GB. Without a label nothing is shown.
     """
     if not label or os.environ.get("RANK", "0") != "0":
-        yield lambda amount: None
+        yield unseen
         return
     bar = Bar.on_stderr(total)
     began, done = time.monotonic(), 0
@@ -31,13 +33,13 @@ def progress(label: str | None, total: int, unit: str) -> Iterator[Callable[[int
 
     def advance(amount: int) -> None:
         nonlocal done, due
-        done += amount
+        done = min(done + amount, total)
         if (now := time.monotonic()) < due:
             return
         due = now + (Bar.interval_s if bar else _BETWEEN_LINES_S)
         status = _count(done, total, unit)
         if done:
-            status += f"  {time_left((now - began) * max(total - done, 0) / done)}"
+            status += f"  {time_left((now - began) * (total - done) / done)}"
         if bar:
             bar.draw(label, done, status)
         else:
@@ -50,6 +52,10 @@ def progress(label: str | None, total: int, unit: str) -> Iterator[Callable[[int
     finally:
         if bar:
             bar.close()
+
+
+def unseen(amount: int) -> None:
+    """Stands in where nobody watches the work."""
 
 
 def time_left(seconds: float) -> str:

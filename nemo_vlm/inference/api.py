@@ -4,7 +4,7 @@ import io
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from nemo_vlm.data.conversation import BadSample, Conversation
 from nemo_vlm.data.formats import question
 from nemo_vlm.data.media.files import MediaFiles
 from nemo_vlm.families.resolve import load_config
+from nemo_vlm.parallel.environment import set_cuda_queues
 
 Input = str | os.PathLike[str] | bytes | Picture
 Inputs = Input | Sequence[Input] | None
@@ -44,6 +45,7 @@ class Model:
     """In a parallel layout every rank makes one, and asks it the same questions."""
 
     def __init__(self, config: RunConfig) -> None:
+        set_cuda_queues(config.strategy)
         with warnings.catch_warnings(action="ignore"):  # megatron-core lists its missing extras
             from nemo_vlm.inference.session import Session
 
@@ -56,17 +58,21 @@ class Model:
         *,
         image: Inputs = None,
         video: Inputs = None,
+        system: str | None = None,
         **generation: Any,
     ) -> str:
         """The answer to `prompt`, or without one to the prompt that the run was trained with.
 
         An image is a path, a file's bytes or a PIL image, and a video a path or bytes; both take
-        lists. `generation` changes `max_new_tokens`, `temperature`, `top_p` or `top_k` this once.
+        lists. For this question alone, `system` replaces the run's system turn ("" leaves it to the
+        chat template), and `generation` changes the `generation.*` settings, such as `top_p`.
         """
+        _require_text("system", system)
         settings = asdict(self.config.generation) | generation
         config = replace(self.config, generation=build(GenerationConfig, settings, "generation"))
         check_config(config, training=False, runs_model=True)
-        conversation = pose(prompt, image, video, config.data)
+        data = config.data if system is None else replace(config.data, system=system)
+        conversation = pose(prompt, image, video, data)
         with _explained():
             (answer,) = self._session.ask([conversation], config.generation)
         if answer.cut_off:
@@ -78,15 +84,26 @@ class Model:
 
 def pose(prompt: str | None, image: Inputs, video: Inputs, data: DataConfig) -> Conversation:
     """The question as a conversation. Reads only the files' headers."""
+    _require_text("prompt", prompt)
     require(bool(prompt or data.prompt), "There is no question to answer. Add prompt=.")
     with _explained():
-        files, here = MediaFiles(data), str(Path.cwd())
-        images = [files.image(file, data.media_root or here) for file in _files(image)]
-        videos = [files.video(file, data.media_root or here) for file in _files(video)]
+        files, root = MediaFiles(data), data.media_root or str(Path.cwd())
+        images = [files.image(file, root) for file in _files("image", image, root)]
+        videos = [files.video(file, root) for file in _files("video", video, root)]
         return question(prompt, images, videos, data)
 
 
-def _files(given: Inputs) -> Iterator[str | bytes]:
+def _require_text(name: str, given: object) -> None:
+    if given is None or isinstance(given, str):
+        return
+    fix = "Give pictures as image= or video=."
+    if isinstance(given, list | tuple | dict):
+        fix = "ask() takes one question and no history: call it once for each, and give a system "
+        fix += "turn as system=."
+    raise UserError(f"{name} must be a string, not {type(given).__name__}. {fix}")
+
+
+def _files(key: str, given: Inputs, root: str) -> Iterator[str | bytes]:
     if isinstance(given, Picture):
         contents = io.BytesIO()
         exif_transpose(given).save(contents, "TIFF" if given.mode in ("CMYK", "F") else "PNG")
@@ -94,10 +111,22 @@ def _files(given: Inputs) -> Iterator[str | bytes]:
     elif isinstance(given, bytes):
         yield given
     elif isinstance(given, str | os.PathLike):
-        yield os.fspath(given)
-    elif given is not None:
+        name = os.fspath(given)
+        require(name, f"{key} is empty. Name a file, or leave it out.")
+        path = os.path.join(root, os.path.expanduser(name))  # noqa: PTH111, PTH118 - never raise
+        require(
+            not os.path.isdir(path),  # noqa: PTH112
+            f"{key}: {name} is a folder. Name a file in it, or several as {key}=[a,b].",
+        )
+        yield name
+    elif isinstance(given, Iterable) and not hasattr(given, "shape"):  # an array is no list
         for item in given:
-            yield from _files(item)
+            yield from _files(key, item, root)
+    elif given is not None:
+        raise UserError(
+            f"{key} must be a path, a file's bytes, a PIL image or a list of them, "
+            f"not {type(given).__name__}."
+        )
 
 
 @contextmanager

@@ -7,7 +7,16 @@ from functools import cached_property
 from PIL.Image import Image as Picture
 from PIL.Image import Resampling
 
-from nemo_vlm.data.conversation import BadSample, Box, Conversation, Image, Media, Reference
+from nemo_vlm.data.conversation import (
+    BadSample,
+    Box,
+    Conversation,
+    File,
+    Image,
+    Media,
+    Reference,
+    Video,
+)
 from nemo_vlm.data.media.decode import read_frames, read_image
 from nemo_vlm.inference.answers import Answer
 from nemo_vlm.inference.metrics import is_right
@@ -35,6 +44,17 @@ class Example:
         asked = [turn for turn in turns[:answered] if turn.role == "user"]
         return "".join(map(_text, asked[-1].parts)).strip() if asked else ""
 
+    @property
+    def images(self) -> list[str | None]:
+        """The images' files. One that the record embeds has no name."""
+        return [_name(media.file) for media in self.conversation.media if isinstance(media, Image)]
+
+    @property
+    def videos(self) -> list[str | None]:
+        """The videos' files. A video that is a list of frames is named by its first."""
+        files = (media.file for media in self.conversation.media if isinstance(media, Video))
+        return [_name(file[0] if isinstance(file, tuple) else file) for file in files]
+
     def pictures(self, side: int) -> Iterator[Picture]:
         """Every image and a few frames of every video, none longer than `side`."""
         for media in self.conversation.media:
@@ -42,6 +62,10 @@ class Example:
                 yield from _thumbnails(media, side)
             except BadSample:  # the file changed after it was answered; the text still shows
                 continue
+
+
+def _name(file: File) -> str | None:
+    return None if isinstance(file, bytes) else str(file)
 
 
 def _text(part: str | Media | Box | Reference) -> str:

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
+from nemo_vlm.config.progress import progress
+
 Corners = tuple[float, float, float, float]  # x1, y1, x2, y2
 Fields = Counter[tuple[str, str]]  # how often each (field, value) occurs
 
@@ -27,10 +29,13 @@ def scores(pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
     if not pairs:
         return {}
     pairs = [(_conclusion(prediction), _conclusion(reference)) for prediction, reference in pairs]
-    result = {
-        metric.__name__: fmean(metric(*pair) for pair in pairs)
-        for metric in (exact_match, token_f1, anls)
-    }
+    values: dict[str, list[float]] = defaultdict(list)
+    with progress("Scoring", len(pairs), "answers") as advance:
+        for pair in pairs:
+            for metric in (exact_match, token_f1, anls):
+                values[metric.__name__].append(metric(*pair))
+            advance(1)
+    result = {name: fmean(each) for name, each in values.items()}
     if structured := [pair for pair in pairs if parse_json(pair[1]) is not None]:
         result |= json_scores(structured)
     if boxed := [pair for pair in pairs if parse_boxes(pair[1])]:

@@ -1,7 +1,8 @@
 """The page of an evaluation: its scores, then its answers, the wrong ones first."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from nemo_vlm.config.progress import progress
 from nemo_vlm.data.html import data_uri, render_page
 from nemo_vlm.inference.examples import Example
 
@@ -32,6 +33,9 @@ dd { margin: 0; }
 <div class="pictures">{% for uri in pictures %}<img src="{{ uri }}" alt="">{% endfor %}</div>
 <dl>
 <dd class="muted">{{ label }}</dd>
+{% for name in (example.images + example.videos) | select %}
+<dd class="muted text">{{ name }}</dd>
+{% endfor %}
 <dt>Question</dt><dd class="text">{{ example.question }}</dd>
 <dt>Reference</dt><dd class="text">{{ example.answer.reference }}</dd>
 <dt>Answer{{ " (cut off)" if example.answer.cut_off }}</dt>
@@ -49,10 +53,16 @@ def answers_page(
     """Each example comes with a label that says where its record is."""
     wrong: list[object] = []
     right: list[object] = []
-    for place, (label, example) in enumerate(sorted(examples, key=lambda pair: pair[1].right)):
-        pictures = example.pictures(PICTURE_SIDE) if place < WITH_PICTURES else ()
-        (right if example.right else wrong).append((example, label, map(data_uri, pictures)))
     if len(examples) > WITH_PICTURES:
         subject += f" Only the first {WITH_PICTURES:,} answers below have their pictures."
-    sections = [("Wrong", "bad", wrong), ("Right", "good", right)]
-    return render_page("Evaluation", _BODY, subject=subject, scores=scores, sections=sections)
+    with progress("Drawing the page", min(len(examples), WITH_PICTURES), "answers") as advance:
+
+        def pictures(example: Example) -> Iterator[str]:
+            yield from map(data_uri, example.pictures(PICTURE_SIDE))
+            advance(1)
+
+        for place, (label, example) in enumerate(sorted(examples, key=lambda pair: pair[1].right)):
+            shown = pictures(example) if place < WITH_PICTURES else ()
+            (right if example.right else wrong).append((example, label, shown))
+        sections = [("Wrong", "bad", wrong), ("Right", "good", right)]
+        return render_page("Evaluation", _BODY, subject=subject, scores=scores, sections=sections)

@@ -4,12 +4,14 @@ import json
 import shlex
 
 import av
+import numpy as np
 import pytest
 from PIL import Image
 
 import nemo_vlm
 import nemo_vlm.commands.evaluation  # once, for all the forks
 import nemo_vlm.training.run
+from nemo_vlm.config import progress
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.inference.api import pose
 from tests.support.commands import RunningCommand, read_metrics, run_command
@@ -117,8 +119,25 @@ def test_evaluate(folder, tmp_path, layout):
             rel=1e-4,
         )
     ]
-    assert (tmp_path / "answers.html").read_text().count("<img") == 4
+    files = [str(folder / f"{colour}.png") for colour in ("blue", "red", "yellow", "red")]
+    assert [(p["images"], p["videos"]) for p in predictions] == [([file], []) for file in files]
+    page = (tmp_path / "answers.html").read_text()
+    assert page.count("<img") == 4 and [page.count(file) for file in files] == [1, 2, 1, 2]
     assert result.out.count("exact_match") == 1
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+def test_each_phase_of_an_evaluation_counts_to_its_end_once(folder, tmp_path, monkeypatch, devices):
+    for name in ("_FIRST_LINE_S", "_BETWEEN_LINES_S"):
+        monkeypatch.setattr(progress, name, 0)
+    result = evaluate(folder, tmp_path, "data.global_batch_size=2", f"trainer.devices={devices}")
+    for end in (
+        "Computing the loss  2/2 batches",
+        "Reading the questions  4/4 records",
+        "Scoring  4/4 answers",
+        "Drawing the page  4/4 answers",
+    ):
+        assert result.err.count(f"{end}  0:00:00 left") == 1, result.err
 
 
 def test_evaluate_counts_what_was_cut_off_or_skipped(folder, tmp_path):
@@ -198,6 +217,9 @@ def test_generate_prints_only_the_answer(folder, colour, settings):
     [
         (["image=absent.png"], "absent.png"),
         (["image=[{0}/red.png,{0}/blue.png]", "prompt=<image> alone"], "2 image"),
+        (["image={0}/"], "is a folder. Name a file"),
+        (["video={0}"], "is a folder. Name a file"),
+        (["image={0}/red.png", "system=" + "long " * 500], "data.seq_length"),
         (["image={0}/torn.png"], "torn.png"),
         (["video={0}/val.jsonl"], "val.jsonl"),
         (["data.prompt=null"], "Add prompt="),
@@ -240,6 +262,19 @@ def test_the_python_api(folder):
         assert model.ask(image=[Image.new("RGB", (50, 20), "yellow")]) == "yellow"
         with pytest.raises(UserError, match="temperature"):
             model.ask("Why?", temprature=1.0)
+        with pytest.raises(UserError, match=r"data\.seq_length"):
+            model.ask("Why?", system="long " * 500)
+        assert model.ask(image=folder / "red.png", system="Be brief.") == "red"
+        for wrong, cause in (
+            ({"prompt": ["Why?", "How?"]}, "prompt must be a string, not list"),
+            ({"prompt": Image.new("RGB", (8, 8))}, "as image="),
+            ({"system": ["Be brief."]}, "system must be a string"),
+            ({"image": np.zeros((8, 8, 3))}, "not ndarray"),
+            ({"image": [7]}, "not int"),
+            ({"max_tokens": 7}, "max_new_tokens"),
+        ):
+            with pytest.raises(UserError, match=cause):
+                model.ask(**wrong)
         with pytest.raises(UserError, match="top_p"):
             model.ask("Why?", top_p=2)
         with pytest.raises(UserError, match="torchrun"):

@@ -67,3 +67,14 @@ def test_a_long_page_keeps_every_answer_but_not_every_picture(monkeypatch):
     parsed = Parsed(page.answers_page("", {}, [example(Image(png("red"), 8, 8), "blue")] * 3))
     assert (len(parsed.pictures), parsed.texts.count("blue")) == (2, 3)
     assert any("Only the first 2" in text for text in parsed.texts)
+
+
+def test_media_are_named_unless_the_record_embeds_them(tmp_path):
+    file = tmp_path / "<b>.png"
+    file.write_bytes(png("red"))
+    media = (Image(file, 8, 8), Image(png("red"), 8, 8), Video((file, file), 8, 8, (0, 1), 2))
+    examples = [example(each, "red") for each in media]
+    names = [(shown.images, shown.videos) for _, shown in examples]
+    assert names == [([str(file)], []), ([None], []), ([], [str(file)])]
+    parsed = Parsed(page.answers_page("", {}, examples))
+    assert parsed.texts.count(str(file)) == 2 and "None" not in parsed.texts

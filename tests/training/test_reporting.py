@@ -240,6 +240,21 @@ def test_a_log_file_gets_a_few_plain_lines(tmp_path, capsys):
     assert not re.search(r"[\x00-\x09\x0b-\x1f]", out)
 
 
+def test_a_long_validation_shows_its_progress(tmp_path, monkeypatch, capsys):
+    start, now = Start(tmp_path), [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    start.trainer.num_val_batches = [10]
+    start.call("on_validation_start", start.module)
+    for batch in range(10):
+        now[0] += 2
+        start.call("on_validation_batch_end", start.module, None, None, batch)
+    start.call("on_validation_epoch_end", start.module)
+    assert capsys.readouterr().err.splitlines() == [
+        "Validating  3/10 batches  0:00:14 left",
+        "Validating  8/10 batches  0:00:04 left",
+    ]
+
+
 def test_a_terminal_gets_one_bar_that_users_text_cannot_disturb(tmp_path, monkeypatch):
     screen = io.StringIO()
     screen.isatty = lambda: True
