@@ -33,9 +33,10 @@ class TemplateFailure(Exception):
 
 
 class Template:
-    def __init__(self, source: str, named_tokens: dict[str, str], control: re.Pattern[str]) -> None:
-        """`named_tokens` are such as bos_token, and `control` matches any special token."""
+    def __init__(self, source: str, named_tokens: dict[str, str], special: re.Pattern[str]) -> None:
+        """`named_tokens` are such as bos_token, and `special` matches any special token."""
         self.source, self._named_tokens = source, named_tokens
+        self.written = ""  # all that it wrote for the conversations that it was tried on
         self.takes_strings = self._shows([_message("user", "QUESTION")], "QUESTION")
         question, answer = self.message("user", "QUESTION"), self.message("assistant", "ANSWER")
         try:
@@ -47,13 +48,14 @@ class Template:
                 f"The chat template fails on a question and its answer ({error}). "
                 "Set data.chat_template to one that works."
             ) from None
-        end = control.search(chat.partition("ANSWER")[2])
+        end = special.search(chat.partition("ANSWER")[2])
         if end is None or "QUESTION" not in chat:
             raise UserError(
                 "The chat template must write each message, and end an answer with a special "
                 "token such as {{ eos_token }}. Set data.chat_template to one that does."
             )
         self.end_of_turn = end[0]
+        self.written += chat + prompt
 
         system, tool = self.message("system", "SYSTEM"), self.message("tool", "RESULT")
         self.roles = {"user", "assistant"}
@@ -94,9 +96,11 @@ class Template:
 
     def _shows(self, messages: list[Message], text: str) -> bool:
         try:
-            return text in self.render(messages)
+            rendered = self.render(messages)
         except TemplateFailure:
             return False
+        self.written += rendered
+        return text in rendered
 
 
 def _message(role: str, content: str | list[dict[str, str]]) -> Message:

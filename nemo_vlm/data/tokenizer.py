@@ -17,12 +17,13 @@ from nemo_vlm.data.template import Template, chatml
 from nemo_vlm.families.media import RULES
 from nemo_vlm.families.media.rules import MediaRules
 
-# Users type these on purpose, so they stay tokens.
+# Users type these on purpose, so they stay tokens even where a template writes them too.
 MARKUP = (
     *("<|box_start|>", "<|box_end|>", "<|quad_start|>", "<|quad_end|>"),
     *("<|object_ref_start|>", "<|object_ref_end|>", "<think>", "</think>"),
     *("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"),
 )
+_CONTROL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 # Our own marks in a text are halves of surrogate pairs, which no valid text holds.
 ESCAPE = "\ud800"  # breaks up a special token that a user typed
@@ -37,15 +38,22 @@ class Tokenizer:
         named_tokens: dict[str, str],
         eos_ids: Iterable[int],
         write_files: Callable[[Path], object],
+        media_tokens: Iterable[str] = (),
     ) -> None:
         self._backend, self._write_files = backend, write_files
         added = backend.get_added_tokens_decoder()
         self._special = {token.content: id_ for id_, token in added.items() if token.special}
-        self._control = {text: id_ for text, id_ in self._special.items() if text not in MARKUP}
+        special = {text: id_ for text, id_ in self._special.items() if text not in MARKUP}
+        self.template = Template(chat_template, named_tokens, re.compile(any_of(special)))
+        self.stop_ids = tuple(dict.fromkeys([special[self.template.end_of_turn], *eos_ids]))
+        # Control tokens structure a chat. Any other special token is there to be taught.
+        named = [token for name, token in named_tokens.items() if name in _CONTROL_NAMES]
+        reserved = "\n".join([chat_template, self.template.written, *named, *media_tokens])
+        self._control = {
+            text: id_ for text, id_ in special.items() if text in reserved or id_ in self.stop_ids
+        }
         self._control_ids = frozenset(self._control.values())
         self._control_pattern = re.compile(any_of(self._control))
-        self.template = Template(chat_template, named_tokens, self._control_pattern)
-        self.stop_ids = tuple(dict.fromkeys([self._control[self.template.end_of_turn], *eos_ids]))
 
         # The backend cannot tell a template's special tokens from a user's. So this copy knows
         # none, and `encode` puts a stand-in, which nobody can type, where the real ones are.
@@ -74,7 +82,7 @@ class Tokenizer:
         return self._backend.to_str() + self.template.source
 
     def escape(self, text: str) -> str:
-        """A user's text, in a form in which `encode` finds no special token but markup."""
+        """A user's text, in a form in which `encode` finds no control token."""
         if not text.isascii():
             text.encode()  # a UnicodeEncodeError if it holds a surrogate, as our marks are
         return self._control_pattern.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
@@ -102,7 +110,7 @@ class Tokenizer:
         return ids, np.searchsorted(edges, ends) % 2 == 1
 
     def decode(self, ids: Sequence[int] | Ints, *, control_tokens: bool = False) -> str:
-        """Markup is kept. The tokens that structure a chat are left out unless asked for."""
+        """The tokens that structure a chat are left out unless asked for."""
         kept = [int(id_) for id_ in ids if control_tokens or id_ not in self._control_ids]
         return self._backend.decode(kept, skip_special_tokens=False)
 
@@ -151,7 +159,7 @@ def _byte_tokenizer(rules: type[MediaRules], template: str | None) -> Tokenizer:
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     named = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
-    media = [rules.image_token, *rules.required_tokens, *rules.optional_tokens]
+    media = _media_tokens(rules)
     backend.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>", *media])
     backend.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in MARKUP])
 
@@ -160,7 +168,7 @@ def _byte_tokenizer(rules: type[MediaRules], template: str | None) -> Tokenizer:
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", **named}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
 
-    return Tokenizer(backend, template or chatml(rules), named, [], write_files)
+    return Tokenizer(backend, template or chatml(rules), named, [], write_files, media)
 
 
 def _published_tokenizer(
@@ -206,7 +214,12 @@ def _published_tokenizer(
     published.chat_template = template
     eos_ids = [published.eos_token_id, *_generation_eos_ids(folder)]
     known_ids = [id_ for id_ in eos_ids if id_ is not None]
-    return Tokenizer(backend, template, named, known_ids, published.save_pretrained)
+    save = published.save_pretrained
+    return Tokenizer(backend, template, named, known_ids, save, _media_tokens(rules))
+
+
+def _media_tokens(rules: type[MediaRules]) -> list[str]:
+    return [rules.image_token, *rules.required_tokens, *rules.optional_tokens]
 
 
 def _processors_template(folder: Path) -> str | None:
