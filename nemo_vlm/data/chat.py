@@ -1,18 +1,20 @@
 """A conversation as the text of its chat template, with the supervised stretches marked."""
 
-import logging
 import re
-from functools import cache
+from collections.abc import Iterator
 from itertools import groupby
 from os.path import commonprefix
 from typing import Any
 
+from nemo_vlm.data import boxes
 from nemo_vlm.data.conversation import BadSample, Box, Conversation, Image, Media, Reference, Turn
 from nemo_vlm.data.template import Message, TemplateFailure
 from nemo_vlm.data.tokenizer import SUPERVISION, Tokenizer
 from nemo_vlm.families.media.rules import MediaRules
 
 _FIX = "set data.chat_template to one that can"
+_RECENT_TURNS = 16
+_JSON_VALUE = re.compile(r'[:,\[]\s*"\Z')  # the opening quote of one
 
 
 class Chat:
@@ -29,43 +31,106 @@ class Chat:
         messages, tools = self._messages(conversation)
         text = self._render(messages, tools, prompt=False)
         pieces, done = [], 0
-        for place, turn in enumerate(conversation.turns):
-            if turn.supervised:
-                prompt = self._render(messages[:place], tools, prompt=True)
-                start, stop = self._find_answer(text, prompt)
-                pieces += [text[done:start], text[start:stop]]
-                done = stop
+        for _, start, stop in self._answers(conversation, messages, tools, text):
+            pieces += [text[done:start], text[start:stop]]
+            done = stop
         return SUPERVISION.join([*pieces, text[done:]])
+
+    def warnings(self, conversation: Conversation) -> Iterator[str]:
+        """Of what the template leaves out."""
+        if conversation.tools and "tools" not in self._template.source:
+            yield f"the chat template does not write the record's tools; {_FIX}"
+        if not any(turn.supervised and _reasoning(turn) for turn in conversation.turns):
+            return
+        messages, tools = self._messages(conversation)
+        text = self._render(messages, tools, prompt=False)
+        last = conversation.turns[-1]
+        dropped = [
+            turn
+            for turn, start, stop in self._answers(conversation, messages, tools, text)
+            if self._escape(_reasoning(turn)) not in text[start:stop]
+        ]
+        if dropped and dropped[-1] is last:
+            yield f"the chat template drops the reasoning, so it is not taught; {_FIX} write it"
+        elif dropped:
+            yield (
+                "the chat template drops the reasoning of an earlier turn, so it is not taught; "
+                "to teach it, add a record that ends with that turn"
+            )
 
     def prompt_text(self, conversation: Conversation) -> str:
         return self._render(*self._messages(conversation), prompt=True)
 
     def plain_text(self, turn: Turn) -> str:
         """What a turn says, without its media."""
-        return "".join(self.write(part) for part in turn.parts if not isinstance(part, Media))
+        return self._write([part for part in turn.parts if not isinstance(part, Media)], turn)
 
     def write(self, part: str | Box | Reference) -> str:
-        if isinstance(part, Box):
-            return self._rules.box(part.coordinates, (part.image.width, part.image.height))
-        return self._rules.reference(part.text) if isinstance(part, Reference) else part
+        return part if isinstance(part, str) else boxes.write(part, self._rules)
 
-    def _find_answer(self, text: str, prompt: str) -> tuple[int, int]:
-        """Where the answer to `prompt` lies in the text of the whole conversation.
+    def _write(self, parts: list[Any], turn: Turn) -> str:
+        texts = [""]
+        for part in parts:
+            in_string = turn.role == "assistant" and _JSON_VALUE.search(texts[-1][-8:]) is not None
+            texts.append(
+                part if isinstance(part, str) else boxes.write(part, self._rules, in_string)
+            )
+        return "".join(texts)
+
+    def _answers(
+        self, conversation: Conversation, messages: list[Message], tools: Any, text: str
+    ) -> Iterator[tuple[Turn, int, int]]:
+        """Each supervised turn, and where it lies in the text of the whole conversation.
 
         A prompt need not be a prefix of that text: templates drop the reasoning of earlier turns.
         But both have as many turns before the answer, and users cannot type the end of a turn.
+        The prompts of a long conversation leave out its middle, or its time would be quadratic.
         """
         end = self._template.end_of_turn
-        *earlier, opening = prompt.split(end)
-        rest = text.split(end, len(earlier))[-1]
+        starts = [0, *(found.end() for found in re.finditer(re.escape(end), text))]
+        answers = [
+            place for place, turn in enumerate(conversation.turns) if turn.role == "assistant"
+        ]
+
+        def prompt(recent: int, place: int) -> tuple[int, str]:
+            """How many turns end in it, and the text after them."""
+            shown = messages[: answers[0]] + messages[recent:place]
+            written = self._render(shown, tools, prompt=True)
+            return written.count(end), written.rpartition(end)[2]
+
+        recent, left_out = answers[0] if answers else 0, 0
+        for number, place in enumerate(answers):
+            turn, is_due = conversation.turns[place], place - recent > _RECENT_TURNS
+            if not (turn.supervised or is_due):
+                continue
+            ended, opening = prompt(recent, place)
+            ended += left_out
+            if turn.supervised:
+                found = self._find_answer(text, starts, ended, opening)
+                # A template that numbers its turns needs them all.
+                found = found or self._find_answer(text, starts, *prompt(answers[0], place))
+                if not found:
+                    raise BadSample(
+                        f"the chat template does not keep an answer after its prompt; {_FIX}"
+                    )
+                yield turn, *found
+            if is_due:
+                recent = answers[number - 1]
+                left_out = ended - prompt(recent, place)[0]
+
+    def _find_answer(
+        self, text: str, starts: list[int], ended: int, opening: str
+    ) -> tuple[int, int] | None:
+        """It follows `ended` turns and the `opening` of its own. `starts` are the turns'."""
+        if ended + 1 >= len(starts):
+            return None
+        rest = text[starts[ended] : starts[ended] + len(opening)]
         shared = commonprefix([rest, opening])  # noqa: RUF071
         # A prompt's <think> and an answer's <table> begin alike, by chance.
         start = len(shared if shared == opening else re.sub(r"<[^<>\s]*\Z", "", shared))
-        stop = rest.find(end, start)
-        if stop < 0 or start < len(opening.removesuffix(self._template.generation_prompt)):
-            raise BadSample(f"the chat template does not keep an answer after its prompt; {_FIX}")
-        offset = len(text) - len(rest)
-        return offset + start, offset + stop + len(end)
+        if start < len(opening.removesuffix(self._template.generation_prompt)):
+            return None
+        return starts[ended] + start, starts[ended + 1]
 
     def _render(self, messages: list[Message], tools: list[Any] | None, prompt: bool) -> str:
         try:
@@ -74,8 +139,6 @@ class Chat:
             raise BadSample(f"the chat template fails on this conversation: {error}") from None
 
     def _messages(self, conversation: Conversation) -> tuple[list[Message], list[Any] | None]:
-        if conversation.tools and "tools" not in self._template.source:
-            _warn_of_unwritten_tools()
         try:
             messages = [self._message(turn) for turn in conversation.turns]
             return messages, self._escape_all(conversation.tools) or None
@@ -87,19 +150,18 @@ class Chat:
             raise BadSample(f"the chat template cannot write a {turn.role} turn; {_FIX}")
         parts: list[dict[str, str]] = []
         # Neighbouring texts are escaped as one, or two halves could make a special token.
-        for _, neighbours in groupby(turn.parts, lambda part: isinstance(part, Media)):
-            texts = []
-            for part in neighbours:
-                if isinstance(part, Media):
-                    parts.append(self._media_part(part))
-                else:
-                    texts.append(self.write(part))
-            if text := self._escape("".join(texts)):
+        for is_media, neighbours in groupby(turn.parts, lambda part: isinstance(part, Media)):
+            run: list[Any] = list(neighbours)
+            if is_media:
+                parts += map(self._media_part, run)
+            elif text := self._escape(self._write(run, turn)):
                 parts.append({"type": "text", "text": text})
         if all(part["type"] == "text" for part in parts):
             message = self._template.message(turn.role, "".join(part["text"] for part in parts))
         else:
             message = {"role": turn.role, "content": parts}
+        if turn.reasoning:
+            message["reasoning_content"] = self._escape(turn.reasoning)
         if turn.tool_calls:
             if "tool_calls" not in self._template.source:
                 raise BadSample(f"the chat template cannot write tool calls; {_FIX}")
@@ -121,9 +183,9 @@ class Chat:
         return self._escape(value) if isinstance(value, str) else value
 
 
-@cache
-def _warn_of_unwritten_tools() -> None:
-    logging.getLogger(__name__).warning(
-        "Some records list tools, but the chat template does not write them, so the model does "
-        "not see them. Set data.chat_template to one that does."
-    )
+def _reasoning(turn: Turn) -> str:
+    """Whether the record keeps it apart, or begins the answer with it."""
+    first = turn.parts[0] if turn.parts else ""
+    if turn.reasoning or not isinstance(first, str) or "</think>" not in first:
+        return turn.reasoning.strip()
+    return first.partition("</think>")[0].rpartition("<think>")[2].strip()

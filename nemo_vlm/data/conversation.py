@@ -1,6 +1,7 @@
 """What every form of record is read into."""
 
-from dataclasses import dataclass
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,10 +23,24 @@ class Problem:
 
 
 @dataclass(frozen=True)
+class Settings:
+    """What a record asks for one image or video. None leaves it to the run's config."""
+
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    fps: float | None = None
+    nframes: int | None = None
+    max_frames: int | None = None
+    video_start: float | None = None  # seconds
+    video_end: float | None = None
+
+
+@dataclass(frozen=True)
 class Image:
     file: File
     width: int  # from the header, EXIF rotation applied
     height: int
+    settings: Settings | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +50,20 @@ class Video:
     height: int
     times: tuple[float, ...]  # of every frame, in seconds from the first
     duration: float  # through the end of the last frame
+    settings: Settings | None = None
+
+    @property
+    def window(self) -> range:
+        """The frames to choose from."""
+        own, times = self.settings or Settings(), self.times
+        stop = len(times) if own.video_end is None else bisect_right(times, own.video_end)
+        return range(bisect_left(times, own.video_start or 0), stop)
+
+    @property
+    def window_seconds(self) -> float:
+        window = self.window
+        end = self.times[window.stop] if window.stop < len(self.times) else self.duration
+        return end - self.times[window.start]
 
 
 Media = Image | Video
@@ -61,6 +90,7 @@ class Turn:
     parts: tuple[str | Media | Box | Reference, ...]
     supervised: bool = False  # only an assistant turn can be
     tool_calls: tuple[dict[str, Any], ...] = ()  # in the form that chat templates take
+    reasoning: str = ""  # that comes before an answer, if the record keeps it apart
 
 
 @dataclass(frozen=True)
@@ -68,6 +98,8 @@ class Conversation:
     turns: tuple[Turn, ...]
     id: str | int | None = None  # the record's own
     tools: tuple[dict[str, Any], ...] = ()
+    # The record's keys that have no part in it, each with a value.
+    unread: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def media(self) -> list[Media]:

@@ -61,6 +61,11 @@ class Dataset:
         index, row = self._find(sample)
         return Problem(str(index.path), int(row["line"]), cause)
 
+    @property
+    def files(self) -> dict[str, int]:
+        """How many usable records each has."""
+        return {str(index.path): len(index.rows) for index in self._indexes}
+
     @cached_property
     def fingerprint(self) -> str:
         """Of the records' contents and order, not of where or when they were saved."""
@@ -107,6 +112,7 @@ def mix(
     files: Sequence[SourceFile], indexes: Sequence[FileIndex], data: DataConfig, hold_out: float = 0
 ) -> tuple[Dataset, Dataset | None]:
     """The files' samples by their weights, and the share that is held out of them, if any."""
+    files = files[: len(indexes)]  # data.max_samples may leave the others unread
     held = np.zeros(sum(len(index.rows) for index in indexes), bool)
     if hold_out:
         held = mixing.held_out(len(held), *mixing.media_links(indexes), hold_out)
@@ -157,6 +163,11 @@ def _checked(
         for index in indexes:
             for note in index.notes:
                 logger.warning("%s %s.", index.path, note)
+        notices = faults.notices_of(indexes)
+        for message in notices.messages():
+            logger.warning("%s: %s", key, message)
+        if notices.without_media:
+            logger.info("%s: %d sample(s) have no image or video.", key, notices.without_media)
         if problems := faults.problems_of(indexes):
             causes = faults.first_causes(problems)
             logger.warning("Leaving out %d bad sample(s) of %s:\n%s", len(problems), key, causes)

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
@@ -13,8 +14,11 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.data import boxes
 from nemo_vlm.data.chat import Chat
-from nemo_vlm.data.conversation import BadSample, Conversation, Image, Media, Turn, Video
+from nemo_vlm.data.conversation import BadSample, Conversation, Image, Media, Settings, Turn, Video
+from nemo_vlm.data.overlong import Shortener
+from nemo_vlm.data.own_settings import own_rules, video_layout
 from nemo_vlm.data.pack import Ints
 from nemo_vlm.data.pixels import read_pictures
 from nemo_vlm.data.positions import sample_positions
@@ -60,6 +64,7 @@ class Encoder:
         self.tokenizer = load_tokenizer(config)
         self._chat = Chat(self.tokenizer, self.rules)
         self._costs = Costs(config.model)
+        self._shorten = Shortener(config.data, self._count)
         self._slots = re.compile(any_of(self.rules.slots))
         self._image_id = self.tokenizer.token_id(self.rules.image_token)
         self._video_id = self.tokenizer.token_id(self.rules.video_token)
@@ -82,7 +87,8 @@ class Encoder:
         """Changes whenever a measure could."""
         names = "seq_length truncate min_pixels max_pixels fps max_frames video_max_pixels"
         budgets = [getattr(self._data, name) for name in (*names.split(), "video_max_tokens")]
-        costs = self._image(640, 480), self._costs.decoder(1000), self._costs.output_head(1)
+        budgets += [self._data.video_sampling, boxes.box_format(self.rules)]
+        costs = self._image(640, 480, None), self._costs.decoder(1000), self._costs.output_head(1)
         vision, depth = self._model.vision, self._model.vision.temporal_patch_size
         shapes = self._model.family, self._model.tiled_image_size, vision.image_size, depth
         described = repr((budgets, costs, shapes, self.rules.multiple)) + self.tokenizer.describe()
@@ -93,11 +99,11 @@ class Encoder:
         text = answers = media_tokens = patches = cost = media_cost = 0
         is_plain = not conversation.tools
         for turn in conversation.turns:
-            is_plain = is_plain and not turn.tool_calls and turn.role != "tool"
+            is_plain = is_plain and not (turn.tool_calls or turn.reasoning or turn.role == "tool")
             before = text
             for part in turn.parts:
                 if isinstance(part, Image):
-                    image = self._image(part.width, part.height)
+                    image = self._image(part.width, part.height, part.settings)
                     if not patches and text == before:
                         media_cost = image.cost + self._costs.decoder(image.tokens)
                     media_tokens += image.tokens
@@ -119,10 +125,27 @@ class Encoder:
         cost += self._costs.output_head(round(answers * self._tokens_per_byte))
         return Measure(tokens, patches, cost, media_cost)
 
+    def warnings(self, conversation: Conversation) -> Iterator[str]:
+        """What a usable sample may not teach as its author meant."""
+        conversation = self._shorten.conversation(conversation, truncate=True)
+        yield from self._chat.warnings(conversation)
+        if not (corners := boxes.typed_corners(conversation)):
+            return
+        sizes = {(m.width, m.height, m.settings) for m in conversation.media if type(m) is Image}
+        for width, height, own in sizes:
+            shown = self._image(width, height, own).layout.cuts[0].sizes[-1]
+            if boxes.may_be_stale(corners, (width, height), shown, own_rules(self.rules, own)):
+                yield (
+                    "a box is typed into the text, and the image is shrunk. Typed numbers are not "
+                    "rescaled; if they are the original's pixels, write <bbox> and give objects"
+                )
+                return
+
     def encode(self, conversation: Conversation) -> Sample:
-        media = conversation.media
-        tokens = self._fit(self._chat.training_text(conversation), media)
-        if not self._data.truncate:
+        media, truncate = conversation.media, self._data.truncate
+        text = self._chat.training_text(self._shorten.conversation(conversation, truncate))
+        tokens = self._fit(text, media, truncate)
+        if not truncate:
             self._check_length(tokens)
         sample = self._sample(tokens, media)
         if len(sample) > self._data.seq_length:
@@ -141,7 +164,8 @@ class Encoder:
         turns = conversation.turns
         answers = [place for place, turn in enumerate(turns) if turn.role == "assistant"]
         question = replace(conversation, turns=turns[: answers[-1]] if answers else turns)
-        tokens = self._fit(self._chat.prompt_text(question), question.media)
+        text = self._chat.prompt_text(self._shorten.conversation(question, truncate=False))
+        tokens = self._fit(text, question.media, truncate=False)
         self._check_length(tokens)
         sample = self._sample(tokens, question.media)
         return replace(
@@ -158,8 +182,8 @@ class Encoder:
     def _count(self, text: str) -> int:
         return len(self.tokenizer.encode(text)[0])
 
-    def _measure_image(self, width: int, height: int) -> _ImageMeasure:
-        layout = self.rules.image((width, height))
+    def _measure_image(self, width: int, height: int, own: Settings | None) -> _ImageMeasure:
+        layout = own_rules(self.rules, own).image((width, height))
         around = self._count_once(self.rules.opening + layout.text + self.rules.closing)
         cost = sum(self._view_cost(cut.grid) for cut in layout.cuts)
         return _ImageMeasure(layout, layout.tokens + around - len(layout.runs), cost)
@@ -184,13 +208,14 @@ class Encoder:
                 f"data.seq_length={self._data.seq_length}"
             )
 
-    def _fit(self, text: str, media: list[Media]) -> _Tokens:
+    def _fit(self, text: str, media: list[Media], truncate: bool) -> _Tokens:
         """Videos share what `seq_length` leaves, unless they have a budget of their own."""
         pieces = self._slots.split(text)
         if len(pieces) != len(media) + 1:
             raise BadSample(
                 f"the chat template wrote {len(pieces) - 1} of its {len(media)} images and videos"
             )
+        pieces = self._shorten.texts(pieces, truncate)
 
         def within(budget: int) -> _Tokens:
             layouts = [self._layout(item, budget) for item in media]
@@ -207,8 +232,8 @@ class Encoder:
 
     def _layout(self, media: Media, budget: int) -> Layout:
         if isinstance(media, Image):
-            return self._image(media.width, media.height).layout
-        return self.rules.video((media.width, media.height), media.times, media.duration, budget)
+            return self._image(media.width, media.height, media.settings).layout
+        return video_layout(self.rules, media, budget)
 
     def _sample(self, tokens: _Tokens, media: list[Media]) -> Sample:
         runs = [run for layout in tokens.layouts for run in layout.runs]

@@ -1,22 +1,32 @@
 """When bad samples stop the run, and the one message that says why."""
 
+import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
+
+from hydra.core.override_parser.types import Quote, QuotedString
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.data.conversation import Problem
 from nemo_vlm.data.index_cache import FileIndex
 from nemo_vlm.data.media.files import ABSENT, MISSING, stamp
+from nemo_vlm.data.notices import Notices
 from nemo_vlm.data.record_files import media_root
 
 _CAUSES_SHOWN = 5
+_BARE_KEY = re.compile(r"[a-z][a-z0-9_.]*")  # needs no quotes on the command line
 
 
 def problems_of(indexes: Sequence[FileIndex]) -> list[Problem]:
     """A file that is listed twice counts once."""
     files = {str(index.path): index for index in indexes}
     return [Problem(file, *problem) for file, index in files.items() for problem in index.problems]
+
+
+def notices_of(indexes: Sequence[FileIndex]) -> Notices:
+    return Notices.joined(list({index.path: index.notices for index in indexes}.values()))
 
 
 def first_causes(problems: Sequence[Problem]) -> str:
@@ -34,6 +44,9 @@ def refuse_bad_data(key: str, indexes: Sequence[FileIndex], data: DataConfig) ->
     usable = sum(len(index.rows) for index in files)
     bad = sum(len(index.problems) for index in files)
     if usable and bad / (usable + bad) <= data.max_bad_fraction:
+        for index in files:
+            if message := unconfirmed_text(index, data):
+                raise UserError(message)
         return
     if not bad:
         raise UserError(f"{key} has no records: {files[0].path} is empty.")
@@ -47,6 +60,28 @@ def refuse_bad_data(key: str, indexes: Sequence[FileIndex], data: DataConfig) ->
         f"{bad:,} of the {usable + bad:,} records of {key} are bad, more than "
         f"data.max_bad_fraction={data.max_bad_fraction:g}:\n{causes}\n"
         "nemo-vlm-check-data lists them all. Mend them, or raise data.max_bad_fraction."
+    )
+
+
+def unconfirmed_text(index: FileIndex, data: DataConfig) -> str | None:
+    """The message for a file whose media may all be under a key that is not read.
+
+    Training on its text alone would look like success.
+    """
+    if len(index.links) or not index.notices.unread:
+        return None
+    keys = (*data.ignore, *index.notices.unread)
+    listed = ",".join(
+        key if _BARE_KEY.fullmatch(key) else QuotedString(key, Quote.double).with_quotes()
+        for key in keys
+    )
+    return "\n".join(
+        [
+            f"No sample of {index.path} has an image or a video, and these keys are not read:",
+            *index.notices.unread_lines(),
+            "If one holds the media, name it in data.columns.image or data.columns.video. "
+            f"To train on the text alone, add {shlex.quote(f'data.ignore=[{listed}]')}",
+        ]
     )
 
 

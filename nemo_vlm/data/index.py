@@ -18,6 +18,7 @@ from nemo_vlm.data.containers.base import BadFile, Layout, Located
 from nemo_vlm.data.conversation import BadSample, File
 from nemo_vlm.data.encoder import Encoder
 from nemo_vlm.data.index_cache import LINK, ROW, FileIndex, IndexCache, MediaStamps
+from nemo_vlm.data.notices import Notices
 from nemo_vlm.data.parallel_map import parallel_map, split_work
 from nemo_vlm.data.record_files import RecordFiles
 
@@ -30,6 +31,7 @@ class _Findings:
     links: NDArray[np.void]
     problems: list[tuple[int, str]]
     stamps: dict[str, int]
+    notices: Notices
 
 
 def index_files(
@@ -41,8 +43,30 @@ def index_files(
     quiet: bool,
     refresh: bool = False,
 ) -> list[FileIndex]:
-    """From the cache where it is up to date, unless `refresh`."""
-    saved = {path: IndexCache(path, data, encoder.identity, cache) for path in paths}
+    """From the cache where it is up to date, unless `refresh`.
+
+    Reading ends after `data.max_samples` records, so the last files may have no index.
+    """
+    if (left := data.max_samples) is None:
+        return _index(paths, data, encoder, cache, quiet, refresh, None)
+    indexes: list[FileIndex] = []
+    for path in paths:
+        if left > 0:
+            indexes += _index([path], data, encoder, cache, quiet, refresh, left)
+            left -= indexes[-1].records
+    return indexes
+
+
+def _index(
+    paths: Sequence[Path],
+    data: DataConfig,
+    encoder: Encoder,
+    cache: Cache,
+    quiet: bool,
+    refresh: bool,
+    limit: int | None,
+) -> list[FileIndex]:
+    saved = {path: IndexCache(path, data, encoder.identity, cache, limit) for path in paths}
     indexes = {} if refresh else {p: index for p in saved if (index := saved[p].load())}
     new = [path for path in saved if path not in indexes]
 
@@ -62,7 +86,9 @@ def index_files(
             located[path] = found
 
     files = RecordFiles(data)
-    tasks = [(path, part) for path, found in located.items() for part in split_work(found.spans)]
+    tasks = [
+        (path, part) for path, found in located.items() for part in split_work(found.spans[:limit])
+    ]
     findings = parallel_map(
         lambda task: _measure(files, encoder, task[0], located[task[0]].layout, task[1]),
         tasks,
@@ -83,10 +109,12 @@ def _measure(
     links, problems = [], []
     stamps: dict[str, int] = {}
     files.media.stamps = stamps
+    notices, name = Notices(), str(path)
     for start, size, line in spans.tolist():
         try:
             conversation, checksum = files.read(path, layout, start, size)
             found = encoder.measure(conversation)
+            notices.add(name, line, conversation, list(encoder.warnings(conversation)))
         except BadSample as error:
             problems.append((line, str(error)))
             continue
@@ -95,7 +123,7 @@ def _measure(
                 links.append((line, _media_key(file)))
         measures = (found.tokens, found.patches, found.cost, found.media_cost)
         rows.append((start, size, line, checksum, *measures))
-    return _Findings(np.array(rows, ROW), np.array(links, LINK), problems, stamps)
+    return _Findings(np.array(rows, ROW), np.array(links, LINK), problems, stamps, notices)
 
 
 def _media_key(file: File) -> int:
@@ -112,13 +140,14 @@ def _digest(contents: bytes) -> int:
 
 
 def _joined(path: Path, located: Located, parts: Iterable[_Findings]) -> FileIndex:
-    rows, links, problems, stamps = [], [], [], {}
+    rows, links, problems, stamps, notices = [], [], [], {}, []
     causes: dict[str, str] = {}  # one string for a cause that repeats
     for part in parts:
         rows.append(part.rows)
         links.append(part.links)
         problems += [(line, causes.setdefault(cause, cause)) for line, cause in part.problems]
         stamps.update(part.stamps)
+        notices.append(part.notices)
     return FileIndex(
         path=path,
         layout=located.layout,
@@ -127,4 +156,5 @@ def _joined(path: Path, located: Located, parts: Iterable[_Findings]) -> FileInd
         problems=problems,
         notes=located.notes,
         media=MediaStamps.of(stamps),
+        notices=Notices.joined(notices),
     )

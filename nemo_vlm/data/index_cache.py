@@ -6,7 +6,7 @@ import os
 import time
 import zipfile
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -18,6 +18,7 @@ from nemo_vlm.config.run import DataConfig
 from nemo_vlm.data.cache import Cache
 from nemo_vlm.data.containers.base import Layout
 from nemo_vlm.data.media.files import ABSENT, stamp
+from nemo_vlm.data.notices import Notices
 from nemo_vlm.data.record_files import media_root
 
 ROW = np.dtype(
@@ -75,6 +76,11 @@ class FileIndex:
     notes: list[str]
     media: MediaStamps
     fault: str | None = None  # why the whole file cannot be read
+    notices: Notices = field(default_factory=Notices)
+
+    @property
+    def records(self) -> int:
+        return len(self.rows) + len(self.problems)
 
     @classmethod
     def unreadable(cls, path: Path, fault: str) -> Self:
@@ -85,7 +91,14 @@ class FileIndex:
 class IndexCache:
     """One source file's entries in the cache: `<path>-<version of the file>-<settings>`."""
 
-    def __init__(self, path: Path, data: DataConfig, encoder_identity: str, cache: Cache) -> None:
+    def __init__(
+        self,
+        path: Path,
+        data: DataConfig,
+        encoder_identity: str,
+        cache: Cache,
+        limit: int | None = None,
+    ) -> None:
         self.path = path
         self.cache = cache
         self.source = _name(str(path))
@@ -93,7 +106,8 @@ class IndexCache:
         cache.hold(self.version)
         self.encoding = data.encoding
         settings = (data.prompt, data.system, data.columns, data.encoding, data.limits, data.fps)
-        name = _name(__version__, encoder_identity, media_root(path, data), *settings)
+        chosen = (data.ignore, limit)
+        name = _name(__version__, encoder_identity, media_root(path, data), *settings, *chosen)
         self.name = f"{self.version}-{name}.npz"
 
     def spool(self, suffix: str, write: Callable[[BinaryIO], object]) -> Path:
@@ -109,14 +123,18 @@ class IndexCache:
                     return None
                 problems = [(line, cause) for line, cause in facts["problems"]]
                 rows, links = saved["rows"], saved["links"]
+                notices = Notices.from_json(facts["notices"])
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             return None
-        return FileIndex(self.path, layout, rows, links, problems, facts["notes"], media)
+        return FileIndex(
+            self.path, layout, rows, links, problems, facts["notes"], media, notices=notices
+        )
 
     def save(self, index: FileIndex) -> None:
         if any(Path(path).is_relative_to(self.cache.spare) for path in index.layout.paths):
             return  # its working copy ends with this run
         facts = {"layout": asdict(index.layout), "problems": index.problems, "notes": index.notes}
+        facts["notices"] = asdict(index.notices)
         self.cache.keep(
             self.name,
             lambda out: np.savez(

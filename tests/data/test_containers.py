@@ -157,7 +157,7 @@ def test_an_array_is_read_through_a_window_of_any_size(folder, monkeypatch):
         for n in range(150)
     ]
     path = save(folder, "window.json", json.dumps(records, ensure_ascii=False))
-    assert answers_and_bad_lines(path) == ([f"é{n}" for n in range(150)], [])
+    assert answers_and_bad_lines(path, ignore=("notes",)) == ([f"é{n}" for n in range(150)], [])
 
 
 def test_a_broken_row_loses_no_other_and_lines_count_from_the_top(folder):

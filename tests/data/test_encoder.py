@@ -234,10 +234,14 @@ def test_boxes_are_written_in_the_familys_way(config, qwen, published):
     image = Image(b"", 200, 100)
     conversation = chat((image, "Find it"), (Reference("cat"), Box(image, (20, 25, 200, 50))))
     marked = "<|object_ref_start|>cat<|object_ref_end|><|box_start|>{}<|box_end|>"
+    in_pixels = published("qwen2_5_vl")
     for settings_, expected in [
         (config, "cat(100,250),(1000,500)"),
-        (qwen, marked.format("(100,250),(1000,500)")),
-        (published("qwen2_5_vl"), marked.format("(20,28),(196,56)")),  # of 196 x 112 pixels
+        (published("qwen2_vl"), marked.format("(100,250),(1000,500)")),
+        (qwen, "cat[100, 250, 1000, 500]"),
+        (with_data(qwen, box_format="markup"), marked.format("(100,250),(1000,500)")),
+        (in_pixels, "cat[20, 28, 196, 56]"),  # of 196 x 112 pixels
+        (with_data(in_pixels, box_format="markup"), marked.format("(20,28),(196,56)")),
     ]:
         encoder = Encoder(settings_)
         assert encoder.tokenizer.decode(encoder.encode(conversation).targets) == expected

@@ -109,13 +109,13 @@ MEANINGS = {
         ),
         [f"user: {A}q", "assistant*: [(0.0, 0.0, 20.0, 30.0)]"],
     ),
-    "a box tag is text without objects": (
-        llava("<bbox>?", "a"),
-        ["user: <bbox>?", "assistant*: a"],
+    "box tags that close are the data's own markup": (
+        llava("q", "<bbox>1 2 3 4</bbox>"),
+        ["user: q", "assistant*: <bbox>1 2 3 4</bbox>"],
     ),
     "columns that only share a name with ours": (
-        {"question": "q", "answer": "a", "objects": "[cat, dog]", "tools": "hammer"},
-        ["user: q", "assistant*: a"],
+        {"image": "a.png", "question": "q", "answer": "a", "objects": "[cat]", "tools": "hammer"},
+        [f"user: {A}q", "assistant*: a"],
     ),
     "a list as pandas writes it": (
         {"images": "['b.png', 'a.png']", "caption": "c"},
@@ -138,6 +138,16 @@ def test_a_record_means(folder, case):
     assert transcripts(load(write_lines(folder / f"{case}.jsonl", [record]))) == [expected]
 
 
+def test_a_number_inside_an_answer_stays_as_typed(folder):
+    (path := folder / "numbers.jsonl").write_text(
+        '{"question": "q", "answer": {"total": [7.50, 1e3]}, "tax": 0.10}'
+    )
+    total = '{"total": [7.50, 1e3]}'
+    assert load(path, ignore=("tax",))[0].turns[1].parts == (total,)
+    both = load(path, columns={"answer": ("answer", "tax")})
+    assert both[0].turns[1].parts == (f'{{"answer": {total}, "tax": 0.10}}',)
+
+
 def test_a_box_belongs_to_the_image_that_it_names(folder):
     conversation = load(write_lines(folder / "boxes.jsonl", [MEANINGS["boxes"][0]]))[0]
     first, _, second = conversation.turns[1].parts
@@ -153,7 +163,9 @@ def test_tool_calls_read_alike_from_openai_and_llama_factory(folder):
         {"id": "7", "type": "function", "function": {"name": "add", "arguments": '{"x": 1}'}}
     ]
     factory = turns(("user", "q"), ("function_call", json.dumps(call)), tools=json.dumps([tool]))
-    one, other = load(write_lines(folder / "tools.jsonl", [openai, factory]))
+    one, other = load(
+        write_lines(folder / "tools.jsonl", [openai, factory]), ignore=("messages.tool_calls.id",)
+    )
     assert one == other
     assert one.turns[1].tool_calls == ({"type": "function", "function": call},)
 
@@ -208,8 +220,9 @@ def test_several_columns_make_a_json_answer(folder):
     ("table", "columns", "message"),
     [
         ("image,label\na.png,x\n", {}, r"data.columns.answer \(found: image, label"),
+        ("url,caption\nhttps://example.invalid/1,x\n", {}, "web addresses are not fetched"),
         ("image,frage,answer\na.png,q,x\n", {}, "data.columns.question"),
-        ("scan,question,answer\na.png,q,x\n", {}, "'scan' holds media.*data.columns.image"),
+        ("scan,question,answer\na.png,q,x\n", {}, r"scan: 1 sample.*\n.*data.columns.image"),
         ("image,question,answer\na.png,q,x\n", {"answer": ("total",)}, "'total', which is not"),
         ("image,question,answer,Answer\na.png,q,x,y\n", {}, "two columns named 'answer'"),
     ],

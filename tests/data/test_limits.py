@@ -19,7 +19,7 @@ GOOD = llava("q", "a")
 
 
 def causes(path, **limits):
-    dataset = load(path, max_bad_fraction=1, limits=limits)
+    dataset = load(path, max_bad_fraction=1, limits=limits, ignore=("x",))
     assert len(dataset) == 2
     return {problem.line: problem.cause for problem in dataset.problems}
 
@@ -113,7 +113,7 @@ def test_a_huge_parquet_page_is_never_unpacked(tmp_path, monkeypatch, options):
     assert [c.turns[-1].parts[0] for c in dataset] == ["a0", "a1", "a4", "a5"]
     assert [problem.line for problem in dataset.problems] == [3, 4]
     assert "data.limits.record_mb" in dataset.problems[0].cause
-    assert len(load(path)) == 6  # a higher limit does not use the copy that lacks them
+    assert len(load(path, ignore=("notes",))) == 6  # a higher limit makes a new copy, with them
 
 
 def test_a_large_parquet_page_of_ordinary_images_is_read(tmp_path, monkeypatch):

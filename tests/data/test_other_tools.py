@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.dataset import open_datasets
 from tests.support import records as r
 from tests.support.records import llava, load, messages, transcripts, write_lines
 
-A = "[image 40x30]"
+A, B = "[image 40x30]", "[image 48x30]"
 PLAIN = [f"user: {A}q", "assistant*: a"]
 OCR = [{"text": "STOP", "bbox": [1, 2, 3, 4]}]
 
@@ -25,7 +26,85 @@ def folder(tmp_path):
     return tmp_path
 
 
+def turns(*listed, **fields):
+    """Each is a role, its content, and perhaps its other keys."""
+    made = [{"role": role, "content": content, **dict(*more)} for role, content, *more in listed]
+    return {"messages": made, **fields}
+
+
+def choice(question="q", answer="B", **fields):
+    return {"image": "a.png", "question": question, "answer": answer, **fields}
+
+
+CHOICE = [f"user: {A}q\nA. green\nB. red", "assistant*: B"]
 MEANINGS = {
+    "an alpaca input that looks like a file": (
+        {"instruction": "Rename it.", "input": "1.jpg", "output": "a"},
+        ["user: Rename it.\n1.jpg", "assistant*: a"],
+    ),
+    **{
+        f"{key} of zero": (
+            turns(
+                ("user", "q", {key: 0}),
+                ("assistant", "no", {key: 0.0}),
+                ("user", "q"),
+                ("assistant", "a", {key: 1.0}),
+            ),
+            ["user: q", "assistant: no", "user: q", "assistant*: a"],
+        )
+        for key in ("loss_scale", "loss_weight")
+    },
+    "an answer that KTO wants": (messages("q", "a", label=True), ["user: q", "assistant*: a"]),
+    "LLaMA-Factory's parts": (
+        messages(
+            [{"type": "image_url", "value": "a.png"}, {"type": "text", "value": "q"}],
+            [{"type": "text", "value": "a"}],
+        ),
+        PLAIN,
+    ),
+    "the first Qwen-VL's images": (
+        {"history": [["<img>a.png</img>q", "a"]], "query": "q<img>b.png</img>", "response": "a"},
+        [*PLAIN, f"user: q{B}", "assistant*: a"],
+    ),
+    "an OCR answer that describes a picture": (
+        llava("q", "<img>A logo</img>", image="a.png"),
+        [PLAIN[0], "assistant*: <img>A logo</img>"],
+    ),
+    "a tag beside a typed part": (
+        turns(
+            ("user", "<image>q"),
+            ("assistant", "a"),
+            ("tool", [{"image": "b.png"}]),
+            ("assistant", "a"),
+            images=["a.png"],
+        ),
+        [*PLAIN, f"tool: {B}", "assistant*: a"],
+    ),
+    "a list that repeats the parts' files": (
+        messages([{"image": "a.png"}, {"text": "q"}], "a", images=["a.png"]),
+        PLAIN,
+    ),
+    "a turn's own images at its tags": (
+        turns(("user", "1<image>2<image>", {"images": ["b.png", "a.png"]}), ("assistant", "a")),
+        [f"user: 1{B}2{A}", "assistant*: a"],
+    ),
+    "an answer in two turns": (
+        turns(("user", "q"), ("assistant", "<think>x</think>\n"), ("assistant", "a")),
+        ["user: q", "assistant*: <think>x</think>\na"],
+    ),
+    "options": (choice(options=["green", "red"]), CHOICE),
+    "options as MMMU writes them": (choice(options="['green', 'red']"), CHOICE),
+    "choices with their letters": (choice(choices=["(A) green", "B. red"]), CHOICE),
+    "options by letter": (choice(options={"A": "green", "B": "red"}), CHOICE),
+    "options in columns": (choice(A="green", B="red", C=""), CHOICE),
+    "options that the question has": (
+        choice("q\nA. green\nB. red", options=["green", "red"]),
+        CHOICE,
+    ),
+    "numbered tags": (
+        choice("<image 2> or <image1>, not <image 2>", image=["a.png", "b.png", "c.png"]),
+        [f"user: [image 56x30]{B} or {A}, not <image 2>", "assistant*: B"],
+    ),
     "ms-swift's history": (
         {"query": "q2", "response": "a2", "history": [["<image>q", "a"]], "images": ["a.png"]},
         [*PLAIN, "user: q2", "assistant*: a2"],
@@ -51,10 +130,6 @@ MEANINGS = {
         PLAIN,
     ),
     "an image folder's metadata": (llava("q", "a", file_name="a.png"), PLAIN),
-    "a file that is no image": (
-        llava("q", "a", file="notes.txt", id="7.jpg"),
-        ["user: q", "assistant*: a"],
-    ),
     "a turn's own images": (
         {
             "messages": [
@@ -81,6 +156,12 @@ def test_a_record_means(folder, case):
     assert transcripts(load(write_lines(folder / "a.jsonl", [record]))) == [expected]
 
 
+def test_a_file_that_is_no_image_is_not_read(folder):
+    path = write_lines(folder / "a.jsonl", [llava("q", "a", file="notes.txt", id="7.jpg")])
+    with pytest.raises(UserError, match=r"data.ignore=\[file\]"):
+        load(path)
+
+
 def test_a_column_named_input_may_hold_the_image(folder):
     path = write_lines(folder / "a.jsonl", [{"instruction": "q", "input": "a.png", "output": "a"}])
     assert transcripts(load(path, columns={"image": ("input",)})) == [PLAIN]
@@ -88,11 +169,26 @@ def test_a_column_named_input_may_hold_the_image(folder):
 
 def test_what_would_be_dropped_makes_a_bad_sample(folder):
     bad = {
-        "'img_path' holds media": llava("q", "a", img_path="a.png"),
-        "'photos' holds media": {"question": "q", "answer": "a", "photos": ["a.png"]},
         "audio is not supported": messages("<audio>q", "a", audios=["a.wav"]),
-        "<img>path</img>": llava("Picture 1: <img>a.png</img>\nq", "a"),
-        "cut the clip": messages([{"type": "video", "video": "a.mp4", "video_end": 2}], "a"),
+        "label: false": messages("q", "a", label=False),
+        "kto_tag: false": choice(kto_tag="False"),
+        "loss_scale should be 0 or 1": turns(("user", "q"), ("assistant", "a", {"loss_scale": 2})),
+        "only one has a loss": turns(
+            ("user", "q"), ("assistant", "x", {"loss": False}), ("assistant", "a")
+        ),
+        "an assistant turn cannot show": llava("q", "<img>a.png</img>"),
+        "to fill for 1 image": messages([{"image": "a.png"}], "a", images=["b.png"]),
+        "from 0 or from 1": choice(answer=1, choices=["green", "red"]),
+        "<image2> in a record of 1": choice("<image2>"),
+        "names no image (not read: image_1)": choice("<image 1>", image=None, image_1="a.png"),
+        "no frame lies from video_start": choice(video=["a.png", "b.png"], video_start=9),
+        "nframes should be above 0": messages([{"video": ["a.png"], "nframes": 0}], "a"),
+        "differ in length": {"conversations": {"from": ["human", "gpt"], "value": [*"qab"]}},
+        "no objects (not read: object)": choice(answer="<bbox>", object={"bbox": [[1, 2]]}),
+        "far outside its 40x30": choice(answer="<bbox>", objects={"bbox": [[1, 2, 30, 40]]}),
+        "shares from 0 to 1": choice(
+            answer="<bbox>", objects={"bbox": [[1, 2]], "bbox_type": "norm1"}
+        ),
         "a question should be text": {"question": {"0": "q"}, "answer": {"0": "a"}},
         "a turn has no role": {"image": "a.png", "texts": [{"ask": "q", "assistant": "a"}]},
     }

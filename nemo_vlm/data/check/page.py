@@ -22,7 +22,7 @@ _BOX_COLOUR = (255, 0, 64)
 
 _BODY = """
 <p class="{{ 'bad' if problems or not usable else 'good' }}"><strong>{{ verdict }}</strong></p>
-<ul>{% for remark in remarks %}<li>{{ remark }}</li>{% endfor %}</ul>
+<ul>{% for remark in remarks %}<li style="white-space: pre-line">{{ remark }}</li>{% endfor %}</ul>
 <table>
 {% for row in table %}{% set cell = "th" if loop.first else "td" %}
 <tr><th>{{ row[0] }}</th>

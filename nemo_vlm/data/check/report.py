@@ -6,7 +6,7 @@ from typing import Any
 
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.data import faults
-from nemo_vlm.data.check.survey import Survey
+from nemo_vlm.data.check.survey import UNCONFIRMED, Survey
 from nemo_vlm.data.media.files import MISSING
 
 
@@ -15,6 +15,7 @@ def as_json(survey: Survey) -> dict[str, Any]:
         "records": survey.records,
         "usable": len(survey.good),
         "problems": [asdict(problem) for problem in survey.problems],
+        **asdict(survey.notices),
         "overlong": survey.overlong,
         "distributions": {name: asdict(spread) for name, spread in survey.distributions.items()},
         "packing": asdict(survey.packing) if survey.packing else None,
@@ -33,7 +34,8 @@ def distribution_table(survey: Survey) -> list[list[str]]:
 def verdict(survey: Survey, data: DataConfig) -> str:
     bad = len(survey.problems)
     counts = f"Records: {survey.records:,}, of which {len(survey.good):,} usable and {bad:,} bad."
-    if not len(survey.good) or any(index.fault for index in survey.files):
+    is_refused = any(i.fault or faults.unconfirmed_text(i, data) for i in survey.files)
+    if is_refused or not len(survey.good):
         return f"{counts} Training cannot start on this data."
     if bad / survey.records > data.max_bad_fraction:
         return f"{counts} A run stops above data.max_bad_fraction={data.max_bad_fraction:g}."
@@ -43,6 +45,12 @@ def verdict(survey: Survey, data: DataConfig) -> str:
 def remarks(survey: Survey, data: DataConfig) -> Iterator[str]:
     for index in survey.files:
         yield from (f"{index.path} {note}." for note in index.notes)
+    refusals = [faults.unconfirmed_text(index, data) for index in survey.files]
+    yield from filter(None, refusals)
+    others = [index for index, refusal in zip(survey.files, refusals, strict=True) if not refusal]
+    for message in faults.notices_of(others).messages():
+        yield f"Warning: {message}"
+    yield f"Samples with no image or video: {survey.notices.without_media:,}."
     yield f"Samples longer than data.seq_length={data.seq_length}: {survey.overlong:,}."
     if packing := survey.packing:
         yield f"Steps in an epoch: {packing.steps_per_epoch:,}."
@@ -53,10 +61,11 @@ def remarks(survey: Survey, data: DataConfig) -> Iterator[str]:
 
 
 def as_text(survey: Survey, data: DataConfig) -> Iterator[str]:
-    """Every problem on a line of its own, but for a wrong media root, which is one message."""
+    """Every problem on a line of its own, but for those of a whole file, which are one message."""
     roots = {str(index.path): faults.wrong_root(index, data) for index in survey.files}
     for problem in survey.problems:
-        if not (roots[problem.file] and problem.cause.startswith(MISSING)):
+        is_under_root = roots[problem.file] and problem.cause.startswith(MISSING)
+        if not is_under_root and problem.cause != UNCONFIRMED:
             yield f"{problem.file}:{problem.line}: {' '.join(problem.cause.splitlines())}"
     yield from filter(None, roots.values())
     if survey.problems:

@@ -15,11 +15,13 @@ from nemo_vlm.data.dataset import Dataset, mix, open_cache, source_files
 from nemo_vlm.data.encoder import Encoder
 from nemo_vlm.data.index import index_files
 from nemo_vlm.data.index_cache import FileIndex
+from nemo_vlm.data.notices import Notices
 from nemo_vlm.data.pack import Ints
 from nemo_vlm.data.parallel_map import parallel_map, split_work
 from nemo_vlm.data.pixels import read_pictures
 from nemo_vlm.families.media.layout import Cut
 
+UNCONFIRMED = "no sample of its file has media, and a key is not read (see data.ignore)"
 _MEASURES = (
     "tokens",
     "supervised_tokens",
@@ -46,6 +48,10 @@ class Survey:
     def records(self) -> int:
         return len(self.good) + len(self.problems)
 
+    @property
+    def notices(self) -> Notices:
+        return faults.notices_of(self.files)
+
 
 @dataclass
 class _Inspection:
@@ -57,8 +63,15 @@ class _Inspection:
 def survey(config: RunConfig, make_encoder: Callable[[RunConfig], Encoder]) -> Survey:
     data, encoder, cache = config.data, make_encoder(config), open_cache(config)
     train, val = source_files(data, cache)
-    paths = list(dict.fromkeys(file.path for file in (*train, *val)))
-    indexes = index_files(paths, data, encoder, cache, quiet=False, refresh=True)
+    train_indexes, val_indexes = (
+        index_files([file.path for file in files], data, encoder, cache, quiet=False, refresh=True)
+        for files in (train, val)
+    )
+    by_path: dict[str, FileIndex] = {}
+    for index in (*train_indexes, *val_indexes):
+        known = by_path.get(str(index.path), index)
+        by_path[str(index.path)] = max(known, index, key=lambda found: found.records)
+    indexes = list(by_path.values())
     count = sum(len(index.rows) for index in indexes)
     dataset = Dataset(indexes, np.arange(count), faults.problems_of(indexes), data)
 
@@ -66,13 +79,17 @@ def survey(config: RunConfig, make_encoder: Callable[[RunConfig], Encoder]) -> S
     tasks = split_work(np.argsort(dataset.media_groups, kind="stable"))  # each file decodes once
     parts = list(parallel_map(inspector.inspect, tasks, [len(t) for t in tasks], "Decoding"))
     causes = {sample: cause for part in parts for sample, cause in part.causes.items()}
+    first = 0
+    for index in indexes:
+        if faults.unconfirmed_text(index, data):
+            causes |= dict.fromkeys(range(first, first + len(index.rows)), UNCONFIRMED)
+        first += len(index.rows)
     problems = dataset.problems + [dataset.problem(*item) for item in causes.items()]
-    places = {str(path): place for place, path in enumerate(paths)}
+    places = {path: place for place, path in enumerate(by_path)}
     problems.sort(key=lambda problem: (places[problem.file], problem.line))
     measures = {n: np.concatenate([part.measures[n] for part in parts]) for n in _MEASURES}
     too_long = sum("data.seq_length" in problem.cause for problem in problems)
 
-    train_indexes = [indexes[places[str(file.path)]] for file in train]
     packing = None
     if any(len(index.rows) for index in train_indexes):
         train_set, _ = mix(train, train_indexes, data, data.val_fraction)
@@ -149,4 +166,4 @@ def _media_measures(media: Media, cuts: Sequence[Cut]) -> list[tuple[str, float]
     if isinstance(media, Image):
         return [("image_width", media.width), ("image_height", media.height)]
     frames = {frame for cut in cuts for frame in cut.frames}
-    return [("video_seconds", media.duration), ("video_frames", len(frames))]
+    return [("video_seconds", media.window_seconds), ("video_frames", len(frames))]

@@ -4,14 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_vlm.data.conversation import BadSample, Role
-from nemo_vlm.data.formats.values import (
-    Record,
-    as_text,
-    is_empty,
-    plain_name,
-    unpacked,
-    with_plain_keys,
-)
+from nemo_vlm.data.formats.ledger import Ledger, pop_first
+from nemo_vlm.data.formats.values import Record, as_flag, as_text, is_empty, plain_name, unpacked
 
 TURN_KEYS = ("conversations", "messages", "conversation", "texts")
 
@@ -22,7 +16,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("tool", "observation", "tool_response", "function"), "tool"),
 }
 _CALL_ROLES = ("function_call", "tool_call")
-_EXCHANGE_KEYS = {key: _ROLES[key] for key in ("system", "user", "human", "assistant", "gpt")}
+_LOSS_KEYS = ("loss", "weight", "loss_scale", "loss_weight")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = {
     **dict.fromkeys(("image", "image_url", "input_image"), "image"),
@@ -34,7 +28,7 @@ _MEDIA_PARTS = {
 class MediaPart:
     kind: str  # "image" or "video"
     source: Any  # None takes the record's next one
-    fields: Record  # the whole part, which may time a list of frames
+    fields: Record  # the rest of the part, which may size or time it
 
 
 @dataclass(slots=True)
@@ -46,132 +40,189 @@ class Message:
     supervised: bool = False
     tool_calls: tuple[Record, ...] = ()
     in_parts: bool = False  # the content was a list of typed parts
+    reasoning: str = ""
 
 
-def read_messages(turns: Any, nesting: int) -> list[Message]:
-    turns = unpacked(turns, nesting)
+def read_messages(turns: Any, path: str, ledger: Ledger) -> list[Message]:
+    """`path` is that of the turns' keys, such as `messages.`."""
+    turns = unpacked(turns, ledger.nesting)
     if isinstance(turns, dict) and all(isinstance(column, list) for column in turns.values()):
         # Hugging Face datasets may store a list of objects as an object of lists.
-        turns = [dict(zip(turns, row, strict=False)) for row in zip(*turns.values(), strict=False)]
+        if len({len(column) for column in turns.values()}) > 1:
+            raise BadSample(f"the turns' columns differ in length: {turns!r:.60}")
+        turns = [dict(zip(turns, row, strict=True)) for row in zip(*turns.values(), strict=True)]
     if not isinstance(turns, list):
         raise BadSample(f"the turns should be a list, not {turns!r:.60}")
     messages: list[Message] = []
     for raw in turns:
-        turn = with_plain_keys(raw, "a turn")
+        turn = ledger.open(raw, path, "a turn")
         if "from" in turn or "role" in turn:
-            message = _message(turn, nesting)
-            if not message.content and messages and _continues(messages[-1], message):
-                messages[-1].tool_calls += message.tool_calls
-            else:
-                messages.append(message)
+            messages.append(_message(turn, path, ledger))
         else:
             messages += _exchange(turn, raw)
     return messages
 
 
-def _continues(last: Message, call: Message) -> bool:
-    """ms-swift gives each of an answer's tool calls a turn of its own."""
-    return last.role == call.role == "assistant" and last.supervised == call.supervised
+def whole_answers(messages: list[Message]) -> list[Message]:
+    """Joins an answer that is split over turns, as ms-swift splits off reasoning and tool calls."""
+    joined = messages[:1]
+    for message in messages[1:]:
+        last = joined[-1]
+        is_split = last.role == message.role == "assistant"
+        if not is_split or (last.tool_calls and not all(map(is_empty, message.content))):
+            joined.append(message)
+        elif last.supervised != message.supervised:
+            raise BadSample(
+                "an answer is split over two turns of which only one has a loss; "
+                "an answer is taught whole or not at all"
+            )
+        else:
+            last.content += message.content
+            last.tool_calls += message.tool_calls
+            last.reasoning += message.reasoning
+    return joined
+
+
+def read_source(source: Any, path: str, ledger: Ledger) -> Any:
+    """A file's name or contents, or a list of them. `path` is that of an object's keys."""
+    if isinstance(source, list):
+        return [read_source(frame, path, ledger) for frame in source]
+    if not isinstance(source, dict):
+        return source
+    fields = ledger.open(source, path, "a file")
+    if embedded := fields.pop("bytes", None):
+        return {"bytes": embedded, "path": fields.pop("path", None)}
+    return pop_first(fields, ("path", "url")) or source
 
 
 def _exchange(turn: Record, raw: Record) -> list[Message]:
     """A question and its answer in one object."""
     if {"user", "human"}.isdisjoint(map(plain_name, raw)):
         raise BadSample(f"a turn has no role: {raw!r:.60}")
-    texts = {role: as_text(turn[key]) for key, role in _EXCHANGE_KEYS.items() if key in turn}
+    system = as_text(turn.pop("system", None))
     return [
-        *([Message("system", [texts["system"]])] if texts.get("system") else []),
-        Message("user", [texts.get("user", "")]),
-        Message("assistant", [texts.get("assistant", "")], _has_loss(turn)),
+        *([Message("system", [system])] if system else []),
+        Message("user", [as_text(pop_first(turn, ("human", "user")))]),
+        Message("assistant", [as_text(pop_first(turn, ("gpt", "assistant")))], _has_loss(turn)),
     ]
 
 
-def _message(turn: Record, nesting: int) -> Message:
-    name = turn["from"] if "from" in turn else turn["role"]
-    content = turn["value"] if "value" in turn else turn.get("content")
-    plain = plain_name(str(name))
+def _message(turn: Record, path: str, ledger: Ledger) -> Message:
+    name = turn.pop("from" if "from" in turn else "role")
+    key = "value" if "value" in turn else "content"
+    content, plain = turn.pop(key, None), plain_name(str(name))
     if plain in _CALL_ROLES:
-        return Message("assistant", [], _has_loss(turn), _tool_calls(content, nesting))
+        calls = _tool_calls(content, f"{path}{key}.", ledger)
+        return Message("assistant", [], _has_loss(turn), calls)
     role = _ROLES.get(plain)
     if role is None:
         raise BadSample(f"unknown role {name!r:.40}; use system, user, assistant or tool")
-    if isinstance(content, str):
-        message = Message(role, [as_text(content)])
-        if len(turn) > 2 and role != "assistant" and "<image>" not in content:
-            _show_own_images(message, turn)
-    elif content is None and role != "assistant":
+    if content is None and role != "assistant":
         raise BadSample(f"a {role} turn has no content or value")
-    elif role != "user" and not _is_parts(content):
-        message = Message(role, [as_text(content)])  # a number, or an answer that is JSON
+    if isinstance(content, str) or (role != "user" and not _is_parts(content, role)):
+        message = Message(role, [as_text(content)], role == "assistant")  # or a number, or JSON
     else:
-        parts = content if isinstance(content, list) else [content]
-        message = Message(role, [_part(part) for part in parts], in_parts=True)
-    if role == "assistant":
-        message.supervised = _has_loss(turn)
-        if calls := turn.get("tool_calls"):
-            message.tool_calls = _tool_calls(calls, nesting)
+        message = Message(role, [], role == "assistant", in_parts=True)
+        for part in content if isinstance(content, list) else [content]:
+            _add_part(message, part, f"{path}{key}.", ledger)
+    if turn:
+        _read_the_rest(message, turn, path, ledger)
     return message
 
 
-def _show_own_images(message: Message, turn: Record) -> None:
+def _read_the_rest(message: Message, turn: Record, path: str, ledger: Ledger) -> None:
+    if message.role == "assistant":
+        message.supervised = _has_loss(turn)
+        message.reasoning += as_text(turn.pop("reasoning_content", None))
+        if calls := turn.pop("tool_calls", None):
+            message.tool_calls = _tool_calls(calls, f"{path}tool_calls.", ledger)
+        return
+    for key in _LOSS_KEYS:
+        if as_flag(turn.get(key)) is False:  # only answers are taught anyway
+            del turn[key]
+    key = "images" if "images" in turn else "image"
+    if not message.in_parts and not is_empty(turn.get(key)):
+        _show_own_images(message, read_source(turn.pop(key), f"{path}{key}.", ledger))
+
+
+def _show_own_images(message: Message, sources: Any) -> None:
     """A turn may list its images beside its text, as Ollama's do."""
-    if not is_empty(own := turn.get("images", turn.get("image"))):
-        sources = own if isinstance(own, list) else [own]
-        message.content[:0] = [MediaPart("image", source, {}) for source in sources]
-        message.in_parts = True
+    sources = sources if isinstance(sources, list) else [sources]
+    texts = str(message.content.pop()).split("<image>")
+    if len(texts) == 1:
+        texts[:0] = [""] * len(sources)
+    if len(texts) != len(sources) + 1:
+        raise BadSample(f"{len(texts) - 1} <image> tag(s) for the turn's {len(sources)} image(s)")
+    message.content.append(texts[0])
+    for source, text in zip(sources, texts[1:], strict=True):
+        message.content += [MediaPart("image", source, {}), text]
 
 
-def _is_parts(content: Any) -> bool:
+def _is_parts(content: Any, role: Role) -> bool:
     """Not so an answer in JSON that merely has a key `text`, as those of OCR do."""
+
+    def filled(part: Record) -> Record:
+        return {plain_name(key): item for key, item in part.items() if item is not None}
+
     if isinstance(content, dict):
-        part = with_plain_keys(content, "a part")
+        part = filled(content)
         return part.keys() == {"type", "text"} and part["type"] in _TEXT_PARTS
     listed = content if isinstance(content, list) else []
-    keys = [with_plain_keys(part, "a part").keys() for part in listed if isinstance(part, dict)]
-    return any("type" in names or names == {"text"} for names in keys)
+    keys = [filled(part).keys() for part in listed if isinstance(part, dict)]
+    untyped = [{"text"}] if role == "assistant" else [{"text"}, {"image"}, {"video"}]
+    return any("type" in names or names in untyped for names in keys)
 
 
-def _part(raw: Any) -> str | MediaPart:
+def _add_part(message: Message, raw: Any, path: str, ledger: Ledger) -> None:
+    """LLaMA-Factory's parts hold whatever they are in `value`."""
     if not isinstance(raw, dict | list):
-        return as_text(raw)
-    part = with_plain_keys(raw, "a part of a turn")
+        message.content.append(as_text(raw))
+        return
+    part = ledger.open(raw, path, "a part of a turn")
     implied = next((key for key in (*_MEDIA_PARTS, "text") if key in part), None)
-    name = plain_name(str(part.get("type", implied)))
-    if name in _TEXT_PARTS:
-        if "text" not in part:
-            raise BadSample("a text part has no text")
-        return as_text(part["text"])
-    if name not in _MEDIA_PARTS:
+    name = plain_name(str(part.pop("type", implied)))
+    if name in _MEDIA_PARTS:
+        kind = _MEDIA_PARTS[name]
+        keys = (kind, f"{kind}_url", "url", "path", "value")
+        key = next((key for key in keys if not is_empty(part.get(key))), None)
+        source = read_source(part.pop(key), f"{path}{key}.", ledger) if key else None
+        message.content.append(MediaPart(kind, source, part))
+    elif name not in _TEXT_PARTS and (name, message.role) != ("reasoning", "assistant"):
         raise BadSample(f"a part of unknown type {name!r:.40}; use text, image or video")
-    kind = _MEDIA_PARTS[name]
-    if "video_start" in part or "video_end" in part:
-        raise BadSample("video_start and video_end are not supported; cut the clip first")
-    sources = (part.get(key) for key in (kind, f"{kind}_url", "url", "path"))
-    return MediaPart(kind, next((s for s in sources if not is_empty(s)), None), part)
+    elif (text := pop_first(part, ("text", "value"))) is None:
+        raise BadSample(f"a {name} part has no text")
+    elif name == "reasoning":
+        message.reasoning += as_text(text)
+    else:
+        message.content.append(as_text(text))
 
 
 def _has_loss(turn: Record) -> bool:
-    """ms-swift's `loss`, or OpenAI's `weight`."""
-    if "loss" not in turn and "weight" not in turn:
-        return True
-    value = plain_name(str(turn.get("loss", turn.get("weight"))))
-    if value not in ("true", "1", "1.0", "false", "0", "0.0"):
-        raise BadSample(f"a turn's loss or weight should be true or false, not {value!r:.40}")
-    return value in ("true", "1", "1.0")
+    has_loss = True
+    for key in _LOSS_KEYS:
+        if not is_empty(value := turn.pop(key, None)):
+            if (flag := as_flag(value)) is None:
+                raise BadSample(
+                    f"a turn's {key} should be 0 or 1 (false or true), not {value!r:.40}"
+                )
+            has_loss = has_loss and flag
+    return has_loss
 
 
-def _tool_calls(calls: Any, nesting: int) -> tuple[Record, ...]:
-    calls = unpacked(calls, nesting)
+def _tool_calls(calls: Any, path: str, ledger: Ledger) -> tuple[Record, ...]:
+    calls = unpacked(calls, ledger.nesting)
     as_text(calls)  # refuses text that no tokenizer takes
     found = []
     for raw in calls if isinstance(calls, list) else [calls]:
-        call = with_plain_keys(raw, "a tool call")
-        function = with_plain_keys(call.get("function", call), "a tool call's function")
-        if not isinstance(function.get("name"), str):
+        function = ledger.open(raw, path, "a tool call")
+        if function.get("type") == "function":
+            del function["type"]
+        if "function" in function:
+            function = ledger.open(function.pop("function"), f"{path}function.", "a function")
+        if not isinstance(name := function.pop("name", None), str):
             raise BadSample("a tool call has no name")
-        arguments = unpacked(function.get("arguments", {}), nesting)
-        function = {"name": function["name"], "arguments": arguments}
-        found.append({"type": "function", "function": function})
+        arguments = unpacked(function.pop("arguments", {}), ledger.nesting)
+        found.append({"type": "function", "function": {"name": name, "arguments": arguments}})
     return tuple(found)
 
 

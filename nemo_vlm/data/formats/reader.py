@@ -1,37 +1,40 @@
 """From a record in any form to a conversation."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.data.conversation import BadSample, Conversation, Media, Video
 from nemo_vlm.data.formats import rows
+from nemo_vlm.data.formats.ledger import Ledger
 from nemo_vlm.data.formats.messages import (
     TURN_KEYS,
     MediaPart,
     Message,
     read_messages,
+    read_source,
     read_tools,
+    whole_answers,
 )
-from nemo_vlm.data.formats.turns import assemble
+from nemo_vlm.data.formats.settings import WINDOW_KEYS, with_settings
+from nemo_vlm.data.formats.turns import assemble, read_inline_images
 from nemo_vlm.data.formats.values import (
     Record,
+    as_list,
     as_numbers,
     as_text,
     is_empty,
-    parse_json,
     plain_name,
     unpacked,
-    with_plain_keys,
 )
 from nemo_vlm.data.media.files import IMAGE_SUFFIXES, STILL_STARTS, VIDEO_SUFFIXES, MediaFiles
 from nemo_vlm.data.media.headers import video_of_frames
 
 Members = dict[str, bytes]  # the files beside a record in a tar, by name
 
-_QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
+_FRAME_KEYS = ("sample_fps", "fps", "timestamps")  # they time a list of frames
+_KTO_KEYS = ("label", "kto_tag")
 
 
 class RecordReader:
@@ -42,104 +45,154 @@ class RecordReader:
         self.files = files
         self.root = root
         self.nesting = data.limits.nesting
+        self._ignored = frozenset(map(plain_name, data.ignore))
+        named = (*(data.columns.image or ()), *(data.columns.video or ()))
+        self._media_keys = {*rows.IMAGE_KEYS, *rows.VIDEO_KEYS, *map(plain_name, named)}
 
     def read(self, raw: Any, members: Members | None = None) -> Conversation:
-        record = with_plain_keys(raw, "a record")
-        images = self._sources(record, self.data.columns.image, rows.IMAGE_KEYS)
-        videos = self._sources(record, self.data.columns.video, rows.VIDEO_KEYS)
-        messages = self._turns(record)
-        tools = None if messages is None else record.get("tools")
+        ledger, columns = Ledger(self._ignored, self.nesting), self.data.columns
+        record = ledger.open(raw, "", "a record")
+        names = {name: None for name in map(plain_name, raw) if name not in self._ignored}
+        identifier = record.get("id")
+        # A column may be both a file's name and an answer, so it is taken out last.
+        image_keys, images = self._sources(record, columns.image, rows.IMAGE_KEYS, ledger)
+        video_keys, videos = self._sources(record, columns.video, rows.VIDEO_KEYS, ledger)
+        messages = self._turns(record, ledger)
         is_flat = messages is None
+        tools = () if is_flat else read_tools(record.pop("tools", None), self.nesting)
         if messages is None:
-            messages = rows.row_messages(record, dict.fromkeys(map(plain_name, raw)), self.data)
-        if not (images or videos or members or self._says_where_media_are(raw, messages)):
-            images, videos = rows.other_media(record, self.data, is_flat)
-        if not is_empty(record.get("audios")):
-            raise BadSample("audio is not supported, and the record has audios")
+            if "input" in image_keys or "input" in video_keys:
+                del record["input"]
+            messages = rows.row_messages(record, names, self.data, ledger)
+        for key in ("id", *image_keys, *video_keys):
+            record.pop(key, None)
+        messages = whole_answers(messages)
+        read_inline_images(messages)
+        if self._media_keys.isdisjoint(names) and not (members or _naming_parts(messages)):
+            images, videos = _pop_file(record, is_flat, names, ledger)
+        _check_purpose(record)
         _check_answers(messages)
         if len(videos) > 1 and all(map(_is_frame, videos)):
             videos = [videos]
         if members:
-            images, videos = _from_members(members, images, videos, messages)
-        system = record.get("system")
+            images, videos = _from_members(members, images, videos, messages, ledger)
+        listed: dict[str, Sequence[Media]] = {
+            "image": [self.files.image(source, self.root) for source in images],
+            "video": self._videos(videos, record),
+        }
+        timing = {key: record.get(key) for key in _FRAME_KEYS}
         turns = assemble(
-            messages,
-            [self.files.image(source, self.root) for source in images],
-            [self._video(source, record, place) for place, source in enumerate(videos)],
-            self.data.prompt,
-            self.data.system if is_empty(system) else as_text(system),
-            open_part=lambda part: self._part(part, record),
-            objects=record.get("objects"),
-            nesting=self.nesting,
+            messages, listed, lambda p: self._part(p, timing, record), record, self.data, ledger
         )
-        identifier = record.get("id")
         if identifier is not None and not isinstance(identifier, int):
             identifier = identifier.hex() if isinstance(identifier, bytes) else as_text(identifier)
-        return Conversation(turns, identifier, read_tools(tools, self.nesting))
+        return Conversation(turns, identifier, tools, ledger.unread())
 
-    def _turns(self, record: Record) -> list[Message] | None:
+    def _turns(self, record: Record, ledger: Ledger) -> list[Message] | None:
         """None for a flat record."""
         answer = self.data.columns.answer
         if answer and all(plain_name(name) in record for name in answer):
             return None
         for key in TURN_KEYS:
             if record.get(key):
-                return read_messages(record[key], self.nesting)
+                return read_messages(record.pop(key), f"{key}.", ledger)
         if isinstance(record.get("prompt"), list) and isinstance(record.get("completion"), list):
-            prompt = read_messages(record["prompt"], self.nesting)  # TRL trains on the completion
-            for message in prompt:
-                message.supervised = False
-            return prompt + read_messages(record["completion"], self.nesting)
+            prompt = rows.prompt_messages(record.pop("prompt"), "prompt.", ledger)
+            return prompt + read_messages(record.pop("completion"), "completion.", ledger)
         keys = record.keys()
         return [] if keys & TURN_KEYS and keys.isdisjoint(rows.ANSWER_KEYS) else None
 
-    def _says_where_media_are(self, raw: Record, messages: list[Message]) -> bool:
-        """In a media column, even an empty one, or in its parts."""
-        columns = self.data.columns
-        named = (*(columns.image or ()), *(columns.video or ()))
-        keys = {*rows.IMAGE_KEYS, *rows.VIDEO_KEYS, *map(plain_name, named)}
-        return not keys.isdisjoint(map(plain_name, raw)) or bool(_naming_parts(messages))
+    def _sources(
+        self, record: Record, named: Sequence[str] | None, usual: Sequence[str], ledger: Ledger
+    ) -> tuple[list[str], list]:
+        """The keys and the files of the columns that the user named, or of the first usual one."""
+        keys = [key for key in map(plain_name, named or ()) if key in record]
+        sources = [source for key in keys for source in self._listed(record, key, ledger)]
+        for key in () if keys else usual:
+            if key in record and (not sources or record[key] == record[keys[-1]]):
+                keys.append(key)
+                sources = self._listed(record, key, ledger)
+        return keys, sources
 
-    def _sources(self, record: Record, named: Sequence[str] | None, usual: Sequence[str]) -> list:
-        """All the columns that the user named, or else the first usual one that is filled."""
-        if named and (keys := [key for key in map(plain_name, named) if key in record]):
-            return [source for key in keys for source in self._listed(record[key])]
-        for key in usual:
-            if key in record and (sources := self._listed(record[key])):
-                return sources
-        return []
+    def _listed(self, record: Record, key: str, ledger: Ledger) -> list:
+        value = record[key]
+        if isinstance(value, str) and (items := as_list(value, self.nesting)) is not None:
+            value = items
+        items = value if isinstance(value, list) else [value]
+        return [read_source(item, f"{key}.", ledger) for item in items if not is_empty(item)]
 
-    def _listed(self, value: Any) -> list:
-        if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
-            if "['" in value:  # a list as pandas writes one into a table
-                return [single or double for single, double in _QUOTED.findall(value)]
-            value = parse_json(value, self.nesting)
-        if isinstance(value, list):
-            return [item for item in value if not is_empty(item)]
-        return [] if is_empty(value) else [value]
-
-    def _part(self, part: MediaPart, record: Record) -> Media:
+    def _part(self, part: MediaPart, timing: Record, record: Record) -> Media:
+        """The record's `timing` serves a list of frames that has none of its own."""
         if part.kind == "image":
             return self.files.image(part.source, self.root)
-        return self._video(part.source, record | part.fields, 0)
+        if isinstance(part.source, list):
+            for key in _FRAME_KEYS:
+                if part.fields.setdefault(key, timing[key]) is timing[key]:
+                    record.pop(key, None)
+        return self._video(part.source, part.fields)
 
-    def _video(self, source: Any, fields: Record, place: int) -> Video:
-        """`timestamps` and `fps` may hold one entry for each of the record's videos."""
+    def _videos(self, sources: list, record: Record) -> list[Media]:
+        """A key that times or cuts them holds one value for all, or an entry for each."""
+        if not sources:
+            return []
+        has_frames = any(isinstance(source, list) for source in sources)
+        keys = (*WINDOW_KEYS, *_FRAME_KEYS) if has_frames else WINDOW_KEYS
+        shared = {key: unpacked(record.pop(key), self.nesting) for key in keys if key in record}
+        videos = []
+        for place, source in enumerate(sources):
+            fields = {key: _entry(key, value, place) for key, value in shared.items()}
+            video = self._video(source, fields)
+            videos.append(with_settings(video, {key: fields.get(key) for key in WINDOW_KEYS}))
+        return videos
+
+    def _video(self, source: Any, fields: Record) -> Video:
         if not isinstance(source, list):
             return self.files.video(source, self.root)
-        fps = unpacked(fields.get("fps"), self.nesting)
-        if isinstance(fps, list) and place < len(fps):
-            fps = fps[place]
-        (fps,) = as_numbers([self.data.fps if is_empty(fps) else fps], "fps")
+        rates = [fields.pop("sample_fps", None), fields.pop("fps", None), self.data.fps]
+        (fps,) = as_numbers([next(rate for rate in rates if not is_empty(rate))], "fps")
         if fps < 1e-6:
             raise BadSample(f"fps should be above 0, not {fps:g}")
-        times = unpacked(fields.get("timestamps"), self.nesting)
-        if isinstance(times, list) and place < len(times) and isinstance(times[place], list | None):
-            times = times[place]
+        times = unpacked(fields.pop("timestamps", None), self.nesting)
         frames = [self.files.image(frame, self.root) for frame in source]
         return video_of_frames(
             frames, fps, None if is_empty(times) else as_numbers(times, "timestamps")
         )
+
+
+def _entry(key: str, value: Any, place: int) -> Any:
+    if not isinstance(value, list) or place >= len(value):
+        return value
+    is_one_videos = key == "timestamps" and not isinstance(value[place], list | None)
+    return value if is_one_videos else value[place]
+
+
+def _pop_file(
+    record: Record, is_flat: bool, names: Collection[str], ledger: Ledger
+) -> tuple[list, list]:
+    """The images and the videos of a record that has none of the usual media columns."""
+    # Sets of captions from the web, such as LAION, have only an address.
+    for key in (*rows.FILE_KEYS, "url") if is_flat and "caption" in names else rows.FILE_KEYS:
+        name = plain_name(str(record.get(key, "")))
+        if name.endswith(VIDEO_SUFFIXES):
+            return [], [record.pop(key)]
+        if not is_empty(record.get(key)) and (is_flat or name.endswith(IMAGE_SUFFIXES)):
+            return [read_source(record.pop(key), f"{key}.", ledger)], []
+    return [], []
+
+
+def _check_purpose(record: Record) -> None:
+    """Refuses a record that was made for another kind of training."""
+    if not is_empty(record.get("audios")):
+        raise BadSample("audio is not supported, and the record has audios")
+    for key in _KTO_KEYS:
+        label = plain_name(str(record[key])) if key in record else None
+        if label == "false":
+            raise BadSample(
+                f"{key}: false marks the answer as one to avoid, as in KTO; "
+                f"if it means something else, add {key} to data.ignore"
+            )
+        if label == "true":
+            del record[key]
 
 
 def _check_answers(messages: list[Message]) -> None:
@@ -170,7 +223,7 @@ def _is_frame(source: Any) -> bool:
 
 
 def _from_members(
-    members: Members, images: list, videos: list, messages: list[Message]
+    members: Members, images: list, videos: list, messages: list[Message], ledger: Ledger
 ) -> tuple[list, list]:
     """A tar's members stand for the files that the record names, or are its media if none."""
     by_name = {PurePosixPath(name).name: contents for name, contents in members.items()}
@@ -179,14 +232,13 @@ def _from_members(
     def contents(source: Any) -> Any:
         if isinstance(source, list):
             return [contents(frame) for frame in source]
-        name = source.get("url") if isinstance(source, dict) else source
-        return by_name.get(PurePosixPath(name).name, source) if isinstance(name, str) else source
+        is_name = isinstance(source, str)
+        return by_name.get(PurePosixPath(source).name, source) if is_name else source
 
     def packed(sources: list, files: list[bytes]) -> list:
         """A record may still carry the names that its files had before they were packed."""
         sources = contents(sources)
-        names = [s.get("url") if isinstance(s, dict) else s for s in sources]
-        is_renamed = len(names) == len(files) and all(isinstance(name, str) for name in names)
+        is_renamed = len(sources) == len(files) and all(isinstance(s, str) for s in sources)
         return files if is_renamed else sources
 
     parts = _naming_parts(messages)
@@ -198,4 +250,9 @@ def _from_members(
         own = [part for part in parts if part.kind == kind]
         for part, source in zip(own, packed([part.source for part in own], files), strict=True):
             part.source = source
-    return packed(images, stills), packed(videos, clips)
+    images, videos = packed(images, stills), packed(videos, clips)
+    sources = (*images, *videos, *(part.source for part in parts))
+    shown = {id(file) for s in sources for file in (s if isinstance(s, list) else [s])}
+    spare = [name for name, data in members.items() if id(data) not in shown]
+    ledger.open({PurePosixPath(name).name.partition(".")[2]: name for name in spare}, "", "a tar")
+    return images, videos

@@ -1,14 +1,15 @@
 """A flat record, such as a table's row: a question and an answer in columns."""
 
-import json
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from nemo_vlm.config.run import Columns, DataConfig
 from nemo_vlm.data.conversation import BadSample
+from nemo_vlm.data.formats.choices import with_options
+from nemo_vlm.data.formats.ledger import Ledger
 from nemo_vlm.data.formats.messages import TURN_KEYS, Message, read_messages
-from nemo_vlm.data.formats.values import Record, as_text, is_empty, plain_name, unpacked
-from nemo_vlm.data.media.files import IMAGE_SUFFIXES, STILL_STARTS, VIDEO_SUFFIXES
+from nemo_vlm.data.formats.values import Record, as_json, as_text, is_empty, plain_name, unpacked
 
 IMAGE_KEYS = ("image", "images", "image_path", "image_url", "img")
 VIDEO_KEYS = ("video", "videos", "video_path")
@@ -27,9 +28,18 @@ def known_columns(columns: Columns) -> set[str]:
     return {*usual, *map(plain_name, named_columns(columns))}
 
 
+def _columns_for(names: Collection[str], columns: Columns) -> Columns:
+    """The user's columns are for every file, and an earlier run's for the files that have them."""
+    for key in columns.inherited:
+        named = getattr(columns, key, None) or ()
+        if any(plain_name(n) not in names for n in ([named] if isinstance(named, str) else named)):
+            columns = replace(columns, **{key: None})  # type: ignore[arg-type]
+    return columns
+
+
 def columns_fault(names: Collection[str], data: DataConfig) -> str | None:
     """Why rows with these plain column names cannot be read, if they cannot."""
-    columns = data.columns
+    columns = _columns_for(names, data.columns)
     absent = [name for name in named_columns(columns) if plain_name(name) not in names]
     if any(key in names for key in TURN_KEYS) and not columns.answer:
         return None
@@ -45,78 +55,55 @@ def columns_fault(names: Collection[str], data: DataConfig) -> str | None:
     return f"{fault} (found: {', '.join(filter(None, names)):.200})"
 
 
-def row_messages(row: Record, names: Collection[str], data: DataConfig) -> list[Message]:
+def row_messages(
+    row: Record, names: Collection[str], data: DataConfig, ledger: Ledger
+) -> list[Message]:
     """`names` has the row's null columns too."""
     if fault := columns_fault(names, data):
         raise BadSample(fault)
-    columns = data.columns
-    question = _cell(row, names, [columns.question] if columns.question else QUESTION_KEYS)
-    is_alpaca = "input" in row and question is not None and question is row.get("instruction")
-    if is_alpaca and "input" not in known_columns(columns):
-        question = "\n".join(filter(None, [as_text(question), as_text(row["input"])]))
+    columns = _columns_for(names, data.columns)
+    asked_in = _column(names, [columns.question] if columns.question else QUESTION_KEYS)
+    question = row.get(asked_in)
     if columns.answer and len(columns.answer) > 1:
         fields = {name: row.get(plain_name(name)) for name in columns.answer}
-        filled = not all(map(is_empty, fields.values()))
-        answer = json.dumps(fields, ensure_ascii=False, default=str) if filled else ""
+        answer: Any = "" if all(map(is_empty, fields.values())) else as_json(fields)
     else:
-        answer = _cell(row, names, columns.answer or ANSWER_KEYS)
-    nesting = data.limits.nesting
-    return [
-        *_history(row.get("history"), nesting),
-        *_asking(question, nesting),
-        Message("assistant", [as_text(answer)], True),
-    ]
+        answer = row.pop(_column(names, columns.answer or ANSWER_KEYS), None)
+    for key in (asked_in, *map(plain_name, columns.answer or ())):
+        row.pop(key, None)
 
-
-def _history(history: Any, nesting: int) -> list[Message]:
-    """LLaMA-Factory's and ms-swift's earlier pairs of a question and an answer."""
-    if isinstance(history, str) and history.startswith("[["):
-        history = unpacked(history, nesting)
-    if not isinstance(history, list):
-        return []  # a column that only shares the name, such as a patient's
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise BadSample(f"history should be [question, answer] pairs, not {history!r:.60}")
-    return read_messages([{"user": q, "assistant": a} for q, a in history], nesting)
-
-
-def _asking(question: Any, nesting: int) -> list[Message]:
-    """TRL's prompt is a list of turns, none of which it trains on."""
     if is_empty(question) or not isinstance(question, list | dict):
-        return [Message("user", [as_text(question)])]
-    if isinstance(question, dict) or not all(isinstance(turn, dict) for turn in question):
-        raise BadSample(f"a question should be text or a list of turns, not {question!r:.60}")
-    messages = read_messages(question, nesting)
+        text = as_text(question)
+        if asked_in == "instruction" and "input" in row:  # Alpaca's
+            text = "\n".join(filter(None, [text, as_text(row.pop("input"))]))
+        asking = [Message("user", [with_options(text, answer, row, ledger.nesting)])]
+    else:
+        asking = prompt_messages(question, f"{asked_in}.", ledger)
+    return [*_history(row, ledger), *asking, Message("assistant", [as_text(answer)], True)]
+
+
+def prompt_messages(turns: Any, path: str, ledger: Ledger) -> list[Message]:
+    """TRL's prompt is a list of turns, none of which it trains on."""
+    if isinstance(turns, dict) or not all(isinstance(turn, dict) for turn in turns):
+        raise BadSample(f"a question should be text or a list of turns, not {turns!r:.60}")
+    messages = read_messages(turns, path, ledger)
     for message in messages:
         message.supervised = False
     return messages
 
 
-def _cell(row: Record, names: Collection[str], keys: Collection[str]) -> Any:
-    return next((row.get(key) for key in map(plain_name, keys) if key in names), None)
+def _history(row: Record, ledger: Ledger) -> list[Message]:
+    """LLaMA-Factory's and ms-swift's earlier pairs of a question and an answer."""
+    history = row.get("history")
+    if isinstance(history, str) and history.startswith(("[[", "[]")):
+        history = unpacked(history, ledger.nesting)
+    if not isinstance(history, list):
+        return []  # a column that only shares the name, such as a patient's
+    del row["history"]
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadSample(f"history should be [question, answer] pairs, not {history!r:.60}")
+    return read_messages([{"user": q, "assistant": a} for q, a in history], "history.", ledger)
 
 
-def other_media(row: Record, data: DataConfig, is_flat: bool) -> tuple[list[Any], list[Any]]:
-    """The images and videos of a record that has none of the usual media columns."""
-    for key in FILE_KEYS:
-        if not is_empty(name := row.get(key)) and (is_flat or _is_media(name)):
-            is_video = plain_name(str(name)).endswith(VIDEO_SUFFIXES)
-            return ([], [name]) if is_video else ([name], [])
-    for key, value in row.items():
-        if _is_media(value) and key not in known_columns(data.columns) and (is_flat or key != "id"):
-            # Training on the text alone would look like success.
-            raise BadSample(
-                f"column {key!r} holds media but is not read; name it in data.columns.image "
-                "or data.columns.video"
-            )
-    return [], []
-
-
-def _is_media(value: Any) -> bool:
-    if isinstance(value, list):
-        return bool(value) and _is_media(value[0])
-    if isinstance(value, dict):
-        return "bytes" in value
-    if isinstance(value, str):
-        suffixes = IMAGE_SUFFIXES + VIDEO_SUFFIXES
-        return plain_name(value[-8:]).endswith(suffixes) or value.startswith("data:image/")
-    return isinstance(value, bytes) and value.startswith(STILL_STARTS)
+def _column(names: Collection[str], keys: Collection[str]) -> str:
+    return next((key for key in map(plain_name, keys) if key in names), "")

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from nemo_vlm.data.conversation import BadSample, Box, Image, Media, Reference
-from nemo_vlm.data.formats.values import as_numbers, as_text, unpacked, with_plain_keys
+from nemo_vlm.data.formats.ledger import Ledger
+from nemo_vlm.data.formats.values import Record, as_numbers, as_text, is_empty, unpacked
 
 Part = str | Media | Box | Reference
 Draft = list[Part]  # a turn's parts, while they are being filled in
+
+NUMBERED = re.compile(r"<image ?([1-9]\d{0,3})>")
+_BOX_MARGIN = 0.1  # of a side: labelling tools let a box overhang a little
 
 
 def count(drafts: Sequence[Draft], tag: str) -> int:
@@ -51,7 +55,7 @@ def place_media(
     if videos and not images and image_tags and not video_tags:
         fill(drafts, "<image>", videos, "video")  # as LLaVA's video data has it
     elif not video_tags and not image_tags:
-        first_user[:0] = [*images, *videos]
+        first_user[:0] = [*_place_numbered(drafts, images), *videos]
     else:
         if images:
             fill(drafts, "<image>", images, "image")
@@ -59,21 +63,46 @@ def place_media(
             fill(drafts, "<video>", videos, "video")
 
 
-def place_objects(drafts: Sequence[Draft], objects: Any, nesting: int) -> None:
+def _place_numbered(drafts: Sequence[Draft], images: Sequence[Media]) -> list[Media]:
+    """Each image replaces the first tag with its number. Returns those that have no tag."""
+    waiting = dict(enumerate(images, start=1))
+    for parts in drafts if images else ():
+        filled: Draft = []
+        for part in parts:
+            if not isinstance(part, str) or "<image" not in part:
+                filled.append(part)
+                continue
+            done = 0
+            for tag in NUMBERED.finditer(part):
+                if int(tag[1]) > len(images):
+                    raise BadSample(f"{tag[0]} in a record of {len(images)} image(s)")
+                if int(tag[1]) in waiting:
+                    filled += (part[done : tag.start()], waiting.pop(int(tag[1])))
+                    done = tag.end()
+            filled.append(part[done:])
+        parts[:] = filled
+    return list(waiting.values())
+
+
+def place_objects(drafts: Sequence[Draft], record: Record, ledger: Ledger) -> None:
     """ms-swift's grounding data. Other data sets use the key `objects` too, with no tags."""
     if not count(drafts, "<bbox>") and not count(drafts, "<ref-object>"):
         return
-    objects = with_plain_keys(unpacked(objects, nesting), "objects")
-    names, boxes = objects.get("ref", []), objects.get("bbox", [])
+    if is_empty(record.get("objects")):
+        if count(drafts, "</bbox>") or count(drafts, "</ref-object>"):
+            return  # the data's own markup, with the numbers typed inside
+        raise ledger.lacking("a <bbox> or <ref-object> tag, but the record has no objects")
+    objects = ledger.open(unpacked(record.pop("objects"), ledger.nesting), "objects.", "objects")
+    names, boxes = objects.pop("ref", []), objects.pop("bbox", [])
     if not isinstance(names, list) or not isinstance(boxes, list):
         raise BadSample("objects.ref and objects.bbox should be lists")
     images = [part for parts in drafts for part in parts if isinstance(part, Image)]
-    image_ids = as_numbers(objects.get("image_id") or [0] * len(boxes), "objects.image_id")
+    image_ids = as_numbers(objects.pop("image_id", None) or [0] * len(boxes), "objects.image_id")
     if len(image_ids) != len(boxes) or not all(0 <= i < len(images) for i in image_ids):
         raise BadSample(
             f"each box needs one of the record's {len(images)} image(s) as its image_id"
         )
-    unit = objects.get("bbox_type", "real")
+    unit = objects.pop("bbox_type", "real")
     if unit not in ("real", "norm1"):
         raise BadSample(f"objects.bbox_type should be real or norm1, not {unit!r:.40}")
     placed = [_box(box, images[int(i)], unit) for box, i in zip(boxes, image_ids, strict=True)]
@@ -87,7 +116,14 @@ def _box(raw: Any, image: Image, unit: str) -> Box:
         raise BadSample(f"a box should be [x1, y1, x2, y2] or a point [x, y], not {raw!r:.60}")
     if len(numbers) == 4 and (numbers[2] < numbers[0] or numbers[3] < numbers[1]):
         raise BadSample(f"box {raw!r:.60} ends before it starts; use [x1, y1, x2, y2]")
+    sides = ((image.width, image.height) * 2)[: len(numbers)]
     if unit == "norm1":
-        sides = (image.width, image.height) * 2
-        numbers = tuple(number * side for number, side in zip(numbers, sides, strict=False))
+        numbers = tuple(number * side for number, side in zip(numbers, sides, strict=True))
+    shares = [number / side for number, side in zip(numbers, sides, strict=True)]
+    if min(shares) < -_BOX_MARGIN or max(shares) > 1 + _BOX_MARGIN:
+        units = "shares from 0 to 1 (bbox_type is norm1)" if unit == "norm1" else "its pixels"
+        raise BadSample(
+            f"box {raw!r:.60} lies far outside its {image.width}x{image.height} image; "
+            f"give it in {units}"
+        )
     return Box(image, numbers)

@@ -2,55 +2,80 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
+from nemo_vlm.config.run import DataConfig
 from nemo_vlm.data.conversation import BadSample, Media, Turn
 from nemo_vlm.data.formats import tags
+from nemo_vlm.data.formats.ledger import Ledger
 from nemo_vlm.data.formats.messages import MediaPart, Message
+from nemo_vlm.data.formats.settings import with_settings
 from nemo_vlm.data.formats.tags import Draft
-from nemo_vlm.data.formats.values import is_empty
+from nemo_vlm.data.formats.values import Record, as_text, is_empty
 
-_INLINE_IMAGE = re.compile(r"<img>[^<>\n]{1,500}\.(?:jpe?g|png|webp)</img>", re.IGNORECASE)
+# The first Qwen-VL's form, around a file's name or an address. OCR sets put descriptions there.
+_INLINE_IMAGE = re.compile(r"<img>\s*([^<>\n]{1,4096}\.\w{2,5}|(?:\w+://|data:)[^<>\s]+)\s*</img>")
+
+
+def read_inline_images(messages: list[Message]) -> None:
+    """Each `<img>path</img>` becomes a part."""
+    for message in messages:
+        for part in message.content:
+            if isinstance(part, str) and "<img>" in part:
+                _split(message, _INLINE_IMAGE, lambda path: MediaPart("image", path, {}))
+                break
 
 
 def assemble(
     messages: list[Message],
-    images: Sequence[Media],
-    videos: Sequence[Media],
-    prompt: str | None,
-    system: str | None,
+    listed: dict[str, Sequence[Media]],
     open_part: Callable[[MediaPart], Media],
-    objects: Any,
-    nesting: int,
+    record: Record,
+    data: DataConfig,
+    ledger: Ledger,
 ) -> tuple[Turn, ...]:
-    """`open_part` opens the file that a part itself names."""
+    """`listed` has the record's own media by kind. `open_part` opens the file that a part names."""
     question = _first_question(messages)
-    if prompt:
-        _ask(question, prompt)
+    if data.prompt:
+        _ask(question, data.prompt)
+    system = _system(messages[0], record, data)
     drafts: list[Draft] = [message.content for message in messages]  # type: ignore[misc]
     inputs = [d for d, message in zip(drafts, messages, strict=True) if message.role != "assistant"]
     first_user: Draft = question.content  # type: ignore[assignment]
-    if any(m.in_parts and not all(isinstance(p, str) for p in m.content) for m in messages):
-        _fill_parts(messages, {"image": images, "video": videos}, open_part)
-    elif images or videos:
-        tags.place_media(inputs, first_user, images, videos)
-    elif not question.in_parts and (count := tags.count(inputs, "<image>")):
-        raise BadSample(f"{count} <image> tag(s), but the record names no image")
-    elif any(isinstance(text, str) and _INLINE_IMAGE.search(text) for text in first_user):
-        # The first Qwen-VL's form. Training on the text alone would look like success.
-        raise BadSample("<img>path</img> is not read; write <image>, and list the path in images")
+    if any(isinstance(part, MediaPart) for parts in drafts for part in parts):
+        for kind, media in listed.items():
+            _fill_parts(messages, kind, media, open_part)
+    elif any(listed.values()):
+        tags.place_media(inputs, first_user, listed["image"], listed["video"])
+    elif not question.in_parts and (count := _image_tags(inputs)):
+        raise ledger.lacking(f"{count} <image> tag(s), but the record names no image")
     if all(map(is_empty, first_user)):
-        raise BadSample("no question and no media; data.prompt gives a question to such records")
-    if not is_empty(objects):
-        tags.place_objects(drafts, objects, nesting)
+        raise ledger.lacking("no question and no media; data.prompt gives such records a question")
+    tags.place_objects(drafts, record, ledger)
 
     turns = [
-        Turn(message.role, _joined(parts), message.supervised, message.tool_calls)
+        Turn(
+            message.role, _joined(parts), message.supervised, message.tool_calls, message.reasoning
+        )
         for message, parts in zip(messages, drafts, strict=True)
     ]
-    if system and turns[0].role != "system":
+    if system:
         turns.insert(0, Turn("system", (system,)))
     return tuple(turns)
+
+
+def _system(first: Message, record: Record, data: DataConfig) -> str | None:
+    """For a record that does not begin with a system turn."""
+    if first.role != "system":
+        own = record.pop("system", None)
+        return data.system if is_empty(own) else as_text(own)
+    if first.content == [record.get("system")]:
+        del record["system"]
+    return None
+
+
+def _image_tags(drafts: Sequence[Draft]) -> int:
+    texts = (part for parts in drafts for part in parts if isinstance(part, str))
+    return tags.count(drafts, "<image>") + sum(len(tags.NUMBERED.findall(text)) for text in texts)
 
 
 def _first_question(messages: list[Message]) -> Message:
@@ -76,25 +101,56 @@ def _ask(question: Message, prompt: str) -> None:
 
 def _fill_parts(
     messages: list[Message],
-    listed: dict[str, Sequence[Media]],
+    kind: str,
+    listed: Sequence[Media],
     open_part: Callable[[MediaPart], Media],
 ) -> None:
-    parts = [part for m in messages for part in m.content if isinstance(part, MediaPart)]
-    for kind, media in listed.items():
-        own = [part for part in parts if part.kind == kind]
-        bare = sum(part.source is None for part in own)
-        # The record's list may repeat the files that its parts name.
-        if bare != len(media) and (bare or len(own) != len(media)):
-            raise BadSample(f"{bare} {kind} part(s) to fill for {len(media)} {kind}(s)")
-    remaining = {kind: iter(media) for kind, media in listed.items()}
+    """Parts that name no file take the listed ones. So do tags, if those parts are too few."""
+
+    def parts_of(message: Message) -> list[tuple[int, MediaPart]]:
+        parts = enumerate(message.content)
+        return [(at, p) for at, p in parts if isinstance(p, MediaPart) and p.kind == kind]
+
+    named, bare = [], 0
     for message in messages:
-        for place, part in enumerate(message.content):
-            if not isinstance(part, MediaPart):
-                continue
+        for place, part in parts_of(message):
             if message.role == "assistant":
-                raise BadSample(f"an assistant turn cannot show {part.kind}s")
-            found = next(remaining[part.kind]) if part.source is None else open_part(part)
-            message.content[place] = found  # type: ignore[call-overload]
+                raise BadSample(f"an assistant turn cannot show {kind}s")
+            if part.source is None:
+                bare += 1
+            else:
+                named.append(with_settings(open_part(part), part.fields))
+                message.content[place] = named[-1]  # type: ignore[call-overload]
+    if not bare and len(named) == len(listed) and all(map(_is_same_file, named, listed)):
+        return  # the record's list repeats the files that its parts name
+    if bare < len(listed):
+        for message in messages:
+            if message.role != "assistant":
+                _split(message, re.compile(f"<({kind})>"), lambda kind: MediaPart(kind, None, {}))
+    waiting = [(message, *found) for message in messages for found in parts_of(message)]
+    if len(waiting) != len(listed):
+        what = f"{len(waiting)} {kind} part(s){' or tag(s)' * (bare < len(listed))}"
+        raise BadSample(f"{what} to fill for {len(listed)} {kind}(s)")
+    for (message, place, part), media in zip(waiting, listed, strict=True):
+        message.content[place] = with_settings(media, part.fields)  # type: ignore[call-overload]
+
+
+def _is_same_file(one: Media, other: Media) -> bool:
+    """An embedded copy of a named file is told by its size."""
+    if type(one.file) is type(other.file):
+        return one.file == other.file
+    return (one.width, one.height) == (other.width, other.height)
+
+
+def _split(message: Message, tag: re.Pattern[str], make: Callable[[str], MediaPart]) -> None:
+    """Replaces each tag in the texts with the part that is made of the pattern's one group."""
+    content: list[str | MediaPart] = []
+    for part in message.content:
+        if isinstance(part, str):
+            content += [make(x) if place % 2 else x for place, x in enumerate(tag.split(part))]
+        else:
+            content.append(part)
+    message.content[:] = content
 
 
 def _joined(parts: Draft) -> tuple[tags.Part, ...]:

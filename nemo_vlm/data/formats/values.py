@@ -1,7 +1,9 @@
 """JSON, and the plain values that a record's fields hold."""
 
+import ast
 import json
 import math
+import re
 from typing import Any, Self
 
 from nemo_vlm.data.conversation import BadSample
@@ -23,6 +25,8 @@ class _TypedNumber(float):
         return _TypedNumber, (self.text,)
 
 
+_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _DECODER = json.JSONDecoder(strict=False, parse_float=_TypedNumber)
 
 
@@ -60,18 +64,6 @@ def plain_name(name: str) -> str:
     return name.strip().lower()
 
 
-def with_plain_keys(value: Any, what: str) -> Record:
-    """Without its null fields. A key that is already plain wins over other spellings."""
-    if not isinstance(value, dict):
-        raise BadSample(f"{what} should be an object with keys, not {value!r:.60}")
-    plain: Record = {}
-    for key, item in value.items():
-        name = key.strip().lower()
-        if item is not None and (name == key or name not in plain):
-            plain[name] = item
-    return plain
-
-
 def is_empty(value: Any) -> bool:
     if value is None:
         return True
@@ -93,8 +85,7 @@ def as_text(value: Any) -> str:
             return value.text
         if isinstance(value, bytes):
             raise BadSample("expected text, but found binary data")
-        is_json = isinstance(value, dict | list | bool)
-        value = json.dumps(value, ensure_ascii=False, default=str) if is_json else str(value)
+        value = as_json(value) if isinstance(value, dict | list | bool) else str(value)
     if not value.isascii():
         try:
             value.encode()
@@ -102,6 +93,38 @@ def as_text(value: Any) -> str:
             half = value[error.start]
             raise BadSample(f"the text has half of a Unicode surrogate pair, {half!a}") from None
     return value
+
+
+def as_json(value: Any) -> str:
+    """With each number as it was typed."""
+    if isinstance(value, dict):
+        pairs = (f"{as_json(str(key))}: {as_json(item)}" for key, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(as_json, value)) + "]"
+    if isinstance(value, _TypedNumber):
+        return value.text
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def as_flag(value: Any) -> bool | None:
+    """None for what is neither true nor false, nor 1 nor 0."""
+    return _FLAGS.get(plain_name(str(value)))
+
+
+def as_list(text: str, nesting: int) -> list | None:
+    """A list that is stored as text: as JSON, or as Python or NumPy prints its strings."""
+    if not (text.startswith("[") and text.endswith("]")):
+        return None
+    try:
+        return parse_json(text, nesting)
+    except BadSample:
+        if not re.fullmatch(r"(?:[\s,\[\]]|None)*", _QUOTED.sub("", text)):
+            raise
+    try:
+        return [ast.literal_eval(item) for item in _QUOTED.findall(text)]
+    except (SyntaxError, ValueError):
+        raise BadSample(f"a list is neither JSON nor Python's: {text!r:.60}") from None
 
 
 def as_numbers(values: Any, what: str) -> tuple[float, ...]:

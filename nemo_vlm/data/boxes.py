@@ -1,0 +1,55 @@
+"""Boxes as a model writes them, and boxes that a user has typed."""
+
+import json
+import re
+
+from nemo_vlm.data.conversation import Box, Conversation, Reference
+from nemo_vlm.data.own_settings import own_rules
+from nemo_vlm.families.media.layout import Size
+from nemo_vlm.families.media.rules import MediaRules
+
+_JSON_FAMILIES = ("qwen2_5_vl", "qwen3_vl")
+_CORNER = r" ?(\d{1,6})(?:\.\d+)?, ?(\d{1,6})(?:\.\d+)? ?"
+_TYPED = re.compile(rf"[\[(]{_CORNER}(?:,|\), ?\(){_CORNER}[\])]")
+
+
+def box_format(rules: MediaRules) -> str:
+    return rules.data.box_format or ("json" if rules.model.family in _JSON_FAMILIES else "markup")
+
+
+def write(part: Box | Reference, rules: MediaRules, in_string: bool = False) -> str:
+    """`in_string` says that it stands between the quotes of a JSON string."""
+    is_json = box_format(rules) == "json"
+    if isinstance(part, Reference):
+        if not is_json:
+            return rules.reference(part.text)
+        return json.dumps(part.text, ensure_ascii=False)[1:-1] if in_string else part.text
+    rules, size = own_rules(rules, part.image.settings), (part.image.width, part.image.height)
+    if not is_json:
+        return rules.box(part.coordinates, size)
+    scaled = zip(part.coordinates, size * 2, rules.box_extent(size) * 2, strict=False)
+    return json.dumps([round(number / side * extent) for number, side, extent in scaled])
+
+
+def typed_corners(conversation: Conversation) -> set[Size]:
+    """The bottom right corner of each box that is typed in numbers, unless those are shares."""
+    corners = set()
+    for turn in conversation.turns:
+        for part in turn.parts:
+            for box in _TYPED.findall(part) if isinstance(part, str) else ():
+                left, top, right, bottom = map(int, box)
+                if left < right and top < bottom and right > 1:
+                    corners.add((right, bottom))
+    return corners
+
+
+def may_be_stale(corners: set[Size], size: Size, shown: Size, rules: MediaRules) -> bool:
+    """Whether a corner may be in the pixels of an image of `size` that is shrunk to `shown`."""
+    if max(size[0] - shown[0], size[1] - shown[1]) < rules.multiple:
+        return False  # it is only rounded, if that
+    extent = rules.box_extent(size)
+    # Where the model's own unit is a thousandth, only a larger number shows pixels.
+    return any(
+        x <= size[0] and y <= size[1] and (extent == shown or x > extent[0] or y > extent[1])
+        for x, y in corners
+    )

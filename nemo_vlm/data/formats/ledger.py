@@ -1,0 +1,62 @@
+"""Keeps account of a record's keys, so that none is dropped in silence."""
+
+from collections.abc import Collection
+from typing import Any
+
+from nemo_vlm.data.conversation import BadSample
+from nemo_vlm.data.formats.values import Record, is_empty
+
+
+class Ledger:
+    """Readers pop the keys that they read from the objects that it opens. The rest are unread.
+
+    A key is named by the keys that lead to it, as in `messages.content.detail`.
+    """
+
+    def __init__(self, ignored: Collection[str], nesting: int) -> None:
+        self.ignored = ignored
+        self.nesting = nesting
+        self._opened: list[tuple[str, Record]] = []
+
+    def open(self, value: Any, path: str, what: str) -> Record:
+        """A copy with plain keys, and without null or ignored ones. `path` ends in a dot."""
+        if not isinstance(value, dict):
+            raise BadSample(f"{what} should be an object with keys, not {value!r:.60}")
+        fields: Record = {}
+        for key, item in value.items():
+            if item is None:
+                continue
+            name = key.strip().lower() or "(unnamed)"
+            if name in fields:  # of two spellings, the plain one is read
+                if name == key:
+                    item, fields[name] = fields[name], item
+                name += " (again)"
+            fields[name] = item
+        if self.ignored:
+            fields = {key: item for key, item in fields.items() if path + key not in self.ignored}
+        self._opened.append((path, fields))
+        return fields
+
+    def unread(self) -> Record:
+        """Each key that is left and holds something, with one of its values."""
+        return {
+            path + key: item
+            for path, fields in reversed(self._opened)
+            if fields
+            for key, item in fields.items()
+            if not is_empty(item)
+        }
+
+    def lacking(self, cause: str) -> BadSample:
+        """What a record lacks is most often there under another name."""
+        keys = ", ".join(self.unread())
+        return BadSample(f"{cause} (not read: {keys:.200})" if keys else cause)
+
+
+def pop_first(fields: Record, keys: Collection[str]) -> Any:
+    """The first of these keys that holds something. The others stay unread, unless they agree."""
+    found = None
+    for key in keys:
+        if key in fields and (is_empty(found) or fields[key] == found):
+            found = fields.pop(key)
+    return found

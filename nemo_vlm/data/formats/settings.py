@@ -1,0 +1,34 @@
+"""How a part asks for its image or video to be shown, in the keys of Qwen's utilities."""
+
+from dataclasses import replace
+
+from nemo_vlm.data.conversation import BadSample, Image, Media, Settings
+from nemo_vlm.data.formats.values import Record, as_numbers, is_empty
+
+WINDOW_KEYS = ("video_start", "video_end")
+_IMAGE_KEYS = ("min_pixels", "max_pixels")
+_VIDEO_KEYS = (*_IMAGE_KEYS, *WINDOW_KEYS, "max_frames")
+
+
+def with_settings(media: Media, fields: Record) -> Media:
+    """Takes the keys that apply to it out of `fields`."""
+    if not fields:
+        return media
+    keys: tuple[str, ...] = _IMAGE_KEYS if isinstance(media, Image) else _VIDEO_KEYS
+    if not isinstance(media, Image):  # a number of frames leaves no say to a rate
+        keys = (*keys, "fps" if is_empty(fields.get("nframes")) else "nframes")
+    own: Record = {}
+    for key in keys:
+        if not is_empty(value := fields.pop(key, None)):
+            (number,) = as_numbers([value], key)
+            own[key] = number if key in ("fps", *WINDOW_KEYS) else round(number)
+            if own[key] <= 0 and key not in WINDOW_KEYS:
+                raise BadSample(f"{key} should be above 0, not {number:g}")
+    if not own:
+        return media
+    media = replace(media, settings=replace(media.settings or Settings(), **own))
+    if not isinstance(media, Image) and not media.window:
+        raise BadSample(
+            f"no frame lies from video_start to video_end in a video of {media.duration:g} seconds"
+        )
+    return media

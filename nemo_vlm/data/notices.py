@@ -1,0 +1,84 @@
+"""What a file's usable records hold that a user should know of: unread keys, and warnings."""
+
+import reprlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from nemo_vlm.data.conversation import Conversation
+
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 40, 40
+
+
+@dataclass
+class Tally:
+    """The samples that have one thing in common, with the first as an example."""
+
+    file: str
+    line: int
+    example: str = ""
+    count: int = 0
+    without_media: int = 0
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass
+class Notices:
+    unread: dict[str, Tally] = field(default_factory=dict)  # by key
+    warnings: dict[str, Tally] = field(default_factory=dict)  # by their words
+    without_media: int = 0
+
+    def add(
+        self, file: str, line: int, conversation: Conversation, warnings: Iterable[str]
+    ) -> None:
+        is_text = not conversation.media
+        self.without_media += is_text
+        for key, value in conversation.unread.items():
+            if key not in self.unread:
+                self.unread[key] = Tally(file, line, f"{_SHORT.repr(value):.80}")
+            self.unread[key].count += 1
+            self.unread[key].without_media += is_text
+        for words in warnings:
+            self.warnings.setdefault(words, Tally(file, line)).count += 1
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(
+            _summed(part.unread for part in parts),
+            _summed(part.warnings for part in parts),
+            sum(part.without_media for part in parts),
+        )
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        unread, warnings = (
+            {name: Tally(**tally) for name, tally in saved[kind].items()}
+            for kind in ("unread", "warnings")
+        )
+        return cls(unread, warnings, saved["without_media"])
+
+    def unread_lines(self) -> Iterator[str]:
+        for key, tally in self.unread.items():
+            alone = f", {tally.without_media:,} with no media" if tally.without_media else ""
+            yield f"  {key}: {tally.count:,} sample(s){alone}, as {tally.example} at {tally.place}"
+
+    def messages(self) -> Iterator[str]:
+        for words, tally in self.warnings.items():
+            yield f"In {tally.count:,} sample(s), first at {tally.place}, {words}."
+        if self.unread:
+            heading = "These keys are not read. List them in data.ignore if that is as you mean it:"
+            yield "\n".join([heading, *self.unread_lines()])
+
+
+def _summed(parts: Iterable[dict[str, Tally]]) -> dict[str, Tally]:
+    total: dict[str, Tally] = {}
+    for part in parts:
+        for name, tally in part.items():
+            first = total.setdefault(name, replace(tally, count=0, without_media=0))
+            first.count += tally.count
+            first.without_media += tally.without_media
+    return total
