@@ -21,7 +21,10 @@ logger = logging.getLogger(__name__)
 
 Settings = dict[str, Any]  # by dotted key
 
+Files = dict[str, dict[str, int]]  # for training and for validation: each file's usable records
+
 BASE = "base weights"
+_SPLITS = ("training", "validation")
 _FREE_TO_CHANGE = (
     # Files may move: the fingerprints stand for what is in them.
     *("model.pretrained", "model.vision.pretrained", "model.decoder.pretrained", "model.tokenizer"),
@@ -30,9 +33,11 @@ _FREE_TO_CHANGE = (
     *("data.packing", "data.pack_length", "data.share_prefixes"),
     *("model.compile", "model.attention_backend", "model.decoder.fp8", "data.ignore"),
     *("data.num_workers", "data.prefetch_mb", "data.max_bad_fraction", "data.limits"),
+    "data.columns.inherited",
     *(f"model.{part}.{field.name}" for part in PARTS for field in dataclasses.fields(PartConfig)),
 )
 _SHOWN = 12
+_FILES_SHOWN = 3
 
 
 def input_fingerprints(train: Dataset, val: Dataset | None, tokenizer: Tokenizer) -> Settings:
@@ -47,8 +52,12 @@ def input_fingerprints(train: Dataset, val: Dataset | None, tokenizer: Tokenizer
     }
 
 
+def data_files(train: Dataset, val: Dataset | None) -> Files:
+    return {"training": train.files, "validation": {} if val is None else val.files}
+
+
 def identity(config: RunConfig, fingerprints: dict[str, Any]) -> Settings:
-    plain = as_dict(without_secrets(config))
+    plain = as_dict(config)
     settings = _flatten({key: plain[key] for key in ("model", "peft", "data", "seed")})
     kept = {key: value for key, value in settings.items() if key not in _FREE_TO_CHANGE}
     kept = {key: value for key, value in kept.items() if not key.startswith("data.limits.")}
@@ -74,9 +83,28 @@ def differences(before: Settings, now: Settings) -> list[str]:
 
 
 def refuse_if_different(
-    before: Settings, now: Settings, checkpoint: Path, config: RunConfig
+    before: Settings,
+    now: Settings,
+    checkpoint: Path,
+    config: RunConfig,
+    files: tuple[Files, Files] = ({}, {}),
 ) -> None:
-    if not (lines := differences(before, now)):
+    """`files` are the checkpoint's and this start's."""
+    hidden = identity(without_secrets(config), {})  # as release 0.1.0 recorded a user's text
+    now = now | {key: value for key, value in hidden.items() if before.get(key) == value}
+    changed = {key for key, value in now.items() if before.get(key, value) != value}
+    lines = []
+    for split in _SPLITS:
+        records, sizes = f"{split} data", f"sizes of the {split} images and texts"
+        was, are = (each.get(split) for each in files)
+        if records in changed:
+            lines.append(f"{records}: {_changed_files(was, are or {})}")
+        elif sizes in changed and not any(key.startswith(("data.", "model.")) for key in changed):
+            names = _listed(are or {})
+            lines.append(f"{sizes}: the same records, in {names}, now give other numbers of tokens")
+        changed -= {records, sizes}
+    lines += differences(before, {key: now[key] for key in now if key in changed})
+    if not lines:
         return
     if len(lines) > _SHOWN:
         lines[_SHOWN:] = [f"and {len(lines) - _SHOWN} more"]
@@ -115,6 +143,25 @@ def check_tuning(
         changes.append(f"the length of the run and its schedule: was {was} steps, now {total}")
     for change in changes:
         logger.warning("Since step %d was saved, this has changed: %s.", step, change)
+
+
+def _changed_files(before: dict[str, int] | None, now: dict[str, int]) -> str:
+    if before is None:  # release 0.1.0 did not record them
+        return f"is now {_listed(now)}, which is not what the run began with"
+    if before == now:
+        return f"the records or their order have changed in {_listed(now)}"
+    was, are = (dict(sorted(a.items() - b.items())) for a, b in ((before, now), (now, before)))
+    if same := len(before) - len(was):
+        return f"beside {same:,} other file(s), was {_listed(was)}, now {_listed(are)}"
+    return f"was {_listed(was)}, now {_listed(are)}"
+
+
+def _listed(files: dict[str, int]) -> str:
+    named = [f"{path} ({count:,} records)" for path, count in files.items()]
+    if len(named) > _FILES_SHOWN:
+        rest = list(files.values())[_FILES_SHOWN:]
+        named[_FILES_SHOWN:] = [f"{len(rest):,} more ({sum(rest):,} records)"]
+    return " and ".join(named) or "none"
 
 
 def _flatten(tree: dict[str, Any], prefix: str = "") -> Settings:

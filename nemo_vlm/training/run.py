@@ -25,6 +25,7 @@ from nemo_vlm.training.folder import RunFolder
 from nemo_vlm.training.identity import (
     BASE,
     check_tuning,
+    data_files,
     identity,
     input_fingerprints,
     refuse_if_different,
@@ -34,7 +35,7 @@ from nemo_vlm.training.interruptions import Stopped
 from nemo_vlm.training.loggers import make_logger
 from nemo_vlm.training.module import VLMModule
 from nemo_vlm.training.resuming import Found, find_checkpoint
-from nemo_vlm.training.secrets import without_secrets
+from nemo_vlm.training.secrets import check_nothing_is_hidden, resumable
 from nemo_vlm.training.shortages import explain_shortage
 from nemo_vlm.training.trainer import make_trainer
 
@@ -47,6 +48,7 @@ def train(config: RunConfig) -> int:
     # A default run_dir is named after the time, and under torchrun each rank has chosen its own.
     config = dataclasses.replace(config, run_dir=on_rank_zero(lambda: config.run_dir))
     folder = RunFolder(config.run_dir)
+    on_rank_zero(lambda: check_nothing_is_hidden(config))
     on_rank_zero(lambda: check_weights(config.model))
     on_rank_zero(folder.claim)
     try:
@@ -80,10 +82,12 @@ def _describe(config: RunConfig, data: DataModule, found: Found, finished: bool)
         "tuning": tuning(config),
         "total_steps": data.total_steps,
         "fingerprints": fingerprints,
+        "files": data_files(data.train_set, data.val_set),
     }
     if found.checkpoint:
         before = folders.read_record(found.checkpoint)
-        refuse_if_different(before["identity"], record["identity"], found.checkpoint, config)
+        files = before.get("files", {}), record["files"]
+        refuse_if_different(before["identity"], record["identity"], found.checkpoint, config, files)
         check_tuning(before, record, found.checkpoint, finished)
     return record
 
@@ -119,7 +123,7 @@ def _fit(
             logger.info("%s has no checkpoint yet, so the run starts at step 1.", folder.path)
         folder.note_start(config, found.step, record["fingerprints"])
         with folder.writing():
-            write_config(without_secrets(config), folder.path / "config.yaml")
+            write_config(resumable(config), folder.path / "config.yaml")
             (extras / "assets").mkdir(parents=True, exist_ok=True)
             shutil.copyfile(folder.path / "config.yaml", extras / "config.yaml")
             write_assets(config, data.encoder.tokenizer, extras / "assets")

@@ -1,17 +1,20 @@
 """Keeping API keys, tokens and passwords out of run folders and logs.
 
 A secret is known by its name: that of an environment variable, of a callback's argument, or of a
-key on the command line. Its value is then hidden wherever it appears. A name that only ends in
-`_key` is less sure, and is not held against the settings that a checkpoint is read by.
+key on the command line. In logs its value is then hidden wherever it appears, though a name that
+only ends in `_key` is less sure, and is held only against callbacks and messages. In a config that
+is read back, it is hidden only in the callbacks: every other setting must stay as it was.
 """
 
 import dataclasses
+import logging
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
 
 HIDDEN = "<hidden>"
@@ -30,12 +33,34 @@ def scrub(text: str, config: RunConfig) -> str:
     return _scrubber(config, _LIKELY_NAME)(text)
 
 
-def without_secrets(config: RunConfig) -> RunConfig:
-    """The config as it may be written down or sent to a logger."""
+def resumable(config: RunConfig) -> RunConfig:
+    """The config as a run stores it, to be resumed, exported and built on."""
     callbacks = _cleaned(config.trainer.callbacks, _scrubber(config, _LIKELY_NAME), _LIKELY_NAME)
     trainer = dataclasses.replace(config.trainer, callbacks=callbacks)
-    clean = _scrubber(config, _SECRET_NAME)
-    return _cleaned(dataclasses.replace(config, trainer=trainer), clean, _SECRET_NAME)
+    return dataclasses.replace(config, trainer=trainer)
+
+
+def without_secrets(config: RunConfig) -> RunConfig:
+    """The config as it may be sent to a logger. Nothing reads it back."""
+    return _cleaned(resumable(config), _scrubber(config, _SECRET_NAME), _SECRET_NAME)
+
+
+def check_nothing_is_hidden(config: RunConfig) -> None:
+    """A config.yaml that is used again must not pass off our mark as the user's value."""
+    for name, arguments in config.trainer.callbacks.items():
+        for key, value in arguments.items():
+            if HIDDEN in str(value):
+                raise UserError(
+                    f"trainer.callbacks.{name}.{key} was stored as {HIDDEN}, because it looked "
+                    "like a secret. Give its value again on the command line."
+                )
+    for key in ("prompt", "system", "chat_template"):
+        if re.search(rf"={HIDDEN}|://{HIDDEN}@", getattr(config.data, key) or ""):
+            logging.getLogger(__name__).warning(
+                "data.%s holds %s, which an earlier release stored in place of what looked like a "
+                "secret. Give the whole text again, unless you mean this.",
+                *(key, HIDDEN),
+            )
 
 
 def command_line(config: RunConfig) -> list[str]:

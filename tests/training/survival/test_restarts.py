@@ -36,6 +36,7 @@ def test_a_different_run_is_refused_with_its_differences(copy_of, devices):
     assert result.code == 1
     listed = [line.strip() for line in result.err.splitlines() if line.startswith("  ")]
     assert listed[0].startswith("training data: was ")
+    assert listed[0].endswith(f"train.jsonl (10 records), now {records} (10 records)")
     assert listed[1:] == [
         "model.decoder.num_layers: was 1, now 2",
         "data.global_batch_size: was 4, now 2",

@@ -1,0 +1,42 @@
+"""What a restart with other data is told."""
+
+import pytest
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.training.identity import BASE, refuse_if_different
+from tests.support.config import make_config
+
+RECORDS, SIZES = "training data", "sizes of the training images and texts"
+SHARDS = {f"{number}.tar": 1000 for number in range(5)}
+
+
+@pytest.mark.parametrize(
+    ("changed", "was", "now", "line"),
+    [
+        (
+            [RECORDS, SIZES],
+            {"a.csv": 200},
+            {"a.csv": 201},
+            "was a.csv (200 records), now a.csv (201 records)",
+        ),
+        ([RECORDS], {"a.csv": 9}, {"a.csv": 9}, "their order have changed in a.csv (9 records)"),
+        (
+            [RECORDS],
+            SHARDS,
+            SHARDS | {"5.tar": 7},
+            "5 other file(s), was none, now 5.tar (7 records)",
+        ),
+        ([RECORDS], None, SHARDS, "2.tar (1,000 records) and 2 more (2,000 records), which is not"),
+        ([SIZES], {"a.csv": 9}, {"a.csv": 9}, "the same records, in a.csv (9 records), now give"),
+    ],
+)
+def test_changed_data_is_named_by_its_files_in_one_line(tmp_path, changed, was, now, line):
+    before = dict.fromkeys((BASE, RECORDS, SIZES), "0123abcd")
+    after, files = (
+        before | dict.fromkeys(changed, "4567abcd"),
+        ({"training": was}, {"training": now}),
+    )
+    with pytest.raises(UserError) as refusal:
+        refuse_if_different(before, after, tmp_path, make_config(tmp_path), files)
+    [said] = [each for each in str(refusal.value).splitlines() if each.startswith("  ")]
+    assert line in said and "abcd" not in said
