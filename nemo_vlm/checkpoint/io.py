@@ -1,7 +1,10 @@
 """Lightning's way to megatron-core's distributed checkpoints."""
 
+import ctypes
 import json
+import mmap
 import pickle
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,9 +20,11 @@ from nemo_vlm.checkpoint.manifest import DamagedCheckpoint, check_files, read_ma
 from nemo_vlm.checkpoint.saving import Save
 from nemo_vlm.checkpoint.unpickling import can_be_restored, dumps, loads
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.progress import progress
 from nemo_vlm.parallel.waiting import on_rank_zero
 
 COMMON = "common.pt"
+_SAVING = "Saving the checkpoint"
 
 
 class MegatronCheckpointIO(CheckpointIO):
@@ -40,6 +45,7 @@ class MegatronCheckpointIO(CheckpointIO):
         super().__init__()
         self.background, self.extras, self.after_save = background, extras, after_save
         self._queue = AsyncCallsQueue()
+        self._unsaved = ctypes.c_int64.from_buffer(mmap.mmap(-1, 8))  # a forked writer counts down
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Path | str, storage_options: Any = None
@@ -50,16 +56,29 @@ class MegatronCheckpointIO(CheckpointIO):
         if after_save := self.after_save:
             request.add_finalize_fn(lambda: on_rank_zero(after_save))
         if self.background:
+            self._unsaved.value, save.advance = save.size, self._count_down
             self._queue.schedule_async_request(request)
         else:
-            request.execute_sync()
+            with progress(_SAVING, save.size, "bytes") as save.advance:
+                request.execute_sync()
+
+    def _count_down(self, size: int) -> None:
+        self._unsaved.value = max(self._unsaved.value - size, 0)
 
     def poll(self) -> None:
         """Publish the checkpoint in the background, if every rank has written its part."""
         self._queue.maybe_finalize_async_calls(blocking=False)
 
     def wait(self) -> None:
-        self._queue.maybe_finalize_async_calls(blocking=True)
+        if not self._queue.get_num_unfinalized_calls():
+            return
+        left = self._unsaved.value
+        with progress(_SAVING, left, "bytes") as advance:
+            while self._queue.get_num_unfinalized_calls():
+                time.sleep(0.02)
+                self.poll()
+                before, left = left, self._unsaved.value
+                advance(before - left)
 
     def load_checkpoint(
         self, path: Path | str, map_location: Any = None, weights_only: bool | None = None

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.progress import Advance, unseen
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -37,17 +38,21 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def describe(file: Path) -> Entry:
+def describe(file: Path, advance: Advance = unseen) -> Entry:
+    digest = hashlib.sha256()
     with file.open("rb") as stream:
-        return Entry(file.stat().st_size, hashlib.file_digest(stream, "sha256").hexdigest())
+        while block := stream.read(2**20):
+            digest.update(block)
+            advance(len(block))
+    return Entry(file.stat().st_size, digest.hexdigest())
 
 
-def seal(folder: Path, files: Iterable[Path]) -> dict[str, Entry]:
+def seal(folder: Path, files: Iterable[Path], advance: Advance = unseen) -> dict[str, Entry]:
     """Put `files` safely on the disk, and give their entries in the manifest of `folder`."""
     entries = {}
     for file in files:
         sync(file)
-        entries[file.relative_to(folder).as_posix()] = describe(file)
+        entries[file.relative_to(folder).as_posix()] = describe(file, advance)
     return entries
 
 
@@ -80,7 +85,9 @@ def read_manifest(folder: Path) -> dict[str, Entry]:
     return entries
 
 
-def check_files(folder: Path, entries: dict[str, Entry], *, checksums: bool = True) -> None:
+def check_files(
+    folder: Path, entries: dict[str, Entry], *, checksums: bool = True, advance: Advance = unseen
+) -> None:
     """Raise `DamagedCheckpoint` for the first file that is not as it was saved."""
     for name, entry in entries.items():
         file = folder / name
@@ -88,5 +95,5 @@ def check_files(folder: Path, entries: dict[str, Entry], *, checksums: bool = Tr
             raise DamagedCheckpoint(folder, f"{name} is missing")
         if (size := file.stat().st_size) != entry.size:
             raise DamagedCheckpoint(folder, f"{name} has {size} bytes, not {entry.size}")
-        if checksums and describe(file) != entry:
+        if checksums and describe(file, advance) != entry:
             raise DamagedCheckpoint(folder, f"{name} does not match its checksum")

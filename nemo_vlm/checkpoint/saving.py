@@ -10,7 +10,7 @@ import os
 import pickle
 import queue
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ from nemo_vlm.checkpoint import folders
 from nemo_vlm.checkpoint.manifest import MANIFEST, Entry, seal, write_manifest
 from nemo_vlm.checkpoint.tensors import METADATA
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.progress import Advance, unseen
 from nemo_vlm.parallel.pieces import Piece
 from nemo_vlm.parallel.waiting import gather, on_rank_zero
 
@@ -54,12 +55,15 @@ class Save(TorchDistSaveShardedStrategy):
         self.path, self.folder = path, folders.partial(path)
         self.files, self.extras = files, extras
         self.contents: dict[str, bytes] = {}
+        self.size = 0  # of this rank's tensors, in bytes
+        self.advance: Advance = unseen  # a byte counts half once written, and half once hashed
 
     def request(self, pieces: Iterable[Piece]) -> AsyncRequest:
         """Copy the pieces, so that training may go on, and plan their writing."""
         on_rank_zero(self._begin)
         kept = (piece for piece in pieces if piece.replica == 0 and piece.data.numel())
         shards = {str(number): _shard(piece) for number, piece in enumerate(kept)}
+        self.size = sum(shard.data.nbytes for shard in shards.values())
         return self.async_save(shards, self.folder)
 
     def _get_save_and_finalize_callbacks(self, writer: Any, planned: Any) -> AsyncRequest:
@@ -89,7 +93,7 @@ class Save(TorchDistSaveShardedStrategy):
             for bucket in self.writer.write_buckets:
                 written.places += self._write_tensors(bucket)
                 files.append(Path(bucket[0]))
-            written.entries = seal(self.folder, files)
+            written.entries = seal(self.folder, files, self._half_done)
         except Exception as error:
             written.fault = _explain(error)
         pickle.dump(written, self.mailbox)
@@ -106,10 +110,8 @@ class Save(TorchDistSaveShardedStrategy):
         return files
 
     def _write_tensors(self, bucket: Any) -> list[Any]:
-        _, _, (_, tensors) = bucket
-        for item, tensor in tensors:
-            if not tensor.isfinite().all():
-                raise UserError(f"{item.index.fqn} holds NaN or infinite values. Lower optim.lr")
+        file, key, (others, tensors) = bucket
+        bucket = (file, key, (others, self._checked(tensors)))
         results: queue.Queue[tuple[int, Any]] = queue.Queue()
         waiting: queue.Queue[int] = queue.Queue()
         waiting.put(0)
@@ -119,6 +121,16 @@ class Save(TorchDistSaveShardedStrategy):
         if isinstance(places, Exception):
             raise places
         return places
+
+    def _checked(self, tensors: Iterable[Any]) -> Iterator[Any]:
+        for item, tensor in tensors:
+            if not tensor.isfinite().all():
+                raise UserError(f"{item.index.fqn} holds NaN or infinite values. Lower optim.lr")
+            yield item, tensor
+            self._half_done(tensor.nbytes)
+
+    def _half_done(self, size: int) -> None:
+        self.advance(size // 2)
 
     def _finish(self) -> None:
         self.writer.write_buckets = None  # the copy of the tensors

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMe
 from nemo_vlm.checkpoint.manifest import DamagedCheckpoint, check_files, read_manifest
 from nemo_vlm.checkpoint.unpickling import load_metadata
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.progress import progress
 from nemo_vlm.parallel.pieces import Piece
 
 METADATA = ".metadata"
@@ -91,12 +92,15 @@ class Reader:
 @torch.no_grad()
 def load_pieces(path: Path | str, pieces: Iterable[Piece]) -> None:
     """Fill each piece from the checkpoint. Ranks need not call this together."""
-    reader = Reader(path)
-    for piece in sorted(pieces, key=lambda piece: piece.name):
-        saved = reader.shapes.get(piece.name, piece.shape)
-        if saved != tuple(piece.shape):
-            raise UserError(
-                f"{piece.name} has the shape {saved} in the checkpoint {path}, "
-                f"and {piece.shape} in this model."
-            )
-        piece.data.copy_(reader.read(piece.name, piece.region))
+    reader, ordered = Reader(path), sorted(pieces, key=lambda piece: piece.name)
+    size = sum(piece.data.nbytes for piece in ordered)
+    with progress("Reading the checkpoint", size, "bytes") as advance:
+        for piece in ordered:
+            saved = reader.shapes.get(piece.name, piece.shape)
+            if saved != tuple(piece.shape):
+                raise UserError(
+                    f"{piece.name} has the shape {saved} in the checkpoint {path}, "
+                    f"and {piece.shape} in this model."
+                )
+            piece.data.copy_(reader.read(piece.name, piece.region))
+            advance(piece.data.nbytes)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from nemo_vlm.checkpoint import folders
 from nemo_vlm.checkpoint.manifest import DamagedCheckpoint, check_files, read_manifest
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.progress import progress
 from nemo_vlm.parallel.waiting import gather, on_rank_zero
 from nemo_vlm.training.folder import RunFolder
 
@@ -48,7 +49,10 @@ def _fault(checkpoint: Path) -> str | None:
     try:
         # Largest first, so that each rank gets about one rank's file of tensors.
         entries = sorted(read_manifest(checkpoint).items(), key=lambda item: -item[1].size)
-        check_files(checkpoint, dict(entries[dist.get_rank() :: dist.get_world_size()]))
+        own = dict(entries[dist.get_rank() :: dist.get_world_size()])
+        size = sum(entry.size for entry in own.values())
+        with progress("Checking the checkpoint", size, "bytes") as advance:
+            check_files(checkpoint, own, advance=advance)
     except DamagedCheckpoint as error:
         fault = error.fault
     except OSError as error:

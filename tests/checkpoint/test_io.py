@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import re
 import shutil
 from dataclasses import asdict
 
@@ -15,9 +16,12 @@ from nemo_vlm.checkpoint.io import MegatronCheckpointIO
 from nemo_vlm.checkpoint.manifest import DamagedCheckpoint, check_files, describe, read_manifest
 from nemo_vlm.checkpoint.tensors import Reader, load_pieces
 from nemo_vlm.commands.launch import launch
+from nemo_vlm.config import progress
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.parallel.groups import join
 from nemo_vlm.parallel.pieces import Piece
+from nemo_vlm.training.folder import RunFolder
+from nemo_vlm.training.resuming import find_checkpoint
 from tests.support.commands import RunningCommand
 from tests.support.config import make_config
 
@@ -187,3 +191,28 @@ def test_a_folder_that_is_not_a_checkpoint_is_not_overwritten(tmp_path):
     )
     assert result.code == 1 and "is not a checkpoint" in result.err
     assert (tmp_path / "step-1/thesis.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_saving_checking_and_reading_count_to_their_ends(tmp_path, monkeypatch, background):
+    for name in ("_FIRST_LINE_S", "_BETWEEN_LINES_S"):
+        monkeypatch.setattr(progress, name, 0)
+    folder = RunFolder(tmp_path)
+
+    def job():
+        pieces = [Piece(name, (10**6,), (0,), torch.ones(10**6)) for name in "ab"]
+        io = MegatronCheckpointIO(background=background)
+        io.save_checkpoint({"state_dict": pieces}, folder.checkpoints / "step-1")
+        io.wait()
+        load_pieces(find_checkpoint(folder).checkpoint, pieces)
+
+    result = on_ranks(tmp_path, 1, job)
+    assert result.code == 0, result.err
+    lines = re.findall(r"(\w+) the checkpoint  (\S+)/(\S+) MB", result.err)
+    ends = {phase: (done, total) for phase, done, total in lines}
+    if background:  # only what was left when the wait began is counted
+        done, total = ends.pop("Saving")
+        assert done == total
+    else:
+        assert ends.pop("Saving") == ("8.0", "8.0")
+    assert ends == {"Checking": ("8.0", "8.0"), "Reading": ("8.0", "8.0")}
