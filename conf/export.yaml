@@ -4,3 +4,4 @@ defaults:
 
 out: null  # a new or empty folder, or an earlier export
 merge: true  # false writes a LoRA run's adapter alone, for peft
+dtype: auto  # float32, bfloat16 or float16; auto is the source's if that keeps the training

@@ -10,6 +10,7 @@ import logging
 import math
 import re
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -92,8 +93,8 @@ def find_best(root: Path, metric: str | None) -> tuple[Path | None, float]:
     return best, best_merit
 
 
-def prune(root: Path, config: CheckpointConfig) -> None:
-    """Point `best` at the best checkpoint, then remove those that are neither it nor recent."""
+def prune(root: Path, config: CheckpointConfig, spared: Collection[Path] = ()) -> None:
+    """Point `best` at the best checkpoint, then remove all but it, the recent and the spared."""
     best, _ = find_best(root, config.keep_best)
     link = root / BEST
     if link.exists() and not link.is_symlink():
@@ -107,5 +108,5 @@ def prune(root: Path, config: CheckpointConfig) -> None:
         partial(link).symlink_to(best.name, target_is_directory=True)
         partial(link).replace(link)
     for checkpoint in newest_first(root)[config.keep_last :]:
-        if checkpoint != best:
+        if checkpoint != best and checkpoint not in spared:
             remove(checkpoint)

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from nemo_vlm.commands.app import command
+from nemo_vlm.commands.console import announce_imports
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.families.settings import trained_with
 from nemo_vlm.families.sources import locate
 
 
@@ -13,6 +16,7 @@ from nemo_vlm.families.sources import locate
 class ExportOptions:
     out: Path
     merge: bool = True
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
 
 
 @command("export", ExportOptions)
@@ -21,7 +25,8 @@ def main(config: RunConfig, options: ExportOptions) -> None:
 
     nemo-vlm-export model.pretrained=runs/my-run out=my-model
 
-    A LoRA is merged in; merge=false writes a PEFT adapter instead.
+    A LoRA is merged in; merge=false writes a PEFT adapter instead. The weights get a dtype that
+    keeps the training, unless dtype= names one.
     """
     if not config.model.pretrained:
         raise UserError("Name the run or checkpoint to export with model.pretrained=.")
@@ -29,13 +34,18 @@ def main(config: RunConfig, options: ExportOptions) -> None:
     if not (options.merge or source.is_checkpoint):
         raise UserError(f"{source.reference} is not a LoRA run. Leave out merge=false.")
 
+    announce_imports()
     from nemo_vlm.hf.adapter import serving_advice
     from nemo_vlm.hf.export import export, export_folder
+    from nemo_vlm.hf.serving import video_advice
 
     if source.is_checkpoint:
-        export(source.folder, options.out, options.merge)
+        advice = export(source.folder, options.out, options.merge, options.dtype)
     else:
-        export_folder(config.model, source, options.out)
+        advice = export_folder(config.model, source, options.out, options.dtype)
     print(f"Exported {source.address} to {options.out}")
     if not options.merge:
-        print(serving_advice(options.out))
+        advice = serving_advice(options.out)
+    video = video_advice(config.model, config.data) if trained_with(source) else ""
+    for text in filter(None, (advice, video)):
+        print(text)

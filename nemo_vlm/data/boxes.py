@@ -8,13 +8,12 @@ from nemo_vlm.data.own_settings import own_rules
 from nemo_vlm.families.media.layout import Size
 from nemo_vlm.families.media.rules import MediaRules
 
-_JSON_FAMILIES = ("qwen2_5_vl", "qwen3_vl")
 _CORNER = r" ?(\d{1,6})(?:\.\d+)?, ?(\d{1,6})(?:\.\d+)? ?"
 _TYPED = re.compile(rf"[\[(]{_CORNER}(?:,|\), ?\(){_CORNER}[\])]")
 
 
 def box_format(rules: MediaRules) -> str:
-    return rules.data.box_format or ("json" if rules.model.family in _JSON_FAMILIES else "markup")
+    return rules.data.box_format or rules.box_format
 
 
 def write(part: Box | Reference, rules: MediaRules, in_string: bool = False) -> str:

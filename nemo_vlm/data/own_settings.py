@@ -47,6 +47,7 @@ def video_layout(rules: MediaRules, video: Video, budget: int) -> Layout:
         video.times[window.start : window.stop],
         video.window_seconds,
         budget,
+        is_file=not isinstance(video.file, tuple),
     )
     cuts = (replace(cut, frames=tuple(window[n] for n in cut.frames)) for cut in layout.cuts)
     return replace(layout, cuts=tuple(cuts))

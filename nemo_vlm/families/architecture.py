@@ -67,6 +67,15 @@ class Architecture:
                 theirs.setdefault(name, []).append(match[0])
         return theirs
 
+    def modules_in(self, theirs: str, roots: dict[str, str]) -> list[str]:
+        """Those of our modules that one of theirs holds."""
+        modules = []
+        for module, their_module in self.names.items():
+            pattern = re.escape(their_module.format(**roots)).replace(r"\*", r"(\d+)")
+            if match := re.fullmatch(pattern, theirs):
+                modules.append(module.replace("*", "".join(match.groups())))
+        return modules
+
 
 def within(ours: str, theirs: str, names: dict[str, str]) -> dict[str, str]:
     """The rows of a table for the modules inside one module."""

@@ -8,6 +8,8 @@ from nemo_vlm.families import text
 from nemo_vlm.families.architecture import Files, within
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.images import read_pixels, write_pixels
+from nemo_vlm.families.media import media_rules
+from nemo_vlm.families.media.qwen import Qwen2Rules, pixel_range
 
 ROOTS: dict[str, tuple[str, ...]] = {
     "vision": ("visual.", "model.visual."),
@@ -153,19 +155,11 @@ def write_processors(model: ModelConfig) -> Files:
 
 
 def budgets(model: ModelConfig, data: DataConfig) -> dict[str, dict[str, Any]]:
-    token = (model.vision.patch_size * model.merge_size) ** 2
-    least, most = data.min_pixels or token, data.max_pixels or data.seq_length * token
-    frame = data.video_max_pixels or most
-    video = {"fps": data.fps, "max_frames": data.max_frames} | _pixel_range(least, frame)
-    if model.family == "qwen3_vl":  # its limit is for all frames together
-        tokens = data.video_max_tokens or data.seq_length
-        video |= _pixel_range(min(least, frame), tokens * token * model.vision.temporal_patch_size)
-        video |= {"cap_pixels_per_frame": True, "max_video_tokens": frame // token}
-    return {"image_processor": _pixel_range(least, most), "video_processor": video}
-
-
-def _pixel_range(least: int, most: int) -> dict[str, Any]:
-    """Under both names, since processors differ in which they read."""
-    least = min(least, most)
-    size = {"shortest_edge": least, "longest_edge": most}
-    return {"min_pixels": least, "max_pixels": most, "size": size}
+    """`do_sample_frames` is left as it is. Off in Qwen2-VL's and Qwen2.5-VL's, it must stay off:
+    vLLM and SGLang hand these frames that they have sampled, on which sampling again fails.
+    """
+    rules = media_rules(model, data)
+    assert isinstance(rules, Qwen2Rules)
+    token = rules.multiple**2
+    image = pixel_range(data.min_pixels or token, data.max_pixels or data.seq_length * token)
+    return {"image_processor": image, "video_processor": rules.video_processor()}

@@ -18,9 +18,15 @@ from nemo_vlm.config.run import RunConfig
 from nemo_vlm.config.schema import Settings, build, check_given
 from nemo_vlm.config.spellings import normalize, section
 from nemo_vlm.families.agreement import check_agreement, check_identity
-from nemo_vlm.families.media import media_rules
-from nemo_vlm.families.settings import source_settings
-from nemo_vlm.families.sources import MissingSource, NotOnHub, how_to_resume_without_base
+from nemo_vlm.families.lineage import pin_base
+from nemo_vlm.families.media import RULES, media_rules
+from nemo_vlm.families.settings import lora_settings, source_settings, started_with
+from nemo_vlm.families.sources import (
+    MissingSource,
+    NotOnHub,
+    how_to_resume_without_base,
+    newest_checkpoint,
+)
 from nemo_vlm.planning.shapes import adapter_shapes
 from nemo_vlm.planning.stages import plan_stages
 
@@ -28,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 _BUILD_NO_MODEL = ("export", "check-data", "plan")
 _TRAIN = ("train", "verify")
+_TAKE_A_FINISHED_MODEL = ("evaluate", "generate", "export")
 # For these keys a null that the user wrote means "none", and not "unset".
 _NULL_TURNS_OFF = {
     "checkpoint": ("every_n_steps", "every_minutes", "keep_best"),
@@ -56,15 +63,22 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     normalize(asked)
     check_given(RunConfig, asked)
     settle_paths(asked)
-    model = section(asked, "model")
+    model, run_dir = section(asked, "model"), Path(asked.get("run_dir") or default_run_dir(command))
+    if resumed := command == "train" and newest_checkpoint(run_dir):
+        pin_base(model, resumed)
     try:
         implied = _implied(model, command) if _pretrained_parts(model) else {}
     except MissingSource as error:
         raise _with_way_to_resume(error, asked, command) from None
     check_identity(model, section(implied, "model"))
-    defaults = _defaults(_first_set(asked, implied), command)
-    filled = _first_set(asked, implied, defaults)
+    if section(asked, "peft").get("new_adapter") is False and command not in _TAKE_A_FINISHED_MODEL:
+        implied["peft"] = lora_settings(model.get("pretrained"))
+    known = _first_set(asked, implied)
+    defaults = _defaults(known, command)
+    stored = started_with(run_dir, known["model"]["family"]) if resumed else {}
+    filled = _first_set(asked, stored, implied, defaults)
     _keep_explicit_choices(asked, filled)
+    _mark_inherited_columns(asked, filled)
     config = build(RunConfig, filled)
     if implied:
         as_published = build(ModelConfig, _published_model(filled, implied, defaults), "model")
@@ -137,6 +151,12 @@ def _defaults(known: Settings, command: str) -> Settings:
         "run_dir": default_run_dir(command),
         "cache_dir": default_cache_dir(),
     }
+    if rules := RULES.get(model["family"]):
+        # A run stores these, so that a later release's defaults do not change it.
+        computed["data"] = {
+            "box_format": rules.box_format,
+            "video_sampling": "processor" if rules.has_video_processor else None,
+        }
     if section(known, "logger").get("type") == "wandb":
         variables = _WANDB_VARIABLES.items()
         computed["logger"] = {key: os.environ.get(name) or None for key, name in variables}
@@ -158,6 +178,13 @@ def _keep_explicit_choices(asked: Settings, filled: Settings) -> None:
         trainer["max_steps"] = asked["trainer"].get("max_steps")
     if trainer["max_steps"] is not None:
         trainer["max_epochs"] = None
+
+
+def _mark_inherited_columns(asked: Settings, filled: Settings) -> None:
+    """An earlier run's columns are for files that have them. The user's own are for every file."""
+    own, columns = section(asked, "data", "columns"), filled["data"]["columns"]
+    if inherited := [key for key, name in columns.items() if name and own.get(key) is None]:
+        columns["inherited"] = list(dict.fromkeys([*(own.get("inherited") or ()), *inherited]))
 
 
 def _check_taps(model: ModelConfig, implied: Settings) -> None:

@@ -1,15 +1,19 @@
 """The settings that a model's checkpoints imply."""
 
+from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import as_dict, read_config
 from nemo_vlm.config.model import PARTS, PartConfig
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.families.adapters import AdapterFolder
 from nemo_vlm.families.architecture import Settings
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.images import image_processor
+from nemo_vlm.families.media import RULES
 from nemo_vlm.families.registry import COMPOSED_TYPE, find_architecture
 from nemo_vlm.families.sources import EXPORT_RECORD, Source, locate, read_json
 
@@ -18,6 +22,7 @@ _PIXEL_BUDGETS = ("min_pixels", "max_pixels", "video_max_pixels")
 _INHERITED_DATA = (
     *_PIXEL_BUDGETS,
     *("seq_length", "fps", "max_frames", "video_max_tokens", "prompt", "system", "columns"),
+    *("video_sampling", "box_format"),
 )
 _NOT_ARCHITECTURE = {
     *("pretrained", "tokenizer", "freeze", "compile", "attention_backend", "fp8"),
@@ -48,22 +53,71 @@ def source_settings(model: dict[str, Any]) -> Settings:
 def describe(source: Source) -> Settings:
     """The parts that one source holds, and its data settings."""
     if source.is_checkpoint:
-        return run_settings(read_config(source.folder / "config.yaml"))
-    config = Fields.read(source.folder / "config.json")
-    if config.get("model_type") == COMPOSED_TYPE:
+        settings = run_settings(read_config(source.folder / "config.yaml"))
+    elif source.base:
+        settings = describe(source.base)
+    elif (config := Fields.read(source.folder / "config.json")).get("model_type") == COMPOSED_TYPE:
         settings = {"model": _architecture(config.section("model").values), "data": {}}
     else:
         settings = find_architecture(config).read(config, image_processor(source.folder))
-    trained_with = read_json(source.folder / EXPORT_RECORD).get("data", {})
-    settings["data"] |= {key: trained_with[key] for key in _INHERITED_DATA if key in trained_with}
+    if data := trained_with(source):
+        settings["data"] |= _as_stored(data, settings["model"].get("family"))
     return settings
+
+
+def trained_with(source: Source) -> dict[str, Any]:
+    """The data settings that the run behind a source hands on. Empty for a published model."""
+    if source.is_checkpoint:
+        return run_settings(read_config(source.folder / "config.yaml"))["data"]
+    data = read_json(source.folder / EXPORT_RECORD).get("data", {})
+    return {key: data[key] for key in _INHERITED_DATA if key in data}
+
+
+def lora_settings(reference: str | None) -> dict[str, Any]:
+    """The `peft` settings of the adapter that a run is to go on with."""
+    source = locate(reference, weights=False) if reference else None
+    if source and source.base:
+        return AdapterFolder(source).lora_settings()
+    if (
+        source
+        and source.is_checkpoint
+        and (lora := read_config(source.folder / "config.yaml").peft)
+    ):
+        return as_dict(lora)
+    raise UserError(
+        "peft=continue goes on with the adapter of model.pretrained, and "
+        f"{reference or 'this model'} has none. Name a LoRA run or an adapter's folder, or use "
+        "peft=lora for a new adapter."
+    )
+
+
+def started_with(run_dir: Path, family: str | None) -> Settings:
+    """A stored run's values for the keys whose defaults differ between releases."""
+    with suppress(UserError):  # the checks of a restart say what is wrong
+        settings = run_settings(read_config(run_dir / "config.yaml"))
+        model, data = settings["model"], settings["data"]
+        if model["family"] == family:
+            return {
+                "model": {key: model[key] for key in ("tiled_image_size", "do_image_splitting")},
+                "data": {key: data[key] for key in ("video_sampling", "box_format")},
+            }
+    return {}
 
 
 def run_settings(config: RunConfig) -> Settings:
     """What a run hands on to whatever starts from its weights."""
     values = as_dict(config)
     data = {key: values["data"][key] for key in _INHERITED_DATA}
-    return {"model": _architecture(values["model"]), "data": data}
+    del data["columns"]["inherited"]
+    return {"model": _architecture(values["model"]), "data": _as_stored(data, config.model.family)}
+
+
+def _as_stored(data: dict[str, Any], family: str | None) -> dict[str, Any]:
+    """Later releases always store these keys. Where one is unset, release 0.1.0's way holds."""
+    earlier = {"box_format": "markup"}
+    if family in RULES and RULES[family].has_video_processor:
+        earlier["video_sampling"] = "fill"
+    return data | {key: value for key, value in earlier.items() if not data.get(key)}
 
 
 def _architecture(model: dict[str, Any]) -> dict[str, Any]:

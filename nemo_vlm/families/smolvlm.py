@@ -32,7 +32,8 @@ def _read(config: Fields, processor: Fields) -> Settings:
             "merge_size": config.with_defaults(scale_factor=2)["scale_factor"],
         },
         "decoder": text.read_llama(decoder) | text.tying(config),
-        "tiled_image_size": longest if processor.get("do_image_splitting", True) else None,
+        "tiled_image_size": longest,
+        "do_image_splitting": processor.get("do_image_splitting", True),
     }
     return {"model": model, "data": {}}
 
@@ -78,16 +79,14 @@ def _processors(model: ModelConfig) -> Files:
             "image_processor_type": "Idefics3ImageProcessor",
             "max_image_size": {"longest_edge": vision.image_size},
             "size": {"longest_edge": model.tiled_image_size or vision.image_size},
-            "do_image_splitting": bool(model.tiled_image_size),
+            "do_image_splitting": model.do_image_splitting,
         },
     }
 
 
 def _budgets(model: ModelConfig, data: DataConfig) -> dict[str, dict[str, Any]]:
-    if not model.tiled_image_size:
-        return {"image_processor": {"do_image_splitting": False}}
     size = {"longest_edge": longest_side(model, data)}
-    return {"image_processor": {"do_image_splitting": True, "size": size}}
+    return {"image_processor": {"do_image_splitting": model.do_image_splitting, "size": size}}
 
 
 SMOLVLM = Architecture(

@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,12 @@ from nemo_vlm.config.schema import nearest
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 EXPORT_RECORD = "nemo_vlm.json"  # in our exports: their files, and training's data settings
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILE = "adapter_model.safetensors"
+ADAPTERS_BASE = "base"  # in our export of an adapter, if no other folder holds its base model
 
 # Never code or pickles, and nothing in subfolders such as onnx/.
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", ADAPTER_FILE]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -35,11 +38,25 @@ class Source:
     folder: Path
     is_checkpoint: bool = False  # one of ours, and not a Hugging Face folder
     is_hub: bool = False
+    base: "Source | None" = None  # the model that a PEFT adapter folder adapts
 
     @property
     def assets(self) -> Path:
-        """The folder with the tokenizer and config files."""
+        """The folder with the tokenizer's files, which an adapter may leave to its base."""
+        if self.base and not (self.folder / "tokenizer_config.json").is_file():
+            return self.base.assets
         return self.folder / "assets" if self.is_checkpoint else self.folder
+
+    @property
+    def model_files(self) -> Path:
+        """The folder with config.json and the processors' files."""
+        return (self.base or self).assets
+
+    @property
+    def is_transient(self) -> bool:
+        """Whether training made it, so that more training may prune or replace it."""
+        is_export = (self.folder / EXPORT_RECORD).is_file()
+        return not self.is_hub and (self.is_checkpoint or is_export or bool(self.base))
 
     @property
     def address(self) -> str:
@@ -48,7 +65,19 @@ class Source:
 
 
 def locate(reference: str, weights: bool = True) -> Source:
-    """A hub id, Hugging Face folder, run folder (its newest checkpoint) or checkpoint folder."""
+    """A hub id, or the folder of a model, a PEFT adapter, a checkpoint or a run (its newest)."""
+    source = _locate(reference, weights)
+    if _is_adapter(source.folder):
+        return replace(source, base=_adapters_base(source, weights))
+    return source
+
+
+def kept_copy(beside: Path, fingerprint: str, part: str | None = None) -> Path:
+    """Where a run keeps the base with this fingerprint: among its checkpoints, such as `beside`."""
+    return beside.resolve().with_name("-".join(filter(None, ("base", fingerprint[:12], part))))
+
+
+def _locate(reference: str, weights: bool) -> Source:
     path = Path(reference).expanduser()
     if path.is_dir():
         return _in_folder(reference, path)
@@ -83,6 +112,15 @@ def how_to_resume_without_base(run_dir: Path, parts: Iterable[str]) -> str:
     return f"This run's checkpoints hold every weight, so it also resumes with {' '.join(words)}"
 
 
+def newest_checkpoint(run_dir: Path) -> Path | None:
+    steps = {
+        int(match[1]): folder
+        for folder in (*run_dir.glob("checkpoints/step-*"), *run_dir.glob("step-*"))
+        if (match := re.fullmatch(r"step-(\d+)", folder.name))
+    }
+    return steps[max(steps)] if steps else None
+
+
 def read_json(file: Path) -> dict[str, Any]:
     """The object in one of a model's JSON files; empty if there is no such file."""
     if not file.is_file():
@@ -96,25 +134,39 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
+def _is_adapter(folder: Path) -> bool:
+    has_weights = any((folder / name).is_file() for name in (WEIGHTS_FILE, WEIGHTS_INDEX))
+    return (folder / ADAPTER_CONFIG).is_file() and not has_weights
+
+
+def _adapters_base(adapter: Source, weights: bool) -> Source:
+    folder, file = adapter.folder, adapter.folder / ADAPTER_CONFIG
+    if fingerprint := read_json(folder / EXPORT_RECORD).get("base_fingerprint"):
+        for nearby in (folder / ADAPTERS_BASE, kept_copy(folder, fingerprint)):
+            if nearby.is_dir():
+                return Source(str(nearby), nearby)
+    name = read_json(file).get("base_model_name_or_path")
+    try:
+        base = _locate(name, weights) if name and isinstance(name, str) else None
+    except MissingSource:
+        base = None
+    if not base or base.is_checkpoint or _is_adapter(base.folder):
+        raise MissingSource(
+            f"{adapter.reference} is a PEFT adapter, and its base model ({name or 'not named'}) "
+            f"cannot be found. Set base_model_name_or_path in {file} to its folder or hub id."
+        )
+    return base
+
+
 def _in_folder(reference: str, path: Path) -> Source:
-    if (path / "config.json").is_file():
+    if (path / "config.json").is_file() or (path / ADAPTER_CONFIG).is_file():
         return Source(reference, path)
     if (path / "manifest.json").is_file() or (path / "assets").is_dir():
         return Source(reference, path, is_checkpoint=True)
-    steps = {
-        int(match[1]): folder
-        for folder in (*path.glob("checkpoints/step-*"), *path.glob("step-*"))
-        if (match := re.fullmatch(r"step-(\d+)", folder.name))
-    }
-    if steps:
-        return Source(reference, steps[max(steps)], is_checkpoint=True)
+    if checkpoint := newest_checkpoint(path):
+        return Source(reference, checkpoint, is_checkpoint=True)
     if (path / "config.yaml").is_file():
         raise UserError(f"The run in {path} has saved no checkpoint yet. Train it further first.")
-    if (path / "adapter_config.json").is_file():
-        raise UserError(
-            f"{path} holds a PEFT adapter, not a whole model. "
-            "Name the run that trained it, or a folder with the adapter merged in."
-        )
     if (path / "tokenizer.json").is_file():  # enough for model.tokenizer
         return Source(reference, path)
     raise UserError(

@@ -3,6 +3,8 @@
 import logging
 import re
 import shlex
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,77 +12,100 @@ import torch
 from torch import Tensor
 
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.families.fields import Fields
+from nemo_vlm.config.model import PARTS
+from nemo_vlm.families.adapters import DOWN, PREFIX, UP
 from nemo_vlm.families.registry import ARCHITECTURES
-from nemo_vlm.families.sources import read_json
+from nemo_vlm.families.sources import ADAPTER_CONFIG, ADAPTER_FILE, read_json
 from nemo_vlm.hf.files import write_json, write_tensors
 from nemo_vlm.hf.published import EMBEDDING, OUTPUT, Stored, stored_form
-from nemo_vlm.hf.weights import CheckpointWeights, part_of
+from nemo_vlm.hf.tuned import Adapter, TunedWeights, part_of
+from nemo_vlm.hf.weights import CheckpointWeights
 from nemo_vlm.planning.shapes import weight_shapes
 
-ADAPTER_CONFIG = "adapter_config.json"
-_PREFIX = "base_model.model."
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
 
 
-def write_adapter(weights: CheckpointWeights, folder: Path) -> None:
-    config, lora = weights.config, weights.config.peft
-    if not lora:
+def lora_stages(weights: CheckpointWeights) -> list[TunedWeights]:
+    """The run, then those below it that one adapter can hold too, on the last one's base."""
+    if not weights.config.peft:
         raise UserError(f"{weights.folder} was trained without LoRA. Leave out merge=false.")
-    base = weights.base_sources.get("connector")
-    kind = Fields.read(weights.folder / "assets/config.json").get("model_type")
-    if not base or base.is_checkpoint or kind not in ARCHITECTURES:
+    kind = read_json(weights.folder / "assets/config.json").get("model_type")
+    if "connector" not in weights.base or kind not in ARCHITECTURES:
         raise UserError(
             "A PEFT adapter needs a base model that transformers loads, and this run did not "
             "start from one. Leave out merge=false."
         )
-    architecture, shapes = ARCHITECTURES[kind], weight_shapes(config.model)
+    stages: list[TunedWeights] = [weights]
+    while isinstance(below := stages[-1].base["connector"], TunedWeights) and below.base:
+        # peft cannot both replace a module and adapt it.
+        if any(part_of(layer) in below.saved_parts for stage in stages for layer in stage.adapted):
+            break
+        stages.append(below)
+    return stages
+
+
+def write_adapter(
+    weights: CheckpointWeights, folder: Path, base: str | None = None, dtype: str = "F32"
+) -> None:
+    """The stages' adapters, side by side, are one adapter of the sum of their ranks."""
+    config, lora, stages = weights.config, weights.config.peft, lora_stages(weights)
+    assert lora
+    architecture = ARCHITECTURES[read_json(weights.folder / "assets/config.json")["model_type"]]
+    shapes, scale = weight_shapes(config.model), lora.alpha / lora.rank
     form = stored_form(config.model, architecture, architecture.module_roots, shapes)
-    if "decoder" in lora.train_in_full:  # peft copies modules one by one, which unties them
+    replaced = {part for stage in stages for part in stage.saved_parts}
+    if "decoder" in replaced:  # peft copies modules one by one, which unties them
         form.setdefault(OUTPUT, Stored((EMBEDDING,), shapes[EMBEDDING]))
 
     adapters: dict[str, Tensor] = {}
     ranks: dict[str, int] = {}
     in_full: dict[str, Stored] = {}
+    rank, parts = 0, set()
     for name, stored in form.items():
-        module = name.removesuffix(".weight")
-        if part_of(stored.names[0]) in lora.train_in_full:
-            in_full[_PREFIX + name] = stored
-        elif any(ours.removesuffix(".weight") in weights.adapted for ours in stored.names):
-            down, up = _joined(weights, stored)
-            adapters[f"{_PREFIX}{module}.lora_A.weight"] = down
-            adapters[f"{_PREFIX}{module}.lora_B.weight"] = up
+        module, part = name.removesuffix(".weight"), part_of(stored.names[0])
+        if part in replaced:
+            in_full[PREFIX + name] = stored
+        elif any(layers := [list(_adapters(stages, ours)) for ours in stored.names]):
+            down, up = _joined(layers, [shapes[ours][0] for ours in stored.names], scale)
+            kernel = (1,) * len(stored.shape[2:])  # of a patch embedding
+            adapters[PREFIX + module + DOWN] = down.reshape(-1, *stored.shape[1:])
+            adapters[PREFIX + module + UP] = up.reshape(*up.shape, *kernel)
             ranks[module] = len(down)
+            rank = max(rank, *(sum(len(each.down) for each in layer) for layer in layers))
+            parts.add(part)
 
     def read(name: str) -> Tensor:
         if name in adapters:
             return adapters[name]
         return torch.cat([weights.read(ours) for ours in in_full[name].names])
 
+    def alpha(rank: int) -> Any:
+        """Some readers of adapter_config.json insist on an integer."""
+        number = lora.alpha * rank / lora.rank
+        return int(number) if number == int(number) else number
+
     saved = {name: tuple(item.shape) for name, item in (adapters | in_full).items()}
-    write_tensors(folder / "adapter_model.safetensors", saved, dict.fromkeys(saved, "F32"), read)
-    wider = {re.escape(module): rank for module, rank in ranks.items() if rank != lora.rank}
-    modules_in_full = {name.removeprefix(_PREFIX).rpartition(".")[0] for name in in_full}
+    write_tensors(folder / ADAPTER_FILE, saved, dict.fromkeys(saved, dtype), read)
+    others = {re.escape(module): own for module, own in ranks.items() if own != rank}
+    modules_in_full = {name.removeprefix(PREFIX).rpartition(".")[0] for name in in_full}
     write_json(
         folder / ADAPTER_CONFIG,
         {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base.address,
-            "r": lora.rank,
-            "lora_alpha": _plain(lora.alpha),
+            "base_model_name_or_path": base or stages[-1].base_sources["connector"].address,
+            "r": rank,
+            "lora_alpha": alpha(rank),
             "lora_dropout": lora.dropout,
             "bias": "none",
             "inference_mode": True,
             "target_modules": list(ranks),
-            "rank_pattern": wider,
-            "alpha_pattern": {
-                module: _plain(lora.alpha * (rank // lora.rank)) for module, rank in wider.items()
-            },
+            "rank_pattern": others,
+            "alpha_pattern": {module: alpha(own) for module, own in others.items()},
             "modules_to_save": sorted(modules_in_full) or None,
         },
     )
-    if beyond := sorted({*lora.parts} - {"decoder"} | {*lora.train_in_full}):
+    if beyond := [part for part in PARTS if part in parts - {"decoder"} | replaced]:
         logging.getLogger(__name__).warning(
             f"This adapter also holds what was trained in the {' and '.join(beyond)}. peft loads "
             "it all, but servers may ignore or refuse anything other than adapters in the "
@@ -96,29 +121,33 @@ def serving_advice(folder: Path) -> str:
     )
     most = next((allowed for allowed in _VLLM_RANKS if allowed >= rank), rank)
     command = ["vllm", "serve", base, "--enable-lora", "--max-lora-rank", str(most)]
+    command += ["--generation-config", str(folder), "--lora-modules", f"tuned={folder}"]
+    if (template := folder / "chat_template.jinja").is_file():
+        command += ["--chat-template", str(template)]
     return (
         "Load it in Python:\n"
         f"  base = transformers.AutoModelForImageTextToText.from_pretrained({base!r})\n"
+        "  base.generation_config = "
+        f"transformers.GenerationConfig.from_pretrained({str(folder)!r})\n"
         f"  model = peft.PeftModel.from_pretrained(base, {str(folder)!r})\n"
         f"  processor = transformers.AutoProcessor.from_pretrained({str(folder)!r})\n"
         "Or serve it (a server takes its pixel budgets from the base model, not from here):\n"
-        f"  {shlex.join([*command, '--lora-modules', f'tuned={folder}'])}"
+        f"  {shlex.join(command)}"
     )
 
 
-def _joined(weights: CheckpointWeights, stored: Stored) -> tuple[Tensor, Tensor]:
-    """For n fused layers, one A `[n * rank, inputs]` and a block-diagonal B."""
-    downs, ups = [], []
-    for name in stored.names:
-        layer = name.removesuffix(".weight")
-        if layer in weights.adapted:
-            downs.append(weights.read_saved(f"{layer}.lora_a").float())
-            ups.append(weights.read_saved(f"{layer}.lora_b").float())
-        else:
-            ups.append(torch.zeros(weights.shapes[name][0], 0))
-    return torch.cat(downs), torch.block_diag(*ups)
+def _adapters(stages: list[TunedWeights], name: str) -> Iterator[Adapter]:
+    """Those that add to a weight. One that a later stage trained further counts only there."""
+    layer = name.removesuffix(".weight")
+    for above, stage in pairwise([None, *stages]):
+        if stage and layer in stage.adapted and not (above and above.took_over(layer)):
+            yield stage.adapter(layer)
 
 
-def _plain(number: float) -> Any:
-    """Some readers of adapter_config.json insist on an integer alpha."""
-    return int(number) if number == int(number) else number
+def _joined(layers: list[list[Adapter]], rows: list[int], scale: float) -> tuple[Tensor, Tensor]:
+    """One A and B at this scale. For fused layers, of so many rows each, B is block-diagonal."""
+    ups = [
+        torch.cat([torch.zeros(count, 0), *(each.up * (each.scale / scale) for each in layer)], 1)
+        for layer, count in zip(layers, rows, strict=True)
+    ]
+    return torch.cat([each.down for layer in layers for each in layer]), torch.block_diag(*ups)

@@ -4,21 +4,23 @@ import shutil
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.config.model import ModelConfig
+from nemo_vlm.config.model import ModelConfig, Part
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.config.schema import build
-from nemo_vlm.data.tokenizer import Tokenizer
+from nemo_vlm.data.tokenizer import Tokenizer, load_tokenizer
 from nemo_vlm.families.agreement import check_agreement
 from nemo_vlm.families.architecture import Architecture, Files, Writer
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.images import PROCESSOR_FILES
+from nemo_vlm.families.lineage import ORIGIN
 from nemo_vlm.families.registry import ARCHITECTURES, COMPOSED_TYPE, family_architecture
 from nemo_vlm.families.settings import run_settings
 from nemo_vlm.families.sources import Source, read_json
 from nemo_vlm.hf.files import TensorFolder, write_json
-from nemo_vlm.hf.weights import ORIGIN, describe_origin, find_sources
+from nemo_vlm.hf.weights import describe_origin, find_sources
 
 MODEL_FILES = (
     "config.json",
@@ -34,25 +36,36 @@ TOKENIZER_FILES = (
 )
 
 
-def write_assets(config: RunConfig, tokenizer: Tokenizer, folder: Path) -> None:
+def write_assets(
+    config: RunConfig, tokenizer: Tokenizer, folder: Path, places: dict[Part, Any] | None = None
+) -> None:
+    """`places` says where the sources came from that the config names by their kept copies."""
     folder.mkdir(parents=True, exist_ok=True)
     sources = find_sources(config.model)
     source = sources.get("connector")  # only a whole model has a connector
-    if source and _kind(source.assets) not in ARCHITECTURES:
+    if source and _kind(source.model_files) not in ARCHITECTURES:
         source = None
     if source and _uses_own_tokenizer(config, source):
         copy_files(source.assets, folder, TOKENIZER_FILES)
     else:
         tokenizer.save(folder)
     if source:
-        copy_files(source.assets, folder, MODEL_FILES)
+        copy_files(source.model_files, folder, MODEL_FILES)
     else:
         for name, content in _new_files(config, tokenizer).items():
             write_json(folder / name, content)
-    if (architecture := ARCHITECTURES.get(_kind(folder))) and architecture.writer:
-        _write_budgets(config, architecture.writer, folder)
+    _write_as_trained(config, tokenizer, folder)
     origin = describe_origin(sources, with_fingerprint=bool(config.peft))
-    write_json(folder / ORIGIN, origin | {"dtypes": _stored_dtypes(source) if source else None})
+    origin["sources"] |= places or {}
+    write_json(folder / ORIGIN, origin | {"dtypes": stored_dtypes(source) if source else None})
+
+
+def copy_assets(checkpoint: Path, config: RunConfig, folder: Path) -> None:
+    """Into an export. What an earlier release left out of a checkpoint's files is added."""
+    copy_files(checkpoint / "assets", folder, (*MODEL_FILES, *TOKENIZER_FILES))
+    if config.model.tokenizer != "bytes":
+        config = replace(config, model=replace(config.model, tokenizer=str(checkpoint.resolve())))
+    _write_as_trained(config, load_tokenizer(config), folder)
 
 
 def copy_files(source: Path, folder: Path, names: Iterable[str]) -> None:
@@ -74,7 +87,10 @@ def _uses_own_tokenizer(config: RunConfig, source: Source) -> bool:
     return is_own and has_template and not config.data.chat_template
 
 
-def _stored_dtypes(source: Source) -> dict[str, str] | None:
+def stored_dtypes(source: Source) -> dict[str, str] | None:
+    """Those of the Hugging Face folder that a source goes back to, by its names."""
+    if source.base:
+        return stored_dtypes(source.base)
     if source.is_checkpoint:
         return read_json(source.assets / ORIGIN)["dtypes"]
     return TensorFolder(source.folder).dtypes
@@ -110,6 +126,30 @@ def _describes(files: Files, architecture: Architecture, model: ModelConfig) -> 
     except UserError:
         return False
     return True
+
+
+def _write_as_trained(config: RunConfig, tokenizer: Tokenizer, folder: Path) -> None:
+    """Changes a source's files so that whoever reads them sees media, and stops, as we do."""
+    if (architecture := ARCHITECTURES.get(_kind(folder))) and architecture.writer:
+        _write_budgets(config, architecture.writer, folder)
+    _write_stops(tokenizer, folder)
+
+
+def _write_stops(tokenizer: Tokenizer, folder: Path) -> None:
+    """A base model stops only at the end of a document, and we teach it the end of a turn."""
+    file, model = folder / "generation_config.json", read_json(folder / "config.json")
+    # Without this file transformers takes the ids from config.json.
+    tokens = model.get("text_config") or {}, model
+    keys = ("bos_token_id", "eos_token_id", "pad_token_id")
+    settings = read_json(file) or {
+        key: each[key] for each in tokens for key in keys if each.get(key) is not None
+    }
+    own = settings.get("eos_token_id")
+    own = own if isinstance(own, list) else [] if own is None else [own]
+    missing = [token for token in tokenizer.stop_ids if token not in own]
+    if missing or not file.is_file():
+        settings.pop("_from_model_config", None)  # which lets readers prefer config.json's
+        write_json(file, settings | {"eos_token_id": own + missing})
 
 
 def _write_budgets(config: RunConfig, writer: Writer, folder: Path) -> None:

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,47 +14,89 @@ from torch import Tensor
 
 from nemo_vlm.checkpoint.manifest import sync
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.config.model import PARTS, ModelConfig
+from nemo_vlm.config.model import PARTS, ModelConfig, Part
+from nemo_vlm.config.progress import progress
+from nemo_vlm.families.lineage import REPLACEABLE, read_origin
 from nemo_vlm.families.registry import ARCHITECTURES
 from nemo_vlm.families.settings import run_settings
-from nemo_vlm.families.sources import EXPORT_RECORD, Source, read_json
-from nemo_vlm.hf.adapter import write_adapter
-from nemo_vlm.hf.assets import MODEL_FILES, TOKENIZER_FILES, copy_files
-from nemo_vlm.hf.files import DTYPES, TensorFolder, write_json, write_shards
+from nemo_vlm.families.sources import ADAPTERS_BASE, EXPORT_RECORD, Source, read_json
+from nemo_vlm.hf.adapter import lora_stages, write_adapter
+from nemo_vlm.hf.assets import MODEL_FILES, TOKENIZER_FILES, copy_assets, copy_files, stored_dtypes
+from nemo_vlm.hf.files import DTYPES, FLOATS, write_json, write_shards
 from nemo_vlm.hf.published import EMBEDDING, OUTPUT, Stored, stored_form
-from nemo_vlm.hf.weights import CheckpointWeights, open_source, part_of
-from nemo_vlm.planning.shapes import weight_shapes
+from nemo_vlm.hf.rounding import CODES, Dtype, measure
+from nemo_vlm.hf.serving import dtype_advice
+from nemo_vlm.hf.tuned import TunedWeights, Weights, part_of
+from nemo_vlm.hf.weights import CheckpointWeights, fingerprint_sources, open_source
+from nemo_vlm.planning.shapes import Shapes, weight_shapes
 
 _HALVES = (torch.bfloat16, torch.float16)
 
 
-def export(checkpoint: Path, out: Path, merge: bool = True) -> None:
-    """`merge=False` writes a LoRA run's adapter alone."""
+@dataclass(frozen=True)
+class _Model:
+    """The weights to write, and what the choice of their dtype rests on."""
+
+    config: ModelConfig
+    shapes: Shapes
+    read: Callable[[str], Tensor]
+    dtypes: dict[str, str]  # by the source's names, if there is a source, which tell its form too
+    before: dict[Part, Weights | None]  # as `rounding.measure` takes it
+    computed_in: set[torch.dtype] = field(default_factory=set)  # by a run that trained it in full
+
+
+def export(checkpoint: Path, out: Path, merge: bool = True, dtype: Dtype = "auto") -> str:
+    """Returns what to know of its dtype. `merge=False` writes a LoRA run's adapter alone."""
     weights = CheckpointWeights(checkpoint)
-    model, assets = weights.config.model, checkpoint / "assets"
-    if out.resolve() in {source.folder.resolve() for source in weights.base_sources.values()}:
-        raise UserError(f"{out} is the base model of this LoRA run. Choose another out.")
+    _check_is_no_base(out, weights)
     step = re.fullmatch(r"step-(\d+)", checkpoint.resolve().name)
     record = {"step": step and int(step[1]), "data": run_settings(weights.config)["data"]}
     with _replacing(out, record) as folder:
-        copy_files(assets, folder, (*MODEL_FILES, *TOKENIZER_FILES))
+        copy_assets(checkpoint, weights.config, folder)
         if not merge:
+            base, record["base_fingerprint"] = _adapters_base(weights, folder, out)
             (folder / "config.json").unlink()  # or transformers would look for a whole model
-            write_adapter(weights, folder)
-            return
+            write_adapter(weights, folder, base, CODES.get(dtype, "F32"))
+            return ""
         dtypes = weights.origin["dtypes"] or {
             name: _exact_dtype(weights.dtype(name)) for name in weights.shapes
         }
-        _write_weights(model, folder, dtypes, weights.shapes, _most_precise(weights))
+        before = {part: weights.before_training(part) for part in weights.origin["sources"]}
+        computed_in = set() if weights.adapted else set(map(weights.dtype, weights.saved))
+        read = _most_precise(weights)
+        model = _Model(weights.config.model, weights.shapes, read, dtypes, before, computed_in)
+        return _write_model(model, folder, dtype)
 
 
-def export_folder(model: ModelConfig, source: Source, out: Path) -> None:
-    """Pass a Hugging Face folder through the same tables as a trained model."""
-    weights = open_source(model, source, list(PARTS))
-    with _replacing(out, read_json(source.folder / EXPORT_RECORD)) as folder:
-        copy_files(source.folder, folder, (*MODEL_FILES, *TOKENIZER_FILES))
-        dtypes = TensorFolder(source.folder).dtypes
-        _write_weights(model, folder, dtypes, weights.shapes, weights.read)
+def export_folder(model: ModelConfig, source: Source, out: Path, dtype: Dtype = "auto") -> str:
+    """Pass a Hugging Face folder through the same tables as a trained model, an adapter merged."""
+    weights, dtypes = open_source(model, source, list(PARTS)), stored_dtypes(source) or {}
+    record = read_json(source.folder / EXPORT_RECORD)
+    record.pop("base_fingerprint", None)
+    before: dict[Part, Weights | None] = dict.fromkeys(PARTS)
+    if isinstance(weights, TunedWeights):
+        _check_is_no_base(out, weights)
+        before |= weights.base
+    with _replacing(out, record) as folder:
+        copy_files(source.model_files, folder, MODEL_FILES)
+        copy_files(source.folder, folder, set(MODEL_FILES) - {"config.json"})
+        copy_files(source.assets, folder, TOKENIZER_FILES)
+        whole = _Model(model, weights.shapes, weights.read, dtypes, before)
+        if dtype == "auto" and not source.base:
+            _write_weights(whole, folder, dtypes)
+            return ""
+        return _write_model(whole, folder, dtype)
+
+
+def check_free(out: Path, otherwise: str = "choose a new or empty folder as out") -> None:
+    """An export replaces an earlier export, and nothing else."""
+    if out.exists() and not out.is_dir():
+        raise UserError(f"{out} is a file. Move it away, or {otherwise}.")
+    if others := other_files(out):
+        raise UserError(
+            f"The export would replace {out}, which holds other files, such as {others[0]}. "
+            f"Move them away, or {otherwise}."
+        )
 
 
 def other_files(out: Path) -> list[str]:
@@ -62,39 +105,116 @@ def other_files(out: Path) -> list[str]:
     return sorted(file.name for file in out.glob("*") if file.name not in ours)
 
 
-def _write_weights(
-    model: ModelConfig,
-    folder: Path,
-    dtypes: dict[str, str],
-    shapes: dict[str, tuple[int, ...]],
-    read: Callable[[str], Tensor],
-) -> None:
-    """`dtypes` is by the source's names, if there is a source, and so tells their form too."""
-    if missing := sorted(weight_shapes(model).keys() - shapes.keys()):
+def _check_is_no_base(out: Path, weights: Weights) -> None:
+    if isinstance(weights, TunedWeights) and out.exists():
+        folders = weights.folder, *(source.folder for source in weights.base_sources.values())
+        if out.resolve() in {*map(Path.resolve, folders), *_first_places(weights)}:
+            raise UserError(f"{out} is the base model of this LoRA run. Choose another out.")
+        for base in set(weights.base.values()):
+            _check_is_no_base(out, base)
+
+
+def _first_places(weights: TunedWeights) -> set[Path]:
+    """Where the base of a LoRA checkpoint lay when its run began."""
+    places = read_origin(weights.folder).get("sources", {}) if weights.base else {}
+    return {Path(place["folder"]) for place in places.values()}
+
+
+def _adapters_base(weights: CheckpointWeights, folder: Path, out: Path) -> tuple[str, str]:
+    """The address and fingerprint of a model that transformers loads and the adapter fits.
+
+    One that exists only among a run's checkpoints is written into the adapter's folder.
+    """
+    last = lora_stages(weights)[-1]
+    source = last.base_sources["connector"]
+    if not isinstance(last.base["connector"], TunedWeights):
+        fingerprint = fingerprint_sources(last.base_sources)
+        if not source.is_transient:
+            return source.address, fingerprint
+        for place in _first_places(last):  # an export of ours, which may have been replaced
+            is_there = (place / EXPORT_RECORD).is_file() and (place / "config.json").is_file()
+            if is_there and _fingerprint(place) == fingerprint:
+                return str(place), fingerprint
+    base, shapes = folder / ADAPTERS_BASE, weight_shapes(weights.config.model)
+    base.mkdir()
+    copy_files(folder, base, (*MODEL_FILES, *TOKENIZER_FILES))
+    dtypes = weights.origin["dtypes"] or dict.fromkeys(shapes, "F32")
+    model = _Model(weights.config.model, shapes, last.read_base, dtypes, dict.fromkeys(PARTS))
+    _write_model(model, base, "auto")
+    _write_record(base, {})
+    return str(out.resolve() / ADAPTERS_BASE), _fingerprint(base)
+
+
+def _fingerprint(folder: Path) -> str:
+    return fingerprint_sources(dict.fromkeys(PARTS, Source(str(folder), folder)))
+
+
+def _write_model(model: _Model, folder: Path, asked: Dtype) -> str:
+    """Unless one is asked for, in the source's dtype if that keeps the update, or in float32."""
+    survival, dtypes = measure(model.shapes, model.read, model.before), model.dtypes
+    own = next((name for name, code in CODES.items() if code in dtypes.values()), "float32")
+    dtype: str = asked
+    if asked == "auto":
+        dtype = (
+            own if survival.keeps(own) or getattr(torch, own) in model.computed_in else "float32"
+        )
+    if asked != "auto" or dtype != own:
+        dtypes = {name: CODES[dtype] if code in FLOATS else code for name, code in dtypes.items()}
+    _write_weights(model, folder, dtypes)
+    _declare(dtype, folder / "config.json")
+    as_computed = dtype != "float32" and getattr(torch, dtype) in model.computed_in
+    return dtype_advice(dtype, survival, as_computed)
+
+
+def _declare(dtype: str, file: Path) -> None:
+    """transformers loads the weights in the dtype that config.json names, whatever they are."""
+
+    def declared(settings: Any) -> Any:
+        if not isinstance(settings, dict):
+            return settings
+        return {
+            key: dtype if value and key in ("dtype", "torch_dtype") else declared(value)
+            for key, value in settings.items()
+        }
+
+    config = read_json(file)
+    if config["model_type"] in ARCHITECTURES and declared(config) != config:
+        write_json(file, declared(config))
+
+
+def _write_weights(model: _Model, folder: Path, dtypes: dict[str, str]) -> None:
+    config, shapes = model.config, model.shapes
+    if missing := sorted(weight_shapes(config).keys() - shapes.keys()):
         raise UserError(f"Cannot export: the source lacks the tensor {missing[0]}.")
     architecture = ARCHITECTURES.get(read_json(folder / "config.json")["model_type"])
     if architecture:
-        form = stored_form(model, architecture, architecture.roots_in(dtypes), shapes)
+        form = stored_form(config, architecture, architecture.roots_in(dtypes), shapes)
         if OUTPUT in dtypes:  # a tied source may hold the table twice
             form.setdefault(OUTPUT, Stored((EMBEDDING,), shapes[EMBEDDING]))
     else:
         form = {name: Stored((name,), shape) for name, shape in shapes.items()}
-        if model.family != "composed":
+        if config.family != "composed":
             logging.getLogger(__name__).warning(
-                f"transformers' {model.family} cannot express this architecture, so the export "
+                f"transformers' {config.family} cannot express this architecture, so the export "
                 "is in nemo-vlm's own form, which only model=auto loads."
             )
+    # With no source, `dtypes` is by our names and not by those that are written.
+    floats = {code for code in dtypes.values() if code in FLOATS}
+    usual = floats.pop() if len(floats) == 1 else "F32"
 
-    def stacked(name: str) -> Tensor:
-        first, *others = (read(ours) for ours in form[name].names)
-        return torch.cat([first, *others]) if others else first
+    with progress("Exporting", len(form), "tensors") as advance:
 
-    write_shards(
-        folder,
-        {name: stored.shape for name, stored in form.items()},
-        {name: dtypes.get(name, "F32") for name in form},
-        stacked,
-    )
+        def stacked(name: str) -> Tensor:
+            first, *others = (model.read(ours) for ours in form[name].names)
+            advance(1)
+            return torch.cat([first, *others]) if others else first
+
+        write_shards(
+            folder,
+            {name: stored.shape for name, stored in form.items()},
+            {name: dtypes.get(name, usual) for name in form},
+            stacked,
+        )
 
 
 def _exact_dtype(dtype: torch.dtype) -> str:
@@ -123,18 +243,17 @@ def _most_precise(weights: CheckpointWeights) -> Callable[[str], Tensor]:
 def _replacing(out: Path, record: dict[str, Any]) -> Iterator[Path]:
     """Gives a folder that becomes `out` once it is whole and on the disk."""
     out = out.resolve()
-    _check_free(out)
+    check_free(out)
     partial, previous = (out.parent / f".{out.name}.{kind}" for kind in ("partial", "previous"))
     try:
         for leftover in (partial, previous):
             shutil.rmtree(leftover, ignore_errors=True)
         partial.mkdir(parents=True)
         yield partial
-        files = sorted(file.name for file in partial.iterdir())
-        write_json(partial / EXPORT_RECORD, record | {"files": files})
-        for path in (*partial.iterdir(), partial):
+        _write_record(partial, record)
+        for path in (*partial.rglob("*"), partial):
             sync(path)
-        _check_free(out)  # again: writing a large model takes minutes
+        check_free(out)  # again: writing a large model takes minutes
         if out.exists():
             out.rename(previous)
         partial.rename(out)
@@ -149,13 +268,6 @@ def _replacing(out: Path, record: dict[str, Any]) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _check_free(out: Path) -> None:
-    if not out.exists():
-        return
-    if not out.is_dir():
-        raise UserError(f"{out} is a file. Choose a new or empty folder as out.")
-    if others := other_files(out):
-        raise UserError(
-            f"{out} holds other files, such as {others[0]}, and an export overwrites nothing. "
-            "Choose a new or empty folder as out."
-        )
+def _write_record(folder: Path, record: dict[str, Any]) -> None:
+    files = sorted(file.name for file in folder.iterdir())
+    write_json(folder / EXPORT_RECORD, record | {"files": files, REPLACEABLE: True})

@@ -25,9 +25,9 @@ SHARD_BYTES = 5 * 10**9
 class TensorFolder:
     """The tensors of a Hugging Face folder, under its names. Opening it reads only headers."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, shards: list[Path] | None = None) -> None:
         self.folder = folder
-        self.shards = _find_shards(folder)
+        self.shards = shards or _find_shards(folder)
         self.shapes: Shapes = {}
         self.dtypes: dict[str, str] = {}
         self._homes: dict[str, Path] = {}

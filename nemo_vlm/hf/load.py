@@ -6,40 +6,56 @@ import torch
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import ModelConfig, Part
-from nemo_vlm.hf.weights import (
-    Weights,
-    find_sources,
-    fingerprint_sources,
-    open_sources,
-    part_of,
-    references,
-)
+from nemo_vlm.config.progress import progress
+from nemo_vlm.config.run import LoraConfig
+from nemo_vlm.families.lineage import references
+from nemo_vlm.hf.tuned import Adapter, TunedWeights, Weights, part_of
+from nemo_vlm.hf.weights import find_sources, fingerprint_sources, open_sources
 from nemo_vlm.parallel.pieces import Piece
-from nemo_vlm.planning.shapes import Shapes, weight_shapes
+from nemo_vlm.planning.shapes import Shapes, adapter_shapes, weight_shapes
 
 
 @torch.no_grad()
-def load_weights(model: ModelConfig, pieces: Iterable[Piece]) -> None:
-    """Adapters, and parts with no source, keep their initial values.
+def load_weights(
+    model: ModelConfig, pieces: Iterable[Piece], lora: LoraConfig | None = None
+) -> None:
+    """New adapters, and parts with no source, keep their initial values.
 
     A source's own adapters are merged into its weights, so new ones of any rank start from
-    exactly the model that was trained.
+    exactly the model that was trained. If `lora` goes on with them, they fill its own instead.
     """
     sources = open_sources(model, find_sources(model))
-    loaded = [
-        piece
-        for piece in pieces
-        if part_of(piece.name) in sources and not piece.name.endswith((".lora_a", ".lora_b"))
-    ]
-    _check_shapes(model, sources, {piece.name: tuple(piece.shape) for piece in loaded})
-    for piece in sorted(loaded, key=lambda piece: piece.name):
-        if piece.data.numel():
-            piece.data.copy_(sources[part_of(piece.name)].read(piece.name, piece.region))
+    sourced = sorted((p for p in pieces if part_of(p.name) in sources), key=lambda p: p.name)
+    _check_shapes(model, sources, {p.name: tuple(p.shape) for p in sourced if not _is_adapter(p)})
+    continued = _continued(model, sources, lora)
+
+    def fill(piece: Piece) -> None:
+        source, (layer, _, kind) = sources[part_of(piece.name)], piece.name.rpartition(".")
+        if layer in continued and kind != "bias":
+            assert lora and isinstance(source, TunedWeights)
+            if _is_adapter(piece):
+                _take_over(piece, source.adapter(layer), lora)
+            else:
+                piece.data.copy_(source.read_unadapted(piece.name, piece.region))
+        elif not _is_adapter(piece):
+            piece.data.copy_(source.read(piece.name, piece.region))
+
+    with progress("Loading the weights", sum(p.data.nbytes for p in sourced), "bytes") as advance:
+        for piece in filter(lambda piece: piece.data.numel(), sourced):
+            fill(piece)
+            advance(piece.data.nbytes)
 
 
-def check_weights(model: ModelConfig) -> None:
+def check_weights(model: ModelConfig, lora: LoraConfig | None = None) -> None:
     """Refuse a missing shard, a missing or unknown tensor or a wrong shape, from the headers."""
-    _check_shapes(model, open_sources(model, find_sources(model)), weight_shapes(model))
+    sources = open_sources(model, find_sources(model))
+    _check_shapes(model, sources, weight_shapes(model))
+    for layer, source in _continued(model, sources, lora).items():
+        if lora and (rank := len(source.adapter(layer).down)) > lora.rank:
+            raise UserError(
+                f"The adapter of {model.pretrained} has rank {rank}, so it cannot go on with "
+                f"peft.rank={lora.rank}. Use peft=continue, and leave peft.rank unset."
+            )
 
 
 def sourced_parts(model: ModelConfig) -> set[Part]:
@@ -50,6 +66,30 @@ def sourced_parts(model: ModelConfig) -> set[Part]:
 def fingerprint(model: ModelConfig) -> str:
     """Identifies the pretrained weights. It says nothing of parts that start at random."""
     return fingerprint_sources(find_sources(model))
+
+
+def _is_adapter(piece: Piece) -> bool:
+    return piece.name.endswith((".lora_a", ".lora_b"))
+
+
+def _continued(
+    model: ModelConfig, sources: dict[Part, Weights], lora: LoraConfig | None
+) -> dict[str, TunedWeights]:
+    """The layers whose adapters a run trains further, each with the source that has it."""
+    source = sources.get("connector")
+    if not lora or lora.new_adapter or not isinstance(source, TunedWeights):
+        return {}
+    own = adapter_shapes(model, lora)
+    return {layer: source for layer in source.adapted if f"{layer}.lora_a" in own}
+
+
+def _take_over(piece: Piece, adapter: Adapter, lora: LoraConfig) -> None:
+    """Ranks beyond the adapter's keep their initial values, and so add nothing yet."""
+    (rows, columns), rank = piece.region, len(adapter.down)
+    if piece.name.endswith(".lora_a"):
+        piece.data[:rank] = adapter.down[:, columns]
+    else:
+        piece.data[:, :rank] = adapter.up[rows] * (adapter.scale / (lora.alpha / lora.rank))
 
 
 def _check_shapes(model: ModelConfig, sources: dict[Part, Weights], shapes: Shapes) -> None:

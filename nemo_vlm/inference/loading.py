@@ -24,7 +24,7 @@ def load_model(config: RunConfig, workload: Workload | None = None) -> Model:
         reuse_freed_memory()
     model = Model(config, join(config), workload)
     initialize(unsourced(model), config.seed)
-    load_weights(config.model, model.pieces())
+    load_weights(config.model, model.pieces(), config.peft)
     waiting.gather(None, patient=True)  # some stages have far more to read than others
     return model
 

@@ -1,11 +1,21 @@
 """What is being trained, in a few labelled lines."""
 
-from typing import TYPE_CHECKING
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
+from nemo_vlm.checkpoint.folders import read_record
+from nemo_vlm.config.files import as_dict, read_config
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.families.adapters import AdapterFolder
+from nemo_vlm.families.settings import trained_with
+from nemo_vlm.families.sources import Source, locate
+from nemo_vlm.training.printable import one_line
 
 if TYPE_CHECKING:
     from nemo_vlm.training.module import VLMModule
+
+_TEXTS = ("prompt", "system")
 
 
 def overview(config: RunConfig, module: "VLMModule") -> list[tuple[str, str]]:
@@ -26,6 +36,7 @@ def overview(config: RunConfig, module: "VLMModule") -> list[tuple[str, str]]:
     samples = f"{len(data.train_set):,} samples to train on, {validation} to validate on"
     return [
         *lines,
+        *inherited(module.config),
         ("Layout", _layout(config, str(summary.device))),
         ("Precision", str(summary.precision)),
         ("Optimizer", f"{summary.optimizer_class}, learning rate {config.optim.lr:g}"),
@@ -40,6 +51,47 @@ def overview(config: RunConfig, module: "VLMModule") -> list[tuple[str, str]]:
         ("Run folder", config.run_dir),
         *(("Note", note) for note in summary.notes),
     ]
+
+
+def inherited(config: RunConfig) -> list[tuple[str, str]]:
+    """What the run has from an earlier one, and its command line does not show."""
+    if not config.model.pretrained:
+        return []
+    source, own = locate(config.model.pretrained, weights=False), as_dict(config.data)
+    found = [*_earlier_training(config, source)]
+    for key, value in trained_with(source).items():
+        if key == "columns":
+            found += [
+                f"data.columns.{name}={_as_typed(own[key][name])}, for files that have it"
+                for name in config.data.columns.inherited
+            ]
+        elif key in _TEXTS and value and own[key] == value:
+            found.append(f"data.{key}={_as_typed(value)}")
+    budgets = [
+        f"data.{key}={value}"
+        for key, value in trained_with(source).items()
+        if key not in (*_TEXTS, "columns") and value is not None and own[key] == value
+    ]
+    found += [" ".join(budgets)] if budgets else []
+    return [("" if place else "Inherited", text) for place, text in enumerate(found)]
+
+
+def _earlier_training(config: RunConfig, source: Source) -> Iterator[str]:
+    rank = AdapterFolder(source).config["r"] if source.base else None
+    if source.is_checkpoint:
+        earlier = read_config(source.folder / "config.yaml")
+        yield f"the weights of {earlier.run_dir} at step {read_record(source.folder)['step']}"
+        rank = earlier.peft and earlier.peft.rank
+    if rank and config.peft and not config.peft.new_adapter:
+        yield f"an adapter of rank {rank}, which this run trains further"
+    elif rank:
+        yield f"an adapter of rank {rank}, merged into the weights (peft=continue would train it)"
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(value)}]"
+    return json.dumps(one_line(value, 200), ensure_ascii=False)
 
 
 def _origin(config: RunConfig) -> str:

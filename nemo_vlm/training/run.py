@@ -1,21 +1,27 @@
 """One rank's whole training job, from claiming the run folder to the export."""
 
+import contextlib
 import dataclasses
 import logging
 import shutil
 import signal
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nemo_vlm.checkpoint import folders
 from nemo_vlm.checkpoint.io import MegatronCheckpointIO
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import write_config
+from nemo_vlm.config.model import Part
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.families.lineage import EARLIER_EXPORT, REPLACEABLE, read_origin
 from nemo_vlm.families.sources import EXPORT_RECORD, locate, read_json
 from nemo_vlm.hf.assets import write_assets
-from nemo_vlm.hf.export import export, other_files
+from nemo_vlm.hf.export import check_free, export
+from nemo_vlm.hf.keeping import keep_bases
 from nemo_vlm.hf.load import check_weights, fingerprint
+from nemo_vlm.hf.serving import video_advice
+from nemo_vlm.hf.weights import describe_origin, find_sources
 from nemo_vlm.parallel.groups import join
 from nemo_vlm.parallel.waiting import gather, on_rank_zero
 from nemo_vlm.training.callbacks import reporting_callbacks, terminal
@@ -41,6 +47,13 @@ from nemo_vlm.training.trainer import make_trainer
 
 logger = logging.getLogger(__name__)
 
+_NO_EXPORT = "set checkpoint.export=false, and run it again"
+
+
+class _Base(NamedTuple):
+    config: RunConfig  # with the run's own copies in place of its sources
+    places: dict[Part, Any]  # where those copies came from
+
 
 def train(config: RunConfig) -> int:
     """Train, or resume. Raises `Stopped` after a signal, once the step is saved."""
@@ -49,7 +62,7 @@ def train(config: RunConfig) -> int:
     config = dataclasses.replace(config, run_dir=on_rank_zero(lambda: config.run_dir))
     folder = RunFolder(config.run_dir)
     on_rank_zero(lambda: check_nothing_is_hidden(config))
-    on_rank_zero(lambda: check_weights(config.model))
+    on_rank_zero(lambda: check_weights(config.model, config.peft))
     on_rank_zero(folder.claim)
     try:
         found = find_checkpoint(folder)
@@ -57,13 +70,14 @@ def train(config: RunConfig) -> int:
         finished = on_rank_zero(lambda: _is_finished(folder, found.step, data.total_steps))
         record = on_rank_zero(lambda: _describe(config, data, found, finished))
         if not finished and _exports(config):
-            on_rank_zero(lambda: _check_export_is_free(folder))
+            on_rank_zero(lambda: check_free(folder.export, _NO_EXPORT))
         on_rank_zero(lambda: _tidy(folder, found))
+        base = on_rank_zero(lambda: _keep_base(config, folder, found))
         step = found.step
         if finished:
             logger.info("This run has already finished, at step %d.", step)
         else:
-            step = _fit(config, data, folder, found, record)
+            step = _fit(config, data, folder, found, record, base)
         exported = on_rank_zero(lambda: _export(config, folder, step, is_new=step > found.step))
         terminal.farewell(config, exported)
     finally:
@@ -83,6 +97,7 @@ def _describe(config: RunConfig, data: DataModule, found: Found, finished: bool)
         "total_steps": data.total_steps,
         "fingerprints": fingerprints,
         "files": data_files(data.train_set, data.val_set),
+        REPLACEABLE: True,
     }
     if found.checkpoint:
         before = folders.read_record(found.checkpoint)
@@ -105,6 +120,34 @@ def _tidy(folder: RunFolder, found: Found) -> None:
     with folder.writing():
         folders.remove_leftovers(folder.checkpoints)
         found.set_damaged_aside()
+    if names := [checkpoint.name for checkpoint in _irreplaceable(folder)]:
+        logger.info(
+            "keep_last spares %s: a LoRA run that an earlier release started from there has no "
+            "copy. If there is none, you may delete them.",
+            ", ".join(names),
+        )
+
+
+def _keep_base(config: RunConfig, folder: RunFolder, found: Found) -> _Base:
+    if not config.peft:
+        return _Base(config, {})
+    sources = find_sources(config.model)
+    if not folder.record():
+        folder.note()  # with anything in checkpoints/, the folder must be known as a run's
+    with folder.writing():
+        model = keep_bases(config.model, sources, folder.checkpoints)
+    first = read_origin(found.checkpoint) if found.checkpoint else describe_origin(sources, False)
+    places = {part: first["sources"][part] for part in sources if sources[part].is_transient}
+    return _Base(dataclasses.replace(config, model=model), places)
+
+
+def _irreplaceable(folder: RunFolder) -> list[Path]:
+    found = []
+    for checkpoint in folders.newest_first(folder.checkpoints):
+        with contextlib.suppress(OSError, ValueError):  # damaged, so no use as a base
+            if not folders.read_record(checkpoint).get(REPLACEABLE):
+                found.append(checkpoint)
+    return found
 
 
 def _is_finished(folder: RunFolder, step: int, total_steps: int) -> bool:
@@ -113,7 +156,12 @@ def _is_finished(folder: RunFolder, step: int, total_steps: int) -> bool:
 
 
 def _fit(
-    config: RunConfig, data: DataModule, folder: RunFolder, found: Found, record: dict[str, Any]
+    config: RunConfig,
+    data: DataModule,
+    folder: RunFolder,
+    found: Found,
+    record: dict[str, Any],
+    base: _Base,
 ) -> int:
     """Returns the last step, which has been saved."""
     extras = folders.partial(folder.checkpoints / "extras")
@@ -126,7 +174,7 @@ def _fit(
             write_config(resumable(config), folder.path / "config.yaml")
             (extras / "assets").mkdir(parents=True, exist_ok=True)
             shutil.copyfile(folder.path / "config.yaml", extras / "config.yaml")
-            write_assets(config, data.encoder.tokenizer, extras / "assets")
+            write_assets(base.config, data.encoder.tokenizer, extras / "assets", base.places)
 
     on_rank_zero(begin)
     io = MegatronCheckpointIO(
@@ -134,7 +182,7 @@ def _fit(
         extras=extras,
         after_save=lambda: _after_save(config, folder),
     )
-    module = VLMModule(config, data)
+    module = VLMModule(base.config, data)
     saver = Checkpointing(config, folder, io, record, found.step)
     callbacks = [*reporting_callbacks(config, module), saver]
     trainer = make_trainer(
@@ -164,7 +212,7 @@ def _after_save(config: RunConfig, folder: RunFolder) -> None:
 
 def _prune(config: RunConfig, folder: RunFolder) -> None:
     try:
-        folders.prune(folder.checkpoints, config.checkpoint)
+        folders.prune(folder.checkpoints, config.checkpoint, _irreplaceable(folder))
     except OSError as error:  # the new checkpoint is safe, so this need not end the run
         logger.warning("Could not tidy %s: %s", folder.checkpoints, error)
 
@@ -174,8 +222,12 @@ def _export(config: RunConfig, folder: RunFolder, step: int, is_new: bool) -> Pa
     if not _exports(config):
         return None
     if is_new or not _is_exported(folder.export, step):
-        _check_export_is_free(folder)
-        export(folder.checkpoints / f"step-{step}", folder.export)
+        check_free(folder.export, _NO_EXPORT)
+        _spare_earlier_export(folder)
+        advice = export(folder.checkpoints / f"step-{step}", folder.export)
+        terminal.say(
+            "\n".join(filter(None, (f"\n{advice}", video_advice(config.model, config.data))))
+        )
     return folder.export
 
 
@@ -185,11 +237,15 @@ def _exports(config: RunConfig) -> bool:
     return config.checkpoint.export and (model.family != "composed" or any(sources))
 
 
-def _check_export_is_free(folder: RunFolder) -> None:
-    if others := other_files(folder.export):
-        raise UserError(
-            f"This run's export replaces {folder.export}, which holds other files, such as "
-            f"{others[0]}. Move them away or set checkpoint.export=false, and run it again."
+def _spare_earlier_export(folder: RunFolder) -> None:
+    record, aside = read_json(folder.export / EXPORT_RECORD), folder.path / EARLIER_EXPORT
+    if record and not record.get(REPLACEABLE) and not aside.exists():
+        with folder.writing():
+            folder.export.rename(aside)
+        logger.info(
+            "The export of an earlier release is now %s, for any LoRA run that started from it. "
+            "If there is none, you may delete it.",
+            aside,
         )
 
 

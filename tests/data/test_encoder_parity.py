@@ -90,10 +90,11 @@ def test_qwen_video_pairs_its_frames_and_repeats_an_odd_last_one(qwen):
     np.testing.assert_array_equal(pixels, np.concatenate(pairs).reshape(len(pixels), -1))
 
 
-def metadata(video, fps):
-    """With the frames that Qwen3-VL's video processor samples."""
+def metadata(video, fps, multiple=1):
+    """With as many frames as Qwen3-VL's processor samples. Qwen2-VL's takes a multiple of two."""
     total = len(video.times)
     count = min(max(int(total / fps * 2), 4), total)
+    count = count // multiple * multiple or count
     indexes = np.linspace(0, total - 1, count).round().astype(int).tolist()
     return VideoMetadata(total_num_frames=total, fps=fps, frames_indices=indexes)
 
@@ -135,7 +136,7 @@ def test_positions_equal_get_rope_index(qwen, first, second):
     for view in sample.views:
         grids[type(view.media)].append(view.cut.grid)
     videos = [view.media for view in sample.views if isinstance(view.media, Video)]
-    sampled = [metadata(video, len(video.times) / video.duration).sampled_fps for video in videos]
+    sampled = [metadata(each, len(each.times) / each.duration, 2).sampled_fps for each in videos]
     expected, _ = qwen.model.get_rope_index(
         ids,
         mm_token_type_ids=(ids == config.image_token_id) + 2 * (ids == config.video_token_id),

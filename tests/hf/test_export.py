@@ -12,7 +12,7 @@ from nemo_vlm.families.media import media_rules
 from nemo_vlm.families.sources import locate
 from nemo_vlm.hf import files
 from nemo_vlm.hf.assets import write_assets
-from nemo_vlm.hf.export import export_folder
+from nemo_vlm.hf.export import export, export_folder
 from tests.support.commands import run_command
 from tests.support.config import make_config
 from tests.support.published import FAMILIES, tiny_checkpoint
@@ -171,6 +171,7 @@ def test_a_run_stands_alone_and_hands_on_its_budgets_and_prompts(tmp_path):
 
     assert run_command("export", f"model.pretrained={run}", f"out={out}").code == 0
     assert contents(out) == contents(run / "hf")
+    export(run / "checkpoints/step-1", out, dtype="bfloat16")
     assert {name: tensor.dtype for name, tensor in read_tensors(out).items()} == dtypes
     for trained in (run, out):
         inherited = config_of(tmp_path, trained).data

@@ -21,6 +21,8 @@ class MediaRules:
     opening = closing = ""  # the tokens that chat templates put around a placeholder
     required_tokens: tuple[str, ...] = ()  # a tokenizer without these is not this family's
     optional_tokens: tuple[str, ...] = ()  # ordinary text where the tokenizer lacks them
+    box_format = "markup"  # as its makers trained it, and so the default of `data.box_format`
+    has_video_processor = False  # in transformers, for `data.video_sampling` to follow
 
     def __init__(
         self, model: ModelConfig, data: DataConfig, count_tokens: CountTokens | None = None
@@ -34,6 +36,11 @@ class MediaRules:
             raise UserError(
                 f"model.vision.image_size={self.vision.image_size} does not divide into merged "
                 f"patches of {self.multiple} pixels. Change it, or the connector's merge_size."
+            )
+        if data.video_sampling and not self.has_video_processor:
+            raise UserError(
+                "data.video_sampling has no effect on this model, which has no video processor to "
+                "follow. Set data.video_sampling=null."
             )
         self.check_settings()
 
@@ -67,11 +74,22 @@ class MediaRules:
         cut = self.cut((fitted,))
         return Layout(self.image_token, (self.run(cut.grid),), (cut,))
 
-    def video(self, size: Size, times: Sequence[float], duration: float, budget: int) -> Layout:
-        """Within `budget` tokens if that can be: frames shrink first, and then get fewer."""
+    def video(
+        self,
+        size: Size,
+        times: Sequence[float],
+        duration: float,
+        budget: int,
+        *,
+        is_file: bool = False,
+    ) -> Layout:
+        """Within `budget` tokens if that can be: frames shrink first, and then get fewer.
+
+        `is_file` tells a video file from a list of frames, which someone has sampled already.
+        """
         depth = self.vision.temporal_patch_size
         smallest = self.vision.image_size or self.multiple
-        count = count_frames(len(times), duration, self.data.fps, self.data.max_frames)
+        count = self.frame_count(len(times), duration, is_file)
         while count > max(2, depth) and self._video_tokens((smallest, smallest), count) > budget:
             count -= 1
         picked = pick_frames(times, count)
@@ -82,6 +100,9 @@ class MediaRules:
             times=[times[frame] for frame in frames],
             seconds_per_slice=depth * duration / count,
         )
+
+    def frame_count(self, available: int, duration: float, is_file: bool) -> int:
+        return count_frames(available, duration, self.data.fps, self.data.max_frames)
 
     def frame_sizes(self, size: Size, count: int, budget: int) -> tuple[Size, ...]:
         if self.vision.image_size:

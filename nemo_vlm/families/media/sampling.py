@@ -1,6 +1,7 @@
 """Which frames of a video are shown, and at what size a picture is."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 from math import ceil, floor, isqrt, sqrt
 
 import numpy as np
@@ -28,7 +29,7 @@ def pick_frames(times: Sequence[float], count: int) -> list[int]:
     return picked.round().astype(int).tolist()
 
 
-def fit_size(size: Size, multiple: int, min_pixels: int, max_pixels: int | None) -> Size:
+def fit_size(size: Size, multiple: int, min_pixels: int, max_pixels: int | Fraction | None) -> Size:
     """The nearest size within the budgets whose sides are multiples, as Qwen's processors round.
 
     A thin picture can stay over `max_pixels`, as its short side cannot shrink: see `cap_area`.

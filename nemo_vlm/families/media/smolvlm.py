@@ -43,6 +43,8 @@ class SmolVLMRules(MediaRules):
     def image(self, size: Size) -> Layout:
         tile = self.vision.image_size
         sizes = self._sizes(size, longest_side(self.model, self.data))
+        if not self.model.do_image_splitting:
+            sizes = sizes[0], (tile, tile)
         columns, rows = (side // tile for side in sizes[-1])
         if rows == columns == 1:
             return self._layout(self._whole, [self.cut(sizes)])

@@ -1,0 +1,86 @@
+"""A PEFT adapter folder's settings, and which of our layers its tensors adapt."""
+
+import math
+import re
+from typing import Any, get_args
+
+from safetensors import SafetensorError, safe_open
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.model import PARTS
+from nemo_vlm.config.run import LoraModule
+from nemo_vlm.families.fields import Fields
+from nemo_vlm.families.registry import find_architecture
+from nemo_vlm.families.sources import ADAPTER_CONFIG, ADAPTER_FILE, Source
+
+PREFIX = "base_model.model."  # of each tensor's name
+DOWN, UP = ".lora_A.weight", ".lora_B.weight"
+# With any of these, a layer's weight is no longer the base's plus B times A.
+_VARIANTS = ("use_dora", "use_qalora", "fan_in_fan_out", "layer_replication")
+_VARIANTS_FOR_SOME_TOKENS = ("alora_invocation_tokens", "arrow_config")
+_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class AdapterFolder:
+    """Opening it reads no tensor, and refuses what is not plain LoRA."""
+
+    def __init__(self, source: Source) -> None:
+        self.config = config = Fields.read(source.folder / ADAPTER_CONFIG).with_defaults(
+            r=8, lora_alpha=8.0, lora_dropout=0.0, init_lora_weights=True
+        )
+        config.require(peft_type="LORA")
+        fix = "only plain LoRA is read. Merge it with peft's merge_and_unload, and name the result"
+        for key in (*_VARIANTS, *_VARIANTS_FOR_SOME_TOKENS):
+            if config.get(key):
+                config.refuse(key, fix)
+        if config.get("init_lora_weights", True) not in _STARTS_THAT_KEEP_THE_BASE:
+            config.refuse("init_lora_weights", fix)
+        self.file = source.folder / ADAPTER_FILE
+        if not self.file.is_file():
+            raise UserError(
+                f"{source.folder} has no {ADAPTER_FILE}. peft's save_pretrained writes it; "
+                "pickles are not read."
+            )
+        try:
+            with safe_open(self.file, "np") as file:
+                self.shapes = {
+                    name.removeprefix(PREFIX): tuple(file.get_slice(name).get_shape())
+                    for name in file.keys()  # noqa: SIM118, not a mapping
+                }
+        except (SafetensorError, OSError) as error:
+            raise UserError(
+                f"{self.file} is cut short or damaged ({error}). Copy or download it again."
+            ) from None
+        self.architecture = find_architecture(Fields.read(source.model_files / "config.json"))
+        self.roots = self.architecture.roots_in(self.shapes)
+
+    def scale(self, module: str) -> float:
+        """What peft multiplies this module's B times A by."""
+        patterns = self.config.section("alpha_pattern").values
+        own = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
+        return self._scale(next(own, self.config["lora_alpha"]), self.shapes[module + DOWN][0])
+
+    def lora_settings(self) -> dict[str, Any]:
+        """The `peft` settings of a run that goes on training it."""
+        rank, layers, saved = self.config["r"], set(), set()
+        for name, shape in self.shapes.items():
+            module = name.removesuffix(DOWN) if name.endswith(DOWN) else name.rpartition(".")[0]
+            ours = [path.split(".") for path in self.architecture.modules_in(module, self.roots)]
+            if not name.endswith(DOWN):
+                saved |= {path[0] for path in ours}
+                continue
+            layers |= {(path[0], path[-1]) for path in ours if path[-1] in get_args(LoraModule)}
+            if len(ours) == 1:  # a fused module's rank may be the sum of its layers'
+                rank = max(rank, shape[0])
+        parts = {part for part, _ in layers}
+        return {
+            "rank": rank,
+            "alpha": rank * self._scale(self.config["lora_alpha"], self.config["r"]),
+            "dropout": self.config["lora_dropout"],
+            "parts": [part for part in PARTS if part in parts],
+            "modules": sorted({module for _, module in layers}),
+            "train_in_full": [part for part in PARTS if part in saved - parts],
+        }
+
+    def _scale(self, alpha: float, rank: int) -> float:
+        return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)

@@ -1,0 +1,83 @@
+"""A LoRA run's own copy of a base that another run may prune or replace, or its owner delete."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nemo_vlm.checkpoint import folders
+from nemo_vlm.checkpoint.manifest import MANIFEST, read_manifest, sync
+from nemo_vlm.config.model import PARTS, ModelConfig
+from nemo_vlm.config.progress import progress
+from nemo_vlm.families.lineage import Sources, find_base, kept_base, read_origin
+from nemo_vlm.families.sources import Source
+from nemo_vlm.hf.weights import fingerprint_sources
+
+_LINKED = ("*.distcp", "model*.safetensors")  # large, and never changed where they lie
+
+
+def keep_bases(model: ModelConfig, sources: Sources, checkpoints: Path) -> ModelConfig:
+    """Makes `checkpoints/base-*` hold the sources, and all that they in turn were trained on.
+
+    Returns the model with the copies in their place, as the run that made them may be going on.
+    """
+    needed = dict(_needed(sources, checkpoints))
+    for copy, source in needed.items():
+        if not copy.exists():
+            _copy(source, copy)
+    for stale in set(checkpoints.resolve().glob("base-" + "[0-9a-f]" * 12 + "*")) - needed.keys():
+        folders.remove(stale)  # of a start that saved nothing, and had another base
+    copies = {
+        each.reference: str(copy) for copy, each in needed.items() if each in sources.values()
+    }
+
+    def kept(reference: Any) -> Any:
+        return copies.get(reference, reference)
+
+    return replace(
+        model,
+        pretrained=kept(model.pretrained),
+        tokenizer=kept(model.tokenizer),
+        vision=replace(model.vision, pretrained=kept(model.vision.pretrained)),
+        decoder=replace(model.decoder, pretrained=kept(model.decoder.pretrained)),
+    )
+
+
+def _needed(sources: Sources, checkpoints: Path) -> Iterator[tuple[Path, Source]]:
+    is_whole, fingerprint = "connector" in sources, fingerprint_sources(sources)
+    for part, source in sources.items():
+        if source.is_transient and (part == "connector" or not is_whole):
+            yield kept_base(checkpoints / "any", fingerprint, part, is_whole), source
+            if source.base:
+                yield from _needed(dict.fromkeys(PARTS, source.base), checkpoints)
+            elif source.is_checkpoint and read_origin(source.folder)["fingerprint"]:
+                yield from _needed(find_base(source.folder), checkpoints)
+
+
+def _copy(source: Source, copy: Path) -> None:
+    origin, partial = source.folder.resolve(), folders.partial(copy)
+    names = [file.name for file in origin.iterdir() if file.is_file()]
+    if source.is_checkpoint:
+        names = [MANIFEST, *read_manifest(origin)]
+    sizes = {name: (origin / name).stat().st_size for name in names}
+    shutil.rmtree(partial, ignore_errors=True)
+    with progress("Keeping the base model", sum(sizes.values()), "bytes") as advance:
+        for name, size in sizes.items():
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            _link_or_copy((origin / name).resolve(), partial / name)
+            advance(size)
+    for path in (*partial.rglob("*"), partial):
+        sync(path)
+    folders.publish(copy)
+
+
+def _link_or_copy(file: Path, target: Path) -> None:
+    """A hard link takes no space until the original is deleted, but cannot cross file systems."""
+    if any(map(target.match, _LINKED)):
+        with suppress(OSError):
+            os.link(file, target)
+            return
+    shutil.copyfile(file, target)

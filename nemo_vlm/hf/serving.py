@@ -1,0 +1,55 @@
+"""What whoever serves an export must know, and its files cannot tell the server."""
+
+import json
+import shlex
+from dataclasses import replace
+
+from nemo_vlm.config.model import ModelConfig
+from nemo_vlm.config.run import DataConfig
+from nemo_vlm.families.media import RULES, media_rules
+from nemo_vlm.families.media.qwen import Qwen2Rules
+from nemo_vlm.hf.rounding import Survival
+
+
+def dtype_advice(dtype: str, survival: Survival, as_computed: bool) -> str:
+    """`as_computed` says that the run's own forward passes had these rounded weights."""
+    kept = f"The weights are {dtype}, which keeps {survival.in_words(dtype)} of the update."
+    if as_computed:
+        return f"{kept} They are those that the run computed with; dtype=float32 has its masters."
+    if not survival.keeps(dtype):
+        return f"{kept} The model may answer worse than it was scored: dtype=float32 keeps it all."
+    if dtype != "float32" or survival.keeps("bfloat16"):
+        return kept
+    halves = (
+        f"bfloat16 would keep {survival.in_words('bfloat16')}, "
+        f"and float16 {survival.in_words('float16')}."
+    )
+    return (
+        f"{kept} {halves}\nServers round to 16 bits unless they are told: give vLLM or SGLang "
+        "--dtype float32, at twice the memory. A LoRA loses nothing as an adapter (merge=false)."
+    )
+
+
+def video_advice(model: ModelConfig, data: DataConfig) -> str:
+    """Empty for a family that servers take no video for."""
+    if not RULES[model.family].has_video_processor:
+        return ""
+    rules = media_rules(model, replace(data, video_sampling="processor"))
+    assert isinstance(rules, Qwen2Rules)
+    limits = rules.video_limits
+    frames = {"fps": data.fps, "max_frames": limits.max_frames}
+    pixels = {
+        "min_pixels": limits.min_pixels,
+        "max_pixels": limits.max_pixels,
+        "total_pixels": limits.tokens * rules.multiple**2,
+    }
+
+    def flag(name: str, settings: dict[str, float]) -> str:
+        return shlex.join([name, json.dumps({"video": settings})])
+
+    return (
+        "To sample video as in training:\n"
+        "  transformers  call the processor with do_sample_frames=True\n"
+        f"  vLLM          {flag('--media-io-kwargs', frames)}\n"
+        f"  SGLang        {flag('--mm-process-config', frames | pixels)}"
+    )

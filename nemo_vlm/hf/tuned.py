@@ -1,0 +1,153 @@
+"""A model that training made out of another: its own tensors, its adapters, and what lies below."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.model import PARTS, ModelConfig, Part
+from nemo_vlm.families.adapters import DOWN, PREFIX, UP, AdapterFolder
+from nemo_vlm.families.lineage import Sources
+from nemo_vlm.families.sources import Source
+from nemo_vlm.hf.files import Region, TensorFolder
+from nemo_vlm.hf.published import EMBEDDING, OUTPUT, stored_form
+from nemo_vlm.planning.shapes import Shapes
+
+
+class Weights(Protocol):
+    shapes: Shapes
+
+    def read(self, name: str, region: Region | None = None) -> Tensor: ...
+
+
+def part_of(name: str) -> Any:
+    return name.partition(".")[0]
+
+
+class Adapter(NamedTuple):
+    """Adds `scale * up @ down` to a layer's weight."""
+
+    down: Tensor  # A: [rank, inputs]
+    up: Tensor  # B: [outputs, rank]
+    scale: float
+
+
+class TunedWeights(ABC):
+    """Reads as a whole model, with its adapters merged in."""
+
+    folder: Path
+    shapes: Shapes
+    saved: Shapes  # the tensors that it holds itself
+    adapted: list[str]  # the layers that it has an adapter for
+    base_sources: Sources
+    base: dict[Part, Weights]  # empty if it holds every weight
+    continues = False  # its adapters are the base's, trained further
+
+    @abstractmethod
+    def read_saved(self, name: str, region: Region | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def adapter(self, layer: str) -> Adapter: ...
+
+    @property
+    def saved_parts(self) -> set[Part]:
+        return {part_of(name) for name in self.saved.keys() & self.shapes.keys()}
+
+    def read(self, name: str, region: Region | None = None) -> Tensor:
+        weight = self.read_unadapted(name, region)
+        if (layer := name.removesuffix(".weight")) not in self.adapted:
+            return weight
+        rows, columns = region or (slice(None), slice(None))
+        down, up, scale = self.adapter(layer)
+        return torch.addmm(weight.float(), up[rows], down[:, columns], alpha=scale)
+
+    def read_unadapted(self, name: str, region: Region | None = None) -> Tensor:
+        return self.read_saved(name, region) if name in self.saved else self.read_base(name, region)
+
+    def read_base(self, name: str, region: Region | None = None) -> Tensor:
+        base = self.base[part_of(name)]
+        if isinstance(base, TunedWeights) and self.took_over(name.removesuffix(".weight")):
+            return base.read_unadapted(name, region)
+        return base.read(name, region)
+
+    def took_over(self, layer: str) -> bool:
+        """Whether its adapter for this layer stands in place of the base's."""
+        return self.continues and layer in self.adapted
+
+    def before_training(self, part: Part) -> Weights | None:
+        """The weights from which this part's latest training began, if they are at hand."""
+        base = self.base.get(part)
+        is_trained = part in self.saved_parts or part in map(part_of, self.adapted)
+        if isinstance(base, TunedWeights) and not is_trained:
+            return base.before_training(part)
+        return base
+
+
+class PeftWeights(TunedWeights):
+    """A PEFT adapter folder on its base. Opening it accounts for every one of its tensors."""
+
+    def __init__(self, model: ModelConfig, source: Source, base: Weights) -> None:
+        assert source.base
+        self.folder, self.shapes = source.folder, base.shapes
+        self.base_sources, self.base = dict.fromkeys(PARTS, source.base), dict.fromkeys(PARTS, base)
+        self._adapter = adapter = AdapterFolder(source)
+        self._files = TensorFolder(source.folder, [adapter.file])
+        self._places: dict[str, tuple[str, slice]] = {}  # their tensor, and our rows of it
+        self.saved, self.adapted, unread = {}, [], set(adapter.shapes)
+        form = stored_form(model, adapter.architecture, adapter.roots, self.shapes)
+        for theirs, stored in form.items():
+            module, (outputs, *inputs) = theirs.removesuffix(".weight"), stored.shape
+            down, up = (adapter.shapes.get(module + kind, ()) for kind in (DOWN, UP))
+            if down and list(down[1:]) == inputs and up[:2] == (outputs, down[0]):
+                self.adapted += [name.removesuffix(".weight") for name in stored.names]
+                unread -= {module + DOWN, module + UP}
+                # peft also saves the table under an adapted output layer, changed or not.
+                if (table := f"{module}.base_layer.weight") in unread and torch.equal(
+                    self._read(table), base.read(stored.names[0]).float()
+                ):
+                    unread.remove(table)
+            if adapter.shapes.get(theirs) == stored.shape:
+                self.saved |= {name: self.shapes[name] for name in stored.names}
+                unread.remove(theirs)
+            row = 0
+            for name in stored.names:
+                self._places[name] = theirs, slice(row, row := row + self.shapes[name][0])
+        # peft saves a tied table twice. Trained apart, the two are no longer this architecture.
+        if OUTPUT in unread and torch.equal(self._read(OUTPUT), self.read(EMBEDDING).float()):
+            unread.remove(OUTPUT)
+        elif OUTPUT not in form and (OUTPUT in unread or self._changes_table()):
+            raise UserError(
+                f"{source.reference} trains the embedding and the output layer apart, which "
+                f"{source.base.reference} ties. Merge it with peft, and name the result."
+            )
+        if unread:
+            raise UserError(
+                f"{source.reference} has the tensor {min(unread)}, which fits no layer of its base "
+                f"model {source.base.reference}. If that is the right base, merge the adapter "
+                "with peft, and name the result."
+            )
+
+    def read_saved(self, name: str, region: Region | None = None) -> Tensor:
+        theirs, rows = self._places[name]
+        return self._read(theirs)[rows].reshape(self.shapes[name])[region or ...]
+
+    def adapter(self, layer: str) -> Adapter:
+        theirs, rows = self._places[f"{layer}.weight"]
+        module = theirs.removesuffix(".weight")
+        down, up = (self._read(module + kind).flatten(1) for kind in (DOWN, UP))
+        if len(up) > len(up := up[rows]):  # fused layers may each have ranks of their own
+            used = up.any(dim=0)
+            down, up = down[used], up[:, used]
+        return Adapter(down, up, self._adapter.scale(module))
+
+    def _changes_table(self) -> bool:
+        return EMBEDDING in self.saved and not torch.equal(
+            self.read_saved(EMBEDDING), self.read_base(EMBEDDING).float()
+        )
+
+    def _read(self, theirs: str) -> Tensor:
+        stored = PREFIX + theirs
+        return self._files.read(stored if stored in self._files.shapes else theirs).float()
