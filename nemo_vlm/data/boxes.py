@@ -35,8 +35,8 @@ def typed_corners(conversation: Conversation) -> set[Size]:
     corners = set()
     for turn in conversation.turns:
         for part in turn.parts:
-            for box in _TYPED.findall(part) if isinstance(part, str) else ():
-                left, top, right, bottom = map(int, box)
+            for box in _TYPED.finditer(part) if isinstance(part, str) and "," in part else ():
+                left, top, right, bottom = map(int, box.groups())
                 if left < right and top < bottom and right > 1:
                     corners.add((right, bottom))
     return corners

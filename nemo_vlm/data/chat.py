@@ -40,7 +40,7 @@ class Chat:
         """Of what the template leaves out."""
         if conversation.tools and "tools" not in self._template.source:
             yield f"the chat template does not write the record's tools; {_FIX}"
-        if not any(turn.supervised and _reasoning(turn) for turn in conversation.turns):
+        if not any(map(reasoning_of, conversation.turns)):
             return
         messages, tools = self._messages(conversation)
         text = self._render(messages, tools, prompt=False)
@@ -48,7 +48,7 @@ class Chat:
         dropped = [
             turn
             for turn, start, stop in self._answers(conversation, messages, tools, text)
-            if self._escape(_reasoning(turn)) not in text[start:stop]
+            if self._escape(reasoning_of(turn)) not in text[start:stop]
         ]
         if dropped and dropped[-1] is last:
             yield f"the chat template drops the reasoning, so it is not taught; {_FIX} write it"
@@ -183,8 +183,10 @@ class Chat:
         return self._escape(value) if isinstance(value, str) else value
 
 
-def _reasoning(turn: Turn) -> str:
-    """Whether the record keeps it apart, or begins the answer with it."""
+def reasoning_of(turn: Turn) -> str:
+    """Of a taught answer, whether the record keeps it apart or begins the answer with it."""
+    if not turn.supervised:
+        return ""
     first = turn.parts[0] if turn.parts else ""
     if turn.reasoning or not isinstance(first, str) or "</think>" not in first:
         return turn.reasoning.strip()

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data import boxes
-from nemo_vlm.data.chat import Chat
+from nemo_vlm.data.chat import Chat, reasoning_of
 from nemo_vlm.data.conversation import BadSample, Conversation, Image, Media, Settings, Turn, Video
 from nemo_vlm.data.overlong import Shortener
 from nemo_vlm.data.own_settings import own_rules, video_layout
@@ -127,8 +127,8 @@ class Encoder:
 
     def warnings(self, conversation: Conversation) -> Iterator[str]:
         """What a usable sample may not teach as its author meant."""
-        conversation = self._shorten.conversation(conversation, truncate=True)
-        yield from self._chat.warnings(conversation)
+        if conversation.tools or any(map(reasoning_of, conversation.turns)):
+            yield from self._chat.warnings(self._shorten.conversation(conversation, truncate=True))
         if not (corners := boxes.typed_corners(conversation)):
             return
         sizes = {(m.width, m.height, m.settings) for m in conversation.media if type(m) is Image}

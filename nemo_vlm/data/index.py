@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.data import containers
 from nemo_vlm.data.cache import Cache
@@ -114,11 +115,18 @@ def _measure(
         try:
             conversation, checksum = files.read(path, layout, start, size)
             found = encoder.measure(conversation)
-            notices.add(name, line, conversation, list(encoder.warnings(conversation)))
+            warnings = list(encoder.warnings(conversation))
         except BadSample as error:
             problems.append((line, str(error)))
             continue
-        for media in conversation.media:
+        except MemoryError:  # no bad sample, as another rank may have room for it
+            raise UserError(
+                f"{path}:{line}: the record does not fit in memory. "
+                "Lower data.limits.record_mb to leave it out."
+            ) from None
+        shown = conversation.media
+        notices.add(name, line, conversation.unread, warnings, is_text=not shown)
+        for media in shown:
             for file in media.file if isinstance(media.file, tuple) else (media.file,):
                 links.append((line, _media_key(file)))
         measures = (found.tokens, found.patches, found.cost, found.media_cost)

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from nemo_vlm.data.conversation import Conversation
-
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 40, 40
 
@@ -33,11 +31,10 @@ class Notices:
     without_media: int = 0
 
     def add(
-        self, file: str, line: int, conversation: Conversation, warnings: Iterable[str]
+        self, file: str, line: int, unread: dict[str, Any], warnings: list[str], *, is_text: bool
     ) -> None:
-        is_text = not conversation.media
         self.without_media += is_text
-        for key, value in conversation.unread.items():
+        for key, value in unread.items():
             if key not in self.unread:
                 self.unread[key] = Tally(file, line, f"{_SHORT.repr(value):.80}")
             self.unread[key].count += 1

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.containers import parquet_pages
 from tests.support import records as r
 from tests.support.records import llava, load, write_lines
@@ -121,3 +122,14 @@ def test_a_large_parquet_page_of_ordinary_images_is_read(tmp_path, monkeypatch):
     rows = [llava("q", "a", image=r.image_bytes(r.noise(40, 40, seed))) for seed in range(8)]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     assert len(load(tmp_path / "a.parquet", limits={"record_mb": 0.01})) == 8
+
+
+def test_a_record_that_does_not_fit_in_memory_is_named(tmp_path, monkeypatch):
+    def parse(text, nesting):
+        if "huge" in text:
+            raise MemoryError
+        return GOOD
+
+    monkeypatch.setattr("nemo_vlm.data.containers.json_text.parse_json", parse)
+    with pytest.raises(UserError, match=r"a.jsonl:2: .* memory. Lower data.limits.record_mb"):
+        load(r.write_lines(tmp_path / "a.jsonl", [GOOD, llava("q", "huge")]))

@@ -90,6 +90,7 @@ def showing(**part):
         (showing(video="clip.mp4", nframes=2), (0, 49)),
         (showing(video="clip.mp4", max_frames=2), (0, 49)),
         (showing(video="clip.mp4", fps=0.8), (0, 16, 33, 49)),
+        (showing(video="clip.mp4", sample_fps=1.2), (0, 10, 20, 29, 39, 49)),
         (showing(video="clip.mp4", video_start=4.4), (44, 46, 47, 49)),
         (llava("q", "a", video="clip.mp4", video_start=1, video_end=2), (10, 13, 17, 20)),
         (llava("q", "a", videos=["clip.mp4"], video_end=[0.3]), (0, 1, 2, 3)),

@@ -95,6 +95,7 @@ MEANINGS = {
     "options": (choice(options=["green", "red"]), CHOICE),
     "options as MMMU writes them": (choice(options="['green', 'red']"), CHOICE),
     "choices with their letters": (choice(choices=["(A) green", "B. red"]), CHOICE),
+    "a list with spaces around it": (choice(answer="a", image=' ["a.png"] '), PLAIN),
     "options by letter": (choice(options={"A": "green", "B": "red"}), CHOICE),
     "options in columns": (choice(A="green", B="red", C=""), CHOICE),
     "options that the question has": (
@@ -183,6 +184,7 @@ def test_what_would_be_dropped_makes_a_bad_sample(folder):
         "names no image (not read: image_1)": choice("<image 1>", image=None, image_1="a.png"),
         "no frame lies from video_start": choice(video=["a.png", "b.png"], video_start=9),
         "nframes should be above 0": messages([{"video": ["a.png"], "nframes": 0}], "a"),
+        "video_end should be a number, not '0,5'": choice(video=["a.png"] * 2, video_end="0,5"),
         "differ in length": {"conversations": {"from": ["human", "gpt"], "value": [*"qab"]}},
         "no objects (not read: object)": choice(answer="<bbox>", object={"bbox": [[1, 2]]}),
         "far outside its 40x30": choice(answer="<bbox>", objects={"bbox": [[1, 2, 30, 40]]}),

@@ -1,6 +1,7 @@
 """From a record in any form to a conversation."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -22,6 +23,7 @@ from nemo_vlm.data.formats.turns import assemble, read_inline_images
 from nemo_vlm.data.formats.values import (
     Record,
     as_list,
+    as_number,
     as_numbers,
     as_text,
     is_empty,
@@ -52,7 +54,9 @@ class RecordReader:
     def read(self, raw: Any, members: Members | None = None) -> Conversation:
         ledger, columns = Ledger(self._ignored, self.nesting), self.data.columns
         record = ledger.open(raw, "", "a record")
-        names = {name: None for name in map(plain_name, raw) if name not in self._ignored}
+        names = dict.fromkeys(map(plain_name, raw))  # with the keys that are null
+        for key in self._ignored:
+            names.pop(key, None)
         identifier = record.get("id")
         # A column may be both a file's name and an answer, so it is taken out last.
         image_keys, images = self._sources(record, columns.image, rows.IMAGE_KEYS, ledger)
@@ -80,10 +84,8 @@ class RecordReader:
             "image": [self.files.image(source, self.root) for source in images],
             "video": self._videos(videos, record),
         }
-        timing = {key: record.get(key) for key in _FRAME_KEYS}
-        turns = assemble(
-            messages, listed, lambda p: self._part(p, timing, record), record, self.data, ledger
-        )
+        open_part = partial(self._part, record.copy(), record)
+        turns = assemble(messages, listed, open_part, record, self.data, ledger)
         if identifier is not None and not isinstance(identifier, int):
             identifier = identifier.hex() if isinstance(identifier, bytes) else as_text(identifier)
         return Conversation(turns, identifier, tools, ledger.unread())
@@ -106,9 +108,11 @@ class RecordReader:
         self, record: Record, named: Sequence[str] | None, usual: Sequence[str], ledger: Ledger
     ) -> tuple[list[str], list]:
         """The keys and the files of the columns that the user named, or of the first usual one."""
-        keys = [key for key in map(plain_name, named or ()) if key in record]
-        sources = [source for key in keys for source in self._listed(record, key, ledger)]
-        for key in () if keys else usual:
+        if named and (keys := [key for key in map(plain_name, named) if key in record]):
+            return keys, [source for key in keys for source in self._listed(record, key, ledger)]
+        keys = []
+        sources: list = []
+        for key in usual:
             if key in record and (not sources or record[key] == record[keys[-1]]):
                 keys.append(key)
                 sources = self._listed(record, key, ledger)
@@ -116,18 +120,20 @@ class RecordReader:
 
     def _listed(self, record: Record, key: str, ledger: Ledger) -> list:
         value = record[key]
-        if isinstance(value, str) and (items := as_list(value, self.nesting)) is not None:
+        if isinstance(value, str):
+            if (items := as_list(value, self.nesting)) is None:
+                return [] if is_empty(value) else [value]
             value = items
         items = value if isinstance(value, list) else [value]
         return [read_source(item, f"{key}.", ledger) for item in items if not is_empty(item)]
 
-    def _part(self, part: MediaPart, timing: Record, record: Record) -> Media:
+    def _part(self, timing: Record, record: Record, part: MediaPart) -> Media:
         """The record's `timing` serves a list of frames that has none of its own."""
         if part.kind == "image":
             return self.files.image(part.source, self.root)
         if isinstance(part.source, list):
             for key in _FRAME_KEYS:
-                if part.fields.setdefault(key, timing[key]) is timing[key]:
+                if part.fields.setdefault(key, timing.get(key)) is timing.get(key):
                     record.pop(key, None)
         return self._video(part.source, part.fields)
 
@@ -149,7 +155,7 @@ class RecordReader:
         if not isinstance(source, list):
             return self.files.video(source, self.root)
         rates = [fields.pop("sample_fps", None), fields.pop("fps", None), self.data.fps]
-        (fps,) = as_numbers([next(rate for rate in rates if not is_empty(rate))], "fps")
+        fps = as_number(next(rate for rate in rates if not is_empty(rate)), "fps")
         if fps < 1e-6:
             raise BadSample(f"fps should be above 0, not {fps:g}")
         times = unpacked(fields.pop("timestamps", None), self.nesting)
@@ -182,7 +188,7 @@ def _pop_file(
 
 def _check_purpose(record: Record) -> None:
     """Refuses a record that was made for another kind of training."""
-    if not is_empty(record.get("audios")):
+    if "audios" in record and not is_empty(record["audios"]):
         raise BadSample("audio is not supported, and the record has audios")
     for key in _KTO_KEYS:
         label = plain_name(str(record[key])) if key in record else None

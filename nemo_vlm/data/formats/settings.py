@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from nemo_vlm.data.conversation import BadSample, Image, Media, Settings
-from nemo_vlm.data.formats.values import Record, as_numbers, is_empty
+from nemo_vlm.data.formats.values import Record, as_number, is_empty
 
 WINDOW_KEYS = ("video_start", "video_end")
 _IMAGE_KEYS = ("min_pixels", "max_pixels")
 _VIDEO_KEYS = (*_IMAGE_KEYS, *WINDOW_KEYS, "max_frames")
+_SAMPLING_KEYS = ("nframes", "fps", "sample_fps")  # the first leaves no say to the others
 
 
 def with_settings(media: Media, fields: Record) -> Media:
@@ -15,14 +16,15 @@ def with_settings(media: Media, fields: Record) -> Media:
     if not fields:
         return media
     keys: tuple[str, ...] = _IMAGE_KEYS if isinstance(media, Image) else _VIDEO_KEYS
-    if not isinstance(media, Image):  # a number of frames leaves no say to a rate
-        keys = (*keys, "fps" if is_empty(fields.get("nframes")) else "nframes")
+    if not isinstance(media, Image):
+        keys += tuple(key for key in _SAMPLING_KEYS if not is_empty(fields.get(key)))[:1]
     own: Record = {}
     for key in keys:
         if not is_empty(value := fields.pop(key, None)):
-            (number,) = as_numbers([value], key)
-            own[key] = number if key in ("fps", *WINDOW_KEYS) else round(number)
-            if own[key] <= 0 and key not in WINDOW_KEYS:
+            number = as_number(value, key)
+            name = key.removeprefix("sample_")
+            own[name] = number if name in ("fps", *WINDOW_KEYS) else round(number)
+            if own[name] <= 0 and key not in WINDOW_KEYS:
                 raise BadSample(f"{key} should be above 0, not {number:g}")
     if not own:
         return media

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.data.conversation import BadSample, Media, Turn
@@ -41,7 +42,7 @@ def assemble(
     drafts: list[Draft] = [message.content for message in messages]  # type: ignore[misc]
     inputs = [d for d, message in zip(drafts, messages, strict=True) if message.role != "assistant"]
     first_user: Draft = question.content  # type: ignore[assignment]
-    if any(isinstance(part, MediaPart) for parts in drafts for part in parts):
+    if MediaPart in map(type, chain.from_iterable(drafts)):
         for kind, media in listed.items():
             _fill_parts(messages, kind, media, open_part)
     elif any(listed.values()):

@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+from contextlib import suppress
 from typing import Any, Self
 
 from nemo_vlm.data.conversation import BadSample
@@ -114,6 +115,7 @@ def as_flag(value: Any) -> bool | None:
 
 def as_list(text: str, nesting: int) -> list | None:
     """A list that is stored as text: as JSON, or as Python or NumPy prints its strings."""
+    text = text.strip()
     if not (text.startswith("[") and text.endswith("]")):
         return None
     try:
@@ -127,14 +129,18 @@ def as_list(text: str, nesting: int) -> list | None:
         raise BadSample(f"a list is neither JSON nor Python's: {text!r:.60}") from None
 
 
+def as_number(value: Any, what: str) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if abs(number := float(value)) < 1e15:
+            return number
+    raise BadSample(f"{what} should be a number, not {value!r:.60}")
+
+
 def as_numbers(values: Any, what: str) -> tuple[float, ...]:
-    try:
-        numbers = tuple(map(float, values)) if isinstance(values, list) else (math.nan,)
-    except (TypeError, ValueError, OverflowError):
-        numbers = (math.nan,)
-    if not all(abs(number) < 1e15 for number in numbers):
-        raise BadSample(f"{what} should be numbers, not {values!r:.60}")
-    return numbers
+    with suppress(BadSample):
+        if isinstance(values, list):
+            return tuple(as_number(value, what) for value in values)
+    raise BadSample(f"{what} should be numbers, not {values!r:.60}")
 
 
 def unpacked(value: Any, nesting: int) -> Any:
