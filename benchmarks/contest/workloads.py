@@ -13,6 +13,7 @@ from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.conversation import Conversation
 from nemo_vlm.data.dataset import open_datasets
 from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.loader import worker_count
 from nemo_vlm.data.packing import pack
 from nemo_vlm.data.sample import Sample
 from nemo_vlm.data.steps import Steps
@@ -83,7 +84,7 @@ def prepare(
         "steps": steps,
         "batch_size": config.data.global_batch_size,
         "max_pixels": config.data.max_pixels,
-        "workers": config.data.num_workers,
+        "workers": worker_count(config),
         "bf16": config.trainer.precision == "bf16-mixed",
         "freeze_vision": "vision" in config.model.freeze and not config.peft,
         "lora": config.peft and {"r": config.peft.rank, "lora_alpha": config.peft.alpha},

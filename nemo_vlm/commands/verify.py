@@ -67,23 +67,28 @@ def main(config: RunConfig, extras: Extras) -> int:
 
 
 def comparable(config: RunConfig, steps: int) -> RunConfig:
-    """Without what makes two right runs differ: half precision, dropout and a small Adam epsilon,
+    """Without what makes two right runs differ: low precision, dropout and a small Adam epsilon,
     which blows up the rounding noise of gradients that are zero in theory.
     """
     config = _with_parts(config, lambda part: {k: 0.0 for k in _DROPOUTS if hasattr(part, k)})
+    decoder = replace(config.model.decoder, fp8=False)
     return replace(
         config,
+        model=replace(config.model, decoder=decoder, attention_backend="auto"),
         peft=config.peft and replace(config.peft, dropout=0.0),
-        optim=replace(config.optim, eps=max(config.optim.eps, 1e-4), warmup_steps=0),
+        optim=replace(
+            config.optim, eps=max(config.optim.eps, 1e-4), warmup_steps=0, warmup_ratio=None
+        ),
         trainer=replace(config.trainer, max_steps=steps, precision="32", profile=False),
     )
 
 
 def one_process(config: RunConfig) -> RunConfig:
-    """The plain path: one sample at a time, nothing shared, cached or recomputed."""
+    """The plain path: one sample at a time, nothing shared, cached, compiled or recomputed."""
     config = _with_parts(config, lambda _: {f.name: f.default for f in fields(PartConfig)})
     return replace(
         config,
+        model=replace(config.model, compile=False),
         trainer=replace(config.trainer, devices=1, num_nodes=1),
         data=replace(config.data, packing=False),
         feature_cache=replace(config.feature_cache, enabled=False),
@@ -94,6 +99,7 @@ def one_process(config: RunConfig) -> RunConfig:
             virtual_pipeline_model_parallel_size=None,
             context_parallel_size=1,
             sequence_parallel=False,
+            tp_comm_overlap=False,
             use_distributed_optimizer=False,
             pipeline_num_layers=PipelineLayers(vision=None, decoder=None),
         ),

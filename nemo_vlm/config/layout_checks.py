@@ -15,6 +15,13 @@ def check_layout(config: RunConfig, *, training: bool) -> None:
         "strategy.sequence_parallel splits tokens among tensor-parallel ranks. Set "
         "strategy.tensor_model_parallel_size to 2 or more, or turn it off.",
     )
+    require(
+        not strategy.tp_comm_overlap or strategy.sequence_parallel,
+        "strategy.tp_comm_overlap hides sequence parallelism's gathers and scatters. Set "
+        "strategy.sequence_parallel=true, or turn it off.",
+    )
+    if training and config.model.decoder.fp8:
+        _check_fp8(config.model.decoder, strategy.tensor_model_parallel_size)
     for part in PARTS:
         if training and config.model.part(part).distribute_saved_activations:
             require(
@@ -46,6 +53,23 @@ def _check_tensor_parallel(model: ModelConfig, ranks: int) -> None:
                 f"{stack.num_attention_heads} attention heads and {stack.kv_heads} KV heads. "
                 f"This model works with {', '.join(map(str, tensor_parallel_sizes(model)))}."
             )
+
+
+def _check_fp8(decoder: StackConfig, ranks: int) -> None:
+    """A CPU could take any width, but then a config that ran there would fail on a GPU."""
+    queries, keys = (n * decoder.head_size for n in (decoder.num_attention_heads, decoder.kv_heads))
+    for name, width in {
+        "hidden_size": decoder.hidden_size,
+        "queries": queries / ranks,
+        "keys and values": 2 * keys / ranks,
+        "ffn_hidden_size": -(-decoder.ffn_size // ranks),
+    }.items():
+        require(
+            width % 16 == 0,
+            f"model.decoder.fp8 needs widths that are multiples of 16, but a rank has {width:g} "
+            f"of the decoder's {name}. Turn it off"
+            + (", or lower strategy.tensor_model_parallel_size." if ranks > 1 else "."),
+        )
 
 
 def _check_world_size(config: RunConfig) -> None:

@@ -18,6 +18,8 @@ from nemo_vlm.data.pixels import Decoded, Source, decode, list_sources
 from nemo_vlm.data.steps import Steps
 from nemo_vlm.data.workers import Workers
 
+_MOST_WORKERS = 32  # by default; that many decode thousands of images a second
+
 
 @dataclass(eq=False)
 class Step:
@@ -27,9 +29,14 @@ class Step:
     references: dict[int, str | None]  # of prompts, by their index in the dataset
     sources: list[list[Source]]  # of each pack's pixels
     load: Callable[[int], Pack] | None = field(default=None, repr=False)
+    decode: Callable[[int], Pack] | None = field(default=None, repr=False)
+
+    def decoded(self) -> Iterator[Pack]:
+        """The packs with their pictures, on a rank that needs any. Only the caller holds them."""
+        return map(self.decode, range(len(self.packs))) if self.decode else self.loaded()
 
     def loaded(self) -> Iterator[Pack]:
-        """The packs with their pixels, on a rank that needs any. Only the caller holds them."""
+        """The same with their `pixels`, which are cut on the host."""
         return map(self.load, range(len(self.packs))) if self.load else iter(self.packs)
 
 
@@ -60,14 +67,21 @@ class _Work:
 
     def decode(self, sources: list[Source], rows: range) -> Decoded:
         read_media = lru_cache(maxsize=1)(lambda index: self.dataset[index].media)
-        return decode(sources, rows, self.config.model.vision, read_media)
+        config = self.config
+        hashes = config.feature_cache.enabled and "vision" not in config.trained_parts
+        return decode(sources, rows, config.model.vision, read_media, hashes)
 
 
 def worker_count(config: RunConfig) -> int:
     """`data.num_workers`, or else this rank's share of the node's cores."""
     if config.data.num_workers is not None:
         return config.data.num_workers
-    return max(len(os.sched_getaffinity(0)) // config.trainer.devices, 1)
+    share = (os.cpu_count() or 1) // config.trainer.devices
+    if hasattr(os, "sched_getaffinity"):  # Linux alone can confine a process to some of them
+        own = len(os.sched_getaffinity(0))
+        # srun gives each rank cores of its own, where other launchers' ranks share theirs.
+        share = min(share, own if "SLURM_STEP_ID" in os.environ else own // config.trainer.devices)
+    return min(max(share, 1), _MOST_WORKERS)
 
 
 class StepLoader:
@@ -93,7 +107,7 @@ class StepLoader:
         data = config.data
         shuffle = training and data.shuffle
         steps = Steps(dataset, config, shuffle=shuffle, ranks=ranks, training=training, limit=limit)
-        self.per_epoch = steps.per_epoch
+        self.per_epoch, self.samples = steps.per_epoch, steps.count
         share = shares_prefixes(config, training)
         work = _Work(dataset, encoder, config, steps, rank, share, prompts)
         self.workers = Workers(work, worker_count(config))
@@ -104,8 +118,13 @@ class StepLoader:
         try:
             for _ in range(start, stop):
                 step = ahead.next_step()
-                load = None if self._shard is None else partial(self._load, ahead, step)
-                yield replace(step, load=load)
+                if self._shard is None:
+                    yield step
+                    continue
+                load = partial(self._load, ahead, step)
+                yield replace(
+                    step, load=partial(load, Decoded.fill), decode=partial(load, Decoded.attach)
+                )
         finally:
             ahead.cancel()
 
@@ -118,13 +137,15 @@ class StepLoader:
     def close(self) -> None:
         self.workers.close()
 
-    def _load(self, ahead: "_Prefetch", step: Step, place: int) -> Pack:
+    def _load(
+        self, ahead: "_Prefetch", step: Step, join: Callable[[Decoded, Pack], Pack], place: int
+    ) -> Pack:
         decoded, bare = ahead.take(step, place), step.packs[place]
         for sample, cause in decoded.causes.items():
             problem = self._dataset.problem(bare.samples[sample].index, cause)
             if problem not in step.problems:
                 step.problems.append(problem)
-        return decoded.fill(bare)
+        return join(decoded, bare)
 
 
 class _Prefetch:

@@ -52,6 +52,16 @@ class PackedSample:
 
 
 @dataclass(frozen=True, eq=False)
+class Picture:
+    """An image, a tile or a video's temporal slice, resized but not yet cut into patches."""
+
+    row: int  # of its first patch among this rank's, or before them if it is negative
+    # [frames, height, width, channels]. One frame stands for all, and one channel for grey.
+    values: NDArray[np.uint8]
+    digest: bytes = b""  # of the values, where the feature cache needs it
+
+
+@dataclass(frozen=True, eq=False)
 class Pack:
     samples: tuple[PackedSample, ...]
     tokens: Ints  # [tokens]
@@ -71,6 +81,7 @@ class Pack:
     # (slice, row, column), and each rank holds `shard_rows` of them.
     pixels: NDArray[np.uint8] | None = None  # [patches, channel * frame * row * column]
     decoded: NDArray[np.bool_] | None = None  # [samples]: False if its media failed on this rank
+    pictures: tuple[Picture, ...] | None = None  # in place of `pixels`, for the device to cut
 
     @property
     def patches(self) -> int:

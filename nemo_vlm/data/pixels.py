@@ -1,5 +1,6 @@
-"""Decodes a pack's views into rows of patches, and only those that one rank holds."""
+"""Decodes a pack's views into pictures, and only those whose patches one rank holds."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from nemo_vlm.config.model import VisionConfig
 from nemo_vlm.data.conversation import BadSample, Image, Media
 from nemo_vlm.data.media.decode import read_frames, read_image
-from nemo_vlm.data.pack import Pack, shard_rows
+from nemo_vlm.data.pack import Pack, Picture, shard_rows
 from nemo_vlm.data.sample import Sample
 from nemo_vlm.families.media.layout import Cut, Size
 
@@ -42,13 +43,30 @@ class Source:
 
 @dataclass(frozen=True)
 class Decoded:
-    pixels: Pixels
+    pictures: tuple[Picture, ...]
     causes: dict[int, str]  # why a sample's media failed, by its place in the pack
+    rows: int
+    vision: VisionConfig
 
-    def fill(self, pack: Pack) -> Pack:
+    def attach(self, pack: Pack) -> Pack:
         decoded = np.ones(len(pack.samples), dtype=bool)
         decoded[list(self.causes)] = False
-        return replace(pack, pixels=self.pixels, decoded=decoded)
+        return replace(pack, pictures=self.pictures, decoded=decoded)
+
+    def fill(self, pack: Pack) -> Pack:
+        """With the patches cut here, for a caller who wants to look at them."""
+        return replace(self.attach(pack), pictures=None, pixels=self.pixels)
+
+    @property
+    def pixels(self) -> Pixels:
+        side, frames = self.vision.patch_size, self.vision.temporal_patch_size
+        pixels = np.zeros((self.rows, 3, frames, side, side), dtype=np.uint8)
+        for picture in self.pictures:
+            row, (given, height, _, channels) = picture.row, picture.values.shape
+            squares = picture.values.reshape(given, height // side, side, -1, side, channels)
+            patches = squares.transpose(1, 3, 5, 0, 2, 4).reshape(-1, channels, given, side, side)
+            pixels[max(row, 0) : row + len(patches)] = patches[max(-row, 0) : self.rows - row]
+        return pixels.reshape(self.rows, self.vision.patch_values)
 
 
 def with_pixels(
@@ -93,12 +111,13 @@ def decode(
     rows: range,
     vision: VisionConfig,
     read_media: Callable[[int], Sequence[Media] | Mapping[int, Media]],
+    hashes: bool = False,
 ) -> Decoded:
-    """These rows of a pack's patches. A file that fails leaves zeros, and its cause.
+    """The pictures with these rows of a pack's patches. A file that fails leaves only its cause.
 
     `read_media` gives a sample's media again, for a source that has dropped its own.
     """
-    pixels = np.zeros((len(rows), vision.patch_values), dtype=np.uint8)
+    pictures: list[Picture] = []
     causes: dict[int, str] = {}
     for source in sources:
         wanted = [
@@ -110,24 +129,36 @@ def decode(
             continue
         try:
             media = source.media or read_media(source.index)[source.place]
-            pictures = read_pictures(media, [cut for _, cut in wanted], vision)
-            for row, cut in wanted:
-                patches = _patches(list(islice(pictures, len(cut.frames) or 1)), vision)
-                pixels[max(row, 0) : row + cut.patches] = patches[max(-row, 0) : len(rows) - row]
+            frames = _read(media, [cut for _, cut in wanted], vision, _in_fewest_channels)
+            slices = [
+                _stacked(list(islice(frames, len(cut.frames) or 1)), vision) for _, cut in wanted
+            ]
         except BadSample as error:
-            (first, _), (last, cut) = wanted[0], wanted[-1]
-            pixels[max(first, 0) : last + cut.patches] = 0
             causes = dict.fromkeys(source.samples, str(error)) | causes
-    return Decoded(pixels, causes)
+            continue
+        pictures += [
+            Picture(row, values, hashlib.sha256(values.data).digest() if hashes else b"")
+            for (row, _), values in zip(wanted, slices, strict=True)
+        ]
+    return Decoded(tuple(pictures), causes, len(rows), vision)
 
 
 def read_pictures(
     media: Media, cuts: Sequence[Cut], vision: VisionConfig
 ) -> Iterator[PIL.Image.Image]:
     """Each cut's picture, or its frames one by one, reading the file once."""
+    return _read(media, cuts, vision, lambda image: image)
+
+
+def _read(
+    media: Media,
+    cuts: Sequence[Cut],
+    vision: VisionConfig,
+    prepare: Callable[[PIL.Image.Image], PIL.Image.Image],
+) -> Iterator[PIL.Image.Image]:
     resample = PIL.Image.Resampling[vision.resample.upper()]
     if isinstance(media, Image):
-        resized: dict[tuple[Size, ...], PIL.Image.Image] = {(): read_image(media)}
+        resized: dict[tuple[Size, ...], PIL.Image.Image] = {(): prepare(read_image(media))}
         for cut in cuts:
             for done, size in enumerate(cut.sizes):
                 if (sizes := cut.sizes[: done + 1]) not in resized:
@@ -153,13 +184,22 @@ def _slices(source: Source, depth: int) -> Iterator[tuple[int, Cut]]:
             row += rows * columns
 
 
-def _patches(pictures: list[PIL.Image.Image], vision: VisionConfig) -> Pixels:
-    """One slice's patches, row by row. A single picture fills every frame of the slice."""
-    side, (width, height) = vision.patch_size, pictures[0].size
-    rows, columns = height // side, width // side
-    patches = np.empty((rows, columns, 3, vision.temporal_patch_size, side, side), dtype=np.uint8)
-    for frame, picture in enumerate(pictures):
-        values = np.asarray(picture).reshape(rows, side, columns, side, 3)
-        patches[:, :, :, frame] = values.transpose(0, 2, 4, 1, 3)
-    patches[:, :, :, len(pictures) :] = patches[:, :, :, len(pictures) - 1, None]
-    return patches.reshape(rows * columns, -1)
+def _in_fewest_channels(rgb: PIL.Image.Image) -> PIL.Image.Image:
+    """Scans are often grey in a colour file. One channel resizes to the very same values."""
+    if not _is_grey(rgb.resize((16, 16), PIL.Image.Resampling.NEAREST).split()):
+        return rgb
+    channels = rgb.split()
+    return channels[0] if _is_grey(channels) else rgb
+
+
+def _is_grey(channels: Sequence[PIL.Image.Image]) -> bool:
+    red, green, blue = (channel.tobytes() for channel in channels)
+    return red == green == blue
+
+
+def _stacked(frames: list[PIL.Image.Image], vision: VisionConfig) -> NDArray[np.uint8]:
+    """`Picture.values`. The last frame fills a video's last slice."""
+    values = [np.atleast_3d(np.asarray(frame)) for frame in frames]
+    if len(values) == 1:
+        return values[0][None]
+    return np.stack(values + values[-1:] * (vision.temporal_patch_size - len(values)))

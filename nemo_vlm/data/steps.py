@@ -39,8 +39,8 @@ class Steps:
         self._dataset, self._config, self._shuffle, self._ranks = dataset, config, shuffle, ranks
         self._shares_media = shares_prefixes(config, training)
         total = len(dataset.costs)
-        self._count = total if limit is None else min(limit, total)
-        self.per_epoch = -(-self._count // config.data.global_batch_size)
+        self.count = total if limit is None else min(limit, total)
+        self.per_epoch = -(-self.count // config.data.global_batch_size)
         self._epoch: int | None = None
 
     def samples(self, step: int) -> Ints:
@@ -65,7 +65,7 @@ class Steps:
         return balance(dataset.costs[samples], shared_costs, groups, self._ranks)
 
     def _epoch_order(self, epoch: int) -> Ints:
-        order = np.arange(self._count) * len(self._dataset.costs) // self._count
+        order = np.arange(self.count) * len(self._dataset.costs) // self.count
         if not self._shuffle:
             return order
         # NumPy keeps this generator's stream the same in every release, so a resume cannot differ.
@@ -76,5 +76,5 @@ class Steps:
         _, firsts, groups = np.unique(
             self._dataset.media_groups[order], return_index=True, return_inverse=True
         )
-        places = random.permutation(self._count)
-        return order[np.lexsort((random.permutation(self._count), places[firsts[groups]]))]
+        places = random.permutation(self.count)
+        return order[np.lexsort((random.permutation(self.count), places[firsts[groups]]))]

@@ -9,9 +9,10 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -51,13 +52,6 @@ def _nothing(*_: Any, **__: Any) -> None:
     return None
 
 
-def _add_weight_gradient(inputs: torch.Tensor, gradient: torch.Tensor, total: torch.Tensor) -> None:
-    if inputs.dtype == total.dtype:
-        total.addmm_(gradient.T, inputs)
-    else:
-        total.add_(gradient.T @ inputs)
-
-
 _TORCH = _StandIn(
     torch,
     cuda=_StandIn(
@@ -76,10 +70,7 @@ def _adapt(module: ModuleType) -> None:
     if module.__dict__.get("torch") is torch:
         module.__dict__["torch"] = _TORCH
     if module.__name__ == "megatron.core.tensor_parallel.layers":
-        apex = SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
-        module.__dict__.update(
-            fused_weight_gradient_mlp_cuda=apex, _grad_accum_fusion_available=True, HAVE_TE=False
-        )
+        module.__dict__["HAVE_TE"] = False
     if module.__name__ == "megatron.core.tensor_parallel.random":
         module.__dict__.update(_get_cuda_rng_state=_rng_state, _set_cuda_rng_state=_set_rng_state)
         # It warns when the CPU generator is used in its region, where here it is the only one.
@@ -110,6 +101,29 @@ def adapt_megatron() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core"):
             _adapt(module)
+
+
+def allow_overlapped_products() -> None:
+    """A CPU runs torch's own plain forms of them: the collective, and then the product."""
+    from torch.distributed import _symmetric_memory as torch_forms
+
+    for name in "fused_all_gather_matmul", "fused_matmul_reduce_scatter":
+        torch.library.impl(f"symm_mem::{name}", "cpu", getattr(torch_forms, f"_{name}_fallback"))
+
+
+@cache
+def sum_any_length_with_one_kernel() -> None:
+    """Inductor compiles again past 4,096 rows, to sum them more finely. That suits fewer too."""
+    from torch._inductor.codegen.cpp import CppKernel
+    from torch._inductor.virtualized import V
+
+    decide = CppKernel.need_use_acc_helper
+
+    def without_a_guard(*arguments: Any, **named: Any) -> bool:
+        with V.graph.sizevars.shape_env.suppress_guards():
+            return decide(*arguments, **named)
+
+    CppKernel.need_use_acc_helper = without_a_guard  # type: ignore[method-assign]
 
 
 @contextmanager

@@ -1,9 +1,11 @@
-"""The optimizer and norms to build: Apex's fused ones where they work, torch's own otherwise."""
+"""Fused kernels: Apex's optimizer and norms where they work, and torch's own otherwise."""
 
 from dataclasses import dataclass
 from functools import cache
+from types import SimpleNamespace
 
 import torch
+from torch import Tensor
 
 from nemo_vlm.device.backend import current_device
 
@@ -28,3 +30,23 @@ def kernels() -> Kernels:
     except (ImportError, RuntimeError, TypeError) as error:
         return Kernels(note=f"Apex is installed but does not work here: {error}".splitlines()[0])
     return Kernels(FusedAdam, FusedLayerNorm, FusedRMSNorm)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, in fp32. On a GPU the product is neither stored nor rounded."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total.add_(left @ right)
+
+
+def lend_megatron_add_product() -> None:
+    """For `gradient_accumulation_fusion`, which otherwise needs Apex."""
+    from megatron.core.tensor_parallel import layers
+
+    def accumulate(inputs: Tensor, gradient: Tensor, total: Tensor) -> None:
+        add_product(total, gradient.T, inputs)
+
+    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=accumulate)

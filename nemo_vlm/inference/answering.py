@@ -1,13 +1,15 @@
 """Answers a dataset's questions on all ranks."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
+from nemo_vlm.config.progress import progress
 from nemo_vlm.config.run import GenerationConfig
 from nemo_vlm.data.conversation import Problem
 from nemo_vlm.data.loader import StepLoader
 from nemo_vlm.data.tokenizer import Tokenizer
 from nemo_vlm.inference.answers import Answer
-from nemo_vlm.inference.generation import generate
+from nemo_vlm.inference.generation import Prompts, generate_all
 from nemo_vlm.models.loss import all_problems
 from nemo_vlm.models.model import Model
 from nemo_vlm.parallel import waiting
@@ -22,14 +24,23 @@ def answer_all(
     """In the dataset's order. Every rank gets them all."""
     if settings.max_new_tokens is None:
         settings = replace(settings, max_new_tokens=_enough_tokens(prompts, tokenizer))
-    answers, problems = [], []
-    for step in prompts.steps(0, prompts.per_epoch):
-        for made in generate(model, step.packs, step.loaded(), tokenizer.stop_ids, settings):
+    answers: list[Answer] = []
+    problems: list[Problem] = []
+    references: dict[int, str | None] = {}
+
+    def batches() -> Iterator[Prompts]:
+        for step in prompts.steps(0, prompts.per_epoch):
+            references.update(step.references)
+            yield step.packs, step.decoded()
+            problems.extend(step.problems)  # which decoding has added to
+
+    replicas = model.groups.data.size()
+    places = -(-model.run.data.global_batch_size // replicas)
+    with progress("Answering", prompts.samples, "answers") as advance:
+        for made in generate_all(model, batches(), tokenizer.stop_ids, settings, places):
             prediction = tokenizer.decode(made.tokens).strip()
-            answers.append(
-                Answer(made.index, prediction, step.references[made.index], not made.ended)
-            )
-        problems += step.problems
+            answers.append(Answer(made.index, prediction, references[made.index], not made.ended))
+            advance(replicas)  # the others keep about the same pace
     by_index = {a.index: a for own in waiting.gather(answers, patient=True) for a in own}
     return [by_index[index] for index in sorted(by_index)], all_problems(problems)
 

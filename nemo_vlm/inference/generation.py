@@ -1,6 +1,6 @@
 """Generates answers with a KV cache, through the same chunks and schedule that train."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,11 +9,13 @@ from torch import Tensor
 
 from nemo_vlm.config.run import GenerationConfig
 from nemo_vlm.data.pack import Boundaries, Ints, Pack, PackedSample
+from nemo_vlm.inference.captured import CapturedSteps, can_capture
 from nemo_vlm.models.chunk import Outcome
 from nemo_vlm.models.fillers import FILLER
 from nemo_vlm.models.model import Model
 from nemo_vlm.nn.kv_cache import KVCache
 from nemo_vlm.nn.weights import derived_seed
+from nemo_vlm.parallel.rows import to_device
 
 _UNREADABLE = -1  # in place of the first token, for a prompt whose media did not decode
 
@@ -27,6 +29,9 @@ class Continuation:
     ended: bool = False
 
 
+Prompts = tuple[Sequence[Pack], Iterator[Pack]]  # some packs, and the same with their pictures
+
+
 def generate(
     model: Model,
     packs: Sequence[Pack],
@@ -38,30 +43,70 @@ def generate(
 
     A prompt whose media could not be read is left out.
     """
+    order = [sample.index for pack in packs for sample in pack.samples]
+    made = generate_all(model, [(packs, loaded)], stop_ids, settings, places=max(len(order), 1))
+    return sorted(made, key=lambda continuation: order.index(continuation.index))
+
+
+def generate_all(
+    model: Model,
+    batches: Iterable[Prompts],
+    stop_ids: Sequence[int],
+    settings: GenerationConfig,
+    places: int,
+) -> Iterator[Continuation]:
+    """Yields each as it ends, and gives its place to the next prompt.
+
+    A batch is read in whole, as its prompts may share a prefix. Those with no place yet wait.
+    """
     assert settings.max_new_tokens is not None
-    starts = np.cumsum([0, *(len(pack.tokens) for pack in packs)]).tolist()
-    everyone = [
-        Continuation(
-            sample.index, (sample.rows + start).tolist(), pack.positions[:, sample.rows].max() + 1
-        )
-        for pack, start in zip(packs, starts, strict=False)
-        for sample in pack.samples
-    ]
-    used, running = starts[-1], everyone
-    cache = KVCache(used + len(everyone) * settings.max_new_tokens)
-    packs, loaded = list(map(_cached_at, packs, starts)), map(_cached_at, loaded, starts)
-    for _ in range(settings.max_new_tokens):
-        if not running:
-            break
-        tokens = _next_tokens(model, packs, loaded, cache, running, settings)
+    limit, batches = settings.max_new_tokens, iter(batches)
+    cache, used = KVCache(0), 0
+    captured = CapturedSteps(model, cache) if can_capture(model) else None
+    queue: list[Continuation] = []  # the first `places` of them are running
+    while True:
+        if len(queue) < places and (batch := next(batches, None)):
+            (packs, loaded), kept = batch, _renumber(queue)
+            starts = np.cumsum([len(kept), *(len(pack.tokens) for pack in packs)]).tolist()
+            running = [c for pair in zip(packs, starts, strict=False) for c in _begin(*pair)]
+            queue, used = queue + running, starts[-1]
+            cache.keep(to_device(kept, model.setup.device), used + len(queue) * limit + 1)
+            packs, loaded = list(map(_cached_at, packs, starts)), map(_cached_at, loaded, starts)
+            tokens = _next_tokens(model, packs, loaded, cache, running, settings) if packs else []
+        elif running := queue[:places]:
+            pack, used = _feed_back(running, used), used + len(running)
+            if captured:
+                tokens = choose(captured.logits(pack), settings, _seeds(model, running)).tolist()
+            else:
+                tokens = _next_tokens(model, [pack], iter([pack]), cache, running, settings)
+        else:
+            return
         for continuation, token in zip(running, tokens, strict=True):
             continuation.ended = token in stop_ids or token == _UNREADABLE
-            if token not in stop_ids:
+            if not continuation.ended:
                 continuation.tokens.append(token)
-        running = [continuation for continuation in running if not continuation.ended]
-        packs = [_feed_back(running, used)] if running else []
-        loaded, used = iter(packs), used + len(running)
-    return [continuation for continuation in everyone if continuation.tokens != [_UNREADABLE]]
+            if token in stop_ids or len(continuation.tokens) == limit:
+                yield continuation
+        queue = [c for c in queue if not c.ended and len(c.tokens) < limit]
+
+
+def _begin(pack: Pack, start: int) -> Iterator[Continuation]:
+    for sample in pack.samples:
+        position = pack.positions[:, sample.rows].max() + 1
+        yield Continuation(sample.index, (sample.rows + start).tolist(), position)
+
+
+def _renumber(queue: list[Continuation]) -> Ints:
+    """The cache's rows that are still needed. Each continuation's become places among them."""
+    kept = np.unique(np.array([row for c in queue for row in c.rows], dtype=np.int64))
+    for continuation in queue:
+        continuation.rows = kept.searchsorted(continuation.rows).tolist()
+    return kept
+
+
+def _seeds(model: Model, running: list[Continuation]) -> list[int]:
+    """A draw depends on the sample alone, so neither batching nor the layout changes it."""
+    return [derived_seed(model.run.seed, c.index, len(c.tokens)) for c in running]
 
 
 def _cached_at(pack: Pack, start: int) -> Pack:
@@ -108,8 +153,7 @@ def _next_tokens(
         own = slice(done, done := done + len(pack.samples))
         if pack.samples:
             logits = outcome.values[np.argsort(pack.label_samples)]
-            # A draw depends on the sample alone, so neither batching nor the layout changes it.
-            seeds = [derived_seed(model.run.seed, c.index, len(c.tokens)) for c in running[own]]
+            seeds = _seeds(model, running[own])
             chosen[own] = choose(logits, settings, seeds).where(outcome.usable > 0, _UNREADABLE)
         return outcome.values
 

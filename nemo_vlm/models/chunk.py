@@ -18,6 +18,7 @@ from nemo_vlm.models.decoder import Decoder
 from nemo_vlm.models.handoff import bundle, bundle_shape, unbundle
 from nemo_vlm.models.vision.cache import FeatureCache
 from nemo_vlm.models.vision.encoder import VisionEncoder
+from nemo_vlm.models.vision.pictures import cut_patches
 from nemo_vlm.nn.kv_cache import KVCache
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.rows import gather_rows, padded_length, take_rows, to_device
@@ -58,7 +59,8 @@ class ModelChunk(MegatronModule):
         self._received: Tensor | None = None
 
         def setup_of(part: Part) -> Setup:
-            return replace(setup, lora=run.peft if run.peft and part in run.peft.parts else None)
+            lora = run.peft if run.peft and part in run.peft.parts else None
+            return replace(setup, lora=lora, fp8=part == "decoder" and model.decoder.fp8)
 
         vision = replace(model.vision, deepstack_layers=model.taps)
         self.vision = (
@@ -127,14 +129,12 @@ class ModelChunk(MegatronModule):
         return usable
 
     def _see(self, pack: Pack) -> list[Tensor]:
-        assert self.vision is not None and pack.pixels is not None
+        assert self.vision is not None
         groups = self.setup.groups
         if self.feature_cache and self.feature_cache.serves(pack):
             return self.feature_cache.features(pack)
         rows = padded_length(pack.patches, groups) // groups.tensor_and_context.size()
-        pixels = to_device(pack.pixels, self.setup.device)
-        if len(pixels) < rows:
-            pixels = torch.nn.functional.pad(pixels, (0, 0, 0, rows - len(pixels)))
+        pixels = cut_patches(pack, range(rows), self.model.vision, self.setup.device)
         if not groups.sequence_parallel:
             pixels = gather_rows(pixels, groups.tensor)
         return self.vision.encode([self.vision.embed(pixels, pack.grids)], pack.grids)

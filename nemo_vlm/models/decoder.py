@@ -61,13 +61,11 @@ class Decoder(nn.Module):
         positions = share(pack.positions.T, groups, groups.context)
         rotation = text_rotation(positions, decoder, hidden.device)
         full = Sight(pack.boundaries, rotation, causal=True, cache=cache)
-        sliding = replace(full, window=decoder.sliding_window)
         labelled = partial(take_rows, index=pack.label_rows, groups=groups)
 
         def step(layer: Layer, state: State) -> State:
-            sight = sliding if layer.index in decoder.sliding_window_layers else full
             keep = labelled if layer.index == decoder.depth - 1 else None
-            hidden = layer(state["hidden"], sight, keep=keep)
+            hidden = layer(state["hidden"], self._sight_of(layer.index, full), keep=keep)
             if (tap := state.get(f"tap {layer.index}")) is not None:
                 hidden = hidden + (keep(tap) if keep else tap).to(hidden.dtype)
             return {"hidden": hidden}
@@ -75,6 +73,20 @@ class Decoder(nn.Module):
         due = {f"tap {index}": tap for index, tap in zip(indexes, taps, strict=False)}
         left = taps[len(indexes) : decoder.depth - indexes.start]
         return [self.layers({"hidden": hidden} | due, step)["hidden"], *left]
+
+    def step(self, tokens: Tensor, sight: Sight) -> Tensor:
+        """The logits after one more token of each answer, on a rank that has the whole decoder.
+
+        It reads nothing from the host, so a GPU can replay it.
+        """
+        hidden = self.embedding(tokens)
+        for layer in self.layers:
+            hidden = layer(hidden, self._sight_of(layer.index, sight))
+        return self._head.logits(self._normed(hidden))
+
+    def _sight_of(self, index: int, full: Sight) -> Sight:
+        slides = index in self.decoder.sliding_window_layers
+        return replace(full, window=self.decoder.sliding_window) if slides else full
 
     def loss(self, hidden: Tensor, pack: Pack, usable: Tensor) -> Tensor:
         """This context-parallel rank's summed loss and label count, as `[2]`.
@@ -85,8 +97,8 @@ class Decoder(nn.Module):
         targets = to_device(share(pack.targets, groups, groups.context), device)
         samples = to_device(share(pack.label_samples, groups, groups.context, fill=-1), device)
         weights = nn.functional.pad(usable.float(), (0, 1))[samples]  # padding takes the last, 0
-        losses = self._head.losses(self._normed(hidden), targets)
-        return torch.stack([(losses * weights).sum(), weights.sum()])
+        total = self._head.summed_loss(self._normed(hidden), targets, weights)
+        return torch.stack([total, weights.sum()])
 
     def logits(self, hidden: Tensor, pack: Pack) -> Tensor:
         """`[labels, vocabulary]`, whole on every rank."""

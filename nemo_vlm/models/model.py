@@ -11,6 +11,7 @@ from megatron.core.transformer import TransformerConfig
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from nemo_vlm.config.errors import require
 from nemo_vlm.config.model import PARTS
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.pack import Pack
@@ -19,6 +20,8 @@ from nemo_vlm.models.chunk import ModelChunk, Outcome
 from nemo_vlm.models.fillers import FILLER, with_an_image
 from nemo_vlm.models.handoff import bundle_shape
 from nemo_vlm.models.vision.cache import FeatureCache
+from nemo_vlm.nn.attention_backends import choose_backend
+from nemo_vlm.nn.compiled import prepare_compiler
 from nemo_vlm.nn.float16 import Float16Module
 from nemo_vlm.nn.kv_cache import KVCache
 from nemo_vlm.nn.lora import is_adapter
@@ -27,6 +30,7 @@ from nemo_vlm.nn.weights import placements
 from nemo_vlm.parallel.groups import Groups
 from nemo_vlm.parallel.pieces import Piece, Placement
 from nemo_vlm.parallel.schedule import run_schedule
+from nemo_vlm.planning.costs import Costs
 from nemo_vlm.planning.stages import Workload, plan_stages
 
 TIED = "decoder.embedding.weight"
@@ -46,7 +50,7 @@ class Model(nn.Module):
         self.run, self.groups = config, groups
         self.plan = plan_stages(config, workload)
         precision = chosen_precision(config.trainer.precision)
-        self.setup = Setup(groups, weights_dtype(precision), device or current_device())
+        self.setup, self.attention_note = _setup(config, groups, device or current_device())
         self.config = _schedule_config(config, self.setup)
         own = range(groups.pipeline.rank(), len(self.plan), groups.pipeline.size())
         with self.setup.device:
@@ -60,6 +64,8 @@ class Model(nn.Module):
         )
         self.placements = [placed for chunk in self.bare_chunks for placed in self._place(chunk)]
         self.in_flight: Pack | None = None
+        # The distributed optimizer may still be gathering the last step's weights.
+        self.await_weights: Callable[[], None] = lambda: None
         self.train()
 
     def _place(self, chunk: ModelChunk) -> Iterator[Placement]:
@@ -86,6 +92,7 @@ class Model(nn.Module):
 
     def pieces(self, weights: Iterable[Placement] | None = None) -> list[Piece]:
         """Of all this rank's weights, or of some."""
+        self.await_weights()
         return [
             piece
             for placement in (self.placements if weights is None else weights)
@@ -135,6 +142,10 @@ class Model(nn.Module):
         ]
         with torch.set_grad_enabled(backward):
             run_schedule(list(self.chunks), batches, count, shapes, forward, groups, not backward)
+        if not backward or self.setup.device.type == "cpu":  # a GPU's step must not wait
+            self.flush_features()
+
+    def flush_features(self) -> None:
         if features := self.bare_chunks[0].feature_cache:
             features.flush()
 
@@ -149,7 +160,9 @@ class Model(nn.Module):
         frozen = "vision" not in self.run.trained_parts
         if settings.enabled and frozen and self.can_cache_features and first.vision:
             folder = Path(self.run.cache_dir, "features")
-            cache = first.feature_cache or FeatureCache(first.vision, folder, settings.max_gb * 1e9)
+            cache = first.feature_cache or FeatureCache(
+                first.vision, folder, settings.max_gb * 1e9, Costs(self.run.model).vision
+            )
             first.feature_cache, cache.recurring = cache, recurring
 
     def from_last_stage(self, values: Tensor) -> Tensor:
@@ -158,6 +171,31 @@ class Model(nn.Module):
         if group.size() > 1:
             dist.broadcast(values, group=group, group_src=group.size() - 1)
         return values
+
+
+def _setup(config: RunConfig, groups: Groups, device: torch.device) -> tuple[Setup, str]:
+    """With a line on the attention kernel that it chose."""
+    model, dtype = config.model, weights_dtype(config.trainer.precision)
+    if device.type == "meta":  # it is only being counted
+        return Setup(groups, dtype, device), ""
+    if compiles := device.type == "cuda" if model.compile == "auto" else model.compile:
+        prepare_compiler(config.cache_dir)
+    require(
+        not model.decoder.fp8
+        or device.type == "cpu"
+        or torch.cuda.get_device_capability() >= (8, 9),
+        "model.decoder.fp8 needs a GPU of the Ada or Hopper generation, or later. Turn it off.",
+    )
+    attention = choose_backend(model.attention_backend, model.stacks.values(), dtype, device)
+    setup = Setup(
+        groups,
+        dtype,
+        device,
+        compiles=compiles,
+        attention_backend=attention.backend,
+        tp_comm_overlap=config.strategy.tp_comm_overlap,
+    )
+    return setup, attention.note
 
 
 def _schedule_config(config: RunConfig, setup: Setup) -> TransformerConfig:

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from nemo_vlm.config.model import StackConfig
 from nemo_vlm.data.pack import Boundaries
+from nemo_vlm.nn.compiled import region
 from nemo_vlm.nn.dropout import own_randomness
-from nemo_vlm.nn.kv_cache import KVCache
+from nemo_vlm.nn.fused import Rotate
+from nemo_vlm.nn.kv_cache import KVCache, Newest
 from nemo_vlm.nn.linear import ColumnLinear, RowLinear
 from nemo_vlm.nn.norms import build_norm
-from nemo_vlm.nn.packed_attention import attend
+from nemo_vlm.nn.packed_attention import attend, attend_newest
 from nemo_vlm.nn.rotary import Rotation
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel import ulysses
@@ -32,6 +34,7 @@ class Sight:
     causal: bool = False
     window: int | None = None
     cache: KVCache | None = None
+    newest: Newest | None = None  # in a captured decoding step, in place of the boundaries
 
 
 class Attention(nn.Module):
@@ -41,7 +44,7 @@ class Attention(nn.Module):
 
     def __init__(self, stack: StackConfig, setup: Setup, context_width: int | None = None) -> None:
         super().__init__()
-        self.stack, self.groups = stack, setup.groups
+        self.stack, self.groups, self.setup = stack, setup.groups, setup
         width, queries = stack.hidden_size, stack.num_attention_heads * stack.head_size
         keys = dict.fromkeys("kv", stack.kv_heads * stack.head_size)
         column = partial(
@@ -67,9 +70,11 @@ class Attention(nn.Module):
 
     def forward(self, rows: Tensor, sight: Sight, context: Tensor | None = None) -> Tensor:
         """`[rows, width]` to the same."""
-        projected = self.from_rows.split(self.from_rows(rows))
+        projected = [self.from_rows(rows)]
         if self.from_context:
             projected += self.from_context.split(self.from_context(context))
+        elif self.groups.tensor.size() > self.stack.kv_heads:
+            projected = list(self.from_rows.split(*projected))
         core = partial(self._core, sight)
         selective = self.stack.recompute_granularity == "selective"
         if selective and any(tensor.requires_grad for tensor in projected):
@@ -81,14 +86,13 @@ class Attention(nn.Module):
         output = self.o(attended.flatten(1))
         return self.output_norm(output) if self.output_norm else output
 
-    def _core(self, sight: Sight, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """`[rows, heads * head_size]` each, to `[rows, heads, head_size]`."""
-        query = query.unflatten(1, (-1, self.stack.head_size))
-        key, value = self._own_kv_heads(key), self._own_kv_heads(value)
-        if self.q_layernorm and self.k_layernorm:
-            query, key = self.q_layernorm(query), self.k_layernorm(key)
-        if sight.rotation:
-            query, key = sight.rotation(query), sight.rotation(key)
+    def _core(self, sight: Sight, columns: Tensor, *keys_and_values: Tensor) -> Tensor:
+        """To `[rows, heads, head_size]`. `columns` has the queries, and the rest unless given."""
+        tables = (sight.rotation.cos, sight.rotation.sin) if sight.rotation else (None, None)
+        compiles = self.setup.compiles and bool(sight.rotation or self.q_layernorm)
+        query, key, value = region(_heads, compiles)(
+            self, *tables, columns, *map(self._own_kv_heads, keys_and_values)
+        )
         heads, context = query.shape[1], self.groups.context
         if context.size() > 1:
             query, key, value = ulysses.scatter_heads(query, key, value, context)
@@ -99,13 +103,17 @@ class Attention(nn.Module):
         """With more ranks than KV heads each computes a part of one, and fetches the rest."""
         group, kv_heads = self.groups.tensor, self.stack.kv_heads
         if group.size() <= kv_heads:
-            return columns.unflatten(1, (-1, self.stack.head_size))
+            return columns
         whole = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(columns, group)
         head = group.rank() * kv_heads // group.size()
-        return whole.unflatten(1, (kv_heads, -1))[:, head : head + 1]
+        return whole.chunk(kv_heads, dim=1)[head]
 
     def _attend(self, sight: Sight, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Sets aside the rows that only make the pack divide among ranks."""
+        scale = None if self.stack.normalize_attention_scores else 1.0
+        if sight.cache and (newest := sight.newest):
+            key, value = sight.cache.write(self, newest.rows, key, value)
+            return attend_newest(query, key, value, *newest.within(sight.window), scale)
         boundaries = sight.boundaries
         queries = int(boundaries.cu_seqlens_q[-1])
         keys = int(boundaries.cu_seqlens_k[-1]) if boundaries.key_rows is None else queries
@@ -121,8 +129,9 @@ class Attention(nn.Module):
                 boundaries,
                 causal=sight.causal,
                 window=sight.window,
-                scale=None if self.stack.normalize_attention_scores else 1.0,
+                scale=scale,
                 dropout=dropout,
+                backend=self.setup.attention_backend,
             )
         padding = len(query) - queries
         return F.pad(attended, (0, 0, 0, 0, 0, padding)) if padding else attended
@@ -131,6 +140,23 @@ class Attention(nn.Module):
         if self.head_scale is not None:
             lengths = {f"{path}.head_scale": self.stack.num_attention_heads}
             yield Placement.shared(self.head_scale, lengths, 0, self.groups.tensor)
+
+
+def _heads(
+    layer: Attention, cos: Tensor | None, sin: Tensor | None, *columns: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The queries, keys and values, as `[rows, heads, head_size]`, normalised and rotated."""
+    fused = len(columns) == 1
+    query, key, value = (
+        tensor.unflatten(1, (-1, layer.stack.head_size))
+        for tensor in (layer.from_rows.split(*columns) if fused else columns)
+    )
+    if layer.q_layernorm and layer.k_layernorm:
+        query, key = layer.q_layernorm(query), layer.k_layernorm(key)
+    if cos is not None:
+        query, key = Rotate.of(query, cos, sin), Rotate.of(key, cos, sin)
+    # The gradient of a view that left the graph would be padded and added outside it.
+    return query, key, value.clone() if torch.compiler.is_compiling() else value
 
 
 def _first(tensor: Tensor, rows: int) -> Tensor:

@@ -1,9 +1,9 @@
 """Elementwise steps whose backward passes save and allocate less than autograd's would.
 
-Each takes few enough passes over memory that compiling it would gain little, and lengths that
-change with every pack cost nothing.
+They serve layers that are not compiled. The compiler gets each one's plain formula.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +13,13 @@ from torch.autograd.function import FunctionCtx
 
 
 class _Fused(torch.autograd.Function):
+    formula: Callable[..., Tensor]
+
     @classmethod
     def of(cls, *inputs: Any) -> Tensor:
         """Without gradients it skips `apply`, which takes longer than one token's work."""
+        if torch.compiler.is_compiling():
+            return cls.formula(*inputs)
         if torch.is_grad_enabled():
             return cls.apply(*inputs)
         return cls.forward(FunctionCtx(), *inputs)
@@ -23,6 +27,11 @@ class _Fused(torch.autograd.Function):
 
 class SwiGLU(_Fused):
     """`silu(gate) * up` of `[rows, gate | up]`. It keeps only that input."""
+
+    @staticmethod
+    def formula(fused: Tensor) -> Tensor:
+        gate, up = fused.chunk(2, dim=1)
+        return F.silu(gate) * up
 
     @staticmethod
     def forward(ctx: Any, fused: Tensor) -> Tensor:
@@ -45,6 +54,10 @@ class RMSNorm(_Fused):
     """For a CPU, where torch's is seven separate operations. It keeps only its input."""
 
     @staticmethod
+    def formula(rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return F.rms_norm(rows, weight.shape, weight, epsilon)
+
+    @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float32)
         scales = lengths.square_().div_(weight.numel()).add_(epsilon).rsqrt_()
@@ -64,6 +77,14 @@ class RMSNorm(_Fused):
 
 class Rotate(_Fused):
     """Turns `[rows, heads, head_size]`; `cos` and `sin` are `[rows, 1, head_size / 2]`."""
+
+    @staticmethod
+    def formula(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        # Halves that swap by indexing fuse into one kernel each way, which joined ones do not.
+        halves = heads.unflatten(-1, (2, -1))
+        signs = torch.arange(-1, 2, 2, device=heads.device)[:, None]
+        turned = halves * cos[:, None] + halves.flip(-2) * sin[:, None] * signs
+        return turned.flatten(-2).to(heads.dtype)
 
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

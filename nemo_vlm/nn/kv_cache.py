@@ -1,6 +1,20 @@
 """The keys and values that generation has computed so far."""
 
+from typing import NamedTuple
+
 from torch import Tensor, nn
+
+
+class Newest(NamedTuple):
+    """One new token for each answer, and the keys that it sees, all on the device."""
+
+    rows: Tensor  # [answers]: where in the cache its own key goes
+    key_rows: Tensor  # [answers, keys], with its own last
+    seen: Tensor  # [answers, keys]: False where the earliest are padding
+
+    def within(self, window: int | None) -> tuple[Tensor, Tensor]:
+        reach = slice(-window if window else 0, None)
+        return self.key_rows[:, reach], self.seen[:, reach]
 
 
 class KVCache:
@@ -23,3 +37,22 @@ class KVCache:
         store = self._stores[layer]
         store[0, start:stop], store[1, start:stop] = key, value
         return store[0, :stop], store[1, :stop]
+
+    def write(
+        self, layer: nn.Module, rows: Tensor, key: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the layer's whole store, whose shape stays as it is. `advance` must follow."""
+        keys, values = self._stores[layer]
+        return keys.index_copy_(0, rows, key), values.index_copy_(0, rows, value)
+
+    def advance(self, rows: int) -> None:
+        self._lengths = {layer: length + rows for layer, length in self._lengths.items()}
+
+    def keep(self, rows: Tensor, capacity: int) -> None:
+        """Moves these rows to the front and forgets the others. It never shrinks."""
+        self.capacity = max(self.capacity, capacity)
+        for layer, store in self._stores.items():
+            kept = store[:, rows]
+            if store.shape[1] < self.capacity:
+                store = self._stores[layer] = store.new_empty(2, self.capacity, *store.shape[2:])
+            store[:, : len(rows)], self._lengths[layer] = kept, len(rows)

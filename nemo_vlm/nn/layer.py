@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from nemo_vlm.config.model import StackConfig
 from nemo_vlm.nn.attention import Attention, Sight
+from nemo_vlm.nn.compiled import region
 from nemo_vlm.nn.mlp import MLP
 from nemo_vlm.nn.norms import build_norm
 from nemo_vlm.nn.setup import Setup
@@ -52,6 +53,7 @@ class Layer(TransformerLayer):
             pg_collection=ProcessGroupCollection(tp=groups.tensor, cp=groups.context, pp=None),
         )
         self.stack, self.index, self.crosses = stack, index, bool(context_width)
+        self.compiles = setup.compiles
 
     def forward(
         self,
@@ -61,21 +63,48 @@ class Layer(TransformerLayer):
         keep: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
         """`[rows, width]` to the same. Only the rows that `keep` picks go through the MLP."""
-        hidden = self._add(hidden, self.input_layernorm, self.self_attention, sight)
+        stream = self._branch(hidden, None, self.input_layernorm, self.self_attention, sight)
         if self.crosses:
             assert context is not None
-            hidden = self._add(
-                hidden, self.pre_cross_attn_layernorm, self.cross_attention, *context
-            )
-        return self._add(keep(hidden) if keep else hidden, self.pre_mlp_layernorm, self.mlp)
+            norm = self.pre_cross_attn_layernorm
+            stream = self._branch(*stream, norm, self.cross_attention, *context)
+        hidden, update = stream
+        if keep:
+            hidden, update = keep(_added(hidden, update, self.stack.fp32_residual_connection)), None
+        hidden, update = self._branch(hidden, update, self.pre_mlp_layernorm, self.mlp)
+        return _added(hidden, update, self.stack.fp32_residual_connection)
 
-    def _add(self, hidden: Tensor, norm: Any, branch: nn.Module, *arguments: Any) -> Tensor:
-        dtype = norm.weight.dtype
-        post_norm = self.stack.transformer_block_type == "post_ln"
-        update = branch(hidden.to(dtype) if post_norm else norm(hidden.to(dtype)), *arguments)
-        residual = hidden.float() if self.stack.fp32_residual_connection else hidden
-        hidden = residual + F.dropout(update, self.hidden_dropout, self.training)
-        return norm(hidden.to(dtype)) if post_norm else hidden
+    def _branch(
+        self, hidden: Tensor, update: Tensor | None, norm: Any, branch: nn.Module, *arguments: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """The hidden state, and what is still to be added to it: the next norm's pass does that."""
+        add_and_norm = region(_add_and_norm, self.compiles)
+        fp32 = self.stack.fp32_residual_connection
+        if self.stack.transformer_block_type == "post_ln":
+            update = self._dropped(branch(hidden.to(norm.weight.dtype), *arguments))
+            return add_and_norm(hidden, update, norm, fp32)[1], None
+        if update is None:
+            normed = region(_normed, self.compiles)(hidden, norm)
+        else:
+            hidden, normed = add_and_norm(hidden, update, norm, fp32)
+        return hidden, self._dropped(branch(normed, *arguments))
+
+    def _dropped(self, update: Tensor) -> Tensor:
+        """Outside the compiled regions, which would draw other masks."""
+        return F.dropout(update, self.hidden_dropout, self.training)
+
+
+def _added(hidden: Tensor, update: Tensor | None, fp32: bool) -> Tensor:
+    return hidden if update is None else (hidden.float() if fp32 else hidden) + update
+
+
+def _normed(hidden: Tensor, norm: Any) -> Tensor:
+    return norm(hidden.to(norm.weight.dtype))
+
+
+def _add_and_norm(hidden: Tensor, update: Tensor, norm: Any, fp32: bool) -> tuple[Tensor, Tensor]:
+    hidden = _added(hidden, update, fp32)
+    return hidden, _normed(hidden, norm)
 
 
 def _spec(build: Callable[[], nn.Module]) -> type:

@@ -4,16 +4,19 @@ A width that does not divide among the ranks is padded with zeros, which get no 
 """
 
 from collections.abc import Iterator
+from typing import cast
 
 import torch
-import torch.distributed as dist
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor, nn
 
+from nemo_vlm.nn.fp8 import FP8Product
 from nemo_vlm.nn.lora import ColumnAdapter, RowAdapter, is_adapted
+from nemo_vlm.nn.overlap import GatherAndMultiply, MultiplyAndScatter
 from nemo_vlm.nn.product import product
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.pieces import Placement
+from nemo_vlm.parallel.rows import enter_tensor_region, leave_tensor_region
 
 
 class ColumnLinear(ColumnParallelLinear):
@@ -34,7 +37,8 @@ class ColumnLinear(ColumnParallelLinear):
             tp_group=group,
         )
         _zero(self)
-        self.outputs, self.widths, self.std, self.group = outputs, widths, std, group
+        self.outputs, self.widths, self.std = outputs, widths, std
+        self.group, self.setup = group, setup
         self.adapters = nn.ModuleDict(
             {
                 name: ColumnAdapter(inputs, width, setup)
@@ -45,18 +49,28 @@ class ColumnLinear(ColumnParallelLinear):
 
     def forward(self, rows: Tensor) -> Tensor:
         """`[rows, inputs]` to this rank's columns of each output, side by side."""
-        if _is_plain(self):
-            fused = product(rows, self.weight, self.bias)
+        setup = self.setup
+        if self.group.size() == 1 or _is_fp8(self):
+            fused = _own_product(self, enter_tensor_region(rows, setup.groups), self.bias)
+        elif setup.tp_comm_overlap:
+            fused = _plus(GatherAndMultiply.apply(rows, self.weight, self.group), self.bias)
         else:
             fused, bias = super().forward(rows)
             fused = fused if bias is None else fused.add_(bias)
         if not self.adapters:
             return fused
-        results = [
-            self.adapters[name](rows, result) if name in self.adapters else result
-            for name, result in zip(self.outputs, self.split(fused), strict=True)
-        ]
-        return torch.cat(results, dim=1)
+        # One product for all adapters, added in place: each B is a block of it.
+        lows: list[Tensor] = []
+        blocks: list[Tensor] = []
+        for name, width in zip(self.outputs, self.widths, strict=True):
+            if name in self.adapters:
+                adapter = cast(ColumnAdapter, self.adapters[name])
+                lows.append(adapter.low(rows))
+                blocks.append(adapter.lora_b)
+            else:
+                blocks.append(fused.new_zeros(width, 0))
+        low = enter_tensor_region(torch.cat(lows, dim=1), setup.groups)
+        return fused.addmm_(low, torch.block_diag(*blocks).T, alpha=adapter.scale)
 
     def split(self, fused: Tensor) -> tuple[Tensor, ...]:
         return fused.split(self.widths, dim=1)
@@ -89,16 +103,22 @@ class RowLinear(RowParallelLinear):
             tp_group=group,
         )
         _zero(self)
-        self.inputs, self.std, self.group = inputs, std, group
+        self.inputs, self.std, self.group, self.setup = inputs, std, group, setup
         self.adapter = RowAdapter(inputs, outputs, setup) if is_adapted(name, setup) else None
 
     def forward(self, columns: Tensor) -> Tensor:
         """`[rows, inputs / ranks]` to `[rows, outputs]`."""
-        result = (
-            product(columns, self.weight, self.bias)
-            if _is_plain(self)
-            else super().forward(columns)[0]
-        )
+        setup = self.setup
+        if self.group.size() == 1:
+            result = _own_product(self, columns, self.bias)
+        elif _is_fp8(self):
+            result = _plus(
+                leave_tensor_region(_own_product(self, columns), setup.groups), self.bias
+            )
+        elif setup.tp_comm_overlap:
+            result = _plus(MultiplyAndScatter.apply(columns, self.weight, self.group), self.bias)
+        else:
+            result = super().forward(columns)[0]
         return self.adapter(columns, result) if self.adapter else result
 
     def place(self, path: str) -> Iterator[Placement]:
@@ -109,12 +129,21 @@ class RowLinear(RowParallelLinear):
             yield from self.adapter.place(path)
 
 
-def _is_plain(layer: ColumnLinear | RowLinear) -> bool:
-    """megatron-core's forward pass needs a process group, which a part used on its own lacks. And
-    for inference on one rank it adds nothing to the product but time.
-    """
-    infers = not (layer.training or torch.is_grad_enabled())
-    return layer.group.size() == 1 and (infers or not dist.is_initialized())
+def _is_fp8(layer: ColumnLinear | RowLinear) -> bool:
+    """Validation and generation take the weights as an export has them."""
+    return layer.setup.fp8 and layer.training
+
+
+def _own_product(
+    layer: ColumnLinear | RowLinear, rows: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    if _is_fp8(layer):
+        return _plus(FP8Product.apply(rows, layer.weight, layer.setup.compiles), bias)
+    return product(rows, layer.weight, bias)
+
+
+def _plus(result: Tensor, bias: Tensor | None) -> Tensor:
+    return result if bias is None else result + bias
 
 
 def _zero(layer: nn.Module) -> None:

@@ -44,8 +44,12 @@ class ColumnAdapter(_Adapter):
         self.outputs = outputs
 
     def forward(self, rows: Tensor, result: Tensor) -> Tensor:
-        low = F.linear(F.dropout(rows, self.dropout, self.training), self.lora_a)
-        return result.addmm(enter_tensor_region(low, self.groups), self.lora_b.T, alpha=self.scale)
+        low = enter_tensor_region(self.low(rows), self.groups)
+        return result.addmm(low, self.lora_b.T, alpha=self.scale)
+
+    def low(self, rows: Tensor) -> Tensor:
+        """`A x`, of this rank's rows."""
+        return F.linear(F.dropout(rows, self.dropout, self.training), self.lora_a)
 
     def place(self, path: str) -> Iterator[Placement]:
         yield Placement.whole(f"{path}.lora_a", self.lora_a, self.std)

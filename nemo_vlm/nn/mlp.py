@@ -9,6 +9,7 @@ from megatron.core.tensor_parallel import CheckpointWithoutOutput
 from torch import Tensor, nn
 
 from nemo_vlm.config.model import Activation, StackConfig
+from nemo_vlm.nn.compiled import region
 from nemo_vlm.nn.dropout import divided_dropout
 from nemo_vlm.nn.fused import SwiGLU
 from nemo_vlm.nn.linear import ColumnLinear, RowLinear
@@ -33,10 +34,14 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+def _activated(raised: Tensor, activation: Activation) -> Tensor:
+    return _ACTIVATIONS[activation](raised)
+
+
 class MLP(nn.Module):
     def __init__(self, stack: StackConfig, setup: Setup, outputs: int | None = None) -> None:
         super().__init__()
-        self.stack, self.groups = stack, setup.groups
+        self.stack, self.groups, self.compiles = stack, setup.groups, setup.compiles
         width, inner = stack.hidden_size, stack.ffn_size
         names = dict.fromkeys(("gate", "up") if stack.gated else ("up",), inner)
         self.up = ColumnLinear(width, names, stack.bias, stack.init_method_std, setup)
@@ -58,6 +63,6 @@ class MLP(nn.Module):
         return output
 
     def _activate(self, raised: Tensor) -> Tensor:
-        inner = _ACTIVATIONS[self.stack.activation](raised)
+        inner = region(_activated, self.compiles)(raised, self.stack.activation)
         inner = divided_dropout(inner, self.stack.ffn_dropout, self.training, self.groups)
         return self.inner_norm(inner) if self.inner_norm else inner

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nemo_vlm.config.model import Normalization
 from nemo_vlm.data.pack import shard_rows
-from nemo_vlm.device.kernels import kernels
+from nemo_vlm.device.kernels import Kernels, kernels
 from nemo_vlm.nn import fused
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.pieces import Placement
@@ -23,7 +23,8 @@ class RMSNorm(nn.RMSNorm):
 
 
 def build_norm(width: int, kind: Normalization, epsilon: float, setup: Setup) -> nn.Module:
-    norm = kernels().layer_norm if kind == "LayerNorm" else kernels().rms_norm
+    offered = Kernels() if setup.compiles else kernels()  # the compiler cannot see into Apex's
+    norm = offered.layer_norm if kind == "LayerNorm" else offered.rms_norm
     return (RMSNorm if norm is nn.RMSNorm else norm)(width, eps=epsilon).to(**setup.factory)
 
 

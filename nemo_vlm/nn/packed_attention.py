@@ -1,22 +1,21 @@
 """Attention over packed sequences: the one function behind every part."""
 
-import inspect
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
+from nemo_vlm.config.model import AttentionBackend
 from nemo_vlm.data.pack import Boundaries, Ints
 from nemo_vlm.device.backend import is_ampere_or_later
+from nemo_vlm.nn.cudnn_attention import cudnn_attend, suits_cudnn
 from nemo_vlm.parallel.rows import to_device
 
-_FLASH_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 _MASKED_BLOCK = 512  # queries under one explicit mask
 
 
@@ -30,15 +29,19 @@ def attend(
     window: int | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
+    backend: AttentionBackend = "flash2",
 ) -> Tensor:
     """Takes `[queries, heads, head_size]`, and keys and values `[rows, kv_heads, head_size]`.
 
     A causal query sees at most `window` keys, its own included. A query with no keys gives zeros.
     """
-    if can_flash(query, dropout):
+    if backend != "sdpa" and can_flash(query, dropout):
+        if backend == "cudnn" and suits_cudnn(query, boundaries, window):
+            return cudnn_attend(query, key, value, boundaries, causal, scale)
         return flash_attend(query, key, value, boundaries, causal, window, scale)
     if causal and (boundaries.query_lengths == 1).all():
-        return _attend_newest(query, key, value, boundaries, window, scale, dropout)
+        keys = _newest_keys(boundaries, window, query.device)
+        return attend_newest(query, key, value, *keys, scale, dropout)
     plan = _plan(boundaries, query.device)
     query = _arranged(query, plan.query_rows)
     key, value = _arranged(key, plan.key_rows), _arranged(value, plan.key_rows)
@@ -81,24 +84,27 @@ def flash_attend(
     window: int | None,
     scale: float | None,
 ) -> Tensor:
+    """FlashAttention 2, or whichever has been activated in its place.
+
+    torch's `varlen_attn` wraps the same operator, but before 2.13 it refuses grouped keys.
+    """
     cu_seqlens_q, cu_seqlens_k, key_rows = _flash_indexes(boundaries, query.device)
-    key, value = _arranged(key, key_rows), _arranged(value, key_rows)
-    served = query.shape[1] // key.shape[1]
-    if served > 1 and not _FLASH_GROUPS_HEADS:
-        key, value = key.repeat_interleave(served, dim=1), value.repeat_interleave(served, dim=1)
-    grouping: dict[str, Any] = {"enable_gqa": served > 1} if _FLASH_GROUPS_HEADS else {}
-    return varlen_attn(  # type: ignore[return-value]
+    attended, *_ = torch.ops.aten._flash_attention_forward(
         query,
-        key,
-        value,
+        _arranged(key, key_rows),
+        _arranged(value, key_rows),
         cu_seqlens_q,
         cu_seqlens_k,
         int(boundaries.query_lengths.max()),
         int(boundaries.key_lengths.max()),
+        dropout_p=0.0,
+        is_causal=causal,
+        return_debug_mask=False,
         scale=scale,
-        window_size=(window - 1 if window else -1, 0) if causal else (-1, -1),
-        **grouping,
+        window_size_left=window - 1 if causal and window else None,
+        window_size_right=0 if causal and window else None,
     )
+    return attended
 
 
 @lru_cache(maxsize=32)
@@ -112,37 +118,42 @@ def _flash_indexes(
     )
 
 
-def _attend_newest(
+def attend_newest(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    boundaries: Boundaries,
-    window: int | None,
+    key_rows: Tensor,
+    seen: Tensor,
     scale: float | None,
-    dropout: float,
+    dropout: float = 0.0,
 ) -> Tensor:
-    """One query a segment, as in generation: a single call, over keys padded to one length."""
-    rows, seen = _newest_keys(boundaries, window, query.device)
+    """One query a segment, as in generation: a single call, over `[segments, keys]` key rows."""
     (segments, heads, size), kv_heads = query.shape, key.shape[1]
     key, value = (
-        t.index_select(0, rows).view(segments, -1, kv_heads, size).transpose(1, 2)
+        t.index_select(0, key_rows.flatten()).view(segments, -1, kv_heads, size).transpose(1, 2)
         for t in (key, value)
     )
     served = query.reshape(segments, kv_heads, -1, size)  # the heads of a group act as its queries
-    attended = F.scaled_dot_product_attention(served, key, value, seen, dropout, scale=scale)
+    attended = F.scaled_dot_product_attention(
+        served, key, value, seen[:, None, None], dropout, scale=scale
+    )
     return attended.reshape(segments, heads, size)
+
+
+def padded_keys(boundaries: Boundaries, width: int) -> tuple[Ints, NDArray[np.bool_]]:
+    """The rows of each segment's last `width` keys, and which of them are not padding."""
+    lengths, back = boundaries.key_lengths[:, None], np.arange(width)[::-1]
+    rows = boundaries.cu_seqlens_k[1:, None] - 1 - np.minimum(back, lengths - 1)
+    return rows if boundaries.key_rows is None else boundaries.key_rows[rows], back < lengths
 
 
 @lru_cache(maxsize=4)
 def _newest_keys(
     boundaries: Boundaries, window: int | None, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    lengths = np.minimum(boundaries.key_lengths, window or boundaries.key_lengths)[:, None]
-    back = np.arange(lengths.max())[::-1]
-    rows = (boundaries.cu_seqlens_k[1:, None] - 1 - np.minimum(back, lengths - 1)).ravel()
-    if boundaries.key_rows is not None:
-        rows = boundaries.key_rows[rows]
-    return to_device(rows, device), to_device((back < lengths)[:, None, None], device)
+    longest = int(boundaries.key_lengths.max())
+    rows, seen = padded_keys(boundaries, min(window or longest, longest))
+    return to_device(rows, device), to_device(seen, device)
 
 
 def _attend_batch(

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from megatron.core.transformer import TransformerConfig
 
+from nemo_vlm.config.model import AttentionBackend
 from nemo_vlm.config.run import LoraConfig
 from nemo_vlm.parallel.groups import Groups
 
@@ -19,6 +20,10 @@ class Setup:
     dtype: torch.dtype = torch.float32
     device: torch.device = field(default_factory=torch.get_default_device)
     lora: LoraConfig | None = None
+    compiles: bool = False
+    attention_backend: AttentionBackend = "flash2"  # where it applies; SDPA takes the rest
+    fp8: bool = False
+    tp_comm_overlap: bool = False
 
     @property
     def factory(self) -> dict[str, Any]:
@@ -27,7 +32,7 @@ class Setup:
 
     def replicated(self) -> Self:
         """For a layer that every tensor-parallel rank holds whole."""
-        return replace(self, groups=Groups())
+        return replace(self, groups=Groups(), tp_comm_overlap=False)
 
     def megatron_config(self, **sizes: Any) -> TransformerConfig:
         ranks = self.groups.tensor.size()

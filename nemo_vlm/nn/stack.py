@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import cast
 
 from torch import nn
 
@@ -29,8 +30,8 @@ class LayerStack(nn.Module):
         for index in indexes:
             self.add_module(str(index), Layer(stack, index, setup, context_width(index)))
 
-    def __iter__(self) -> Iterator[nn.Module]:
-        return self.children()
+    def __iter__(self) -> Iterator[Layer]:
+        return cast(Iterator[Layer], self.children())
 
     def forward(self, state: State, step: Step) -> State:
         """`step` runs one layer and returns the tensors of `state` that it made or replaced.

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nemo_vlm.data.pack import shard_rows
+from nemo_vlm.nn.cross_entropy import SummedCrossEntropy
 from nemo_vlm.nn.product import product
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.pieces import Placement
@@ -29,6 +30,7 @@ class Vocabulary(tensor_parallel.VocabParallelEmbedding):
         )
         nn.init.zeros_(self.weight)
         self.size, self.std, self.groups = size, std, setup.groups
+        self.compiles = setup.compiles
 
     def forward(self, tokens: Tensor) -> Tensor:
         """A context-parallel rank's `[tokens]`, to this rank's `[rows, width]`."""
@@ -40,10 +42,33 @@ class Vocabulary(tensor_parallel.VocabParallelEmbedding):
         whole = tensor_parallel.gather_from_tensor_model_parallel_region(own, self.groups.tensor)
         return whole[:, : self.size]
 
+    def summed_loss(self, rows: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sum of `losses`, whose gradient needs no second pass over the logits."""
+        if not torch.is_grad_enabled():
+            return (self.losses(rows, targets) * weights).sum()
+        group, own = self.groups.tensor, self._own_tokens
+        return SummedCrossEntropy.apply(
+            enter_tensor_region(rows, self.groups),
+            self.weight,
+            targets - own.start,
+            weights,
+            len(own),
+            self._labels_at_once,
+            group,
+            self.compiles,
+        )
+
+    @property
+    def _own_tokens(self) -> range:
+        return shard_rows(self.size, self.groups.tensor.rank(), self.groups.tensor.size())
+
+    @property
+    def _labels_at_once(self) -> int:
+        return max(LOGITS_AT_ONCE[self.weight.device.type] // len(self.weight), 1)
+
     def losses(self, rows: Tensor, targets: Tensor) -> Tensor:
         """The cross-entropy of each of a context-parallel rank's `[targets]`, in fp32."""
-        rows = enter_tensor_region(rows, self.groups)
-        at_once = max(LOGITS_AT_ONCE[rows.device.type] // len(self.weight), 1)
+        rows, at_once = enter_tensor_region(rows, self.groups), self._labels_at_once
         if len(rows) <= at_once:
             return self._losses(rows, targets)
         chunks = zip(rows.split(at_once), targets.split(at_once), strict=True)
@@ -53,8 +78,7 @@ class Vocabulary(tensor_parallel.VocabParallelEmbedding):
 
     def _losses(self, rows: Tensor, targets: Tensor) -> Tensor:
         logits = F.linear(rows, self.weight).float()
-        real = len(shard_rows(self.size, self.groups.tensor.rank(), self.groups.tensor.size()))
-        if real < len(self.weight):
+        if (real := len(self._own_tokens)) < len(self.weight):
             logits[:, real:] = -torch.inf
         return tensor_parallel.vocab_parallel_cross_entropy(logits, targets)
 

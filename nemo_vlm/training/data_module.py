@@ -101,7 +101,7 @@ class DataModule(LightningDataModule):
         return _Epochs(val.per_epoch, lambda: val.steps(0, val.per_epoch)) if val else []
 
     def _with_timed_pixels(self, step: Step) -> Step:
-        return replace(step, load=partial(self._timed, step.load)) if step.load else step
+        return replace(step, decode=partial(self._timed, step.decode)) if step.decode else step
 
     def _timed(self, function: Callable[..., T], *arguments: Any) -> T:
         start = time.perf_counter()

@@ -1,6 +1,8 @@
-"""Sums gradients over the ranks that hold the same weights."""
+"""Sums gradients over the ranks that hold the same weights, and gathers the new weights."""
 
+from collections.abc import Callable, Iterable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -8,7 +10,9 @@ from megatron.core import distributed
 from megatron.core.tensor_parallel import layers
 from torch import nn
 
+from nemo_vlm.device.kernels import lend_megatron_add_product
 from nemo_vlm.models.model import Model
+from nemo_vlm.nn.layer import Layer
 from nemo_vlm.parallel import waiting
 from nemo_vlm.parallel.groups import Group
 
@@ -18,24 +22,72 @@ class _DataParallel(distributed.DistributedDataParallel):
         if self.dp_cp_group.size() > 1:  # even with nobody to sum with, gloo copies every gradient
             super().finish_grad_sync(*arguments, **named)
 
+    def _make_backward_post_hook(self, weight: Any) -> Callable[..., None]:
+        """megatron-core's wants a stand-in for a gradient that went straight into the buffer."""
+
+        def hook(*_: Any) -> None:
+            if weight.grad is not None and not weight.grad_added_to_main_grad:
+                weight.main_grad.add_(weight.grad)
+            weight.grad = None
+            if self.ddp_config.overlap_grad_reduce:
+                self.param_to_bucket_group[weight].register_grad_ready(
+                    weight, self.force_all_reduce
+                )
+
+        return hook
+
+    def enable_forward_pre_hook(self) -> None:
+        """A layer waits for its buckets, and the chunk for those with its other weights.
+
+        megatron-core's hooks every module, but a compiled region or the loss reads a weight
+        without calling its module.
+        """
+        own = [module for module in self.module.modules() if isinstance(module, Layer)]
+        in_layers = {weight for layer in own for weight in layer.parameters()}
+        needs = {self.module: [w for w in self.module.parameters() if w not in in_layers]}
+        needs |= {layer: list(layer.parameters()) for layer in own}
+        for module, weights in needs.items():
+            module.register_forward_pre_hook(partial(_await, self._buckets(weights)))
+        self._by_first_use = self._buckets(w for weights in needs.values() for w in weights)
+
+    def _buckets(self, weights: Iterable[nn.Parameter]) -> list[Any]:
+        return list(
+            dict.fromkeys(self.param_to_bucket_group[w] for w in weights if w.requires_grad)
+        )
+
+    def start_gathering_weights(self) -> None:
+        """Without overlap, the optimizer's step has gathered them itself."""
+        for bucket in self._by_first_use if self.use_forward_hook else ():
+            bucket.start_param_sync()
+
+
+def _await(buckets: Iterable[Any], *_: Any) -> None:
+    """On a GPU it is the stream that waits, not the host."""
+    for bucket in buckets:
+        if bucket.param_gather_handle is not None:
+            bucket.start_param_sync(force_sync=True)
+
 
 def wrap_in_ddp(model: Model) -> None:
     """Gives each chunk megatron-core's DDP, and tells the schedule how to finish a step."""
-    strategy, groups = model.run.strategy, model.groups
+    strategy, replicated = model.run.strategy, model.groups.data_and_context.size() > 1
     settings = distributed.DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
-        overlap_grad_reduce=strategy.overlap_grad_reduce and groups.data_and_context.size() > 1,
+        overlap_grad_reduce=strategy.overlap_grad_reduce and replicated,
         use_distributed_optimizer=strategy.use_distributed_optimizer,
+        overlap_param_gather=strategy.overlap_param_gather and replicated,
     )
     chunks = [
         _DataParallel(model.config, settings, chunk, disable_bucketing=index > 0)
         for index, chunk in enumerate(model.chunks)
     ]
     model.chunks = nn.ModuleList(chunks)
+    model.await_weights = partial(_await, [b for chunk in chunks for b in chunk.bucket_groups])
+    lend_megatron_add_product()
     for layer in model.modules():
         if isinstance(layer, layers.ColumnParallelLinear | layers.RowParallelLinear):
             # Now that DDP has given it a buffer, its product can add the weight's gradient there.
-            layer.gradient_accumulation_fusion = layers._grad_accum_fusion_available
+            layer.gradient_accumulation_fusion = True
     tied = [p for p in model.parameters() if p.requires_grad and vars(p)["shared_embedding"]]
     tied_group = _tied_group(model)
 

@@ -60,6 +60,10 @@ class VLMModule(LightningModule):
     def on_train_start(self) -> None:
         self.speedometer.restart()
 
+    def on_train_end(self) -> None:
+        self.model.await_weights()
+        self.model.flush_features()
+
     def seed_step(self, number: int) -> None:
         """All random state follows from the seed and the step, so none has to be saved."""
         seed = derived_seed(self.config.seed, number) % 2**31
@@ -72,27 +76,25 @@ class VLMModule(LightningModule):
         self.data.check_workers()
         self.model.use_feature_cache(self.data.recurring)
         lr = learning_rate(self.config.optim, step.number + 1, self.data.total_steps)
-        scaler = self.optimizer.scaler
-        scale = {"train/loss_scale": float(scaler.scale)} if scaler else {}
         totals = cast(MegatronStrategy, self.trainer.strategy).forward_backward(step, lr)
-        metrics = {
-            "train/loss": totals.loss,
-            "train/lr": lr,
-            "train/tokens": totals.tokens,
-            **scale,
-        }
+        metrics = {"train/loss": math.nan, "train/lr": lr, "train/tokens": totals.tokens}
         self.report = StepReport(
             step.number + 1, self.data.total_steps, metrics, False, list(totals.problems)
         )
         self._step = step
-        return torch.tensor(totals.loss)
+        return torch.as_tensor(totals.loss)
 
     def optimizer_step(self, *arguments: Any, **named: Any) -> None:
         super().optimizer_step(*arguments, **named)
+        if any(not type(c).__module__.startswith("nemo_vlm.") for c in self.trainer.callbacks):  # type: ignore[attr-defined]
+            self.model.await_weights()  # a user's callback may read them
         report, optimizer = self.report, self.optimizer
         report.updated = optimizer.updated
+        scale = {"train/loss_scale": optimizer.loss_scale} if optimizer.scaler else {}
         speed = self.speedometer.read(self._step, int(report.metrics["train/tokens"]))
-        self._report({"train/grad_norm": optimizer.grad_norm, **speed})
+        self._report(
+            {"train/loss": optimizer.loss, **scale, "train/grad_norm": optimizer.grad_norm, **speed}
+        )
         if report.problems:
             self.guards.note_bad(report.problems)
         # In fp16 an overflow is how the loss scale finds its level.

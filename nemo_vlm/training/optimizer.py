@@ -40,7 +40,8 @@ class Optimizer(torch.optim.Optimizer):
         self.param_groups = self.adam.param_groups
         self.updates = 0
         self.has_labels = True  # a step of bad samples alone has nothing to learn from
-        self.grad_norm = math.nan  # of the last step, before clipping
+        self.loss = self.grad_norm = math.nan  # of the last step, before clipping
+        self.loss_scale = 1.0
         self.updated = False
         for group in self.param_groups:
             group["weight_decay"] = self.optim.weight_decay * group["wd_mult"]
@@ -74,23 +75,41 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
         """megatron-core's own `step` checks for overflow only in fp16, and else writes NaNs."""
         loss = closure()
-        self.megatron.prepare_grads()
-        self.grad_norm = self._grad_norm()
-        self.updated = self.has_labels and math.isfinite(self.grad_norm) and math.isfinite(loss)
+        if self.scaler:  # `prepare_grads` would unscale them in a pass of its own, and wait for it
+            self.megatron._copy_model_grads_to_main_grads()
+        else:
+            self.megatron.prepare_grads()
+        square = self._squared_norm()
+        numbers = [square, loss.to(square), *(self.scaler.scale if self.scaler else [])]
+        squared, self.loss, *scale = torch.stack(numbers).tolist()  # the step's one wait
+        self.loss_scale = scale[0] if scale else 1.0
+        self.grad_norm = math.sqrt(squared) / self.loss_scale
+        if self.scaler:
+            self.scaler.update(not math.isfinite(squared))
+        self.updated = self.has_labels and math.isfinite(squared) and math.isfinite(self.loss)
         if self.updated:
-            gradients = [master.grad for master in self.megatron.get_parameters()]
-            if self.clipped_by < 1 and gradients:
-                torch._foreach_mul_(gradients, self.clipped_by)
-            self.megatron.step_with_ready_grads()
-            self.updates += 1
+            self._update(divisor=self.loss_scale / self.clipped_by)
         return loss
 
-    def _grad_norm(self) -> float:
+    def _squared_norm(self) -> Tensor:
         """Without Apex, megatron-core's own makes the host wait for each weight in turn."""
         norm = torch.nn.utils.get_total_norm(self.megatron.get_main_grads_for_grad_norm())
         square = norm.to(self.model.setup.device).square()  # with no gradients it is on the host
         dist.all_reduce(square, group=self.megatron.get_grad_stats_parallel_group())
-        return math.sqrt(square.item())
+        return square.double()
+
+    def _update(self, divisor: float) -> None:
+        """torch's fused Adam divides the gradients as it reads them."""
+        if isinstance(self.adam, torch.optim.AdamW):
+            on_device = torch.full((), divisor, device=self.model.setup.device)
+            vars(self.adam)["grad_scale"] = None if divisor == 1 else on_device
+        elif divisor != 1 and (masters := self.megatron.get_parameters()):
+            torch._foreach_div_([master.grad for master in masters], divisor)
+        self.model.await_weights()
+        self.megatron.step_with_ready_grads()
+        for chunk in self.model.chunks:
+            chunk.start_gathering_weights()  # type: ignore[operator]
+        self.updates += 1
 
     def state_dict(self) -> dict[str, Any]:
         """All but the tensors, which are `pieces`."""

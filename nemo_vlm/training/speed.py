@@ -1,19 +1,27 @@
 """The `perf/` metrics."""
 
+import logging
 import time
+from collections import deque
 
-from nemo_vlm.data.loader import Step
-from nemo_vlm.device.meters import matmul_flops, peak_memory_gb, synchronize
+from nemo_vlm.data.loader import Step, worker_count
+from nemo_vlm.device.meters import matmul_flops, peak_memory_gb
 from nemo_vlm.models.model import Model
 from nemo_vlm.parallel import waiting
 from nemo_vlm.planning.costs import Costs, training_flops
 from nemo_vlm.training.data_module import DataModule
+
+logger = logging.getLogger(__name__)
+
+_LONG_WAIT_S, _LONG_WAIT_SHARE = 10, 0.2
 
 
 class Speedometer:
     def __init__(self, model: Model, data: DataModule) -> None:
         self.model, self.data, self.costs = model, data, Costs(model.run.model)
         (self.peak_flops,) = waiting.summed([matmul_flops(model.setup.dtype)])
+        self._recent: deque[tuple[float, float]] = deque(maxlen=200)  # steps' waits and times
+        self._warned = False
         self.restart()
 
     def restart(self) -> None:
@@ -23,10 +31,11 @@ class Speedometer:
             cache.hits.clear()
 
     def read(self, step: Step, tokens: int) -> dict[str, float]:
-        synchronize()  # or the optimizer's work would be timed with the next step
+        """It does not wait for a GPU's update, which is thus timed with the next step."""
         own = (self._flops(step), self.data.waited_s - self._waited, peak_memory_gb())
         flops, waits, memories = zip(*waiting.gather(own), strict=True)
         seconds = time.perf_counter() - self._started
+        self._warn_of_waiting(max(waits), seconds)
         work = sum(flops) / self.model.run.strategy.ranks_per_replica
         return {
             "perf/step_s": seconds,
@@ -35,6 +44,21 @@ class Speedometer:
             "perf/peak_flops_share": work / seconds / self.peak_flops,
             "perf/peak_memory_gb": max(memories),
         }
+
+    def _warn_of_waiting(self, waited: float, seconds: float) -> None:
+        """Once. The first step is left out, as the workers have only just started."""
+        self._recent.append((waited, seconds) if self._recent else (0.0, 0.0))
+        waited, seconds = map(sum, zip(*self._recent, strict=True))
+        if self._warned or waited < max(_LONG_WAIT_S, _LONG_WAIT_SHARE * seconds):
+            return
+        self._warned = True
+        logger.warning(
+            "Training waits for data %.0f%% of the time, with %d workers a rank. Give the job more "
+            "cores and raise data.num_workers, keep the media on a local disk, or store them "
+            "nearer the size that is trained on.",
+            100 * waited / seconds,
+            worker_count(self.model.run),
+        )
 
     def _flops(self, step: Step) -> int:
         """The model's own: what was shared, cached or skipped is not counted, nor recomputing."""

@@ -15,7 +15,7 @@ from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.loader import Step
 from nemo_vlm.device.backend import current_device
 from nemo_vlm.inference.loading import unsourced
-from nemo_vlm.models.loss import Totals, step_loss
+from nemo_vlm.models.loss import Totals, queue_loss
 from nemo_vlm.models.model import Model
 from nemo_vlm.parallel.groups import join
 from nemo_vlm.parallel.pieces import Piece
@@ -84,9 +84,9 @@ class MegatronStrategy(DDPStrategy):
         wrap_in_ddp(self._vlm)
 
     def forward_backward(self, step: Step, lr: float) -> Totals:
-        """What the module's `training_step` calls. The optimizer's step follows it."""
+        """What the module's `training_step` calls. The optimizer's step then reads the loss."""
         self._optimizer.start_step(lr)
-        totals = step_loss(self._vlm, step, backward=True)
+        totals = queue_loss(self._vlm, step, backward=True)
         self._optimizer.has_labels = totals.labels > 0
         return totals
 

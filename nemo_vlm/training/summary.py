@@ -53,6 +53,10 @@ def _name(built: type) -> str:
 
 def _notes(model: Model) -> list[str]:
     run, notes = model.run, [note] if (note := kernels().note) else []
+    if model.setup.device.type != "cpu":  # a CPU has only one
+        notes.append(model.attention_note)
+    if model.setup.compiles:
+        notes.append("The layers are compiled, which slows the first step.")
     if len(model.plan) > 1:
         vision, decoder = (
             [len(getattr(c, part)) for c in model.plan] for part in ("vision", "decoder")

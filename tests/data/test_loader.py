@@ -76,14 +76,14 @@ def test_a_stage_without_pixels_gets_the_same_packs(load):
 def test_shards_hold_their_own_rows_and_decode_only_those(load, monkeypatch):
     ((_, _, whole, _),) = contents(load())
     decoded = []
-    read = pixels.read_pictures
+    read = pixels._read
 
     def counting(*arguments):
         for picture in read(*arguments):
             decoded.append(picture)
             yield picture
 
-    monkeypatch.setattr(pixels, "read_pictures", counting)
+    monkeypatch.setattr(pixels, "_read", counting)
     assert b"".join(contents(load(shard=(rank, 3)))[0][2] for rank in range(3)) == whole
     assert len(decoded) == 13 + 2  # a picture across each of the two edges is decoded twice
 

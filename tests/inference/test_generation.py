@@ -1,53 +1,15 @@
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from nemo_vlm.config.run import GenerationConfig
-from nemo_vlm.data.dataset import open_datasets
+from nemo_vlm.inference import captured, generation
 from nemo_vlm.inference.generation import choose
-from nemo_vlm.inference.session import Session
-from tests.support.layouts import examples_of, tiny_config
-from tests.support.ranks import run_ranks
-from tests.support.reference import Inputs, load_model
-
-GREEDY = GenerationConfig(max_new_tokens=8, temperature=0.0, top_p=1.0, top_k=0)
-SAMPLED = replace(GREEDY, temperature=0.8, top_k=40, top_p=0.9)
-MORE_STOPS = tuple(range(100, 120))  # so that a random model's answers end at different times
-
-
-def as_ids(ids):
-    """A random model writes broken UTF-8, which would hide a wrong token."""
-    return " ".join(map(str, ids))
-
-
-def answers(config, settings=GREEDY):
-    def generate(config):
-        session = Session(config)
-        dataset, _ = open_datasets(config, session.encoder)
-        tokenizer = session.encoder.tokenizer
-        tokenizer.stop_ids, tokenizer.decode = tokenizer.stop_ids + MORE_STOPS, as_ids
-        return [(a.prediction, a.cut_off) for a in session.answer(dataset, settings)[0]]
-
-    first, *others = run_ranks(config, generate)
-    assert all(other == first for other in others)
-    return first
-
-
-@cache
-def transformers_answers(family, folder):
-    model, inputs, expected = load_model(folder), Inputs(folder), []
-    stop_ids = [inputs.tokenizer.eos_token_id, *MORE_STOPS]
-    for example in examples_of(family):
-        prompt = inputs.prompt(example)
-        made = model.generate(**prompt, max_new_tokens=8, do_sample=False, eos_token_id=stop_ids)
-        ids = made[0, prompt["input_ids"].shape[1] :].tolist()
-        cut_off = ids[-1] not in stop_ids
-        expected.append((as_ids(ids if cut_off else ids[:-1]), cut_off))
-    return expected
+from tests.support.answers import GREEDY, SAMPLED, answers, transformers_answers
+from tests.support.layouts import tiny_config
 
 
 @pytest.mark.slow
@@ -94,3 +56,41 @@ def test_tokens_are_drawn_from_the_distribution_that_transformers_would_use(top_
     shares = np.bincount(drawn, minlength=6) / 4000
     assert shares == pytest.approx(expected, abs=0.025)
     assert ((shares == 0) == (expected == 0)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [False, True])
+def test_a_replayed_step_gives_the_plain_answers(tmp_path, monkeypatch, window):
+    """A trace, like a CUDA graph, repeats the operations and none of the Python."""
+
+    def trace(function, inputs):
+        with (tmp_path / "captures").open("a") as file:
+            print(len(inputs[0]), file=file)
+        return make_fx(lambda *given: function(*given))(*inputs)
+
+    config = tiny_config(tmp_path, "qwen3_vl", "data.global_batch_size=3")
+    if window:
+        decoder = replace(config.model.decoder, sliding_window=5, sliding_window_layers=(1,))
+        config = replace(config, model=replace(config.model, decoder=decoder))
+    plain = answers(config, SAMPLED)
+    monkeypatch.setattr(generation, "can_capture", lambda _: True)
+    monkeypatch.setattr(captured, "capture", trace)
+    assert answers(config, SAMPLED) == plain
+    assert 0 < len((tmp_path / "captures").read_text().split()) < 10
+
+
+@pytest.mark.slow
+def test_a_finished_answers_place_goes_to_the_next_prompt(tmp_path, monkeypatch):
+    def noting(running, start):
+        with (tmp_path / "running").open("a") as file:
+            print(len(running), file=file)
+        return feed_back(running, start)
+
+    feed_back = generation._feed_back
+    monkeypatch.setattr(generation, "_feed_back", noting)
+    config = tiny_config(tmp_path, "qwen2_vl", "data.global_batch_size=3")
+    made = answers(config)
+    assert made == transformers_answers("qwen2_vl", config.model.pretrained)
+    assert len({len(answer.split()) for answer, _ in made[:6]}) > 1
+    sizes = list(map(int, (tmp_path / "running").read_text().split()))
+    assert sizes[0] == 3 and sizes == sorted(sizes, reverse=True)  # full, until the prompts run out

@@ -1,11 +1,14 @@
+import itertools
+import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from nemo_vlm import VisionConfig, VisionEncoder
-from nemo_vlm.data.pack import PackedSample
+from nemo_vlm.data.pack import PackedSample, Picture
 from nemo_vlm.models.fillers import FILLER
 from nemo_vlm.models.vision.cache import FeatureCache
 from tests.support.runs import Run
@@ -17,9 +20,9 @@ ENTRY_BYTES = 2 * 4 * 8 * 4 + 32
 class Cache(FeatureCache):
     """Counts the times that its encoder runs."""
 
-    def __init__(self, folder, max_bytes=1e6, vision=VISION):
+    def __init__(self, folder, max_bytes=1e6, vision=VISION, flops=None):
         torch.manual_seed(0)
-        super().__init__(VisionEncoder(vision).requires_grad_(False), folder, max_bytes)
+        super().__init__(VisionEncoder(vision).requires_grad_(False), folder, max_bytes, flops)
         self.runs = []
         self.encoder.register_forward_hook(lambda *_: self.runs.append(1))
 
@@ -27,6 +30,7 @@ class Cache(FeatureCache):
         """Whether it hit. Either way it must give what the encoder does."""
         self.runs.clear()
         features, hit = self.features(pack), not self.runs
+        self.flush()
         expected = self.encoder(torch.from_numpy(pack.pixels), pack.grids)
         torch.testing.assert_close(features, [expected.features, *expected.taps])
         return hit
@@ -60,19 +64,42 @@ def test_a_changed_pixel_size_weight_or_normalisation_misses(tmp_path):
     assert Cache(tmp_path, vision=replace(VISION, cpu_offloading=True)).check(images(0))
 
 
-def test_a_miss_is_written_when_its_copy_has_arrived_and_waits_only_in_a_flush(
-    tmp_path, monkeypatch
-):
-    waits, cache = [], Cache(tmp_path)
-    with monkeypatch.context() as busy:
-        busy.setattr(torch.cpu.Event, "query", lambda _: False)
-        busy.setattr(torch.cpu.Event, "synchronize", lambda _: waits.append(1))
-        cache.check(images(0))
-        assert not waits and not list(tmp_path.iterdir())
-        cache.flush()
-        assert waits and cache.check(images(0))
-        cache.check(images(1))
-    assert cache.check(images(1))
+def test_a_miss_does_not_wait_for_its_copy_and_serves_before_it_is_written(tmp_path, monkeypatch):
+    arrived, cache = threading.Event(), Cache(tmp_path)
+    monkeypatch.setattr(torch.cpu.Event, "synchronize", lambda _: arrived.wait(60))
+    first, second = cache.features(images(0)), cache.features(images(0))
+    torch.testing.assert_close(second, first)
+    assert len(cache.runs) == 1 and not list(tmp_path.iterdir())
+    arrived.set()
+    cache.flush()
+    assert Cache(tmp_path).check(images(0))
+
+
+def test_as_on_a_gpu_a_packs_misses_are_encoded_in_one_call(tmp_path):
+    cache = Cache(tmp_path)
+    cache.together = True
+    cache.check(images(1))
+    assert not cache.check(images(0, 1, 2, 0, 3))
+    assert len(cache.runs) == 1 + 1  # and the check's own
+    assert Cache(tmp_path).check(images(3, 2, 0))
+
+
+@pytest.mark.parametrize(("flops", "stays_on"), [(1, False), (10**18, True)])
+def test_it_turns_itself_off_where_reading_is_slower(tmp_path, monkeypatch, flops, stays_on):
+    cache = Cache(tmp_path, flops=lambda _: flops)
+    slow_disk = SimpleNamespace(perf_counter=itertools.count(0, 1.5).__next__)
+    monkeypatch.setattr("nemo_vlm.models.vision.cache.time", slow_disk)
+    assert [cache.check(images(0)) for _ in range(4)] == [False, True, True, stays_on]
+
+
+def test_pictures_are_known_by_the_digests_that_the_workers_made(tmp_path):
+    def encodings(digest, value):
+        picture = Picture(0, np.full((1, 4, 4, 1), value, np.uint8), digest)
+        cache.features(replace(images(0), pixels=None, pictures=(picture,)))
+        return len(cache.runs)
+
+    cache = Cache(tmp_path)
+    assert [encodings(b"a", 1), encodings(b"a", 2), encodings(b"b", 1)] == [1, 1, 2]
 
 
 @pytest.mark.parametrize(

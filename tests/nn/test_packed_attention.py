@@ -1,14 +1,10 @@
-import inspect
-
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention.varlen import varlen_attn
 from torch.testing import assert_close
 
 from nemo_vlm.data.pack import Boundaries
 from nemo_vlm.device import backend
-from nemo_vlm.nn import packed_attention
 from nemo_vlm.nn.packed_attention import attend, can_flash, flash_attend
 
 SHARED_PREFIX = Boundaries.of([4, 2, 3], [4, 6, 7], np.r_[0:4, 0:6, 0:4, 6:9])
@@ -80,22 +76,20 @@ def test_a_window_of_three_sees_three_keys_its_own_included():
 
 
 @each_case
-@pytest.mark.parametrize("groups_heads", [True, False], ids=["torch 2.13", "torch 2.11"])
-def test_the_flash_kernel_is_called_as_torch_declares_it(
-    monkeypatch, boundaries, causal, window, groups_heads
-):
-    def kernel(*arguments, **named):
-        call = inspect.signature(varlen_attn).bind(*arguments, **named).arguments
-        query, key, cu_q, cu_k = (call[name] for name in ("query", "key", "cu_seq_q", "cu_seq_k"))
-        assert groups_heads or "enable_gqa" not in call
-        assert call.get("enable_gqa") or query.shape[1] == key.shape[1]
-        assert cu_q.dtype == cu_k.dtype == torch.int32
-        assert (call["max_q"], call["max_k"]) == (cu_q.diff().max(), cu_k.diff().max())
-        reach, scale = call["window_size"], call["scale"]
-        return one_query_at_a_time(query, key, call["value"], cu_q, cu_k, *reach, scale)
+def test_the_flash_kernel_is_called_as_torch_declares_it(monkeypatch, boundaries, causal, window):
+    real = torch.ops.aten._flash_attention_forward
 
-    monkeypatch.setattr(packed_attention, "varlen_attn", kernel)
-    monkeypatch.setattr(packed_attention, "_FLASH_GROUPS_HEADS", groups_heads)
+    def kernel(query, key, value, cu_q, cu_k, longest_q, longest_k, **named):
+        on_meta = (tensor.to("meta") for tensor in (query, key, value, cu_q, cu_k))
+        real(*on_meta, longest_q, longest_k, **named)  # torch checks the names and the types
+        assert key.shape[1] < query.shape[1], "grouped keys are never repeated"
+        assert cu_q.dtype == cu_k.dtype == torch.int32
+        assert (longest_q, longest_k) == (cu_q.diff().max(), cu_k.diff().max())
+        back = -1 if named["window_size_left"] is None else named["window_size_left"]
+        reach = back, 0 if named["is_causal"] else -1
+        return [one_query_at_a_time(query, key, value, cu_q, cu_k, *reach, named["scale"])]
+
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", kernel)
     tensors = inputs(boundaries)
     result = flash_attend(*tensors, boundaries, causal, window, 0.3)
     assert_right(result, tensors, boundaries, causal, window, rtol=1e-4, atol=1e-5)

@@ -61,6 +61,11 @@ def _scratch():
     return tempfile.TemporaryDirectory(prefix="nemo-vlm-layouts-")
 
 
+def compiled_cache():
+    """A `cache_dir` that tests share, so that each graph is compiled once."""
+    return str(Path(_scratch().name, "cache"))
+
+
 @cache
 def examples_of(name):
     """The first four have a video, text alone and several images."""
@@ -123,7 +128,7 @@ def assert_agree(folder, reference, tolerance=1e-4):
     assert len(comparisons) > 1
     for comparison in comparisons:
         wrong = {name: error for name, error in comparison.errors.items() if error > tolerance}
-        assert not wrong, comparison.stage
+        assert not wrong, (comparison.stage, wrong)
 
 
 def assert_like_one_process(config):

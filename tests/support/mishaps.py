@@ -1,9 +1,11 @@
 """Callbacks that make something go wrong in a real run, at a chosen step and on a chosen rank."""
 
+import json
 import os
 import resource
 import signal
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -159,3 +161,23 @@ class Tally(Callback):
 
 def trained_weights(module):
     return [weight for weight in module.parameters() if weight.requires_grad]
+
+
+class CountWaits(Callback):
+    """Writes where the host waited for the GPU in each step, as a line of JSON."""
+
+    def __init__(self, out):
+        self.out = out
+
+    def on_train_batch_start(self, *_):
+        self.catching = warnings.catch_warnings(record=True)
+        self.caught = self.catching.__enter__()
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+
+    def on_train_batch_end(self, *_):
+        torch.cuda.set_sync_debug_mode("default")
+        self.catching.__exit__(None, None, None)
+        waits = [w for w in self.caught if "synchronizing CUDA operation" in str(w.message)]
+        with Path(self.out).open("a") as file:
+            print(json.dumps([f"{w.filename}:{w.lineno}" for w in waits]), file=file)

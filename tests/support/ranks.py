@@ -1,7 +1,11 @@
-"""Runs a function on several gloo ranks, each a fork of the test process."""
+"""Runs a function on several gloo ranks, each a fork of the test process.
+
+Beside a GPU they are spawned, and the function must be one that can be pickled.
+"""
 
 import pickle
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch.distributed as dist
@@ -16,12 +20,13 @@ def run_ranks(config, function):
     """`function(config)` of each of `trainer.devices` ranks, in rank order."""
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results")
-
-        def job(config):
-            join(config)
-            everyones = gather(function(config), patient=True)
-            if dist.get_rank() == 0:
-                results.write_bytes(pickle.dumps(everyones))
-
+        job = partial(_job, function, results)
         assert launch(config, job) == 0, "a rank failed; its message is on stderr"
         return pickle.loads(results.read_bytes())
+
+
+def _job(function, results, config):
+    join(config)
+    everyones = gather(function(config), patient=True)
+    if dist.get_rank() == 0:
+        results.write_bytes(pickle.dumps(everyones))

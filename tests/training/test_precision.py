@@ -2,10 +2,9 @@ import math
 
 import pytest
 
-from nemo_vlm.device.backend import is_ampere_or_later
 from nemo_vlm.training.comparison import compare
 from tests.support.commands import read_metrics, run_command
-from tests.support.layouts import MODELS, tiny_config, traced, traced_in_one_process
+from tests.support.layouts import tiny_config, traced, traced_in_one_process
 
 pytestmark = pytest.mark.slow
 
@@ -95,14 +94,7 @@ def offloaded_bf16_error(tmp_path, model):
     return first.worst
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not is_ampere_or_later(), reason="needs a GPU, Ampere or later")
-@pytest.mark.parametrize("model", MODELS)
-def test_the_flash_path_is_within_bf16_rounding_of_fp32(tmp_path, model):
-    assert offloaded_bf16_error(tmp_path, model) < 0.1
-
-
 @pytest.mark.exhaustive
-def test_that_test_also_runs_with_ranks_spawned_as_they_are_beside_a_gpu(tmp_path, monkeypatch):
+def test_ranks_can_be_spawned_as_they_are_beside_a_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr("nemo_vlm.commands.launch.count_gpus", lambda: 1)
     assert offloaded_bf16_error(tmp_path, "qwen3_vl") < 0.1

@@ -1,4 +1,4 @@
-import time
+import itertools
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -42,7 +42,11 @@ def test_only_a_row_with_a_label_counts_for_the_last_mlp_and_the_head(meter):
     assert flops(3) - flops(2) == pytest.approx(6 * weights)
 
 
-def test_the_clock_waits_for_the_devices_queue(meter, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "synchronize", lambda: time.sleep(0.05))
-    meter.restart()
-    assert meter.read(SimpleNamespace(packs=[]), 0)["perf/step_s"] >= 0.05
+@pytest.mark.parametrize(("wait", "warnings"), [(0.3, 1), (0.15, 0)])
+def test_a_run_that_waits_for_data_says_so_once(meter, monkeypatch, caplog, wait, warnings):
+    monkeypatch.setattr(speed, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    for step in range(300):
+        meter.restart()
+        meter.data.waited_s += wait if step else 60  # the workers' start is no reason
+        meter.read(SimpleNamespace(packs=[]), 0)
+    assert ["data.num_workers" in message for message in caplog.messages] == [True] * warnings

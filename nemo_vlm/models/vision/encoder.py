@@ -38,6 +38,7 @@ class VisionEncoder(nn.Module):
         super().__init__()
         alone, setup = setup is None, setup or Setup()
         self.vision, self.groups, width = vision, setup.groups, vision.hidden_size
+        self.setup = setup
         self.embeds, self.finishes = not chunk or chunk.is_first, not chunk or chunk.has_connector
         if self.embeds:
             self.patch_embedding = nn.Linear(

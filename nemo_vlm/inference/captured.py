@@ -1,0 +1,85 @@
+"""Decoding steps as CUDA graphs. One token's kernels take less time than Python takes to launch."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_vlm.data.pack import Pack
+from nemo_vlm.models.fillers import FILLER
+from nemo_vlm.models.model import Model
+from nemo_vlm.nn.attention import Sight
+from nemo_vlm.nn.kv_cache import KVCache, Newest
+from nemo_vlm.nn.packed_attention import padded_keys
+from nemo_vlm.nn.rotary import Rotation, text_rotation
+from nemo_vlm.parallel.rows import to_device
+
+_KEYS_STEP = 256
+_MOST_GRAPHS = 8  # each holds the memory of its step
+
+
+def can_capture(model: Model) -> bool:
+    setup = model.setup
+    return (
+        setup.compiles and setup.device.type == "cuda" and model.run.strategy.ranks_per_replica == 1
+    )
+
+
+class CapturedSteps:
+    """A graph has fixed shapes, so the answers and their keys are padded to a few that recur."""
+
+    def __init__(self, model: Model, cache: KVCache) -> None:
+        (chunk,) = model.bare_chunks
+        assert chunk.decoder is not None
+        self.decoder, self.cache, self.device = chunk.decoder, cache, model.setup.device
+        self._graphs: dict[tuple[int, int], Callable[..., Tensor]] = {}
+        self._capacity = 0  # of the cache that the graphs point into
+
+    @torch.no_grad()
+    def logits(self, pack: Pack) -> Tensor:
+        """For a pack of one token an answer. The next call overwrites them."""
+        if self._capacity != self.cache.capacity:
+            self._graphs, self._capacity = {}, self.cache.capacity
+        count, longest = len(pack.tokens), int(pack.boundaries.key_lengths.max())
+        shape = max(1 << (count - 1).bit_length(), 2), longest + -longest % _KEYS_STEP
+        repeated = np.arange(shape[0]).clip(max=count - 1)  # padding repeats the last answer
+        key_rows, seen = (array[repeated] for array in padded_keys(pack.boundaries, shape[1]))
+        rows = key_rows[:, -1].copy()
+        rows[count:] = self._capacity - 1  # which no answer ever reaches
+        rotation = text_rotation(pack.positions.T[repeated], self.decoder.decoder, self.device)
+        arrays = pack.tokens[repeated], rows, key_rows, seen
+        inputs = rotation.cos, rotation.sin, *(to_device(array, self.device) for array in arrays)
+        if shape not in self._graphs:
+            if len(self._graphs) == _MOST_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+            self._graphs[shape] = capture(self._step, inputs)
+        self.cache.advance(count)
+        return self._graphs[shape](*inputs)[:count]
+
+    def _step(self, cos: Tensor, sin: Tensor, tokens: Tensor, *newest: Tensor) -> Tensor:
+        sight = Sight(
+            FILLER.boundaries, Rotation(cos, sin), True, None, self.cache, Newest(*newest)
+        )
+        return self.decoder.step(tokens, sight)
+
+
+def capture(function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Callable[..., Tensor]:
+    function(*inputs)  # compiles, and lets libraries allocate what they keep
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):  # `torch.cuda.graph` would also empty the allocator's cache
+        graph.capture_begin(capture_error_mode="thread_local")  # other threads write to disk
+        output = function(*inputs)
+        graph.capture_end()
+    return partial(_replay, graph, inputs, output)
+
+
+def _replay(
+    graph: torch.cuda.CUDAGraph, fixed: tuple[Tensor, ...], output: Tensor, *inputs: Tensor
+) -> Tensor:
+    for place, given in zip(fixed, inputs, strict=True):
+        place.copy_(given)
+    graph.replay()
+    return output

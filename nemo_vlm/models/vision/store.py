@@ -1,0 +1,110 @@
+"""A folder of tensors with a limit on its size, which a thread of its own writes."""
+
+import hashlib
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_vlm.data.cache import write_whole
+
+logger = logging.getLogger(__name__)
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_MOST_UNWRITTEN_BYTES = 2**30  # past this the disk is too slow, and an entry is let go
+
+
+class Store:
+    """An entry appears whole, and ends with a checksum in case the machine loses power before it
+    reaches the disk.
+    """
+
+    def __init__(self, folder: Path, max_bytes: float) -> None:
+        self.folder, self.max_bytes = folder, max_bytes
+        self._room = 0.0  # bytes that may be written before the folder is measured again
+        self._writable = True
+        self._unwritten: dict[str, Tensor] = {}
+        self._writer = ThreadPoolExecutor(1)
+
+    def get(self, name: str, device: torch.device) -> Tensor | None:
+        """As bytes."""
+        values = self._unwritten.get(name)
+        values = self._read(self.folder / name, device.type == "cuda") if values is None else values
+        return None if values is None else values.to(device, non_blocking=True)
+
+    def put(self, name: str, tensor: Tensor) -> None:
+        """Waits neither for the disk nor for the work that a GPU has queued."""
+        behind = sum(map(len, list(self._unwritten.values())))
+        fits = tensor.nbytes + _DIGEST_BYTES <= self.max_bytes and behind < _MOST_UNWRITTEN_BYTES
+        if self._writable and fits and name not in self._unwritten:
+            self._unwritten[name] = tensor.flatten().view(torch.uint8).to("cpu", non_blocking=True)
+            arrived = torch.get_device_module(tensor.device).Event()
+            arrived.record()
+            self._writer.submit(self._write, name, arrived)
+
+    def flush(self) -> None:
+        if self._unwritten:
+            self._writer.submit(int).result()
+
+    def _read(self, path: Path, pinned: bool) -> Tensor | None:
+        try:
+            with path.open("rb") as file:
+                size = max(os.fstat(file.fileno()).st_size - _DIGEST_BYTES, 0)
+                values = torch.empty(size, dtype=torch.uint8, pin_memory=pinned)
+                file.readinto(values.numpy().data)
+                checksum = file.read()
+        except OSError:
+            return None
+        if checksum != _checksum(values.numpy().data):
+            return None
+        with suppress(OSError):
+            path.touch()  # the least recently used go first
+        return values
+
+    def _write(self, name: str, arrived: torch.Event) -> None:
+        arrived.synchronize()
+        values = self._unwritten[name].numpy().data
+        size = len(values) + _DIGEST_BYTES
+        try:
+            if size > self._room:
+                self._make_room(size)
+            write_whole(
+                self.folder / name, lambda file: file.writelines([values, _checksum(values)])
+            )
+            self._room -= size
+        except OSError as error:
+            if self._writable:
+                logger.warning(
+                    "cache_dir is full or unwritable (%s), so no more vision features are kept.",
+                    error.strerror,
+                )
+            self._writable = False
+        finally:
+            del self._unwritten[name]
+
+    def _make_room(self, size: int) -> None:
+        """Frees a little more than `size`. Other runs write here too, so it claims no more."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._room = max(size, self.max_bytes / 100)
+        entries = []
+        for entry in os.scandir(self.folder):
+            with suppress(FileNotFoundError):
+                entries.append((entry.stat().st_mtime, entry.stat().st_size, Path(entry.path)))
+        excess = sum(entry[1] for entry in entries) + self._room - self.max_bytes
+        for _, length, path in sorted(entries):
+            if excess <= 0:
+                break
+            path.unlink(missing_ok=True)
+            excess -= length
+
+
+def _checksum(values: memoryview) -> bytes:
+    """A sum finds lost or zeroed blocks, many times faster than a hash of them all."""
+    words = np.frombuffer(values, np.uint64, len(values) // 8)
+    summary = len(values), int(words.sum()), bytes(values[words.nbytes :])
+    return hashlib.sha256(repr(summary).encode()).digest()
