@@ -1,10 +1,10 @@
-# `make train ARGS="trainer.devices=2"` passes ARGS on; so do the test targets and `bench`.
+# `make train ARGS="trainer.devices=2"` passes ARGS on; so do the test targets, `bench` and `gpu-check`.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2
 
-.PHONY: train test test-quick test-all lint bench install
+.PHONY: train test test-quick test-all lint bench gpu-check install
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py $(ARGS)
@@ -26,6 +26,9 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/speed.py $(if $(DATA),--data "$(DATA)") $(if $(VIDEOS),--videos "$(VIDEOS)") $(ARGS)
+
+gpu-check: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 install: $(VENV)/.installed-dev
 

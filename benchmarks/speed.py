@@ -17,6 +17,7 @@ the gradients' norms differ.
 
 import argparse
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -43,7 +44,7 @@ PEERS = {"transformers": "bare_loop.py", "ms-swift": "swift_loop.py"}
 SWIFT_PACKAGES = ("ms-swift==4.6.0", "torch==2.14.1", "torchvision==0.29.1", "qwen-vl-utils", "av")
 
 
-def parse_options() -> argparse.Namespace:
+def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -60,7 +61,7 @@ def parse_options() -> argparse.Namespace:
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="more overrides for train.py")
     add("--out", type=Path, default=ROOT / "runs/bench")
     add("--swift-env", type=Path, help="where to install ms-swift (6 GB); by default in --out")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     options.out = options.out.resolve()
     options.swift_env = options.swift_env or options.out / "swift-env"
     options.micro_batches = options.micro_batches or ([2, 4, 8] if HAS_GPU else [1, 2])
@@ -108,6 +109,9 @@ def run_workload(name: str, options: argparse.Namespace, scratch: Path) -> Itera
     )
     data = (options.videos if workload.videos else options.data).resolve()
     cache = scratch / "cache"
+    cache.mkdir()
+    (options.out / "compiled").mkdir(exist_ok=True)
+    (cache / "compiled").symlink_to(options.out / "compiled")  # the first step is not timed anyway
     overrides = [*COMMON, f"model.pretrained={model}", f"data.train={data}", *workload.overrides]
     overrides += [f"trainer.precision={PRECISION}", f"cache_dir={cache}", *options.set]
     config = load_config(overrides)
@@ -131,7 +135,7 @@ def run_workload(name: str, options: argparse.Namespace, scratch: Path) -> Itera
 
     for number, (trainers, size) in enumerate(heats(workload, options) * options.repeats):
         if not workload.warm_cache:
-            shutil.rmtree(cache, ignore_errors=True)
+            shutil.rmtree(cache / "features", ignore_errors=True)
         folders = {trainer: scratch / f"{number}-{trainer}" for trainer in trainers}
         entrants = [(command(trainer, size, folder), folder) for trainer, folder in folders.items()]
         peak_flops = matmul_flops(torch.bfloat16 if HAS_GPU else torch.float32, seconds=2)
@@ -142,7 +146,7 @@ def run_workload(name: str, options: argparse.Namespace, scratch: Path) -> Itera
             rows = watched.rows
             if trainer == OURS and [row["train/tokens"] for row in rows] != work["tokens"]:
                 raise Failed("train.py took other samples than the peers were given")
-            attention = rows[0].get("attention", "")
+            attention = rows[0].get("attention") or _attention_note(folders[trainer] / "log.txt")
             if HAS_GPU and attention == "sdpa":
                 print(f"{trainer} ran without flash attention: install flash-attn beside it.")
             yield work | {
@@ -162,8 +166,13 @@ def run_workload(name: str, options: argparse.Namespace, scratch: Path) -> Itera
             }
 
 
-def main() -> int:
-    options = parse_options()
+def _attention_note(log: Path) -> str:
+    found = re.search(r"Attention is .*", log.read_text())
+    return found[0] if found else ""
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = parse_options(arguments)
     torch.set_num_threads(options.threads)
     options.out.mkdir(parents=True, exist_ok=True)
     file = options.out / "trials.json"

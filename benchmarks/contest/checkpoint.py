@@ -82,7 +82,9 @@ def make_checkpoint(size: str, data: Iterable[Path], folder: Path) -> Path:
     )
     torch.manual_seed(0)
     dtype = torch.bfloat16 if prefix == "Qwen3VL" else torch.float32
-    model_class(config).to(dtype).save_pretrained(folder)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # a CPU takes a minute
+        model_class(config).to(dtype).save_pretrained(folder)
+    torch.cuda.empty_cache()
 
     patch = vision["patch_size"]
     processor = {

@@ -1,0 +1,56 @@
+"""Each of a GPU's kernels against the plain path."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from nemo_vlm.config.model import DecoderConfig
+from nemo_vlm.device.backend import HAS_GPU
+from nemo_vlm.device.kernels import add_product
+from nemo_vlm.nn import attention_backends
+from nemo_vlm.nn.fp8 import FP8Product
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
+
+
+@pytest.mark.parametrize("backend", ["flash2", "cudnn", "flash3", "flash4"])
+def test_an_attention_backend_agrees_with_plain_attention(backend):
+    if torch.cuda.get_device_capability() < (8, 0) or not attention_backends._is_installed(backend):
+        pytest.skip(f"{backend} is not installed, or the GPU is older than Ampere")
+    stacks = [
+        DecoderConfig(hidden_size=8 * size, num_attention_heads=8, num_query_groups=groups)
+        for size, groups in ((64, 8), (80, 8), (128, 2))
+    ]
+    try:
+        choice = attention_backends.choose_backend(
+            backend, stacks, torch.bfloat16, torch.device("cuda")
+        )
+    finally:
+        torch.nn.attention.restore_flash_attention_impl(_raise_warn=False)
+    assert choice.backend == backend
+
+
+@pytest.mark.parametrize("rows", [1, 77, 4096])
+def test_a_weight_gradient_reaches_its_buffer_unrounded(rows):
+    torch.manual_seed(0)
+    gradient, inputs = (torch.randn(rows, n, device="cuda").bfloat16() for n in (96, 200))
+    total = torch.randn(96, 200, device="cuda")
+    expected = total.double() + gradient.double().T @ inputs.double()
+    add_product(total, gradient.T, inputs)
+    assert (total - expected).norm() < 1e-5 * expected.norm()  # bf16 would be off by 2e-3
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_fp8_products_equal_their_emulation(compiles):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with FP8")
+
+    def results(device, compiles):
+        leaves = [tensor.to(device).requires_grad_() for tensor in (rows.clone(), weight.clone())]
+        result = FP8Product.apply(*leaves, compiles)
+        return [result, *torch.autograd.grad(result, leaves, direction.to(device))]
+
+    torch.manual_seed(0)
+    rows, weight, direction = (torch.randn(n).bfloat16() for n in ((70, 64), (96, 64), (70, 96)))
+    for found, expected in zip(results("cuda", compiles), results("cpu", False), strict=True):
+        assert_close(found.cpu(), expected, rtol=2**-7, atol=0.02)  # one step of bf16

@@ -1,0 +1,98 @@
+"""Whole runs on a GPU, against the plain path in fp32 or against transformers."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from nemo_vlm.device.backend import HAS_GPU
+from nemo_vlm.training.comparison import compare
+from tests.support.answers import answers, transformers_answers
+from tests.support.layouts import (
+    MODELS,
+    assert_like_one_process,
+    tiny_config,
+    traced,
+    traced_in_one_process,
+)
+from tests.support.runs import Run, mishap
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
+
+LORA = "peft=lora peft.rank=8"
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        *((model, "model.decoder.cpu_offloading") for model in MODELS),
+        ("qwen3_vl", f"{LORA} model.decoder.recompute_granularity=full"),
+        ("qwen2_vl", "model.compile=false model.attention_backend=sdpa"),
+    ],
+)
+def test_half_precision_is_within_its_rounding_of_fp32(tmp_path, model, settings):
+    """With the defaults: compiled layers, and the card's own precision and attention."""
+    half = tiny_config(
+        tmp_path, model, f"{settings} trainer.precision=null optim.initial_loss_scale=1024"
+    )
+    reference = traced_in_one_process(tiny_config(tmp_path, model, settings))
+    first, *_ = compare(traced(half, tmp_path / "half"), reference)
+    assert 1e-4 < first.worst < 0.1, list(first.errors.items())[:5]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "model.compile optim.clip_grad=0.1",
+        "model.compile=false model.freeze=[vision] data.num_workers=2 trainer.max_steps=5",
+        "tp=2 sp strategy.tp_comm_overlap",
+        "dp=2 zero strategy.overlap_param_gather",
+    ],
+    ids=["compiled", "feature cache", "tensor-parallel overlap", "gather overlap"],
+)
+def test_a_switch_changes_no_gradient(tmp_path, settings):
+    if "overlap" in settings and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    assert_like_one_process(tiny_config(tmp_path, "qwen3_vl", settings))
+
+
+@pytest.mark.parametrize(
+    ("family", "compiles"), [("qwen3_vl", True), ("smolvlm", True), ("qwen2_5_vl", False)]
+)
+def test_answers_equal_transformers(tmp_path, family, compiles):
+    config = tiny_config(tmp_path, family, f"model.compile={compiles}")
+    assert answers(config) == transformers_answers(family, config.model.pretrained)
+
+
+def train(run, *overrides):
+    """In a new process, as this one may have started CUDA."""
+    command = [sys.executable, "train.py", *run.arguments(*overrides)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def test_a_run_resumes_bit_for_bit_from_a_save_made_in_the_background(tmp_path):
+    settings = "trainer.deterministic=true", "checkpoint.background=true", "model.compile=false"
+    whole, broken = (Run(tmp_path / name, *settings) for name in ("whole", "broken"))
+    killed = train(broken, mishap("Signal", step=6, name="SIGKILL", to="rank"))
+    assert killed.returncode and "step-2" in broken.checkpoints, killed.stderr
+    for run in broken, whole:
+        result = train(run)
+        assert result.returncode == 0, result.stderr
+    assert broken.outcome() == whole.outcome()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [(), ("trainer.precision=16-mixed", "model.freeze=[vision]", "model.compile=false")],
+    ids=["defaults", "fp16 and the feature cache"],
+)
+def test_a_step_waits_for_the_gpu_once(tmp_path, settings):
+    run = Run(tmp_path, *settings, f"cache_dir={tmp_path}", "optim.initial_loss_scale=1024")
+    result = train(run, mishap("CountWaits", out=tmp_path / "waits"))
+    assert result.returncode == 0, result.stderr
+    _, _, *later = map(json.loads, (tmp_path / "waits").read_text().splitlines())
+    assert {len(waits) for waits in later} == {1}, later
