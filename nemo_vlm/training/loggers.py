@@ -105,7 +105,7 @@ class ResumingCSVLogger(Logger):
         text = self._path.read_text(encoding="utf-8-sig") if self._path.exists() else ""
         if not text:
             return []
-        columns, *lines = csv.reader(io.StringIO(text))
+        columns, *lines = csv.reader(io.StringIO(text), skipinitialspace=True)
         if "step" not in columns or len(set(columns)) < len(columns):
             raise ValueError("the header is not ours")
         if lines and not text.endswith("\n") and len(lines[-1]) < len(columns):

@@ -97,3 +97,11 @@ def test_a_reader_that_has_gone_changes_nothing(tmp_path, name, arguments, code,
     os.close(writer)
     assert result.returncode == code
     assert (tmp_path / "page.html").exists() == (name == "check_data")
+
+
+@pytest.mark.slow
+def test_text_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    line = [sys.executable, str(CONF.parent / "train.py"), "run_dir=café", "--cfg", "job"]
+    env = os.environ | {"PYTHONIOENCODING": "ascii"}
+    result = subprocess.run(line, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert result.returncode == 0 and r"caf\xe9" in result.stdout

@@ -171,6 +171,7 @@ def test_csv_survives_a_restart(tmp_path):
         (lambda text: text.strip().encode(), False),
         (lambda text: text.replace("\n", "\r").encode(), False),
         (lambda text: f"{text},,,\n\n".replace("\n1,", "\n1.0,").encode(), False),
+        (lambda text: text.replace(",", ", ").encode(), False),
         (lambda text: b"", False),
         (lambda text: text.encode("utf-16"), True),
         (lambda text: text.replace(",", ";").replace(".", ",").encode(), True),
