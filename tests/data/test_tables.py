@@ -128,7 +128,8 @@ LISTED = {
 
 
 @pytest.mark.parametrize(
-    "write", [str, as_datasets_prints, lambda value: json.dumps(value, ensure_ascii=False)]
+    "write",
+    [str, as_datasets_prints, lambda value: json.dumps(value, ensure_ascii=False), " {} ".format],
 )
 @pytest.mark.parametrize("name", LISTED)
 def test_lists_in_a_table_give_the_samples_that_they_give_in_json(tmp_path, name, write):

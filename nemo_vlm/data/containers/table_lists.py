@@ -11,7 +11,7 @@ from typing import Any
 from nemo_vlm.data.conversation import BadSample
 from nemo_vlm.data.formats.values import check_nesting
 
-_OPENING = re.compile(r"""[\[{](?:[\[{(\s]|array)*+b?(['"])""")
+_OPENING = re.compile(r"""\s*+[\[{](?:[\[{(\s]|array)*+b?(['"])""")
 _TOKEN = re.compile(
     r"""(?P<value>b?'(?:[^'\\]++|\\.)*+'|b?"(?:[^"\\]++|\\.)*+"|[-+]?\d[\d.]*+(?:e[-+]?\d+)?"""
     r"|None|True|False|nan|\.\.\.)"
@@ -35,7 +35,7 @@ class ListColumns:
                 self._lead[name] += 1
                 if opening[1] == "'":
                     self.printed.add(name)
-            elif cell and cell != "[]":
+            elif cell.strip() not in ("", "[]"):
                 self._lead[name] -= 1
 
     @property
