@@ -10,17 +10,18 @@ from nemo_vlm.data.pack import Ints
 Floats = NDArray[np.float64]
 
 CLOSE_ENOUGH = 1.005  # times the mean; the costs are estimates
+_CEILINGS = 24
 
 
 def balance(costs: NDArray, shared_costs: NDArray, groups: NDArray, ranks: int) -> Ints:
     """Each sample's rank. Samples of one group on one rank pay their shared cost only once."""
     plan = _Plan(costs.astype(np.float64), shared_costs.astype(np.float64), groups, ranks)
-    for _ in range(8 * ranks):
-        busiest = int(plan.loads.argmax())
-        if plan.loads[busiest] <= CLOSE_ENOUGH * plan.loads.mean():
-            break
-        if not plan.trade(busiest) and not plan.divide(busiest):
-            break
+    plan.improve()
+    if plan.loads.max() > CLOSE_ENOUGH * plan.loads.mean() and plan.has_groups:
+        # Several ranks may be equally busy, and no single move then helps.
+        ceilings = np.linspace(plan.loads.mean(), plan.loads.max(), _CEILINGS, endpoint=False)
+        if any(plan.fit_under(ceiling) for ceiling in ceilings):
+            plan.improve()
     owners = np.empty(len(costs), dtype=np.int64)
     for members, rank in zip(plan.bundles, plan.owners, strict=True):
         owners[members] = rank
@@ -38,12 +39,40 @@ class _Plan:
             bundles.setdefault(key, []).append(sample)
         self.bundles = sorted(bundles.values(), key=self._cost, reverse=True)
         self.costs = np.array([self._cost(members) for members in self.bundles])
+        self.has_groups = len(self.bundles) < len(costs)
+        self._whole = sorted(self.bundles, key=lambda members: -self._media(members))
         self.owners = np.empty(len(self.bundles), dtype=np.int64)
         idlest = [(0.0, rank) for rank in range(ranks)]
         for bundle, cost in enumerate(self.costs.tolist()):
             load, self.owners[bundle] = idlest[0]
             heapq.heapreplace(idlest, (load + cost, idlest[0][1]))
         self.loads = np.bincount(self.owners, self.costs, ranks)
+
+    def improve(self) -> None:
+        for _ in range(8 * len(self.loads)):
+            busiest = int(self.loads.argmax())
+            if self.loads[busiest] <= CLOSE_ENOUGH * self.loads.mean():
+                break
+            if not self.trade(busiest) and not self.divide(busiest):
+                break
+
+    def fit_under(self, ceiling: float) -> bool:
+        """Deals anew, the largest media first, and splits a bundle that no rank has room for."""
+        loads, bundles, owners = np.zeros_like(self.loads), [], []
+        for members in self._whole:
+            while members:
+                totals = self._media(members) + np.cumsum([self._own[i] for i in members])
+                has_room = loads + totals[-1] <= ceiling
+                rank = np.where(has_room, loads, -1).argmax() if has_room.any() else loads.argmin()
+                if not (count := int((loads[rank] + totals <= ceiling).sum())):
+                    return False
+                loads[rank] += self._cost(members[:count])
+                bundles.append(members[:count])
+                owners.append(rank)
+                members = members[count:]
+        self.bundles, self.owners, self.loads = bundles, np.array(owners), loads
+        self.costs = np.array([self._cost(members) for members in bundles])
+        return True
 
     def trade(self, busiest: int) -> bool:
         """Gives one of this rank's bundles away, or swaps it for a lighter one, if that helps."""
@@ -83,4 +112,7 @@ class _Plan:
         return True
 
     def _cost(self, members: list[int]) -> float:
-        return max(self._shared[i] for i in members) + sum(self._own[i] for i in members)
+        return self._media(members) + sum(self._own[i] for i in members)
+
+    def _media(self, members: list[int]) -> float:
+        return max(self._shared[i] for i in members)

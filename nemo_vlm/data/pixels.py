@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 import PIL.Image
+import PIL.ImageChops
 from numpy.typing import NDArray
 
 from nemo_vlm.config.model import VisionConfig
@@ -193,8 +194,8 @@ def _in_fewest_channels(rgb: PIL.Image.Image) -> PIL.Image.Image:
 
 
 def _is_grey(channels: Sequence[PIL.Image.Image]) -> bool:
-    red, green, blue = (channel.tobytes() for channel in channels)
-    return red == green == blue
+    red, *others = channels
+    return not any(PIL.ImageChops.subtract_modulo(red, other).getbbox() for other in others)
 
 
 def _stacked(frames: list[PIL.Image.Image], vision: VisionConfig) -> NDArray[np.uint8]:

@@ -75,5 +75,5 @@ class FP8Product(torch.autograd.Function):
 
 
 def _padded(rows: Tensor) -> Tensor:
-    missing = -len(rows) % MULTIPLE
+    missing = -len(rows) % MULTIPLE if len(rows) else MULTIPLE
     return F.pad(rows, (0, 0, 0, missing)) if missing else rows.detach().contiguous()

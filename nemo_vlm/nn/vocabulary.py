@@ -1,6 +1,7 @@
 """A table with a row for each token, divided among tensor-parallel ranks: embedding or output."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +14,22 @@ from nemo_vlm.nn.cross_entropy import SummedCrossEntropy
 from nemo_vlm.nn.product import product
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.pieces import Placement
-from nemo_vlm.parallel.rows import enter_tensor_region
+from nemo_vlm.parallel.rows import enter_tensor_region, leave_tensor_region
 from nemo_vlm.planning.layers import LOGITS_AT_ONCE
+
+
+class _Lookup(torch.autograd.Function):
+    """It adds its gradient to the rows of the buffer. torch's would make a whole table of it."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, places: Tensor) -> Tensor:
+        ctx.table, ctx.places = table, places
+        return F.embedding(places, table)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+        ctx.table.main_grad.index_add_(0, ctx.places, gradient.float())
+        return None, None
 
 
 class Vocabulary(tensor_parallel.VocabParallelEmbedding):
@@ -34,7 +49,17 @@ class Vocabulary(tensor_parallel.VocabParallelEmbedding):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """A context-parallel rank's `[tokens]`, to this rank's `[rows, width]`."""
-        return super().forward(tokens[None]).flatten(0, 1)
+        own = self._own_tokens
+        places = tokens
+        if is_divided := self.groups.tensor.size() > 1:
+            places = (tokens - own.start).clamp(0, len(self.weight) - 1)
+        is_buffered = hasattr(self.weight, "main_grad")
+        rows = (
+            _Lookup.apply(self.weight, places) if is_buffered else F.embedding(places, self.weight)
+        )
+        if is_divided:
+            rows = rows.where(((tokens >= own.start) & (tokens < own.stop))[:, None], 0)
+        return leave_tensor_region(rows, self.groups)
 
     def logits(self, rows: Tensor) -> Tensor:
         """This rank's `[rows, width]`, to its context-parallel rank's `[tokens, size]`."""

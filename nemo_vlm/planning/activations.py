@@ -33,7 +33,7 @@ class Activations:
             "vision": in_turn(self._vision(chunk)),
             "connector": self._connector() if chunk.has_connector else Use(),
             "decoder": in_turn(self._decoder(chunk)),
-            "loss": self._loss(chunk) if chunk.is_last else Use(),
+            "loss": self._loss() if chunk.is_last else Use(),
             # The schedule holds what a chunk sent until it receives the gradient of it.
             "handoff": Use() if chunk.is_last else Use(sent := self.handoff(chunk), 2 * sent),
         }
@@ -118,9 +118,7 @@ class Activations:
             return
         hidden = layers.hidden(decoder, pack.tokens)
         if chunk.has_embedding:
-            table = layers.weight_gradient(decoder.hidden_size, decoder.vocab_size)
-            waiting = self._tied_gradient(chunk)
-            yield Use(waiting, waiting + table + 2 * hidden)
+            yield Use(0, 2 * hidden)
         taps = len(self.model.taps[chunk.decoder.start :])
         yield Use(self._rotary_tables(decoder, pack.tokens) + taps * hidden)
         sizes = decoder, pack.tokens, pack.keys, pack.longest_sample, True
@@ -130,19 +128,11 @@ class Activations:
             "decoder", chunk.decoder, pack.tokens, lambda i: last if i == final else layer
         )
 
-    def _loss(self, chunk: Chunk) -> Use:
+    def _loss(self) -> Use:
         decoder, layers, labels = self.model.decoder, self.layers["decoder"], self.pack.labels
         norm = layers.whole(labels, decoder.hidden_size)
         loss = layers.loss(decoder.hidden_size, decoder.vocab_size, labels)
-        # The gradient that it leaves for a tied embedding has been counted there.
-        return Use(norm + loss.kept, norm + loss.peak - self._tied_gradient(chunk))
-
-    def _tied_gradient(self, chunk: Chunk) -> float:
-        """A tied table's gradient from the loss waits for the embedding's, if that is here too."""
-        decoder = self.model.decoder
-        if chunk.has_embedding and chunk.is_last and decoder.share_embeddings_and_output_weights:
-            return self.layers["decoder"].weight_gradient(decoder.hidden_size, decoder.vocab_size)
-        return 0
+        return Use(norm + loss.kept, norm + loss.peak)
 
     def _stack(
         self, part: Part, indexes: range, rows: int, layer: Callable[[int], Use]

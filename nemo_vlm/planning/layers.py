@@ -83,8 +83,9 @@ class Layers:
         return low + (dropped if self.lora.dropout else inputs)
 
     def weight_gradient(self, inputs: int, outputs: int) -> float:
-        """It lives until it has been added to the gradient buffer."""
-        return inputs * outputs / self.tensor * self.size * self.trained
+        """Its product adds it to the gradient buffer, except in half precision on a CPU."""
+        is_stored = self.trained and self.on_cpu and self.size < 4
+        return inputs * outputs / self.tensor * self.size * is_stored
 
     def mlp(self, stack: StackConfig, rows: float) -> Use:
         names = ("gate", "up") if stack.gated else ("up",)
@@ -170,16 +171,16 @@ class Layers:
         return Use(0, 4 * self.hidden(stack, rows) + inner)
 
     def loss(self, width: int, vocabulary: int, labels: float) -> Use:
-        """The logits of one chunk of labels at a time, in fp32."""
+        """The logits of one chunk of labels at a time. The last chunk's gradient is kept."""
         columns, rows = ceil(vocabulary / self.tensor), labels / self.context
         at_once = max(LOGITS_AT_ONCE[self.device] // columns, 1)
         chunked, logits = rows > at_once, min(rows, at_once) * columns
         inputs = rows * width * self.size
-        table = self.weight_gradient(width, vocabulary)
-        halved = logits * self.size * (self.size < 4)
-        # A later chunk's gradient of the table is added to the sum so far.
-        peak = max(4 * logits + halved, self.size * logits + table) + table * chunked
-        return Use(inputs + 4 * logits * (not chunked), 2 * inputs + peak)
+        earlier = 4 * width * columns * chunked * self.trained  # chunks' gradient of the table
+        kept = inputs + (inputs + self.size * logits) * self.trained + earlier
+        working = (self.size + 4 + 4 * (self.size < 4)) * logits
+        table = self.size * logits + self.weight_gradient(width, vocabulary)
+        return Use(kept, 2 * inputs + earlier + max(working, table))
 
     def _passing(self, stack: StackConfig, rows: float) -> float:
         """The residual stream's gradient, and that of a branch, gathered."""

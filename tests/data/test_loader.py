@@ -7,17 +7,25 @@ import signal
 import time
 
 import numpy as np
+import PIL.Image
 import psutil
 import pytest
+import torch
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.model import VisionConfig
 from nemo_vlm.data import pixels
+from nemo_vlm.data.conversation import Image
 from nemo_vlm.data.dataset import open_datasets
 from nemo_vlm.data.encoder import Encoder
-from nemo_vlm.data.loader import StepLoader
+from nemo_vlm.data.loader import StepLoader, worker_count
 from nemo_vlm.data.workers import Workers
+from nemo_vlm.families.media.layout import Cut
+from nemo_vlm.models.vision.pictures import cut_patches
 from tests.support.config import make_config
 from tests.support.samples import noise, with_data
+
+CPU = torch.device("cpu")
 
 
 @pytest.fixture
@@ -71,6 +79,45 @@ def test_a_stage_without_pixels_gets_the_same_packs(load):
     (step,) = load(shard=None).steps(0, 1)
     (pack,) = step.loaded()
     assert (pack.pixels, pack.tokens.tolist()) == (None, contents(load())[0][1])
+
+
+@pytest.mark.parametrize("shard", [(0, 1), (0, 3), (1, 3), (2, 3)])
+def test_the_device_cuts_the_patches_that_the_host_would(load, shard):
+    loader = load(shard=shard)
+    (on_host,), (bare,) = next(loader.steps(0, 1)).loaded(), next(loader.steps(0, 1)).decoded()
+    rows, vision = range(len(on_host.pixels)), loader._config.model.vision
+    assert bare.pixels is None
+    np.testing.assert_array_equal(cut_patches(bare, rows, vision, CPU), on_host.pixels)
+
+
+@pytest.mark.parametrize(("tint", "channels"), [(0, 1), (1, 3)])
+def test_grey_travels_as_one_channel_and_one_frame_but_a_single_tinted_pixel_counts(
+    tmp_path, tint, channels
+):
+    values = np.random.default_rng(0).integers(0, 255, (90, 70, 1), np.uint8).repeat(3, axis=2)
+    values[0, 1, 2] += tint
+    PIL.Image.fromarray(values).save(tmp_path / "scan.png")
+    vision = VisionConfig(patch_size=14, temporal_patch_size=2, resample="bicubic")
+    cut = Cut(grid=(1, 4, 2), tokens=2, sizes=((28, 56),))
+    source = pixels.Source(Image(tmp_path / "scan.png", 70, 90), 0, 0, 0, [cut], [0])
+    (picture,) = pixels.decode([source], range(8), vision, None).pictures
+    expected = PIL.Image.fromarray(values).resize((28, 56), PIL.Image.BICUBIC)
+    assert picture.values.shape == (1, 56, 28, channels)
+    assert (picture.values == np.asarray(expected)).all()
+
+
+@pytest.mark.parametrize(
+    ("own_cores", "devices", "srun", "workers"),
+    [(16, 1, False, 16), (16, 8, False, 2), (2, 8, True, 2), (16, 8, True, 2), (4, 8, False, 1)],
+)
+def test_workers_default_to_the_ranks_share_of_the_cores(
+    tmp_path, monkeypatch, own_cores, devices, srun, workers
+):
+    config = with_data(make_config(tmp_path, f"trainer.devices={devices}"), num_workers=None)
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(own_cores), raising=False)
+    monkeypatch.setattr(os, "environ", {"SLURM_STEP_ID": "0"} if srun else {})
+    assert worker_count(config) == workers
 
 
 def test_shards_hold_their_own_rows_and_decode_only_those(load, monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nemo_vlm.data.balance import balance
 from nemo_vlm.data.steps import Steps
 from tests.support.config import make_config
 from tests.support.samples import with_data
@@ -92,3 +93,11 @@ def test_questions_on_a_single_image_still_reach_every_rank(config):
     config = with_data(config, global_batch_size=32)
     steps = Steps(questions_on_images(32, images=1), config, shuffle=True, ranks=4)
     assert all(len(steps.share(0, rank)) >= 5 for rank in range(4))
+
+
+def test_equally_busy_ranks_each_split_their_group():
+    """Four images with eight questions each, on eight ranks. No single move lowers the busiest."""
+    groups = np.arange(4).repeat(8)
+    owners = balance(np.full(32, 11.0), np.full(32, 10.0), groups, ranks=8)
+    assert np.bincount(owners).tolist() == [4] * 8
+    assert len(set(zip(owners, groups, strict=True))) == 8

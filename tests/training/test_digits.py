@@ -20,6 +20,16 @@ def test_the_default_run_reads_held_out_digits(tmp_path):
 
 
 @pytest.mark.exhaustive
+def test_with_fp8_it_is_within_two_points_of_bf16(tmp_path):
+    half = "trainer.precision=bf16-mixed", "logger=none"
+    bf16, fp8 = (
+        exact_match(tmp_path / str(on), *half, f"model.decoder.fp8={on}") for on in (False, True)
+    )
+    print(f"bf16 {bf16:.3f}, FP8 {fp8:.3f}")
+    assert bf16 >= 0.9 and fp8 >= bf16 - 0.02
+
+
+@pytest.mark.exhaustive
 def test_with_the_images_shuffled_it_stays_near_chance(tmp_path):
     train, val = write_digits(tmp_path, shuffled=True)
     data = f"data.train={train}", f"data.val={val}"

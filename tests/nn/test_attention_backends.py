@@ -1,0 +1,92 @@
+"""The choice among a GPU's kernels, with stand-ins for them."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.model import DecoderConfig
+from nemo_vlm.data.pack import Boundaries
+from nemo_vlm.nn import attention_backends, cudnn_attention
+from nemo_vlm.nn.packed_attention import attend
+
+STACKS = [DecoderConfig(hidden_size=16, num_attention_heads=2, num_query_groups=1)]
+
+
+def choose(wanted="auto"):
+    return attention_backends.choose_backend(wanted, STACKS, torch.float32, torch.device("cpu"))
+
+
+def wrong_gradient(result):
+    return 1.1 * result - 0.1 * result.detach()
+
+
+def crash(_):
+    raise RuntimeError("no kernel image\nfor this device")
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    """With cuDNN installed. What is put in the dictionary spoils a backend's result."""
+    faults = {}
+
+    def kernel(*arguments, backend, **named):
+        return faults.get(backend, torch.clone)(attend(*arguments, **named))
+
+    monkeypatch.setattr(attention_backends, "attend", kernel)
+    monkeypatch.setattr(attention_backends, "_obstacle", lambda *_: None)
+    monkeypatch.setattr(attention_backends, "find_spec", {"cudnn": "installed"}.get)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    return faults
+
+
+def test_auto_takes_the_fastest_that_is_installed(hopper):
+    assert choose() == ("cudnn", "Attention is cudnn, which agrees with plain attention.")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (wrong_gradient, "it differs from plain attention by 10%"),
+        (lambda result: result * torch.nan, "it differs from plain attention by 100%"),
+        (crash, "RuntimeError: no kernel image"),
+    ],
+)
+def test_a_faulty_kernel_is_passed_over_aloud_or_refused_if_named(hopper, fault, cause):
+    hopper["cudnn"] = fault
+    backend, note = choose()
+    assert backend == "flash2" and note.endswith(f"Not cudnn: {cause}.")
+    with pytest.raises(UserError, match=cause):
+        choose("cudnn")
+
+
+def test_a_kernel_that_is_not_installed_is_refused(hopper):
+    with pytest.raises(UserError, match="FlashAttention 3 is not installed"):
+        choose("flash3")
+
+
+def test_a_cpu_has_only_sdpa():
+    assert choose().backend == "sdpa"
+    with pytest.raises(UserError, match="needs a GPU"):
+        choose("flash2")
+
+
+def test_cudnn_sees_few_shapes_and_its_padding_changes_nothing(monkeypatch):
+    def sdpa_torch(query, key, value, cu_seqlens_q, max_seqlen_q, is_causal, **_):
+        shapes.add((len(query), len(cu_seqlens_q), max_seqlen_q))
+        lengths, rows = cu_seqlens_q.diff(), int(cu_seqlens_q[-1])
+        assert lengths.max() <= max_seqlen_q
+        boundaries = Boundaries.of(lengths[lengths > 0])
+        attended = attend(query[:rows], key[:rows], value[:rows], boundaries, causal=is_causal)
+        return F.pad(attended, (0, 0, 0, 0, 0, len(query) - rows), value=torch.nan), None
+
+    shapes = set()
+    monkeypatch.setitem(sys.modules, "cudnn", SimpleNamespace(sdpa_torch=sdpa_torch))
+    for length in range(70, 110, 2):
+        boundaries, inputs = Boundaries.of([length, 60, 9]), torch.randn(3, length + 69, 2, 8)
+        found = cudnn_attention.cudnn_attend(*inputs, boundaries, True, None)
+        torch.testing.assert_close(found, attend(*inputs, boundaries, causal=True))
+    assert len(shapes) == 2

@@ -1,0 +1,30 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+from nemo_vlm.nn.cross_entropy import SummedCrossEntropy
+from nemo_vlm.parallel.groups import Groups
+
+
+@pytest.mark.parametrize("at_once", [3, 7, 100])
+@pytest.mark.parametrize("table_is", ["frozen", "trained", "in a buffer"])
+def test_it_is_torchs_in_three_products(at_once, table_is):
+    torch.manual_seed(0)
+    rows, table = torch.randn(7, 8, requires_grad=True), torch.randn(12, 8, requires_grad=True)
+    targets, weights = torch.randint(11, (7,)), torch.tensor([1.0, 1, 0, 1, 1, 0, 1])
+    expected = F.cross_entropy(rows @ table[:11].T, targets, reduction="none") @ weights
+    of_rows, of_table = torch.autograd.grad(0.3 * expected, (rows, table))
+    table.requires_grad_(table_is != "frozen")
+    if table_is == "in a buffer":
+        table.main_grad = torch.ones_like(table)
+    with FlopCounterMode(display=False) as counter:
+        found = SummedCrossEntropy.apply(
+            rows, table, targets, weights, 11, at_once, Groups().tensor, False
+        )
+        (0.3 * found).backward()
+    assert_close([found, rows.grad], [expected, of_rows])
+    if table_is != "frozen":
+        assert_close(table.grad if table_is == "trained" else table.main_grad - 1, of_table)
+    assert counter.get_total_flops() <= (2 if table_is == "frozen" else 3) * 2 * 7 * 8 * 11

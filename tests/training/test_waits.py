@@ -1,0 +1,66 @@
+"""What a step leaves to the device, seen on a CPU."""
+
+import traceback
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+
+from nemo_vlm.training.data_module import DataModule
+from nemo_vlm.training.module import VLMModule
+from nemo_vlm.training.trainer import make_trainer
+from tests.support.layouts import tiny_config
+from tests.support.ranks import run_ranks
+
+pytestmark = pytest.mark.slow
+
+
+class Reads(torch.overrides.TorchFunctionMode, Callback):
+    """Notes who takes a number out of a tensor. On a GPU each is a wait."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def __torch_function__(self, function, _types, arguments=(), named=None):
+        if function.__name__ in ("item", "tolist", "__bool__", "__float__", "__int__", "nonzero"):
+            self.steps[-1].append(traceback.extract_stack()[-2].name)
+        return function(*arguments, **(named or {}))
+
+    def on_train_batch_start(self, *_):
+        self.steps.append([])
+        self.__enter__()
+
+    def on_train_batch_end(self, *_):
+        self.__exit__(None, None, None)
+
+
+def fit(config, callback):
+    data = DataModule(config, validates=False)
+    module = VLMModule(config, data)
+    trainer = make_trainer(config, data, callbacks=[callback], logger=False, checkpoint_io=None)
+    trainer.fit(module, datamodule=data)
+    return callback
+
+
+@pytest.mark.parametrize("precision", ["32", "16-mixed"])
+def test_a_step_reads_from_the_device_once(tmp_path, precision):
+    config = tiny_config(tmp_path, "qwen3_vl", f"trainer.precision={precision} optim.clip_grad=0.1")
+    [steps] = run_ranks(config, lambda config: fit(config, Reads()).steps)
+    assert steps == [["step"]] * 3
+
+
+class Weights(Callback):
+    def on_train_batch_end(self, _, module, *__):
+        buckets = [bucket for chunk in module.model.chunks for bucket in chunk.bucket_groups]
+        self.pending = any(bucket.param_gather_handle for bucket in buckets)
+
+
+@pytest.mark.parametrize("is_users", [False, True])
+def test_the_weights_gather_runs_on_unless_a_users_callback_could_read_them(
+    tmp_path, monkeypatch, is_users
+):
+    if not is_users:
+        monkeypatch.setattr(Weights, "__module__", "nemo_vlm.training.callbacks")
+    config = tiny_config(tmp_path, "smolvlm", "dp=2 zero trainer.max_steps=1")
+    assert run_ranks(config, lambda config: fit(config, Weights()).pending) == [not is_users] * 2
