@@ -46,6 +46,7 @@ def main(config: RunConfig, options: ExportOptions) -> None:
     print(f"Exported {source.address} to {options.out}")
     if not options.merge:
         advice = serving_advice(options.out)
-    video = video_advice(config.model, config.data) if trained_with(source) else ""
+    is_ours = bool(trained_with(source, config.model.family))
+    video = video_advice(config.model, config.data) if is_ours else ""
     for text in filter(None, (advice, video)):
         print(text)

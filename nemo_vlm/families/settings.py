@@ -60,17 +60,17 @@ def describe(source: Source) -> Settings:
         settings = {"model": _architecture(config.section("model").values), "data": {}}
     else:
         settings = find_architecture(config).read(config, image_processor(source.folder))
-    if data := trained_with(source):
-        settings["data"] |= _as_stored(data, settings["model"].get("family"))
+    settings["data"] |= trained_with(source, settings["model"].get("family"))
     return settings
 
 
-def trained_with(source: Source) -> dict[str, Any]:
+def trained_with(source: Source, family: str | None) -> dict[str, Any]:
     """The data settings that the run behind a source hands on. Empty for a published model."""
     if source.is_checkpoint:
         return run_settings(read_config(source.folder / "config.yaml"))["data"]
     data = read_json(source.folder / EXPORT_RECORD).get("data", {})
-    return {key: data[key] for key in _INHERITED_DATA if key in data}
+    data = {key: data[key] for key in _INHERITED_DATA if key in data}
+    return _as_stored(data, family) if data else {}
 
 
 def lora_settings(reference: str | None) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from nemo_vlm.checkpoint.manifest import sync
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import PARTS, ModelConfig, Part
 from nemo_vlm.config.progress import progress
-from nemo_vlm.families.lineage import REPLACEABLE, read_origin
+from nemo_vlm.families.lineage import EARLIER_EXPORT, REPLACEABLE, read_origin
 from nemo_vlm.families.registry import ARCHITECTURES
 from nemo_vlm.families.settings import run_settings
 from nemo_vlm.families.sources import ADAPTERS_BASE, EXPORT_RECORD, Source, read_json
@@ -123,7 +123,8 @@ def _first_places(weights: TunedWeights) -> set[Path]:
 def _adapters_base(weights: CheckpointWeights, folder: Path, out: Path) -> tuple[str, str]:
     """The address and fingerprint of a model that transformers loads and the adapter fits.
 
-    One that exists only among a run's checkpoints is written into the adapter's folder.
+    One that exists only in a run's folder is written into the adapter's: a longer run replaces
+    its hf/, and peft would put the adapter on the new weights without a word.
     """
     last = lora_stages(weights)[-1]
     source = last.base_sources["connector"]
@@ -133,7 +134,7 @@ def _adapters_base(weights: CheckpointWeights, folder: Path, out: Path) -> tuple
             return source.address, fingerprint
         for place in _first_places(last):  # an export of ours, which may have been replaced
             is_there = (place / EXPORT_RECORD).is_file() and (place / "config.json").is_file()
-            if is_there and _fingerprint(place) == fingerprint:
+            if is_there and not _is_a_runs_own(place) and _fingerprint(place) == fingerprint:
                 return str(place), fingerprint
     base, shapes = folder / ADAPTERS_BASE, weight_shapes(weights.config.model)
     base.mkdir()
@@ -143,6 +144,12 @@ def _adapters_base(weights: CheckpointWeights, folder: Path, out: Path) -> tuple
     _write_model(model, base, "auto")
     _write_record(base, {})
     return str(out.resolve() / ADAPTERS_BASE), _fingerprint(base)
+
+
+def _is_a_runs_own(export: Path) -> bool:
+    return export.match(EARLIER_EXPORT) or (
+        export.name == "hf" and export.with_name("run.json").is_file()
+    )
 
 
 def _fingerprint(folder: Path) -> str:

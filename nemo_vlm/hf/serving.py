@@ -47,9 +47,12 @@ def video_advice(model: ModelConfig, data: DataConfig) -> str:
     def flag(name: str, settings: dict[str, float]) -> str:
         return shlex.join([name, json.dumps({"video": settings})])
 
+    caveat = (
+        "\nThis run has data.video_sampling=fill, so some videos will still get other frame sizes."
+    )
     return (
         "To sample video as in training:\n"
         "  transformers  call the processor with do_sample_frames=True\n"
         f"  vLLM          {flag('--media-io-kwargs', frames)}\n"
         f"  SGLang        {flag('--mm-process-config', frames | pixels)}"
-    )
+    ) + (caveat if data.video_sampling == "fill" else "")

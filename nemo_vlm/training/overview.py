@@ -58,8 +58,8 @@ def inherited(config: RunConfig) -> list[tuple[str, str]]:
     if not config.model.pretrained:
         return []
     source, own = locate(config.model.pretrained, weights=False), as_dict(config.data)
-    found = [*_earlier_training(config, source)]
-    for key, value in trained_with(source).items():
+    found, earlier = [*_earlier_training(config, source)], trained_with(source, config.model.family)
+    for key, value in earlier.items():
         if key == "columns":
             found += [
                 f"data.columns.{name}={_as_typed(own[key][name])}, for files that have it"
@@ -69,7 +69,7 @@ def inherited(config: RunConfig) -> list[tuple[str, str]]:
             found.append(f"data.{key}={_as_typed(value)}")
     budgets = [
         f"data.{key}={value}"
-        for key, value in trained_with(source).items()
+        for key, value in earlier.items()
         if key not in (*_TEXTS, "columns") and value is not None and own[key] == value
     ]
     found += [" ".join(budgets)] if budgets else []

@@ -14,6 +14,7 @@ from nemo_vlm.data.dataset import open_datasets
 from nemo_vlm.families.sources import locate
 from nemo_vlm.hf.export import export, export_folder
 from nemo_vlm.hf.load import check_weights
+from nemo_vlm.hf.serving import video_advice
 from nemo_vlm.inference.loading import make_encoder
 from nemo_vlm.training.overview import inherited
 from tests.support.config import make_config
@@ -99,16 +100,18 @@ def test_stage_two_outlives_stage_one(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("start", ["a", "a/hf"])
+@pytest.mark.parametrize("start", ["a", "a/hf", "shipped"])
 def test_a_third_stage_outlives_a_full_first_and_a_second(tmp_path, start):
     stages = Stages(tmp_path, "smolvlm")
     stages.train("a", "source")
+    export(tmp_path / "a/checkpoints/step-1", tmp_path / "shipped")
     stages.train("b", start, *LORA, "peft.train_in_full=[connector]")
     stages.train("c", "b", *LORA, "peft.rank=2")
     expected = load_model(tmp_path / "c/hf")
-    if start == "a/hf":
-        assert stages.check_exports("c", expected)["base_model_name_or_path"] == f"{tmp_path}/a/hf"
-    for gone in ("source", "a", "b"):
+    # An adapter names an export as its base only if no longer run will replace that.
+    base = "shipped" if start == "shipped" else "adapter/base"
+    assert stages.check_exports("c", expected)["base_model_name_or_path"] == f"{tmp_path}/{base}"
+    for gone in ("source", "a", "b", "shipped"):
         shutil.rmtree(tmp_path / gone)
     config = stages.check_exports("c", expected)
     assert (config["r"], config["base_model_name_or_path"]) == (18, f"{tmp_path}/adapter/base")
@@ -269,3 +272,16 @@ def test_what_is_inherited_is_shown_and_refuses_no_other_file(tmp_path):
     ):
         assert fact in shown
     assert "fps" not in shown and inherited(auto(tmp_path, source)) == []
+
+
+def test_an_earlier_releases_export_hands_on_its_ways_and_says_so(tmp_path):
+    source = tiny_checkpoint("qwen2_5_vl", tmp_path / "source")
+    data = auto(tmp_path, source).data
+    assert (data.box_format, data.video_sampling) == ("json", "processor")
+
+    (source / "nemo_vlm.json").write_text(json.dumps({"data": {"fps": 1}}))
+    config = auto(tmp_path, source)
+    assert inherited(config) == [
+        ("Inherited", "data.fps=1 data.box_format=markup data.video_sampling=fill")
+    ]
+    assert "video_sampling=fill" in video_advice(config.model, config.data)
