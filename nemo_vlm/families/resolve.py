@@ -178,6 +178,8 @@ def _keep_explicit_choices(asked: Settings, filled: Settings) -> None:
         trainer["max_steps"] = asked["trainer"].get("max_steps")
     if trainer["max_steps"] is not None:
         trainer["max_epochs"] = None
+    if section(asked, "optim").get("warmup_ratio") is not None:
+        filled["optim"]["warmup_steps"] = asked["optim"].get("warmup_steps")
 
 
 def _mark_inherited_columns(asked: Settings, filled: Settings) -> None:

@@ -22,3 +22,8 @@ def test_the_warm_up_that_is_typed_wins_in_either_form(tmp_path, recipe, typed, 
     optim = make_config(tmp_path, *settings, *typed).optim
     rates = [learning_rate(optim, step, 200) for step in range(1, 201)]
     assert rates == [*(step / steps for step in range(1, steps + 1)), *[1] * (200 - steps)]
+
+
+def test_a_ratio_replaces_the_steps_of_the_digits_example(tmp_path):
+    optim = make_config(tmp_path, "optim.warmup_ratio=0.1").optim
+    assert (optim.warmup_steps, optim.warmup_ratio) == (None, 0.1)
