@@ -14,6 +14,7 @@ import pytest
 
 from nemo_vlm.config.run import DataSource
 from nemo_vlm.data import containers
+from nemo_vlm.data.containers import table
 from nemo_vlm.data.containers.table_lists import value_of
 from nemo_vlm.data.conversation import BadSample
 from nemo_vlm.data.sources import find_files
@@ -95,6 +96,30 @@ def test_quoting_that_reads_two_ways_gets_a_warning(tmp_path, caplog, name, text
     assert warning in caplog.text if warning else not caplog.text
 
 
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_long_rows_read_as_the_csv_module_reads_short_ones(tmp_path, monkeypatch, delimiter):
+    def outcome(path):
+        found = containers.locate(path, data, None)
+        container, rows = containers.open_container(found.layout, data.limits), []
+        for start, size, line in found.spans:
+            try:
+                rows.append((line, container.read(start, size)))
+            except BadSample as error:
+                rows.append((line, str(error)))
+        return rows, found.notes
+
+    data, generator = r.config_for(tmp_path, tmp_path).data, random.Random(0)
+    pieces = ["a", " ", '"', '""', delimiter, f'"{delimiter}"', "\n", "\nb\nc\nd\ne", "\r\n", "\r"]
+    for _ in range(500):
+        body = "".join(generator.choices(pieces, k=generator.randint(1, 12)))
+        path = save(tmp_path / "a.csv", f"question{delimiter}answer\nq{body}")
+        expected = outcome(path)
+        with monkeypatch.context() as patch:
+            patch.setattr(table, "_LONG_LINE", 0)
+            patch.setattr(table, "_MANY_LINES", 2)
+            assert outcome(path) == expected, body
+
+
 def as_datasets_prints(value):
     """Its lists reach pandas as NumPy's arrays."""
 
@@ -137,8 +162,8 @@ def test_lists_in_a_table_give_the_samples_that_they_give_in_json(tmp_path, name
     r.noise(9, 6).save(tmp_path / "it's.png")
     record = LISTED[name]
     cells = [value if isinstance(value, str) else write(value) for value in record.values()]
-    table = load(save(tmp_path / "a.csv", table_text([record, cells])))
-    assert list(table) == list(load(r.write_lines(tmp_path / "a.jsonl", [record])))
+    samples = load(save(tmp_path / "a.csv", table_text([record, cells])))
+    assert list(samples) == list(load(r.write_lines(tmp_path / "a.jsonl", [record])))
 
 
 def test_a_list_among_texts_is_text_and_a_column_of_them_is_said(tmp_path, caplog):

@@ -6,6 +6,7 @@ import re
 import zlib
 from array import array
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from nemo_vlm.config.run import DataConfig, DataLimits
 from nemo_vlm.data.containers import text
 from nemo_vlm.data.containers.base import (
+    BLOCK,
     BadFile,
     ByteFile,
     Container,
@@ -32,6 +34,8 @@ from nemo_vlm.data.formats.values import plain_name
 _DELIMITERS = ",\t;|"
 _LINES_ABOVE_HEADER = 50
 _IN_QUOTES = re.compile(r'"((?:[^"]++|"")*+)"')
+_LONG_LINE = 1 << 16  # characters
+_MANY_LINES = 1000
 
 csv.field_size_limit(2**31 - 1)  # data.limits.record_mb is the limit
 
@@ -81,7 +85,7 @@ class Table(Container):
         raw = self.file.read(start, size).rstrip(b"\r\n\x1a").replace(b"\r\n", b"\n")
         line = text.decode(raw)
         try:
-            cells = next(self._parse(iter([line])), [])
+            cells = self._cells(iter([line]))
         except csv.Error as error:
             if self.delimiter != "\t":
                 raise BadSample(f"a quote is stray or not closed ({error})") from None
@@ -98,11 +102,16 @@ class Table(Container):
             row[name] = value_of(row[name], self.limits.nesting)
         return Entry(row, zlib.crc32(raw))
 
-    def _parse(self, lines: Iterator[str]) -> Iterator[list[str]]:
+    def _cells(self, lines: Iterator[str]) -> list[str]:
+        """The first row's. It takes only the lines that it needs."""
+        first = next(lines)
+        if len(first) > _LONG_LINE and not self.padded and (cells := self._split(first)):
+            return cells
+        lines = chain([first], lines)
         if self.padded and self.quoted:
             closing = re.compile(f'" +(?={re.escape(self.delimiter)}|\\s*$)')
             lines = (closing.sub('"', line) for line in lines)
-        return csv.reader(
+        reader = csv.reader(
             lines,
             delimiter=self.delimiter,
             quotechar='"' if self.quoted else None,
@@ -110,6 +119,24 @@ class Table(Container):
             skipinitialspace=self.padded,
             strict=True,
         )
+        return next(reader, [])
+
+    def _split(self, line: str) -> list[str] | None:
+        """A whole, sound row's cells, in a fraction of the time and memory that csv takes."""
+        cells, start, size = [], 0, len(line.rstrip("\r\n"))
+        while start <= size:
+            if self.quoted and line.startswith('"', start):
+                match = _IN_QUOTES.match(line, start)
+                if not match or ((end := match.end()) < size and line[end] != self.delimiter):
+                    return None
+                cells.append(match[1].replace('""', '"'))
+            else:
+                end = size if (found := line.find(self.delimiter, start)) < 0 else found
+                cells.append(line[start:end])
+                if "\r" in cells[-1] or "\n" in cells[-1]:
+                    return None
+            start = end + 1
+        return cells if size else None
 
     def _line(self, start: int, size: int) -> str:
         return self.file.read(start, size).decode(errors="replace").strip("\ufeff\x1a")
@@ -121,6 +148,8 @@ class Table(Container):
         def lines() -> Iterator[str]:
             nonlocal after
             while after < len(spans):
+                if after > first and (after - first) % _MANY_LINES == 0:
+                    after = self._skip_to_quote(spans, after)  # only a quote ends the cell
                 start, size, _ = spans[after].tolist()
                 check_size(start + size - int(spans[first, 0]), self.limits)
                 after += 1
@@ -128,7 +157,7 @@ class Table(Container):
 
         while first < len(spans):
             try:
-                cells = next(self._parse(lines()))
+                cells = self._cells(lines())
                 words = [plain_name(cell) for cell in cells]
                 is_row = any(words) and words != self.names  # joined files repeat the header
             except (csv.Error, BadSample):
@@ -137,10 +166,19 @@ class Table(Container):
                 yield first, after, cells
             first = after
 
+    def _skip_to_quote(self, spans: NDArray[np.int64], line: int) -> int:
+        """A later line, with no quote between."""
+        while (later := line + _MANY_LINES) < len(spans):
+            start, size = int(spans[line, 0]), int(spans[later, 0] - spans[line, 0])
+            if size > BLOCK or b'"' in self.file.read(start, size):
+                break
+            line = later
+        return line
+
     def _are_rows(self, spans: NDArray[np.int64]) -> bool:
         """Whether each line has as many delimiters as the header."""
-        counts = {self._line(start, size).count(self.delimiter) for start, size, _ in spans}
-        return counts == {len(self.names) - 1} != {0}
+        counts = (self._line(start, size).count(self.delimiter) for start, size, _ in spans)
+        return all(count == len(self.names) - 1 > 0 for count in counts)
 
     def _settle_quoting(self, spans: NDArray[np.int64]) -> list[str]:
         """Spreadsheets and pandas quote a TSV's cells, and scripts do not. The lines vote.
@@ -150,9 +188,13 @@ class Table(Container):
         if '"' in self._line(*spans[0, :2]):
             return []
         votes: dict[bool | None, list[int]] = {True: [], False: [], None: []}
-        for start, size, number in spans[spans[:, 1] <= self.limits.record_mb * 1e6]:
-            if '"' in (line := self._line(start, size)):
-                votes[_is_quoted(line, len(self.names))].append(number)
+        after = 0
+        while after < len(spans):
+            first = self._skip_to_quote(spans, after)
+            after = first + _MANY_LINES
+            for start, size, number in spans[first:after].tolist():
+                if size <= self.limits.record_mb * 1e6 and '"' in (line := self._line(start, size)):
+                    votes[_is_quoted(line, len(self.names))].append(number)
         self.quoted = len(votes[True]) >= len(votes[False])
         if not self.quoted:
             return [
