@@ -133,6 +133,7 @@ def test_each_phase_of_an_evaluation_counts_to_its_end_once(folder, tmp_path, mo
     result = evaluate(folder, tmp_path, "data.global_batch_size=2", f"trainer.devices={devices}")
     for end in (
         "Computing the loss  2/2 batches",
+        "Answering  4/4 answers",
         "Reading the questions  4/4 records",
         "Scoring  4/4 answers",
         "Drawing the page  4/4 answers",
