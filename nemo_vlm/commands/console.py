@@ -1,6 +1,5 @@
 """What reaches the terminal: our own messages, users' warnings and everybody's errors."""
 
-import io
 import logging
 import os
 import sys
@@ -27,8 +26,6 @@ def calm() -> None:
     for name in ("stdout", "stderr"):
         # Python has None for a stream that was closed from the start, as by `>&-`.
         stream = getattr(sys, name) or Path(os.devnull).open("w")  # noqa: SIM115
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # for text that the locale cannot encode
         if not isinstance(stream, Forgiving):
             setattr(sys, name, Forgiving(stream))
     root = logging.getLogger()

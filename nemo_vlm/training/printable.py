@@ -17,6 +17,12 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def encodable(text: str, stream: TextIO) -> str:
+    """Escapes what the stream's encoding lacks, as under an ASCII locale."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def one_line(text: str, width: int) -> str:
     text = " ".join(printable(text).split())
     return text if len(text) <= width else text[: width - 3] + "..."
@@ -46,7 +52,7 @@ class Forgiving:
 
     def write(self, text: str) -> int:
         with self._unless_gone():
-            self._stream.write(text)
+            self._stream.write(encodable(text, self._stream))
         return len(text)
 
     def flush(self) -> None:

@@ -18,7 +18,7 @@ from nemo_vlm.config.run import RunConfig
 from nemo_vlm.inference.answers import Answer
 from nemo_vlm.training.callbacks.answers import some_examples
 from nemo_vlm.training.overview import overview
-from nemo_vlm.training.printable import one_line, printable, unless_closed
+from nemo_vlm.training.printable import encodable, one_line, printable, unless_closed
 from nemo_vlm.training.reports import StepCallback, StepReport
 from nemo_vlm.training.wandb_logger import sync_command
 
@@ -31,9 +31,8 @@ ANSWERS_SHOWN = 4
 def say(text: str = "") -> None:
     """Prints on rank 0."""
     if int(os.environ.get("RANK", 0)) == 0:
-        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         with unless_closed(sys.stdout):
-            print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+            print(encodable(printable(text), sys.stdout))
 
 
 def farewell(config: RunConfig, export: Path | None = None) -> None:
