@@ -60,7 +60,7 @@ class Start:
             norm_classes=["LayerNorm"],
             notes=["mind the gap"],
         )
-        self.module = SimpleNamespace(data=data, summary=summary)
+        self.module = SimpleNamespace(config=self.config, data=data, summary=summary)
         self.callbacks = reporting_callbacks(self.config, self.module)
         self.call("setup", self.module, "fit")
         self.call("on_train_start", self.module)
