@@ -19,8 +19,6 @@ from nemo_vlm.data.steps import Steps
 from nemo_vlm.families.resolve import load_config
 from nemo_vlm.planning.costs import Costs
 
-SAMPLES_PER_RANK = 8
-
 
 def rank_flops(config: RunConfig, dataset: Dataset, ranks: int, count: int) -> np.ndarray:
     """`[count, ranks]`, over full steps: an epoch's smaller last step is left out."""
@@ -46,6 +44,7 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--samples", type=int, default=8, help="for each rank")
     arguments = parser.parse_args()
     config = load_config([f"data.train={arguments.data}", *arguments.overrides])
     dataset, _ = open_datasets(config, Encoder(config))
@@ -54,7 +53,7 @@ def main() -> None:
     print("|---|---|---|---|---|")
     for order in "shuffled", "grouped":
         for ranks in 8, 64:
-            size = SAMPLES_PER_RANK * ranks
+            size = arguments.samples * ranks
             if size > len(dataset):
                 print(f"| {order} | {ranks} | needs {size} samples | | |")
                 continue

@@ -107,7 +107,7 @@ def read_as_rank(config: RunConfig, rank: int, step_ended: Barrier) -> None:
     loader = StepLoader(dataset, encoder, config, rank=0, ranks=1, pixel_shard=shard, training=True)
     steps = loader.steps(0, 100)
     for _ in range(VIDEO_STEPS):
-        for pack in next(steps).loaded():
+        for pack in next(steps).decoded():
             assert pack.decoded is not None and pack.decoded.all()
             time.sleep(0.5)  # the workers get as far ahead as they may
             del pack

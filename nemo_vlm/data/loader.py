@@ -14,7 +14,7 @@ from nemo_vlm.data.dataset import Dataset
 from nemo_vlm.data.encoder import Encoder
 from nemo_vlm.data.pack import Pack, shard_rows
 from nemo_vlm.data.packing import pack, shares_prefixes
-from nemo_vlm.data.pixels import Decoded, Source, decode, list_sources
+from nemo_vlm.data.pixels import Source, Uncut, decode_uncut, list_sources
 from nemo_vlm.data.steps import Steps
 from nemo_vlm.data.workers import Workers
 
@@ -65,11 +65,11 @@ class _Work:
         sources = [[source.lightened() for source in list_sources(p, samples)] for p in packs]
         return Step(number, packs, problems, references, sources)
 
-    def decode(self, sources: list[Source], rows: range) -> Decoded:
+    def decode(self, sources: list[Source], rows: range) -> Uncut:
         read_media = lru_cache(maxsize=1)(lambda index: self.dataset[index].media)
         config = self.config
         hashes = config.feature_cache.enabled and "vision" not in config.trained_parts
-        return decode(sources, rows, config.model.vision, read_media, hashes)
+        return decode_uncut(sources, rows, config.model.vision, read_media, hashes)
 
 
 def worker_count(config: RunConfig) -> int:
@@ -123,7 +123,7 @@ class StepLoader:
                     continue
                 load = partial(self._load, ahead, step)
                 yield replace(
-                    step, load=partial(load, Decoded.fill), decode=partial(load, Decoded.attach)
+                    step, load=partial(load, Uncut.fill), decode=partial(load, Uncut.attach)
                 )
         finally:
             ahead.cancel()
@@ -138,7 +138,7 @@ class StepLoader:
         self.workers.close()
 
     def _load(
-        self, ahead: "_Prefetch", step: Step, join: Callable[[Decoded, Pack], Pack], place: int
+        self, ahead: "_Prefetch", step: Step, join: Callable[[Uncut, Pack], Pack], place: int
     ) -> Pack:
         decoded, bare = ahead.take(step, place), step.packs[place]
         for sample, cause in decoded.causes.items():
@@ -161,7 +161,7 @@ class _Prefetch:
         self._planning: deque[Future[Step]] = deque()
         self._planned: deque[Step] = deque()
         self._waiting: deque[tuple[Step, int]] = deque()  # packs that the budget has no room for
-        self._decoding: dict[tuple[Step, int], Future[Decoded]] = {}
+        self._decoding: dict[tuple[Step, int], Future[Uncut]] = {}
         self._rows = 0  # of patches, in all that is decoding or decoded and not yet taken
 
     def next_step(self) -> Step:
@@ -179,7 +179,7 @@ class _Prefetch:
         self._top_up()
         return step
 
-    def take(self, step: Step, place: int) -> Decoded:
+    def take(self, step: Step, place: int) -> Uncut:
         if (step, place) not in self._decoding:
             if (step, place) in self._waiting:
                 self._waiting.remove((step, place))
@@ -218,7 +218,7 @@ class _Prefetch:
         self._decoding[step, place] = self._workers.submit("decode", step.sources[place], rows)
         self._rows += len(rows)
 
-    def _release(self, key: tuple[Step, int]) -> Future[Decoded]:
+    def _release(self, key: tuple[Step, int]) -> Future[Uncut]:
         self._rows -= len(self._shard_rows(*key))
         return self._decoding.pop(key)
 

@@ -44,22 +44,30 @@ class Source:
 
 @dataclass(frozen=True)
 class Decoded:
-    pictures: tuple[Picture, ...]
+    pixels: Pixels
     causes: dict[int, str]  # why a sample's media failed, by its place in the pack
+
+    def fill(self, pack: Pack) -> Pack:
+        return replace(pack, pixels=self.pixels, decoded=_usable(pack, self.causes))
+
+
+@dataclass(frozen=True)
+class Uncut:
+    """What a worker sends: pictures are a half to a sixth of their patches."""
+
+    pictures: tuple[Picture, ...]
+    causes: dict[int, str]
     rows: int
     vision: VisionConfig
 
     def attach(self, pack: Pack) -> Pack:
-        decoded = np.ones(len(pack.samples), dtype=bool)
-        decoded[list(self.causes)] = False
-        return replace(pack, pictures=self.pictures, decoded=decoded)
+        return replace(pack, pictures=self.pictures, decoded=_usable(pack, self.causes))
 
     def fill(self, pack: Pack) -> Pack:
-        """With the patches cut here, for a caller who wants to look at them."""
-        return replace(self.attach(pack), pictures=None, pixels=self.pixels)
+        return self.cut().fill(pack)
 
-    @property
-    def pixels(self) -> Pixels:
+    def cut(self) -> Decoded:
+        """On the host, for a caller who wants to look at the patches."""
         side, frames = self.vision.patch_size, self.vision.temporal_patch_size
         pixels = np.zeros((self.rows, 3, frames, side, side), dtype=np.uint8)
         for picture in self.pictures:
@@ -67,7 +75,11 @@ class Decoded:
             squares = picture.values.reshape(given, height // side, side, -1, side, channels)
             patches = squares.transpose(1, 3, 5, 0, 2, 4).reshape(-1, channels, given, side, side)
             pixels[max(row, 0) : row + len(patches)] = patches[max(-row, 0) : self.rows - row]
-        return pixels.reshape(self.rows, self.vision.patch_values)
+        return Decoded(pixels.reshape(self.rows, self.vision.patch_values), self.causes)
+
+
+def _usable(pack: Pack, causes: dict[int, str]) -> NDArray[np.bool_]:
+    return ~np.isin(np.arange(len(pack.samples)), list(causes))
 
 
 def with_pixels(
@@ -112,8 +124,18 @@ def decode(
     rows: range,
     vision: VisionConfig,
     read_media: Callable[[int], Sequence[Media] | Mapping[int, Media]],
-    hashes: bool = False,
 ) -> Decoded:
+    """These rows of a pack's patches. A file that fails leaves zeros, and its cause."""
+    return decode_uncut(sources, rows, vision, read_media).cut()
+
+
+def decode_uncut(
+    sources: list[Source],
+    rows: range,
+    vision: VisionConfig,
+    read_media: Callable[[int], Sequence[Media] | Mapping[int, Media]],
+    hashes: bool = False,
+) -> Uncut:
     """The pictures with these rows of a pack's patches. A file that fails leaves only its cause.
 
     `read_media` gives a sample's media again, for a source that has dropped its own.
@@ -141,7 +163,7 @@ def decode(
             Picture(row, values, hashlib.sha256(values.data).digest() if hashes else b"")
             for (row, _), values in zip(wanted, slices, strict=True)
         ]
-    return Decoded(tuple(pictures), causes, len(rows), vision)
+    return Uncut(tuple(pictures), causes, len(rows), vision)
 
 
 def read_pictures(

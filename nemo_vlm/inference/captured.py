@@ -67,12 +67,10 @@ class CapturedSteps:
 
 def capture(function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Callable[..., Tensor]:
     function(*inputs)  # compiles, and lets libraries allocate what they keep
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):  # `torch.cuda.graph` would also empty the allocator's cache
-        graph.capture_begin(capture_error_mode="thread_local")  # other threads write to disk
+    graph = torch.cuda.CUDAGraph()
+    # This first frees what training left cached. Other threads may wait for copies meanwhile.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         output = function(*inputs)
-        graph.capture_end()
     return partial(_replay, graph, inputs, output)
 
 

@@ -84,7 +84,7 @@ def _candidates() -> list[AttentionBackend]:
 
 
 def _is_installed(backend: AttentionBackend) -> bool:
-    with suppress(ModuleNotFoundError):  # of the package that a module lies in
+    with suppress(ImportError):  # of the package that a module lies in, missing or broken
         return backend not in _OPTIONAL or find_spec(_OPTIONAL[backend].module) is not None
     return False
 

@@ -29,8 +29,6 @@ _MOST_GRAPHS = 128
 
 def prepare_compiler(cache_dir: str) -> None:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(cache_dir, "compiled").absolute())
-    torch._dynamo.config.recompile_limit = _MOST_GRAPHS
-    torch._dynamo.config.accumulated_recompile_limit = 16 * _MOST_GRAPHS
     if not HAS_GPU:
         cpu.sum_any_length_with_one_kernel()
 
@@ -57,6 +55,9 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         for tensor in tensors:
             hint = max(_USUAL_ROWS, 1 << (len(tensor) - 1).bit_length())  # may need 64-bit indexes
             torch._dynamo.mark_dynamic(tensor, 0, hint_override=hint)
+        # Here, because each thread has its own settings, and a GPU recomputes on autograd's.
+        if torch._dynamo.config.recompile_limit < _MOST_GRAPHS:
+            torch._dynamo.config.recompile_limit = _MOST_GRAPHS
         try:
             return compiled(*arguments)
         except (torch._dynamo.exc.TorchDynamoException, OSError) as error:

@@ -70,7 +70,8 @@ class ColumnLinear(ColumnParallelLinear):
             else:
                 blocks.append(fused.new_zeros(width, 0))
         low = enter_tensor_region(torch.cat(lows, dim=1), setup.groups)
-        return fused.addmm_(low, torch.block_diag(*blocks).T, alpha=adapter.scale)
+        add = fused.addmm if setup.tp_comm_overlap else fused.addmm_  # its product is a view
+        return add(low, torch.block_diag(*blocks).T, alpha=adapter.scale)
 
     def split(self, fused: Tensor) -> tuple[Tensor, ...]:
         return fused.split(self.widths, dim=1)

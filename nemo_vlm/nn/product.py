@@ -18,7 +18,7 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     On a few rows a CPU's BLAS spends its time repacking the weight, or uses one thread. With the
     weight on the left, in a block for each thread, it does neither.
     """
-    if torch.is_grad_enabled() and hasattr(weight, "main_grad"):
+    if torch.is_grad_enabled() and is_buffered(weight):
         return _Accumulating.apply(rows, weight, bias)
     if rows.is_cuda or torch.is_grad_enabled() or not 0 < len(rows) <= _FEW_ROWS:
         return F.linear(rows, weight, bias)
@@ -28,14 +28,19 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return result if bias is None else result.add_(bias)
 
 
+def is_buffered(weight: Tensor) -> bool:
+    """Whether its gradient may go straight to DDP's buffer, where a user's hook would not see it."""
+    return hasattr(weight, "main_grad") and not weight._backward_hooks
+
+
 def weight_gradient(weight: Tensor, gradient: Tensor, inputs: Tensor) -> Tensor | None:
     """What a backward pass returns for `weight`, from the gradient of its first outputs.
 
     That is None once DDP has given the weight a buffer: the product itself then adds it there.
     """
-    if (total := getattr(weight, "main_grad", None)) is None:
+    if not is_buffered(weight):
         return F.pad(gradient.T @ inputs, (0, 0, 0, len(weight) - gradient.shape[1]))
-    add_product(total[: gradient.shape[1]], gradient.T, inputs)
+    add_product(vars(weight)["main_grad"][: gradient.shape[1]], gradient.T, inputs)
     return None
 
 

@@ -48,12 +48,17 @@ def offloading(part: PartConfig) -> AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(_to_host, _from_host)
 
 
-def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
+def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device, tuple[int, ...]]:
     is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
     # A copy would lose a broadcast mask's padded strides, which CUDA's attention insists on.
     stays, stored = is_weight or 0 in tensor.stride(), tensor.detach()
-    return stored if stays else stored.to("cpu", non_blocking=True), tensor.device
+    return stored if stays else stored.to("cpu", non_blocking=True), tensor.device, tensor.stride()
 
 
-def _from_host(saved: tuple[Tensor, torch.device]) -> Tensor:
-    return saved[0].to(saved[1], non_blocking=True)
+def _from_host(saved: tuple[Tensor, torch.device, tuple[int, ...]]) -> Tensor:
+    """With the strides that it had, which compiled code counts on."""
+    stored, device, strides = saved
+    if stored.device == device:
+        return stored
+    restored = torch.empty_strided(stored.shape, strides, dtype=stored.dtype, device=device)
+    return restored.copy_(stored, non_blocking=True)

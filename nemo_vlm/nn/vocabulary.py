@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_vlm.data.pack import shard_rows
 from nemo_vlm.nn.cross_entropy import SummedCrossEntropy
-from nemo_vlm.nn.product import product
+from nemo_vlm.nn.product import is_buffered, product
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.pieces import Placement
 from nemo_vlm.parallel.rows import enter_tensor_region, leave_tensor_region
@@ -53,10 +53,10 @@ class Vocabulary(tensor_parallel.VocabParallelEmbedding):
         places = tokens
         if is_divided := self.groups.tensor.size() > 1:
             places = (tokens - own.start).clamp(0, len(self.weight) - 1)
-        is_buffered = hasattr(self.weight, "main_grad")
-        rows = (
-            _Lookup.apply(self.weight, places) if is_buffered else F.embedding(places, self.weight)
-        )
+        if is_buffered(self.weight):
+            rows = _Lookup.apply(self.weight, places)
+        else:
+            rows = F.embedding(places, self.weight)
         if is_divided:
             rows = rows.where(((tokens >= own.start) & (tokens < own.stop))[:, None], 0)
         return leave_tensor_region(rows, self.groups)

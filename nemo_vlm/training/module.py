@@ -77,7 +77,10 @@ class VLMModule(LightningModule):
         self.model.use_feature_cache(self.data.recurring)
         lr = learning_rate(self.config.optim, step.number + 1, self.data.total_steps)
         totals = cast(MegatronStrategy, self.trainer.strategy).forward_backward(step, lr)
-        metrics = {"train/loss": math.nan, "train/lr": lr, "train/tokens": totals.tokens}
+        # The loss and its scale stay on the device until the optimizer's step has read them.
+        metrics = {"train/loss": totals.loss, "train/lr": lr, "train/tokens": totals.tokens}
+        if scaler := self.optimizer.scaler:
+            metrics["train/loss_scale"] = scaler.scale[0]
         self.report = StepReport(
             step.number + 1, self.data.total_steps, metrics, False, list(totals.problems)
         )

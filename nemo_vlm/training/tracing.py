@@ -1,12 +1,13 @@
 """Trains a few steps and writes down what each rank computed, for `comparison` to read."""
 
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
 
+from nemo_vlm.config.progress import progress
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.hf.load import check_weights
 from nemo_vlm.parallel.groups import join
@@ -25,14 +26,15 @@ def trace(config: RunConfig) -> None:
     on_rank_zero(lambda: check_weights(config.model))
     data = DataModule(config, validates=False)
     module = VLMModule(config, data)
-    tracer = _Tracer(module)
-    trainer = make_trainer(config, data, callbacks=[tracer], logger=False, checkpoint_io=None)
-    trainer.fit(module, datamodule=data)
+    with progress("Training", data.total_steps, "steps") as advance:
+        tracer = _Tracer(module, advance)
+        trainer = make_trainer(config, data, callbacks=[tracer], logger=False, checkpoint_io=None)
+        trainer.fit(module, datamodule=data)
 
 
 class _Tracer(StepCallback):
-    def __init__(self, module: VLMModule) -> None:
-        self.module = module
+    def __init__(self, module: VLMModule, advance: Callable[[int], None]) -> None:
+        self.module, self.advance = module, advance
 
     def on_step_end(self, trainer: Trainer, report: StepReport) -> None:
         model, optimizer = self.module.model, self.module.optimizer
@@ -42,6 +44,7 @@ class _Tracer(StepCallback):
         # Before clipping, which would spread one weight's error over all the others.
         gradients = _values(optimizer.pieces("gradient"), 1 / optimizer.clipped_by)
         self._write(f"step-{report.step}", numbers, gradients)
+        self.advance(1)
         if report.step == report.total_steps:
             trained = model.pieces(p for p in model.placements if p.parameter.requires_grad)
             self._write("weights", {}, _values(trained))

@@ -100,7 +100,7 @@ def test_grey_travels_as_one_channel_and_one_frame_but_a_single_tinted_pixel_cou
     vision = VisionConfig(patch_size=14, temporal_patch_size=2, resample="bicubic")
     cut = Cut(grid=(1, 4, 2), tokens=2, sizes=((28, 56),))
     source = pixels.Source(Image(tmp_path / "scan.png", 70, 90), 0, 0, 0, [cut], [0])
-    (picture,) = pixels.decode([source], range(8), vision, None).pictures
+    (picture,) = pixels.decode_uncut([source], range(8), vision, None).pictures
     expected = PIL.Image.fromarray(values).resize((28, 56), PIL.Image.BICUBIC)
     assert picture.values.shape == (1, 56, 28, channels)
     assert (picture.values == np.asarray(expected)).all()

@@ -1,11 +1,13 @@
 """Each of a GPU's kernels against the plain path."""
 
+from importlib import import_module
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 from nemo_vlm.config.model import DecoderConfig
-from nemo_vlm.device.backend import HAS_GPU
+from nemo_vlm.device.backend import HAS_GPU, is_ampere_or_later, weights_dtype
 from nemo_vlm.device.kernels import add_product
 from nemo_vlm.nn import attention_backends
 from nemo_vlm.nn.fp8 import FP8Product
@@ -15,8 +17,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a G
 
 @pytest.mark.parametrize("backend", ["flash2", "cudnn", "flash3", "flash4"])
 def test_an_attention_backend_agrees_with_plain_attention(backend):
-    if torch.cuda.get_device_capability() < (8, 0) or not attention_backends._is_installed(backend):
-        pytest.skip(f"{backend} is not installed, or the GPU is older than Ampere")
+    if not is_ampere_or_later() or backend not in attention_backends._candidates():
+        pytest.skip(f"{backend} is not installed, or not for this GPU")
+    if backend == "cudnn" and not hasattr(import_module("cudnn"), "sdpa_torch"):
+        pytest.skip("nvidia-cudnn-frontend is too old")
     stacks = [
         DecoderConfig(hidden_size=8 * size, num_attention_heads=8, num_query_groups=groups)
         for size, groups in ((64, 8), (80, 8), (128, 2))
@@ -33,7 +37,9 @@ def test_an_attention_backend_agrees_with_plain_attention(backend):
 @pytest.mark.parametrize("rows", [1, 77, 4096])
 def test_a_weight_gradient_reaches_its_buffer_unrounded(rows):
     torch.manual_seed(0)
-    gradient, inputs = (torch.randn(rows, n, device="cuda").bfloat16() for n in (96, 200))
+    gradient, inputs = (
+        torch.randn(rows, n, device="cuda").to(weights_dtype(None)) for n in (96, 200)
+    )
     total = torch.randn(96, 200, device="cuda")
     expected = total.double() + gradient.double().T @ inputs.double()
     add_product(total, gradient.T, inputs)

@@ -81,7 +81,8 @@ def test_as_on_a_gpu_a_packs_misses_are_encoded_in_one_call(tmp_path):
     cache.check(images(1))
     assert not cache.check(images(0, 1, 2, 0, 3))
     assert len(cache.runs) == 1 + 1  # and the check's own
-    assert Cache(tmp_path).check(images(3, 2, 0))
+    assert cache.check(images(3, 2, 0))
+    assert not Cache(tmp_path).check(images(3))  # a run that must repeat has entries of its own
 
 
 @pytest.mark.parametrize(("flops", "stays_on"), [(1, False), (10**18, True)])

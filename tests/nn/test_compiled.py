@@ -31,8 +31,8 @@ RECOMPUTE = "model.vision.recompute_granularity=full model.decoder.recompute_gra
     ("model", "settings"),
     [
         ("qwen3_vl", "dp=1"),
-        ("qwen3_vl", f"pp=2 {RECOMPUTE}"),
-        ("qwen3_vl", "tp=2 sp cp=2"),
+        extra("qwen3_vl", f"pp=2 {RECOMPUTE}"),
+        extra("qwen3_vl", "tp=2 sp cp=2"),
         extra("qwen3_vl", "tp=4"),
         extra("qwen3_vl", "cp=3"),
         extra("qwen3_vl", "dp=2 zero peft=lora"),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nemo_vlm import VisionConfig, VisionEncoder
-from nemo_vlm.nn.recompute import offloading
+from nemo_vlm.nn.recompute import _from_host, _to_host, offloading
 from tests.support.layouts import assert_agree, tiny_config, traced
 
 STACKS = ("vision", "connector", "decoder")
@@ -86,3 +86,9 @@ def test_offloading_leaves_a_broadcast_mask_as_it_is():
     with offloading(VisionConfig(cpu_offloading=True)):
         saved = (scores * mask).grad_fn._saved_other
     assert saved.stride() == mask.stride()
+
+
+def test_an_offloaded_slice_comes_back_with_its_strides():
+    columns = torch.empty(5, 16)[:, :9]
+    _, _, strides = _to_host(columns)
+    assert _from_host((columns.contiguous(), torch.device("meta"), strides)).stride() == (16, 1)

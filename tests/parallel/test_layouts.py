@@ -63,6 +63,7 @@ LAYOUTS = {
     "pp=3 zero vision=[2,2,0] decoder=[0,1,3] model.freeze=[vision]": "qwen3_vl",
     "dp=2 pp=2 model.freeze=[vision,decoder]": "perceiver",
     f"tp=2 {RECOMPUTE} model.connector.distribute_saved_activations": "perceiver",
+    f"tp=2 sp strategy.tp_comm_overlap {LORA}": "qwen3_vl",
     f"tp=2 sp cp=2 {LORA} {RECOMPUTE}": "qwen3_vl",
     f"tp=4 {LORA}": "perceiver",
     f"dp=2 pp=2 zero {LORA} {RECOMPUTE}": "qwen3_vl",

@@ -128,7 +128,8 @@ class FeatureCache:
     @cached_property
     def _identity(self) -> bytes:
         settings = replace(self.encoder.vision, pretrained=None, **vars(PartConfig()))
-        kernels = self._weight.device.type, self.encoder.setup.compiles, torch.__version__
+        setup, device = self.encoder.setup, self._weight.device.type
+        kernels = device, setup.compiles, setup.attention_backend, self.together, torch.__version__
         digest = hashlib.sha256(repr((settings, self._weight.dtype, kernels)).encode())
         for parameter in self.encoder.parameters():
             digest.update(parameter.detach().flatten().view(torch.uint8).cpu().numpy().data)
