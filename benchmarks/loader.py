@@ -42,7 +42,8 @@ def main() -> None:
             as_patches += pack.patches * config.model.vision.patch_values
     print(
         f"{images / (seconds() - began):.0f} images a second on one core. "
-        f"{sent / images / 1e6:.2f} MB an image, which as patches would be {as_patches / images / 1e6:.2f} MB."
+        f"{sent / images / 1e6:.2f} MB an image, whose patches are "
+        f"{as_patches / images / 1e6:.2f} MB."
     )
     loader.close()
 

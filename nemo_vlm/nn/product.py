@@ -29,7 +29,7 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def is_buffered(weight: Tensor) -> bool:
-    """Whether its gradient may go straight to DDP's buffer, where a user's hook would not see it."""
+    """Whether its gradient may go straight to DDP's buffer, where no hook would see it."""
     return hasattr(weight, "main_grad") and not weight._backward_hooks
 
 
