@@ -90,6 +90,7 @@ def refuse_if_different(
     files: tuple[Files, Files] = ({}, {}),
 ) -> None:
     """`files` are the checkpoint's and this start's."""
+    before = {"peft.new_adapter": True} | before  # the only way of release 0.1.0
     hidden = identity(without_secrets(config), {})  # as release 0.1.0 recorded a user's text
     now = now | {key: value for key, value in hidden.items() if before.get(key) == value}
     changed = {key for key, value in now.items() if before.get(key, value) != value}

@@ -1,9 +1,11 @@
-"""What a restart with other data is told."""
+"""What a restart with other data or settings is told."""
+
+from dataclasses import replace
 
 import pytest
 
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.training.identity import BASE, refuse_if_different
+from nemo_vlm.training.identity import BASE, identity, refuse_if_different
 from tests.support.config import make_config
 
 RECORDS, SIZES = "training data", "sizes of the training images and texts"
@@ -40,3 +42,14 @@ def test_changed_data_is_named_by_its_files_in_one_line(tmp_path, changed, was, 
         refuse_if_different(before, after, tmp_path, make_config(tmp_path), files)
     [said] = [each for each in str(refusal.value).splitlines() if each.startswith("  ")]
     assert line in said and "abcd" not in said
+
+
+def test_a_stored_run_that_began_a_new_adapter_cannot_resume_as_the_old_one(tmp_path):
+    config, inputs = make_config(tmp_path, "peft=lora"), {BASE: "the same"}
+    stored = identity(config, inputs)
+    del stored["peft.new_adapter"]  # as release 0.1.0 wrote it
+    refuse_if_different(stored, identity(config, inputs), tmp_path, config)
+
+    other = replace(config, peft=replace(config.peft, new_adapter=False))
+    with pytest.raises(UserError, match=r"peft\.new_adapter: was"):
+        refuse_if_different(stored, identity(other, inputs), tmp_path, other)
