@@ -13,7 +13,8 @@ from nemo_vlm.checkpoint.manifest import MANIFEST, read_manifest, sync
 from nemo_vlm.config.model import PARTS, ModelConfig
 from nemo_vlm.config.progress import progress
 from nemo_vlm.families.lineage import Sources, find_base, kept_base, read_origin
-from nemo_vlm.families.sources import Source
+from nemo_vlm.families.sources import EXPORT_RECORD, Source, read_json
+from nemo_vlm.hf.files import write_json
 from nemo_vlm.hf.weights import fingerprint_sources
 
 _LINKED = ("*.distcp", "model*.safetensors")  # large, and never changed where they lie
@@ -28,8 +29,10 @@ def keep_bases(model: ModelConfig, sources: Sources, checkpoints: Path) -> Model
     for copy, source in needed.items():
         if not copy.exists():
             _copy(source, copy)
-    for stale in set(checkpoints.resolve().glob("base-" + "[0-9a-f]" * 12 + "*")) - needed.keys():
-        folders.remove(stale)  # of a start that saved nothing, and had another base
+    others = set(checkpoints.resolve().glob("base-" + "[0-9a-f]" * 12 + "*")) - needed.keys()
+    if not any(checkpoints.glob("*step-*")):  # a checkpoint may need one, even if it is set aside
+        for stale in others:
+            folders.remove(stale)  # of a start that saved nothing, and had another base
     copies = {
         each.reference: str(copy) for copy, each in needed.items() if each in sources.values()
     }
@@ -69,6 +72,11 @@ def _copy(source: Source, copy: Path) -> None:
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             _link_or_copy((origin / name).resolve(), partial / name)
             advance(size)
+    record = read_json(partial / EXPORT_RECORD)
+    if source.base and source.base.is_transient and not record.get("base_fingerprint"):
+        # Another tool's adapter names only its base's place, and the copy is found by fingerprint.
+        record["base_fingerprint"] = fingerprint_sources(dict.fromkeys(PARTS, source.base))
+        write_json(partial / EXPORT_RECORD, record)
     for path in (*partial.rglob("*"), partial):
         sync(path)
     folders.publish(copy)

@@ -156,6 +156,31 @@ def pefts_adapter(source, out, **settings):
     return model
 
 
+@pytest.mark.slow
+def test_the_copy_stays_when_a_restart_names_the_same_weights_elsewhere(tmp_path):
+    stages = Stages(tmp_path, "smolvlm")
+    shipped, published = tmp_path / "shipped", tmp_path / "published"
+    export_folder(auto(tmp_path, stages.source).model, locate(str(stages.source)), shipped)
+    stages.train("b", "shipped", *LORA)
+    shipped.rename(published)
+    (published / "nemo_vlm.json").unlink()  # like a hub's model, it now needs no copy
+    stages.train("b", "published", *LORA)
+    stages.check_exports("b", load_model(tmp_path / "b/hf"))
+
+
+@pytest.mark.slow
+def test_a_stage_outlives_the_export_under_another_tools_adapter(tmp_path):
+    stages = Stages(tmp_path, "smolvlm")
+    shipped = tmp_path / "shipped"
+    export_folder(auto(tmp_path, stages.source).model, locate(str(stages.source)), shipped)
+    pefts_adapter(shipped, tmp_path / "theirs")
+    stages.train("b", "theirs", *LORA)
+    for gone in ("shipped", "theirs"):
+        shutil.rmtree(tmp_path / gone)
+    stages.check_exports("b", load_model(tmp_path / "b/hf"))
+    stages.train("b", "theirs", *LORA, steps=2)
+
+
 def auto(tmp_path, source, *overrides):
     return make_config(tmp_path, "model=auto", f"model.pretrained={source}", *overrides)
 
