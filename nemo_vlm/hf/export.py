@@ -23,6 +23,7 @@ from nemo_vlm.families.sources import ADAPTERS_BASE, EXPORT_RECORD, Source, read
 from nemo_vlm.hf.adapter import lora_stages, write_adapter
 from nemo_vlm.hf.assets import MODEL_FILES, TOKENIZER_FILES, copy_assets, copy_files, stored_dtypes
 from nemo_vlm.hf.files import DTYPES, FLOATS, write_json, write_shards
+from nemo_vlm.hf.keeping import keep_earlier_export
 from nemo_vlm.hf.published import EMBEDDING, OUTPUT, Stored, stored_form
 from nemo_vlm.hf.rounding import CODES, Dtype, measure
 from nemo_vlm.hf.serving import dtype_advice
@@ -249,7 +250,7 @@ def _most_precise(weights: CheckpointWeights) -> Callable[[str], Tensor]:
 @contextmanager
 def _replacing(out: Path, record: dict[str, Any]) -> Iterator[Path]:
     """Gives a folder that becomes `out` once it is whole and on the disk."""
-    out = out.resolve()
+    named, out = out.absolute(), out.resolve()
     check_free(out)
     partial, previous = (out.parent / f".{out.name}.{kind}" for kind in ("partial", "previous"))
     try:
@@ -261,6 +262,8 @@ def _replacing(out: Path, record: dict[str, Any]) -> Iterator[Path]:
         for path in (*partial.rglob("*"), partial):
             sync(path)
         check_free(out)  # again: writing a large model takes minutes
+        if named.name == "hf" and _is_a_runs_own(named):
+            keep_earlier_export(named)
         if out.exists():
             out.rename(previous)
         partial.rename(out)

@@ -1,5 +1,6 @@
 """A LoRA run's own copy of a base that another run may prune or replace, or its owner delete."""
 
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -12,7 +13,14 @@ from nemo_vlm.checkpoint import folders
 from nemo_vlm.checkpoint.manifest import MANIFEST, read_manifest, sync
 from nemo_vlm.config.model import PARTS, ModelConfig
 from nemo_vlm.config.progress import progress
-from nemo_vlm.families.lineage import Sources, find_base, kept_base, read_origin
+from nemo_vlm.families.lineage import (
+    EARLIER_EXPORT,
+    REPLACEABLE,
+    Sources,
+    find_base,
+    kept_base,
+    read_origin,
+)
 from nemo_vlm.families.sources import EXPORT_RECORD, Source, read_json
 from nemo_vlm.hf.files import write_json
 from nemo_vlm.hf.weights import fingerprint_sources
@@ -47,6 +55,18 @@ def keep_bases(model: ModelConfig, sources: Sources, checkpoints: Path) -> Model
         vision=replace(model.vision, pretrained=kept(model.vision.pretrained)),
         decoder=replace(model.decoder, pretrained=kept(model.decoder.pretrained)),
     )
+
+
+def keep_earlier_export(export: Path) -> None:
+    """Before a run's hf/ is replaced: a LoRA run of release 0.1.0 may have no other base."""
+    record, aside = read_json(export / EXPORT_RECORD), export.parent / EARLIER_EXPORT
+    if record and not record.get(REPLACEABLE) and not aside.exists():
+        _copy(Source(str(export), export), aside)
+        logging.getLogger(__name__).info(
+            "The export of an earlier release is now %s, for any LoRA run that started from it. "
+            "If there is none, you may delete it.",
+            aside,
+        )
 
 
 def _needed(sources: Sources, checkpoints: Path) -> Iterator[tuple[Path, Source]]:

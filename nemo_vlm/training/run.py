@@ -14,7 +14,7 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import write_config
 from nemo_vlm.config.model import Part
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.families.lineage import EARLIER_EXPORT, REPLACEABLE, read_origin
+from nemo_vlm.families.lineage import REPLACEABLE, read_origin
 from nemo_vlm.families.sources import EXPORT_RECORD, locate, read_json
 from nemo_vlm.hf.assets import write_assets
 from nemo_vlm.hf.export import check_free, export
@@ -223,7 +223,6 @@ def _export(config: RunConfig, folder: RunFolder, step: int, is_new: bool) -> Pa
         return None
     if is_new or not _is_exported(folder.export, step):
         check_free(folder.export, _NO_EXPORT)
-        _spare_earlier_export(folder)
         advice = export(folder.checkpoints / f"step-{step}", folder.export)
         terminal.say(
             "\n".join(filter(None, (f"\n{advice}", video_advice(config.model, config.data))))
@@ -235,18 +234,6 @@ def _exports(config: RunConfig) -> bool:
     model = config.model
     sources = (model.pretrained, model.vision.pretrained, model.decoder.pretrained)
     return config.checkpoint.export and (model.family != "composed" or any(sources))
-
-
-def _spare_earlier_export(folder: RunFolder) -> None:
-    record, aside = read_json(folder.export / EXPORT_RECORD), folder.path / EARLIER_EXPORT
-    if record and not record.get(REPLACEABLE) and not aside.exists():
-        with folder.writing():
-            folder.export.rename(aside)
-        logger.info(
-            "The export of an earlier release is now %s, for any LoRA run that started from it. "
-            "If there is none, you may delete it.",
-            aside,
-        )
 
 
 def _is_exported(out: Path, step: int) -> bool:

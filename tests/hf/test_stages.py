@@ -145,6 +145,17 @@ def test_stages_that_were_stored_with_no_copy_are_protected(tmp_path, start):
     stages.check_exports("b", expected)
 
 
+@pytest.mark.slow
+def test_exporting_a_stored_run_again_spares_its_earlier_export(tmp_path):
+    stages = Stages(tmp_path, "smolvlm")
+    stages.train("a", "source")
+    as_release_0_1_0(tmp_path / "a")
+    stages.train("b", "a/hf", *LORA)
+    as_release_0_1_0(tmp_path / "b")
+    export(tmp_path / "a/checkpoints/step-1", tmp_path / "a/hf", dtype="float16")
+    stages.check_exports("b", load_model(tmp_path / "b/hf"))
+
+
 def pefts_adapter(source, out, **settings):
     torch.manual_seed(0)
     settings = {"r": 4, "lora_alpha": 6, "target_modules": ["q_proj", "down_proj"]} | settings
