@@ -83,5 +83,11 @@ def pin_base(model: Settings, checkpoint: Path) -> None:
             typed = Path(origin["sources"][part]["reference"]).resolve()
             for owner in (model, section(model, part)) if source.is_transient else ():
                 for key in ("pretrained", "tokenizer"):
-                    if owner.get(key) and Path(owner[key]).expanduser().resolve() == typed:
+                    named = owner.get(key) and Path(owner[key]).expanduser().resolve()
+                    if named and (named == typed or _is_same_copy(named, source.folder)):
                         owner[key] = str(source.folder)
+
+
+def _is_same_copy(named: Path, kept: Path) -> bool:
+    """A resumed run's config.yaml names its copy, and the run may have moved since."""
+    return named.name == kept.name and kept.match("checkpoints/base-*")

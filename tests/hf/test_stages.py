@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from nemo_vlm.checkpoint.manifest import read_manifest, seal, write_manifest
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.files import read_config
 from nemo_vlm.data.dataset import open_datasets
 from nemo_vlm.families.sources import locate
 from nemo_vlm.hf.export import export, export_folder
@@ -96,6 +97,10 @@ def test_stage_two_outlives_stage_one(tmp_path):
     (tmp_path / "b").rename(tmp_path / "moved")
     loss, _ = stages.train("moved", "a", *second, steps=2)[1]
     assert loss == pytest.approx(mean_loss(expected, stages.samples[3:6]).item(), rel=1e-5)
+    # So does its config.yaml, which by now names the copy.
+    named = read_config(tmp_path / "moved/config.yaml").model.pretrained
+    again = (tmp_path / "moved").rename(tmp_path / "again")
+    assert auto(tmp_path, named, f"run_dir={again}").model.pretrained.startswith(str(again))
 
 
 @pytest.mark.slow
