@@ -311,3 +311,10 @@ def test_another_script_is_told_and_said_unless_its_encoding_is_named(tmp_path, 
     assert "set data.encoding" in note
     (sample,) = load(tmp_path / "a.csv", encoding="koi8-r")
     assert sample.turns[1].parts[0] == row[1].encode(encoding).decode("koi8-r")
+
+
+def test_a_tars_text_beside_another_caption_is_named(tmp_path):
+    members = [(f"{key}.json", b'{"caption": "a"}') for key in (0, 1)]
+    members += [("0.txt", b"b\n"), ("1.txt", b"a\n")]
+    records, _ = records_of(write_tar(tmp_path / "a.tar", members))
+    assert records == [{"caption": "a", "txt": "b"}, {"caption": "a"}]

@@ -66,8 +66,12 @@ class Tar(Container):
         if "json" not in texts and "txt" not in texts:
             raise BadSample(f"{next(iter(places))} has no .json or .txt member beside it")
         record = parse_json(text.decode(texts.get("json", b"{}")), self.limits.nesting)
-        if "txt" in texts and isinstance(record, dict) and not record.get("caption"):
-            record["caption"] = text.decode(texts["txt"]).rstrip("\r\n")
+        if "txt" in texts and isinstance(record, dict):
+            own = texts["txt"].decode("utf-8-sig", "replace").strip()
+            if not record.get("caption"):
+                record["caption"] = text.decode(texts["txt"]).rstrip("\r\n")
+            elif own.split() != str(record["caption"]).split():
+                record.setdefault("txt", own)  # so that it is named as unread
         if isinstance(record, dict):  # a member that is not read is reported as a field would be
             for name in places:
                 if name not in contents:
