@@ -318,3 +318,10 @@ def test_a_tars_text_beside_another_caption_is_named(tmp_path):
     members += [("0.txt", b"b\n"), ("1.txt", b"a\n")]
     records, _ = records_of(write_tar(tmp_path / "a.tar", members))
     assert records == [{"caption": "a", "txt": "b"}, {"caption": "a"}]
+
+
+def test_a_column_whose_name_comes_again_is_named(tmp_path):
+    path = save(tmp_path / "a.csv", "instruction,input,input,output\nq,first,last,a\n")
+    dataset = load(path, ignore=("input (column 2)",))
+    assert transcripts(dataset) == [["user: q\nlast", "assistant*: a"]]
+    assert records_of(path)[0][0]["input (column 2)"] == "first"

@@ -49,6 +49,12 @@ class Table(Container):
         self.padded: bool = layout.details["padded"]  # the header has spaces after its delimiters
         self.quoted: bool = layout.details["quoted"]  # or else a quote is a character like any
         self.lists: list[str] = layout.details["lists"]  # the names of the columns of lists
+        # Of columns with one name the last is read. The others need keys, to be named as unread.
+        last = {name: place for place, name in enumerate(self.names)}
+        self._keys = [
+            name if last[name] == place else f"{name} (column {place + 1})"
+            for place, name in enumerate(self.names)
+        ]
 
     @staticmethod
     def locate(path: Path, data: DataConfig, spool: Spool) -> Located:
@@ -97,7 +103,7 @@ class Table(Container):
             )
         cells += [""] * (len(self.names) - len(cells))
         values = [cell.strip() for cell in cells] if self.padded else cells
-        row: dict[str, Any] = dict(zip(self.names, values, strict=False))
+        row: dict[str, Any] = dict(zip(self._keys, values, strict=False))
         for name in self.lists:
             row[name] = value_of(row[name], self.limits.nesting)
         return Entry(row, zlib.crc32(raw))
