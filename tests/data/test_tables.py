@@ -325,3 +325,10 @@ def test_a_column_whose_name_comes_again_is_named(tmp_path):
     dataset = load(path, ignore=("input (column 2)",))
     assert transcripts(dataset) == [["user: q\nlast", "assistant*: a"]]
     assert records_of(path)[0][0]["input (column 2)"] == "first"
+
+
+def test_an_option_that_is_too_large_for_an_index_is_an_answer(tmp_path):
+    rows = 'question,options,answer\nq,"[10, 12]",12\nq,"[1, 2]",1\n'
+    dataset = load(save(tmp_path / "a.csv", rows), max_bad_fraction=1)
+    assert transcripts(dataset) == [["user: q\nA. 10\nB. 12", "assistant*: 12"]]
+    assert "from 0 or from 1" in dataset.problems[0].cause

@@ -11,9 +11,7 @@ from nemo_vlm.data.formats.values import Record, as_list, as_text, is_empty, pla
 def with_options(question: str, answer: Any, row: Record, nesting: int) -> str:
     """The question, and then each option that it lacks on a line, after its letter."""
     options = _pop_options(row, answer, nesting)
-    is_text = isinstance(answer, str)
-    is_number = answer.strip().isdecimal() if is_text else type(answer) is int
-    if options and is_number and (answer.strip() if is_text else answer) not in options.values():
+    if options and _may_be_index(answer, options):
         raise BadSample(
             f"the answer {answer!r:.20} may count the options from 0 or from 1; "
             "give the option's letter or its text"
@@ -25,6 +23,15 @@ def with_options(question: str, answer: Any, row: Record, nesting: int) -> str:
         lines.append(f"{letter}. {text}")
         is_asked = is_asked and bool(re.search(label + re.escape(text), question))
     return question if is_asked else "\n".join(filter(None, [question, *lines]))
+
+
+def _may_be_index(answer: Any, options: dict[str, Any]) -> bool:
+    answer = answer.strip() if isinstance(answer, str) else answer
+    is_number = answer.isdecimal() if isinstance(answer, str) else type(answer) is int
+    if not is_number or answer in options.values():
+        return False
+    # A table's 12 is text beside options that are numbers, but it is too large to count them.
+    return float(str(answer)) <= len(options) or str(answer) not in map(as_text, options.values())
 
 
 def _pop_options(row: Record, answer: Any, nesting: int) -> dict[str, Any]:
