@@ -33,8 +33,8 @@ class TemplateFailure(Exception):
 
 
 class Template:
-    def __init__(self, source: str, named_tokens: dict[str, str], special: re.Pattern[str]) -> None:
-        """`named_tokens` are such as bos_token, and `special` matches any special token."""
+    def __init__(self, source: str, named_tokens: dict[str, str], control: re.Pattern[str]) -> None:
+        """`named_tokens` are such as bos_token, and `control` matches any special token."""
         self.source, self._named_tokens = source, named_tokens
         self.written = ""  # all that it wrote for the conversations that it was tried on
         self.takes_strings = self._shows([_message("user", "QUESTION")], "QUESTION")
@@ -48,7 +48,7 @@ class Template:
                 f"The chat template fails on a question and its answer ({error}). "
                 "Set data.chat_template to one that works."
             ) from None
-        end = special.search(chat.partition("ANSWER")[2])
+        end = control.search(chat.partition("ANSWER")[2])
         if end is None or "QUESTION" not in chat:
             raise UserError(
                 "The chat template must write each message, and end an answer with a special "

@@ -42,6 +42,12 @@ class Timeline:
     stamps: list[int] | None  # each frame's presentation stamp, if they can be trusted
     keyframes: list[int]  # their stamps
 
+    @property
+    def quarter_turns(self) -> int:
+        """Counter-clockwise. Only `turn` tells of a mirror image."""
+        turns = (None, Transpose.ROTATE_90, Transpose.ROTATE_180, Transpose.ROTATE_270)
+        return turns.index(self.turn) if self.turn in turns else 0
+
 
 _RECENT_CLIPS = 8
 _recent: dict[tuple[File, int, int], Timeline] = {}
