@@ -16,7 +16,12 @@ from nemo_vlm.parallel.groups import Group, Groups
 def to_device(array: NDArray, device: torch.device) -> Tensor:
     """Copies without waiting for the work that a GPU has queued."""
     tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type != "cuda":
+        return tensor
+    pinned = torch.empty_like(tensor, pin_memory=True)
+    # torch's copy would wake all its threads, and wait for those whose cores the workers hold.
+    np.copyto(pinned.numpy(), array)
+    return pinned.to(device, non_blocking=True)
 
 
 def padded_length(rows: int, groups: Groups) -> int:
