@@ -68,7 +68,7 @@ def test_every_import_is_a_dependency():
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
-    imported -= {*sys.stdlib_module_names, "nemo_vlm", "apex"}  # Apex is used if it is there
+    imported -= {*sys.stdlib_module_names, "nemo_vlm", "apex", "cudnn"}  # two are used if there
     declared = {Requirement(line).name for line in PROJECT["dependencies"]}
     providers = importlib.metadata.packages_distributions()
     assert {

@@ -82,6 +82,11 @@ class StackConfig(PartConfig):
     def has_dropout(self) -> bool:
         return bool(self.hidden_dropout or self.attention_dropout or self.ffn_dropout)
 
+    @property
+    def can_share_prefix(self) -> bool:
+        """Whether samples that begin alike may keep that beginning once in a pack."""
+        return True
+
 
 @dataclass(frozen=True, kw_only=True)
 class VisionConfig(StackConfig):

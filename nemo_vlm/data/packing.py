@@ -29,7 +29,8 @@ class _Bundle:
 def shares_prefixes(config: RunConfig, training: bool) -> bool:
     """With dropout each sample has to draw its own mask, so sharing would not be exact."""
     data = config.data
-    return data.share_prefixes and data.packing and not (training and config.has_dropout)
+    wanted = data.share_prefixes and data.packing and config.model.decoder.can_share_prefix
+    return wanted and not (training and config.has_dropout)
 
 
 def pack(

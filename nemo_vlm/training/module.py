@@ -85,7 +85,7 @@ class VLMModule(LightningModule):
             step.number + 1, self.data.total_steps, metrics, False, list(totals.problems)
         )
         self._step = step
-        return torch.as_tensor(totals.loss)
+        return torch.as_tensor(totals.loss, dtype=torch.float32)
 
     def optimizer_step(self, *arguments: Any, **named: Any) -> None:
         super().optimizer_step(*arguments, **named)

@@ -21,7 +21,7 @@ class Speedometer:
         self.model, self.data, self.costs = model, data, Costs(model.run.model)
         (self.peak_flops,) = waiting.summed([matmul_flops(model.setup.dtype)])
         self._recent: deque[tuple[float, float]] = deque(maxlen=200)  # steps' waits and times
-        self._warned = False
+        self._warned = model.run.data.num_workers == 0  # whoever asks for none means to wait
         self.restart()
 
     def restart(self) -> None:

@@ -69,7 +69,7 @@ def test_when_nothing_fits_it_exits_1_with_changes_that_work(plan):
 
 
 def test_a_shorter_seq_length_takes_the_pack_length_along(plan):
-    given = *BIG, "peft=lora", "plan.gpu_memory_gb=20", "data.pack_length=8192"
+    given = *BIG, "peft=lora", "plan.gpu_memory_gb=22", "data.pack_length=8192"
     change = plan(*given)[1]["remedies"][-1]
     assert change.startswith("data.seq_length=")
     assert plan(*given, *change.split())[0].code == 0

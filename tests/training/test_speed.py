@@ -18,7 +18,7 @@ def meter(tmp_path, monkeypatch):
     """Of one rank, with no process group."""
     monkeypatch.setattr(speed, "waiting", SimpleNamespace(summed=list, gather=lambda own: [own]))
     model = SimpleNamespace(
-        run=make_config(tmp_path),
+        run=make_config(tmp_path, "data.num_workers=2"),
         setup=SimpleNamespace(dtype=torch.float32),
         bare_chunks=[SimpleNamespace(feature_cache=None)],
     )
