@@ -5,6 +5,9 @@ seed: 0
 run_dir: null  # a new folder under runs/; under SLURM, named after the job
 cache_dir: null  # nemo-vlm under XDG_CACHE_HOME, or under ~/.cache
 
+objective:  # objective= chooses one from objective/
+  type: sft
+
 data:
   train: []  # a file, folder or glob, or a list of them or of {path, weight}; none is the digits
   val: []

@@ -25,7 +25,7 @@ from nemo_vlm.config.overrides import is_text, parse, quote, to_hydra
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.config.schema import Settings, advice_for, key_types, nearest
 
-_GROUPS = ("model", "peft", "logger", "experiment")
+_GROUPS = ("model", "peft", "objective", "logger", "experiment")
 _SETTING = re.compile(r"\+*(?!-)(~[\w./@-]+(=|$)|[\w./@-]+=)")
 
 
@@ -55,6 +55,8 @@ class Composer:
                 key, value = key[1:], "null"
             if key == "experiment":
                 overrides.append(f"{key}={self._experiments(value)}")
+            elif key == "objective":  # added last, so that it wins over an experiment's
+                overrides.append(f"+{key}={value}")
             elif key in _GROUPS or "/" in key:
                 overrides.append(f"{key}={'none' if value == 'null' else value}")
             elif key in ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir"):

@@ -28,7 +28,7 @@ _OF_TRAINING = [
 _OF_DATASETS = [
     *_under("data", "train val val_fraction columns encoding max_bad_fraction truncate"),
     *_under("data", "global_batch_size group_by_media num_workers prefetch_mb max_samples ignore"),
-    *("feature_cache", "logger"),
+    *("feature_cache", "logger", "objective"),
 ]
 _OF_RUNNING = [
     *("data", "strategy", "trainer", "generation", "seed"),
@@ -43,7 +43,7 @@ _IDLE = {
         "writes the model and its settings as they were trained",
     ),
 }
-_GROUPS = ("peft", "logger")
+_GROUPS = ("peft", "logger", "objective")
 
 
 def refuse_idle(command: str, typed: Mapping[str, object]) -> None:
@@ -53,7 +53,7 @@ def refuse_idle(command: str, typed: Mapping[str, object]) -> None:
         idle = [*idle, "data.train"]  # it is read only for its data.val_fraction
     known = key_types(RunConfig)
     for key, value in typed.items():
-        is_real = key in known or key.startswith("trainer.callbacks.")
+        is_real = key in known or key.startswith(("trainer.callbacks.", "objective."))
         if key in _GROUPS:
             is_real = value != "none"
         if is_real and any(f"{key}.".startswith(f"{name}.") for name in idle):

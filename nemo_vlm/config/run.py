@@ -1,9 +1,10 @@
 """Every setting of a run but the model's architecture. The values come from `conf/`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from nemo_vlm.config.model import PARTS, ModelConfig, Part
+from nemo_vlm.config.objective import ObjectiveConfig, SFTConfig
 
 Precision = Literal["32", "bf16-mixed", "16-mixed"]
 LoraModule = Literal["q", "k", "v", "o", "gate", "up", "down", "projection"]
@@ -192,6 +193,7 @@ class LoggerConfig:
 class RunConfig:
     model: ModelConfig
     peft: LoraConfig | None
+    objective: ObjectiveConfig = field(default_factory=SFTConfig)
     data: DataConfig
     strategy: StrategyConfig
     trainer: TrainerConfig

@@ -1,10 +1,11 @@
-"""The short ways to write a setting, brought to the one way that the schema has."""
+"""Rewrites the short spellings of settings into the form that the schema has."""
 
 from dataclasses import fields
 from typing import Any
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import PARTS, CustomConnectorConfig
+from nemo_vlm.config.objective import CustomObjectiveConfig
 from nemo_vlm.config.schema import Settings
 
 _PRECISIONS = {
@@ -30,7 +31,8 @@ def normalize(settings: Settings) -> None:
     for part, rows in stages.items():
         if isinstance(rows, list) and not any(isinstance(row, list) for row in rows):
             stages[part] = [rows]
-    _gather_arguments(section(settings, "model", "connector"))
+    _gather_arguments(settings, "model.connector", CustomConnectorConfig)
+    _gather_arguments(settings, "objective", CustomObjectiveConfig)
     for part in PARTS:
         _refuse_relative_positions(part, section(settings, "model", part))
 
@@ -42,17 +44,18 @@ def section(settings: Any, *names: str) -> Settings:
     return settings if isinstance(settings, dict) else {}
 
 
-def _gather_arguments(connector: Settings) -> None:
-    if connector.get("_target_") and connector.get("type") is None:
-        connector["type"] = "custom"
-    if connector.get("type") == "custom":
-        known = {field.name for field in fields(CustomConnectorConfig)}
-        arguments = {key: connector.pop(key) for key in list(connector) if key not in known}
-        connector["arguments"] = section(connector, "arguments") | arguments
-    elif connector.get("_target_"):
-        raise UserError(
-            "model.connector._target_ is for your own connector. Add model/connector=custom."
-        )
+def _gather_arguments(settings: Settings, key: str, schema: type) -> None:
+    """Moves the keys beside a `_target_` that `schema` does not have under `arguments`."""
+    own = section(settings, *key.split("."))
+    if own.get("_target_") and own.get("type") is None:
+        own["type"] = "custom"
+    if own.get("type") == "custom":
+        known = {field.name for field in fields(schema)}
+        arguments = {name: own.pop(name) for name in list(own) if name not in known}
+        own["arguments"] = section(own, "arguments") | arguments
+    elif own.get("_target_"):
+        what, group = key.rpartition(".")[2], key.replace(".", "/")
+        raise UserError(f"{key}._target_ is for your own {what}. Add {group}=custom.")
 
 
 def _refuse_relative_positions(part: str, settings: Settings) -> None:

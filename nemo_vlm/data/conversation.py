@@ -100,6 +100,8 @@ class Conversation:
     tools: tuple[dict[str, Any], ...] = ()
     # The record's keys that have no part in it, each with a value.
     unread: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    # The record's keys, but for its turns and media, with their values. An objective may read them.
+    fields: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def media(self) -> list[Media]:

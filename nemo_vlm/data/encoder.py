@@ -3,11 +3,11 @@
 import hashlib
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -17,6 +17,7 @@ from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data import boxes
 from nemo_vlm.data.chat import Chat, reasoning_of
 from nemo_vlm.data.conversation import BadSample, Conversation, Image, Media, Settings, Turn, Video
+from nemo_vlm.data.formats.values import is_empty, plain_name
 from nemo_vlm.data.overlong import Shortener
 from nemo_vlm.data.own_settings import own_rules, video_layout
 from nemo_vlm.data.pack import Ints
@@ -59,7 +60,7 @@ class _Tokens:
 class Encoder:
     def __init__(self, config: RunConfig, count_tokens: CountTokens | None = None) -> None:
         """`count_tokens` gives a custom connector's tokens for one grid of patches."""
-        self._model, self._data = config.model, config.data
+        self._model, self._data, self._objective = config.model, config.data, config.objective
         self.rules = media_rules(config.model, config.data, count_tokens)
         self.tokenizer = load_tokenizer(config)
         self._chat = Chat(self.tokenizer, self.rules)
@@ -92,10 +93,35 @@ class Encoder:
         vision, depth = self._model.vision, self._model.vision.temporal_patch_size
         shapes = self._model.family, self._model.tiled_image_size, vision.image_size, depth
         described = repr((budgets, costs, shapes, self.rules.multiple)) + self.tokenizer.describe()
+        if self._declared[0]:
+            described += repr((self._objective, *map(list, self._declared)))
         return hashlib.sha256(described.encode()).hexdigest()
+
+    @cached_property
+    def _declared(self) -> tuple[Mapping[str, Callable[[Any], Any]], Mapping[str, Any]]:
+        """The fields that the objective reads, and their defaults."""
+        if self._objective.type == "sft":
+            return {}, {}
+        objective = self._objective.build()
+        return objective.fields, objective.field_defaults
+
+    def _read_fields(self, conversation: Conversation) -> dict[str, Any]:
+        """Returns the objective's fields, and takes them off the conversation's unread keys."""
+        (converters, defaults), fields = self._declared, {}
+        for name, convert in converters.items():
+            conversation.unread.pop(plain_name(name), None)
+            value = conversation.fields.get(plain_name(name))
+            if is_empty(value) and name not in defaults:
+                raise BadSample(f"the objective reads {name}, which the record does not have")
+            try:
+                fields[name] = defaults[name] if is_empty(value) else convert(value)
+            except (TypeError, ValueError) as error:
+                raise BadSample(f"the objective cannot read {name}: {error}") from None
+        return fields
 
     def measure(self, conversation: Conversation) -> Measure:
         """A quick estimate, which is exact wherever the sample might be too long."""
+        self._read_fields(conversation)
         text = answers = media_tokens = patches = cost = media_cost = 0
         is_plain = not conversation.tools
         for turn in conversation.turns:
@@ -157,7 +183,7 @@ class Encoder:
                 )
         if not len(sample.targets):
             raise BadSample("no assistant text is supervised")
-        return sample
+        return replace(sample, fields=self._read_fields(conversation))
 
     def prompt(self, conversation: Conversation) -> Sample:
         """The question of the last assistant turn, or of the next if the conversation has none."""

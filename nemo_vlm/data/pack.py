@@ -3,9 +3,10 @@
 A pack is NumPy on the host, where every rank can read it without waiting for a GPU.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -49,6 +50,8 @@ def _offsets(lengths: ArrayLike) -> Ints:
 class PackedSample:
     index: int  # in its dataset
     rows: Ints  # [its tokens]: where they are in the pack, a shared prefix included
+    answers: Sequence[Ints] = ()  # its part of the pack's targets, answer by answer
+    fields: dict[str, Any] = field(default_factory=dict)  # those that the objective declares
 
 
 @dataclass(frozen=True, eq=False)

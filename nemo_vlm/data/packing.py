@@ -139,7 +139,7 @@ def _join(bundles: list[_Bundle], samples: Mapping[int, Sample]) -> Pack:
             own = len(samples[index]) - bundle.prefix
             rows = np.concatenate([shared, np.arange(length, length + own)])
             length += own
-            packed.append(PackedSample(index, rows))
+            packed.append(PackedSample(index, rows, samples[index].answers, samples[index].fields))
             if own:
                 queries.append(own)
                 keys.append(rows)

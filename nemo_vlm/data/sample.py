@@ -1,6 +1,9 @@
 """One conversation as the model reads it, but for the pixels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from nemo_vlm.data.conversation import Media
 from nemo_vlm.data.pack import Ints
@@ -25,6 +28,12 @@ class Sample:
     label_rows: Ints  # [labels]: the rows that predict a token
     targets: Ints  # [labels]; a prompt has one label row, whose target means nothing
     reference: str | None = None  # a prompt's answer in the data
+    fields: dict[str, Any] = field(default_factory=dict)  # those that the objective declares
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @property
+    def answers(self) -> list[Ints]:
+        """The targets, split wherever unsupervised tokens come between them."""
+        return np.split(self.targets, np.flatnonzero(np.diff(self.label_rows) > 1) + 1)

@@ -1,5 +1,6 @@
 """A stretch of the model: some vision layers, perhaps the connector, some decoder layers."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -24,11 +25,14 @@ from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.rows import gather_rows, padded_length, take_rows, to_device
 from nemo_vlm.planning.stages import Chunk
 
+# From the decoder, its hidden state, the pack and its usable samples, to the pack's sums.
+PackLoss = Callable[[Decoder, Tensor, Pack, Tensor], Tensor]
+
 
 class Outcome(NamedTuple):
     """What the last chunk makes of a pack."""
 
-    values: Tensor  # the summed loss and the label count, or with a cache the logits
+    values: Tensor  # what the `PackLoss` returns, or with a cache the logits
     usable: Tensor  # [samples]: 0 where the media could not be read
 
 
@@ -76,7 +80,9 @@ class ModelChunk(MegatronModule):
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
         self._received = received[0]
 
-    def forward(self, pack: Pack, cache: KVCache | None = None) -> Tensor | Outcome:
+    def forward(
+        self, pack: Pack, cache: KVCache | None = None, loss: PackLoss = Decoder.loss
+    ) -> Tensor | Outcome:
         chunk = self.chunk
         tensors: list[Tensor] = []
         if chunk.is_first:
@@ -97,7 +103,7 @@ class ModelChunk(MegatronModule):
             if chunk.is_last and cache:
                 return Outcome(self.decoder.logits(tensors[0], pack), usable)
             if chunk.is_last:
-                return Outcome(self.decoder.loss(tensors[0], pack, usable), usable)
+                return Outcome(loss(self.decoder, tensors[0], pack, usable), usable)
         joined = bundle(tensors, usable, self.config.pipeline_dtype)
         assert joined.shape == bundle_shape(self.model, chunk, pack, self.setup.groups)
         return joined

@@ -17,7 +17,7 @@ from nemo_vlm.nn.recompute import State
 from nemo_vlm.nn.rotary import text_rotation
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.nn.stack import LayerStack
-from nemo_vlm.nn.vocabulary import Vocabulary
+from nemo_vlm.nn.vocabulary import PerToken, Vocabulary
 from nemo_vlm.parallel.rows import gather_rows, share, take_rows, to_device
 from nemo_vlm.planning.stages import Chunk
 
@@ -89,7 +89,7 @@ class Decoder(nn.Module):
         return replace(full, window=self.decoder.sliding_window) if slides else full
 
     def loss(self, hidden: Tensor, pack: Pack, usable: Tensor) -> Tensor:
-        """This context-parallel rank's summed loss and label count, as `[2]`.
+        """Returns this context-parallel rank's summed cross-entropy and label count, as `[2]`.
 
         `usable` is 1 for each sample whose media were read, and 0 for the others.
         """
@@ -99,6 +99,13 @@ class Decoder(nn.Module):
         weights = nn.functional.pad(usable.float(), (0, 1))[samples]  # padding takes the last, 0
         total = self._head.summed_loss(self._normed(hidden), targets, weights)
         return torch.stack([total, weights.sum()])
+
+    def scores(self, hidden: Tensor, pack: Pack, per_token: PerToken | None) -> dict[str, Tensor]:
+        """Returns `log_probs` and the results of `per_token`, each `[labels]` on every rank."""
+        groups = self.groups
+        targets = to_device(share(pack.targets, groups, groups.context), hidden.device)
+        own = self._head.scores(self._normed(hidden), targets, per_token)
+        return {name: gather_rows(own[name], groups.context)[: len(pack.targets)] for name in own}
 
     def logits(self, hidden: Tensor, pack: Pack) -> Tensor:
         """`[labels, vocabulary]`, whole on every rank."""

@@ -1,34 +1,64 @@
-"""A step's loss: the mean over all its supervised tokens, on all ranks."""
+"""Computes the objective over a step: over all its packs, on all ranks."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import cast
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
+from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.conversation import Problem
 from nemo_vlm.data.loader import Step
 from nemo_vlm.data.pack import Pack
 from nemo_vlm.models.chunk import Outcome
+from nemo_vlm.models.decoder import Decoder
 from nemo_vlm.models.model import Model
+from nemo_vlm.models.objective import SFT, Objective, Record
 from nemo_vlm.parallel import waiting
-from nemo_vlm.parallel.rows import to_device
+
+
+class Term(NamedTuple):
+    """One step's totals for one of the objective's losses or metrics."""
+
+    name: str
+    total: float  # from `queue_loss`, a scalar on the device
+    divisor: float
+    is_loss: bool
 
 
 @dataclass(frozen=True)
 class Totals:
-    """Over all ranks. Samples that turned out bad count in none of the numbers."""
+    """The totals of one step or several, over all ranks. Bad samples count in none of them."""
 
-    loss_sum: float = 0.0  # from `queue_loss`, a scalar on the device
+    loss_sum: float = 0.0  # before any division; from `queue_loss`, a scalar on the device
     labels: int = 0
     tokens: int = 0
     problems: tuple[Problem, ...] = ()
+    terms: tuple[Term, ...] = ()
 
     @property
     def loss(self) -> float:
-        return self.loss_sum / self.labels if self.labels else float("nan")
+        if not self.labels:
+            return math.nan
+        names = dict.fromkeys(term.name for term in self.terms if term.is_loss and term.divisor)
+        return sum(map(self._mean, names)) if self.terms else self.loss_sum / self.labels
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The mean of each term to log beside the loss."""
+        names = dict.fromkeys(term.name for term in self.terms if term.divisor)
+        return {name: self._mean(name) for name in names if name != "loss"}
+
+    def _mean(self, name: str) -> float:
+        terms = [term for term in self.terms if term.name == name]
+        return sum(term.total for term in terms) / sum(term.divisor for term in terms)
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(*(mine + vars(other)[name] for name, mine in vars(self).items()))
@@ -37,39 +67,94 @@ class Totals:
 def step_loss(model: Model, step: Step, backward: bool = False) -> Totals:
     """With `backward`, the loss's gradients are added to the chunks' buffers."""
     totals = queue_loss(model, step, backward)
-    return replace(totals, loss_sum=float(totals.loss_sum))
+    terms = tuple(term._replace(total=float(term.total)) for term in totals.terms)
+    return replace(totals, loss_sum=float(totals.loss_sum), terms=terms)
 
 
 def queue_loss(model: Model, step: Step, backward: bool = False) -> Totals:
-    """`step_loss` without a wait for the device, where it leaves `loss_sum`."""
-    groups = model.groups
-    first_in_replica = groups.tensor_and_context.rank() == 0
-    own_labels = sum(len(pack.targets) for pack in step.packs)
-    own_tokens = sum(len(sample.rows) for pack in step.packs for sample in pack.samples)
-    planned, tokens = (
-        count / model.run.strategy.ranks_per_replica
-        for count in waiting.summed([own_labels, own_tokens])
-    )
-    sums = torch.zeros(3, dtype=torch.float64, device=model.setup.device)
+    """Does what `step_loss` does, but leaves the sums on the device and does not wait for it."""
+    objective, groups = model.objective, model.groups
+    names, losses = (*objective.losses, *objective.metrics), len(objective.losses)
+    loss = Decoder.loss if type(objective) is SFT else partial(_pack_sums, objective)
+    counts = {pack.samples: _pack_counts(objective, pack) for pack in step.packs}
+    nothing = np.zeros(len(names) + 2)
+    usable: dict[tuple, Tensor] = {}  # by a pack's samples, on the last stage
 
-    def finish(pack: Pack, outcome: Outcome) -> Tensor:
-        lengths = np.array([len(sample.rows) for sample in pack.samples], dtype=np.float32)
-        sums[:2] += outcome.values.detach() * (groups.tensor.rank() == 0)
-        sums[2] += outcome.usable.float() @ to_device(lengths, sums.device) * first_in_replica
-        return outcome.values[0] / max(planned, 1)
+    def run(divisors: list[float]) -> Any:
+        sums = torch.zeros(len(names), dtype=torch.float64, device=model.setup.device)
 
-    model.run_packs(step.packs, step.decoded(), finish, backward=backward)
-    if dist.get_world_size() > 1:
-        dist.all_reduce(sums)
-    labels, found = planned, []
+        def finish(pack: Pack, outcome: Outcome) -> Tensor:
+            usable[pack.samples] = outcome.usable
+            sums.add_(outcome.values.detach()[: len(names)] * (groups.tensor.rank() == 0))
+            return sum(outcome.values[i] / (divisors[i] or math.inf) for i in range(losses))  # type: ignore[return-value]
+
+        model.run_packs(step.packs, step.decoded(), finish, backward=backward, loss=loss)
+        if dist.get_world_size() > 1:
+            dist.all_reduce(sums)
+        return sums
+
+    own = sum((each.sum(axis=0) for each in counts.values()), nothing)
+    found = planned = [n / model.run.strategy.ranks_per_replica for n in waiting.summed([*own])]
+    sums, problems = run(planned), []
     if waiting.any_rank(bool(step.problems)):  # only the device knows which samples were left out
-        (labels, tokens), found = sums[1:].tolist(), all_problems(step.problems)
-    if backward and 0 < labels < planned:  # a sample's media failed only when they were decoded
-        for chunk in model.chunks:
-            chunk.scale_gradients(planned / labels)  # type: ignore[operator]
-    return Totals(cast(float, sums[0]), round(labels), round(tokens), tuple(found))
+        own = sum((usable[k].cpu().numpy() @ counts[k] for k in counts if k in usable), nothing)
+        found = [n / groups.tensor_and_context.size() for n in waiting.summed([*own])]
+        problems = all_problems(step.problems)
+    if backward and 0 < found[-1] < planned[-1]:  # some media failed only when they were decoded
+        chunks: Any = model.chunks
+        if losses == 1:
+            for chunk in chunks:
+                chunk.scale_gradients(planned[0] / (found[0] or math.inf))
+        else:  # each loss needs its own factor, but their gradients are already mixed
+            for chunk in chunks:
+                chunk.zero_grad_buffer()
+            sums = run(found)
+    terms = tuple(Term(name, sums[i], float(found[i]), i < losses) for i, name in enumerate(names))
+    return Totals(sums[:losses].sum(), round(found[-2]), round(found[-1]), tuple(problems), terms)
 
 
 def all_problems(own: list[Problem]) -> list[Problem]:
-    """Every rank's, each once."""
+    """Returns the problems of all ranks, each once."""
     return list(dict.fromkeys(problem for found in waiting.gather(own) for problem in found))
+
+
+def _records(pack: Pack) -> list[Record]:
+    return [Record(sample.index, sample.answers, sample.fields) for sample in pack.samples]
+
+
+def _pack_counts(objective: Objective, pack: Pack) -> NDArray[np.float64]:
+    """Returns `[samples, terms + 2]`: each term's count, then the labels and the tokens."""
+    rows = [
+        [*_in_order(objective, "counts", objective.counts(record)), sum(map(len, record.answers))]
+        for record in _records(pack)
+    ]
+    return np.column_stack([np.array(rows, float), [len(sample.rows) for sample in pack.samples]])
+
+
+def _pack_sums(
+    objective: Objective, decoder: Decoder, hidden: Tensor, pack: Pack, usable: Tensor
+) -> Tensor:
+    """Returns this context-parallel rank's share of each term's sum, as `[terms]`."""
+    scores, records = decoder.scores(hidden, pack, objective.per_token), _records(pack)
+    lengths = [len(answer) for record in records for answer in record.answers]
+    answers = {name: iter(values.split(lengths)) for name, values in scores.items()}
+    # The backward pass must reach every weight, even from a pack that adds nothing to the loss.
+    zero = scores["log_probs"][:0].sum()
+    sums = zero.expand(len(objective.losses) + len(objective.metrics))
+    for record, is_usable in zip(records, usable.float(), strict=True):
+        own = {name: list(islice(each, len(record.answers))) for name, each in answers.items()}
+        values = _in_order(objective, "sums", objective.sums(record, **own))
+        sums = sums + torch.stack([zero + value for value in values]) * is_usable
+    return sums / decoder.groups.context.size()  # each of those ranks has computed the whole
+
+
+def _in_order(objective: Objective, method: str, values: Any) -> list[Any]:
+    """Checks what one of the objective's methods returned, and lists it term by term."""
+    names = [*objective.losses, *objective.metrics]
+    is_whole = isinstance(values, Mapping) and sorted(values) == sorted(names)
+    if not is_whole or any(getattr(value, "ndim", 0) for value in values.values()):
+        raise UserError(
+            f"{type(objective).__name__}.{method} must return a dict with one scalar for each of "
+            f"its losses and metrics, {names}, not {values!r:.200}"
+        )
+    return [values[name] for name in names]

@@ -1,6 +1,7 @@
 """This rank's share of the model: its chunks, and the weights that they hold."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain, islice, repeat
 from pathlib import Path
 
@@ -16,9 +17,11 @@ from nemo_vlm.config.model import PARTS
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.pack import Pack
 from nemo_vlm.device.backend import chosen_precision, current_device, weights_dtype
-from nemo_vlm.models.chunk import ModelChunk, Outcome
+from nemo_vlm.models.chunk import ModelChunk, Outcome, PackLoss
+from nemo_vlm.models.decoder import Decoder
 from nemo_vlm.models.fillers import FILLER, with_an_image
 from nemo_vlm.models.handoff import bundle_shape
+from nemo_vlm.models.objective import SFT, Objective
 from nemo_vlm.models.vision.cache import FeatureCache
 from nemo_vlm.nn.attention_backends import choose_backend
 from nemo_vlm.nn.compiled import prepare_compiler
@@ -68,6 +71,12 @@ class Model(nn.Module):
         self.await_weights: Callable[[], None] = lambda: None
         self.train()
 
+    @cached_property
+    def objective(self) -> Objective:
+        """It is built on first use, so that generating needs none of a user's code."""
+        settings = self.run.objective
+        return SFT() if settings.type == "sft" else settings.build()
+
     def _place(self, chunk: ModelChunk) -> Iterator[Placement]:
         """Marks each parameter with what megatron-core's DDP and optimizer read from it."""
         for part in PARTS:
@@ -114,6 +123,7 @@ class Model(nn.Module):
         *,
         backward: bool = False,
         cache: KVCache | None = None,
+        loss: PackLoss = Decoder.loss,
     ) -> None:
         """Runs the schedule over `packs`; the first chunk takes them from `loaded`, with pixels.
 
@@ -132,7 +142,7 @@ class Model(nn.Module):
         def forward(chunk: nn.Module, pack: Pack) -> Tensor:
             self.in_flight = pack
             # A filler's keys stay out of the cache, but it too must give logits.
-            result = chunk(pack, cache if pack.samples or not cache else KVCache(capacity=1))
+            result = chunk(pack, cache if pack.samples or not cache else KVCache(capacity=1), loss)
             return finish(pack, result) if isinstance(result, Outcome) else result
 
         batches = [completed(loaded if c.chunk.is_first else packs) for c in self.bare_chunks]

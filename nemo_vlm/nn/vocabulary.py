@@ -1,6 +1,6 @@
 """A table with a row for each token, divided among tensor-parallel ranks: embedding or output."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.pieces import Placement
 from nemo_vlm.parallel.rows import enter_tensor_region, leave_tensor_region
 from nemo_vlm.planning.layers import LOGITS_AT_ONCE
+
+PerToken = Callable[[Tensor, Tensor], Mapping[str, Tensor]]  # as `Objective.per_token`
 
 
 class _Lookup(torch.autograd.Function):
@@ -63,7 +65,10 @@ class Vocabulary(tensor_parallel.VocabParallelEmbedding):
 
     def logits(self, rows: Tensor) -> Tensor:
         """This rank's `[rows, width]`, to its context-parallel rank's `[tokens, size]`."""
-        own = product(enter_tensor_region(rows, self.groups), self.weight)
+        return self._whole_logits(enter_tensor_region(rows, self.groups))
+
+    def _whole_logits(self, rows: Tensor) -> Tensor:
+        own = product(rows, self.weight)
         whole = tensor_parallel.gather_from_tensor_model_parallel_region(own, self.groups.tensor)
         return whole[:, : self.size]
 
@@ -92,20 +97,39 @@ class Vocabulary(tensor_parallel.VocabParallelEmbedding):
         return max(LOGITS_AT_ONCE[self.weight.device.type] // len(self.weight), 1)
 
     def losses(self, rows: Tensor, targets: Tensor) -> Tensor:
-        """The cross-entropy of each of a context-parallel rank's `[targets]`, in fp32."""
-        rows, at_once = enter_tensor_region(rows, self.groups), self._labels_at_once
-        if len(rows) <= at_once:
-            return self._losses(rows, targets)
-        chunks = zip(rows.split(at_once), targets.split(at_once), strict=True)
-        return torch.cat(
-            [checkpoint(self._losses, *chunk, use_reentrant=False) for chunk in chunks]
-        )
+        """Returns the cross-entropy of each of a context-parallel rank's `[targets]`, in fp32."""
+        return self._in_chunks(self._losses, rows, targets)["losses"]
 
-    def _losses(self, rows: Tensor, targets: Tensor) -> Tensor:
+    def scores(
+        self, rows: Tensor, targets: Tensor, per_token: PerToken | None
+    ) -> dict[str, Tensor]:
+        """Returns the targets' `log_probs`, and what `per_token` makes of the whole logits."""
+        if per_token is None:
+            return {"log_probs": -self.losses(rows, targets)}
+
+        def score(rows: Tensor, targets: Tensor) -> dict[str, Tensor]:
+            logits = self._whole_logits(rows).float()
+            values = {name: each.float() for name, each in per_token(logits, targets).items()}
+            return values | {"log_probs": -F.cross_entropy(logits, targets, reduction="none")}
+
+        return self._in_chunks(score, rows, targets, self.groups.tensor.size())
+
+    def _in_chunks(
+        self, function: PerToken, rows: Tensor, targets: Tensor, shards: int = 1
+    ) -> dict[str, Tensor]:
+        """Only one chunk's logits exist at a time, as the backward pass computes them again."""
+        rows, at_once = enter_tensor_region(rows, self.groups), -(-self._labels_at_once // shards)
+        if len(rows) <= at_once:
+            return dict(function(rows, targets))
+        chunks = zip(rows.split(at_once), targets.split(at_once), strict=True)
+        parts = [checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def _losses(self, rows: Tensor, targets: Tensor) -> dict[str, Tensor]:
         logits = F.linear(rows, self.weight).float()
         if (real := len(self._own_tokens)) < len(self.weight):
             logits[:, real:] = -torch.inf
-        return tensor_parallel.vocab_parallel_cross_entropy(logits, targets)
+        return {"losses": tensor_parallel.vocab_parallel_cross_entropy(logits, targets)}
 
     def place(self, path: str) -> Iterator[Placement]:
         yield Placement.shared(

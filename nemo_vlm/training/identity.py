@@ -61,7 +61,9 @@ def identity(config: RunConfig, fingerprints: dict[str, Any]) -> Settings:
     settings = _flatten({key: plain[key] for key in ("model", "peft", "data", "seed")})
     kept = {key: value for key, value in settings.items() if key not in _FREE_TO_CHANGE}
     kept = {key: value for key, value in kept.items() if not key.startswith("data.limits.")}
-    return {**fingerprints, **kept}
+    # Its arguments stay one value, so that adding or dropping one is a change too.
+    objective = {f"objective.{key}": value for key, value in plain["objective"].items()}
+    return {**fingerprints, **kept, **objective}
 
 
 def tuning(config: RunConfig) -> Settings:
@@ -90,7 +92,7 @@ def refuse_if_different(
     files: tuple[Files, Files] = ({}, {}),
 ) -> None:
     """`files` are the checkpoint's and this start's."""
-    before = {"peft.new_adapter": True} | before  # the only way of release 0.1.0
+    before = {"peft.new_adapter": True, "objective.type": "sft"} | before  # release 0.1.0's
     hidden = identity(without_secrets(config), {})  # as release 0.1.0 recorded a user's text
     now = now | {key: value for key, value in hidden.items() if before.get(key) == value}
     changed = {key for key, value in now.items() if before.get(key, value) != value}

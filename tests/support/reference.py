@@ -205,7 +205,7 @@ def mean_loss(model, batch):
     return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
 
 
-def train_reference(model, samples):
+def train_reference(model, samples, loss_of=mean_loss):
     """Trains `model` by RECIPE, and gives each step's loss and gradient norm."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
@@ -217,7 +217,7 @@ def train_reference(model, samples):
     for step in range(STEPS):
         for parameter in trained:  # AdamW would skip an unused one; megatron-core does not
             parameter.grad = torch.zeros_like(parameter)
-        loss = mean_loss(model, samples[step * BATCH : (step + 1) * BATCH])
+        loss = loss_of(model, samples[step * BATCH : (step + 1) * BATCH])
         if loss.requires_grad:  # not so for text alone, when only the connector trains
             loss.backward()
         history.append((loss.item(), torch.nn.utils.clip_grad_norm_(trained, CLIP).item()))

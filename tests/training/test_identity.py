@@ -53,3 +53,22 @@ def test_a_stored_run_that_began_a_new_adapter_cannot_resume_as_the_old_one(tmp_
     other = replace(config, peft=replace(config.peft, new_adapter=False))
     with pytest.raises(UserError, match=r"peft\.new_adapter: was"):
         refuse_if_different(stored, identity(other, inputs), tmp_path, other)
+
+
+@pytest.mark.parametrize(
+    ("was", "now", "line"),
+    [
+        ([], ["_target_=a.B"], 'objective.type: was "sft", now "custom"'),
+        (["_target_=a.B"], [], 'objective.type: was "custom", now "sft"'),
+        (["_target_=a.B"], ["_target_=a.B", "beta=1"], 'arguments: was {}, now {"beta": 1}'),
+    ],
+)
+def test_a_run_cannot_resume_with_another_objective(tmp_path, was, now, line):
+    first, second = (make_config(tmp_path, *(f"objective.{k}" for k in own)) for own in (was, now))
+    stored = identity(first, inputs := {BASE: "the same"})
+    if not was:
+        del stored["objective.type"]  # as release 0.1.0 wrote it
+    refuse_if_different(stored, identity(first, inputs), tmp_path, first)
+    with pytest.raises(UserError) as refusal:
+        refuse_if_different(stored, identity(second, inputs), tmp_path, second)
+    assert line in str(refusal.value)

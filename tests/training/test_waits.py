@@ -43,7 +43,9 @@ def fit(config, callback):
     return callback
 
 
-@pytest.mark.parametrize("precision", ["32", "16-mixed"])
+@pytest.mark.parametrize(
+    "precision", ["32", "16-mixed", "16-mixed objective._target_=examples.focal_loss.FocalLoss"]
+)
 def test_a_step_reads_from_the_device_once(tmp_path, precision):
     config = tiny_config(tmp_path, "qwen3_vl", f"trainer.precision={precision} optim.clip_grad=0.1")
     [steps] = run_ranks(config, lambda config: fit(config, Reads()).steps)

@@ -54,7 +54,8 @@ class RecordReader:
     def read(self, raw: Any, members: Members | None = None) -> Conversation:
         ledger, columns = Ledger(self._ignored, self.nesting), self.data.columns
         record = ledger.open(raw, "", "a record")
-        names = dict.fromkeys(map(plain_name, raw))  # with the keys that are null
+        fields = {plain_name(key): value for key, value in raw.items()}
+        names = dict.fromkeys(fields)  # with the keys that are null
         for key in self._ignored:
             names.pop(key, None)
         identifier = record.get("id")
@@ -70,6 +71,8 @@ class RecordReader:
             messages = rows.row_messages(record, names, self.data, ledger)
         for key in ("id", *image_keys, *video_keys):
             record.pop(key, None)
+        for key in (*TURN_KEYS, *image_keys, *video_keys):  # they may be large
+            fields.pop(key, None)
         messages = whole_answers(messages)
         read_inline_images(messages)
         if self._media_keys.isdisjoint(names) and not (members or _naming_parts(messages)):
@@ -88,7 +91,7 @@ class RecordReader:
         turns = assemble(messages, listed, open_part, record, self.data, ledger)
         if identifier is not None and not isinstance(identifier, int):
             identifier = identifier.hex() if isinstance(identifier, bytes) else as_text(identifier)
-        return Conversation(turns, identifier, tools, ledger.unread())
+        return Conversation(turns, identifier, tools, ledger.unread(), fields)
 
     def _turns(self, record: Record, ledger: Ledger) -> list[Message] | None:
         """None for a flat record."""
