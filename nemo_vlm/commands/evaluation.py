@@ -42,7 +42,7 @@ def evaluate(config: RunConfig) -> None:
 
 
 def _open(config: RunConfig) -> Dataset:
-    """Rank 0 indexes the files, and the others then find its index in the cache."""
+    """Opens the validation data. Rank 0 indexes it, and the others read that from the cache."""
     encoder, opened = make_encoder(config), []
 
     def validation() -> Dataset:

@@ -67,7 +67,7 @@ def main(config: RunConfig, extras: Extras) -> int:
 
 
 def comparable(config: RunConfig, steps: int) -> RunConfig:
-    """Without what makes two right runs differ: low precision, dropout and a small Adam epsilon,
+    """Removes what makes two right runs differ: low precision, dropout and a small Adam epsilon,
     which blows up the rounding noise of gradients that are zero in theory.
     """
     config = _with_parts(config, lambda part: {k: 0.0 for k in _DROPOUTS if hasattr(part, k)})
@@ -84,7 +84,7 @@ def comparable(config: RunConfig, steps: int) -> RunConfig:
 
 
 def one_process(config: RunConfig) -> RunConfig:
-    """The plain path: one sample at a time, nothing shared, cached, compiled or recomputed."""
+    """Returns the reference run: one sample at a time, with no sharing, cache or recompute."""
     config = _with_parts(config, lambda _: {f.name: f.default for f in fields(PartConfig)})
     return replace(
         config,
@@ -113,7 +113,7 @@ def _with_parts(config: RunConfig, changes: Callable[[PartConfig], dict[str, Any
 
 
 def _on_this_machine(config: RunConfig, settings: VerifyConfig) -> RunConfig:
-    """Says how what it checks differs from what was asked for."""
+    """Shrinks the run to fit this machine, and prints each change that it makes."""
     ranks = config.trainer.world_size
     if ranks > _MOST_RANKS and config.data_parallel_size > 2:
         ranks = 2 * config.strategy.ranks_per_replica
@@ -144,7 +144,7 @@ def _trace(config: RunConfig) -> None:
 
 
 def _report(comparisons: Iterable[Comparison], tolerance: float) -> int:
-    """Stops at the first mismatch, as everything after it is off too."""
+    """Prints the comparisons up to the first mismatch, as everything after it is off too."""
     for comparison in comparisons:
         if comparison.stage == "weights":
             print("\nThe weights at the end")

@@ -47,7 +47,7 @@ _AT_MOST_ONE = {"max_bad_fraction", "top_p", "warmup_ratio"}
 
 
 def check_config(config: RunConfig, *, training: bool, runs_model: bool) -> None:
-    """`training` and `runs_model` say what the command will do; it is refused for nothing else."""
+    """Refuses what cannot work. `training` and `runs_model` say which checks the command needs."""
     for key, number in _numbers(config, ""):
         _check_range(key, number)
     check_model(config.model)

@@ -42,7 +42,7 @@ class Composer:
         return self.command.replace("-", "_")
 
     def translate(self, arguments: Sequence[str], sweeping: bool = False) -> list[str]:
-        """The command line's `key=value` arguments in Hydra's grammar."""
+        """Rewrites the command line's `key=value` arguments in Hydra's grammar."""
         types = key_types(RunConfig) | (key_types(self.extras_type) if self.extras_type else {})
         for place, argument in enumerate(arguments):
             if not _SETTING.match(argument):
@@ -73,7 +73,7 @@ class Composer:
         return overrides
 
     def settings(self, overrides: Sequence[str]) -> Settings:
-        """What the chosen groups and the translated overrides say, with no defaults."""
+        """Returns what the chosen groups and the translated overrides set, with no defaults."""
         given = {}
         for override in map(parse, overrides):
             given[override.key_or_group] = override.value()
@@ -111,7 +111,7 @@ class Composer:
         return sorted({file.stem for folder in folders for file in folder.glob("*.yaml")})
 
     def _experiments(self, value: str) -> str:
-        """Names stay; each path of a YAML file becomes the name that Hydra now knows it by."""
+        """Replaces each YAML file's path in `value` with a name that it registers with Hydra."""
         if Path(value).is_file() and value not in self.options("experiment"):
             return _register(Path(value))
         return re.sub(
@@ -151,7 +151,7 @@ class Composer:
 
 
 def _how_to_write(arguments: Sequence[str], place: int, types: dict[str, Any]) -> str:
-    """The fix for the argument at `place`, the first that is not `key=value`."""
+    """Suggests a fix for the argument at `place`, the first that is not `key=value`."""
     word = arguments[place]
     key, _, start = arguments[place - 1].lstrip("+").partition("=") if place else ("", "", "")
     if word.lower().endswith((".yaml", ".yml")):
@@ -183,7 +183,7 @@ def _register(path: Path) -> str:
 
 
 def _resolve(composed: DictConfig) -> Settings:
-    """Plain values. An interpolation may also name a key that only `config.yaml` has."""
+    """Resolves interpolations, which may also name a key that only `config.yaml` has."""
 
     def pick(shape: Any, values: Any) -> Any:
         if isinstance(shape, dict) and isinstance(values, dict):

@@ -47,7 +47,7 @@ _GROUPS = ("peft", "logger", "objective")
 
 
 def refuse_idle(command: str, typed: Mapping[str, object]) -> None:
-    """`typed` is the command line's keys and values. A misspelt key is left to the schema."""
+    """Refuses the `typed` keys that `command` ignores. A misspelt key is left to the schema."""
     idle, reason = _IDLE.get(command, ([], ""))
     if command == "evaluate" and "data.val" in typed:
         idle = [*idle, "data.train"]  # it is read only for its data.val_fraction

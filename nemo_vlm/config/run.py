@@ -224,7 +224,7 @@ class RunConfig:
 
     @property
     def has_dropout(self) -> bool:
-        """Frozen parts run without dropout."""
+        """Says whether any trained part has dropout. Frozen parts run without it."""
         stacks = self.model.stacks
         in_layers = any(stacks[part].has_dropout for part in self.trained_parts if part in stacks)
         return in_layers or bool(self.peft and self.peft.dropout)

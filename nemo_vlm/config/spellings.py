@@ -38,7 +38,7 @@ def normalize(settings: Settings) -> None:
 
 
 def section(settings: Any, *names: str) -> Settings:
-    """The mapping under these keys, or an empty one that belongs to nothing."""
+    """Returns the mapping under these keys, or a new empty one if there is none."""
     for name in names:
         settings = settings.get(name) if isinstance(settings, dict) else None
     return settings if isinstance(settings, dict) else {}

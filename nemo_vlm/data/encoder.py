@@ -85,7 +85,7 @@ class Encoder:
 
     @cached_property
     def identity(self) -> str:
-        """Changes whenever a measure could."""
+        """Returns a hash of every setting that can change the result of `measure`."""
         names = "seq_length truncate min_pixels max_pixels fps max_frames video_max_pixels"
         budgets = [getattr(self._data, name) for name in (*names.split(), "video_max_tokens")]
         budgets += [self._data.video_sampling, boxes.box_format(self.rules)]
@@ -99,7 +99,7 @@ class Encoder:
 
     @cached_property
     def _declared(self) -> tuple[Mapping[str, Callable[[Any], Any]], Mapping[str, Any]]:
-        """The fields that the objective reads, and their defaults."""
+        """Returns the converters of the fields that the objective reads, and their defaults."""
         if self._objective.type == "sft":
             return {}, {}
         objective = self._objective.build()
@@ -120,7 +120,7 @@ class Encoder:
         return fields
 
     def measure(self, conversation: Conversation) -> Measure:
-        """A quick estimate, which is exact wherever the sample might be too long."""
+        """Estimates a sample's size and cost. It is exact wherever the sample might be too long."""
         self._read_fields(conversation)
         text = answers = media_tokens = patches = cost = media_cost = 0
         is_plain = not conversation.tools
@@ -152,7 +152,7 @@ class Encoder:
         return Measure(tokens, patches, cost, media_cost)
 
     def warnings(self, conversation: Conversation) -> Iterator[str]:
-        """What a usable sample may not teach as its author meant."""
+        """Yields a warning for each way in which a usable sample may teach the wrong thing."""
         if conversation.tools or any(map(reasoning_of, conversation.turns)):
             yield from self._chat.warnings(self._shorten.conversation(conversation, truncate=True))
         if not (corners := boxes.typed_corners(conversation)):
@@ -186,7 +186,7 @@ class Encoder:
         return replace(sample, fields=self._read_fields(conversation))
 
     def prompt(self, conversation: Conversation) -> Sample:
-        """The question of the last assistant turn, or of the next if the conversation has none."""
+        """Encodes what precedes the last assistant turn, or all turns if there is none."""
         turns = conversation.turns
         answers = [place for place, turn in enumerate(turns) if turn.role == "assistant"]
         question = replace(conversation, turns=turns[: answers[-1]] if answers else turns)
@@ -202,7 +202,7 @@ class Encoder:
         )
 
     def pictures(self, view: View) -> list[PIL.Image.Image]:
-        """What the vision encoder sees of a view: one picture, or a video's frames."""
+        """Decodes a view as the vision encoder sees it: one picture, or a video's frames."""
         return list(read_pictures(view.media, [view.cut], self._model.vision))
 
     def _count(self, text: str) -> int:
@@ -235,7 +235,7 @@ class Encoder:
             )
 
     def _fit(self, text: str, media: list[Media], truncate: bool) -> _Tokens:
-        """Videos share what `seq_length` leaves, unless they have a budget of their own."""
+        """Tokenizes the text. Videos with no budget of their own shrink to fit `seq_length`."""
         pieces = self._slots.split(text)
         if len(pieces) != len(media) + 1:
             raise BadSample(
@@ -300,7 +300,7 @@ def _begins_with_media(conversation: Conversation) -> bool:
 
 
 def _truncate(sample: Sample, length: int) -> Sample:
-    """An image or video that would be cut goes whole, with all its tiles or frames."""
+    """Cuts a sample to `length`. An image or video that would be cut is dropped whole."""
     kept = sum(rows[-1] < length for rows in sample.view_rows)
     if kept < len(sample.views):
         views = sample.views

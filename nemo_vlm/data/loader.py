@@ -32,17 +32,17 @@ class Step:
     decode: Callable[[int], Pack] | None = field(default=None, repr=False)
 
     def decoded(self) -> Iterator[Pack]:
-        """The packs with their pictures, on a rank that needs any. Only the caller holds them."""
+        """Yields the packs, with their `pictures` on a rank that needs them, and keeps none."""
         return map(self.decode, range(len(self.packs))) if self.decode else self.loaded()
 
     def loaded(self) -> Iterator[Pack]:
-        """The same with their `pixels`, which are cut on the host."""
+        """Yields the packs with their `pixels`, which are cut into patches on the host."""
         return map(self.load, range(len(self.packs))) if self.load else iter(self.packs)
 
 
 @dataclass(frozen=True)
 class _Work:
-    """What the workers do."""
+    """Holds the two jobs of a worker: planning a step's packs, and decoding their media."""
 
     dataset: Dataset
     encoder: Encoder
@@ -73,7 +73,7 @@ class _Work:
 
 
 def worker_count(config: RunConfig) -> int:
-    """`data.num_workers`, or else this rank's share of the node's cores."""
+    """Returns `data.num_workers`, or else this rank's share of the node's cores."""
     if config.data.num_workers is not None:
         return config.data.num_workers
     share = (os.cpu_count() or 1) // config.trainer.devices
@@ -129,7 +129,7 @@ class StepLoader:
             ahead.cancel()
 
     def references(self) -> Iterator[str | None]:
-        """Those of this rank's prompts, with no media decoded."""
+        """Yields the reference answer of each of this rank's prompts, and decodes no media."""
         plans = _Prefetch(self.workers, range(self.per_epoch), self._config, shard=None)
         for _ in range(self.per_epoch):
             yield from plans.next_step().references.values()

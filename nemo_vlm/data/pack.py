@@ -29,7 +29,7 @@ class Boundaries:
     def of(
         cls, queries: ArrayLike, keys: ArrayLike | None = None, key_rows: Ints | None = None
     ) -> Self:
-        """From the segments' lengths."""
+        """Builds the boundaries from the segments' lengths."""
         keys = queries if keys is None else keys
         return cls(_offsets(queries), _offsets(keys), key_rows)
 
@@ -92,6 +92,6 @@ class Pack:
 
 
 def shard_rows(rows: int, rank: int, ranks: int) -> range:
-    """A rank's contiguous share. The last shares may be short or empty."""
+    """Returns a rank's contiguous share of the rows. The last shares may be short or empty."""
     size = -(-rows // ranks)
     return range(min(rank * size, rows), min((rank + 1) * size, rows))

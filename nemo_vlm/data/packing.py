@@ -27,7 +27,7 @@ class _Bundle:
 
 
 def shares_prefixes(config: RunConfig, training: bool) -> bool:
-    """With dropout each sample has to draw its own mask, so sharing would not be exact."""
+    """Says whether to share prefixes. With dropout it is not exact, as masks would be shared."""
     data = config.data
     wanted = data.share_prefixes and data.packing and config.model.decoder.can_share_prefix
     return wanted and not (training and config.has_dropout)
@@ -36,7 +36,7 @@ def shares_prefixes(config: RunConfig, training: bool) -> bool:
 def pack(
     samples: Sequence[Sample] | Mapping[int, Sample], data: DataConfig, share: bool = False
 ) -> list[Pack]:
-    """A `PackedSample.index` is that sample's key or place in `samples`."""
+    """Packs samples into micro-batches. `PackedSample.index` is a key or place in `samples`."""
     indexed = samples if isinstance(samples, Mapping) else dict(enumerate(samples))
     if not data.packing:
         return [_join([_alone(index, indexed)], indexed) for index in indexed]
@@ -72,14 +72,14 @@ def _bundles(samples: Mapping[int, Sample], pack_length: int, seq_length: int) -
 
 
 def _through_first_view(sample: Sample) -> Hashable:
-    """Equal for samples that are the same up to the end of their first image or video."""
+    """Returns a key shared by samples that agree up to the end of their first image or video."""
     first = [view.cut for view in sample.views if view.place == 0]
     end = sample.view_rows[len(first) - 1][-1] + 1
     return sample.views[0].media, *first, sample.tokens[:end].tobytes()
 
 
 def _split(indexes: list[int], samples: Mapping[int, Sample], limit: int) -> Iterator[_Bundle]:
-    """Samples with a common beginning, in as few bundles as stay within `limit`."""
+    """Groups samples with a common prefix into as few bundles as stay within `limit`."""
     while indexes:
         first = samples[indexes[0]]
         bundle, prefix, total = _alone(indexes[0], samples), len(first), len(first)
@@ -95,7 +95,7 @@ def _split(indexes: list[int], samples: Mapping[int, Sample], limit: int) -> Ite
 
 
 def _common_length(one: Sample, other: Sample) -> int:
-    """Of the beginning in which tokens and media are the same. It never ends inside either."""
+    """Returns the length of two samples' common prefix, which never ends inside an image."""
     length = min(len(one), len(other))
     differences = np.flatnonzero(one.tokens[:length] != other.tokens[:length])
     length = int(differences[0]) if len(differences) else length
@@ -111,7 +111,7 @@ def _common_length(one: Sample, other: Sample) -> int:
 
 
 def _best_fit(bundles: list[_Bundle], length: int) -> list[list[_Bundle]]:
-    """The largest first, each into the fullest pack that has room for it."""
+    """Puts each bundle, largest first, into the fullest pack that has room for it."""
     packs: list[list[_Bundle]] = []
     rooms: list[tuple[int, int]] = []  # sorted: the room left, and in which pack
     for bundle in sorted(bundles, key=lambda bundle: -bundle.size):

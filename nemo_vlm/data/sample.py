@@ -35,5 +35,5 @@ class Sample:
 
     @property
     def answers(self) -> list[Ints]:
-        """The targets, split wherever unsupervised tokens come between them."""
+        """Splits the targets wherever unsupervised tokens come between them."""
         return np.split(self.targets, np.flatnonzero(np.diff(self.label_rows) > 1) + 1)

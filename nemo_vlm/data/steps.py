@@ -12,7 +12,7 @@ from nemo_vlm.data.packing import shares_prefixes
 
 
 class Measured(Protocol):
-    """What steps need of a dataset: one entry a sample in each."""
+    """Describes what `Steps` reads of a dataset: arrays with one entry for each sample."""
 
     @property
     def costs(self) -> NDArray: ...
@@ -44,7 +44,7 @@ class Steps:
         self._epoch: int | None = None
 
     def samples(self, step: int) -> Ints:
-        """Steps count from 0, and run on over epochs. An epoch's last may be smaller."""
+        """Returns a step's samples. Steps count from 0 over all epochs; an epoch may end short."""
         epoch, place = divmod(step, self.per_epoch)
         if epoch != self._epoch:
             self._order, self._epoch = self._epoch_order(epoch), epoch
@@ -52,11 +52,11 @@ class Steps:
         return self._order[place * size : (place + 1) * size]
 
     def share(self, step: int, rank: int) -> Ints:
-        """This rank's samples."""
+        """Returns the samples that one data-parallel rank takes in a step."""
         return self.samples(step)[self.owners(step) == rank]
 
     def owners(self, step: int) -> Ints:
-        """The rank of each of the step's samples. Ranks get equal work, not equal numbers."""
+        """Returns the rank of each of the step's samples, so that ranks get equal work."""
         samples, dataset = self.samples(step), self._dataset
         if self._ranks == 1:
             return np.zeros_like(samples)

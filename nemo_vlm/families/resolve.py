@@ -50,7 +50,7 @@ _WANDB_VARIABLES = {
 
 
 def load_config(overrides: Sequence[str], command: str = "train") -> RunConfig:
-    """The config that `nemo-vlm-<command> <overrides>` would run with."""
+    """Returns the config that `nemo-vlm-<command> <overrides>` would run with."""
     composer = Composer(command)
     settings = composer.settings(composer.translate(overrides))
     own_keys = set(shipped(composer.config_name)) - {field.name for field in fields(RunConfig)}
@@ -93,7 +93,7 @@ def resolve(settings: Settings, command: str) -> RunConfig:
 
 
 def _implied(model: Settings, command: str) -> Settings:
-    """A preset spells out its sizes, so a plan can do without the checkpoint's files."""
+    """Reads the checkpoint's settings. A plan can fall back on a preset's sizes without them."""
     try:
         return source_settings(model)
     except NotOnHub:
@@ -122,14 +122,14 @@ def _pretrained_parts(model: Settings) -> list[str]:
 
 
 def _published_model(filled: Settings, implied: Settings, defaults: Settings) -> Settings:
-    """The model that we would build if the user had said nothing of its pretrained parts."""
+    """Returns the model's settings without the user's changes to its pretrained parts."""
     published = _first_set(implied, defaults)["model"]
     pretrained = _pretrained_parts(filled["model"])
     return published | {part: filled["model"][part] for part in PARTS if part not in pretrained}
 
 
 def _defaults(known: Settings, command: str) -> Settings:
-    """The defaults that suit what was asked, the most particular first."""
+    """Merges the defaults that suit what was asked. The most specific file wins."""
     model = section(known, "model")
     if not model.get("family"):
         raise UserError(
@@ -183,14 +183,14 @@ def _keep_explicit_choices(asked: Settings, filled: Settings) -> None:
 
 
 def _mark_inherited_columns(asked: Settings, filled: Settings) -> None:
-    """An earlier run's columns are for files that have them. The user's own are for every file."""
+    """Marks the column names from an earlier run, which apply only to files that have them."""
     own, columns = section(asked, "data", "columns"), filled["data"]["columns"]
     if inherited := [key for key, name in columns.items() if name and own.get(key) is None]:
         columns["inherited"] = list(dict.fromkeys([*(own.get("inherited") or ()), *inherited]))
 
 
 def _check_taps(model: ModelConfig, implied: Settings) -> None:
-    """A composed model may leave unused the taps that its pretrained encoder came with."""
+    """Refuses deepstack layers that no merger reads, unless a pretrained encoder brought them."""
     inherited = section(section(implied, "model"), "vision").get("deepstack_layers") or ()
     if model.vision.deepstack_layers not in (model.taps, tuple(inherited)):
         raise UserError(

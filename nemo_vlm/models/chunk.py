@@ -30,7 +30,7 @@ PackLoss = Callable[[Decoder, Tensor, Pack, Tensor], Tensor]
 
 
 class Outcome(NamedTuple):
-    """What the last chunk makes of a pack."""
+    """Holds the last chunk's output for one pack."""
 
     values: Tensor  # what the `PackLoss` returns, or with a cache the logits
     usable: Tensor  # [samples]: 0 where the media could not be read
@@ -109,7 +109,7 @@ class ModelChunk(MegatronModule):
         return joined
 
     def train(self, mode: bool = True) -> Self:
-        """Frozen parts run without dropout."""
+        """Sets the mode, but keeps frozen parts in eval mode so that they have no dropout."""
         super().train(mode)
         for part in set(PARTS) - set(self.trained_parts):
             if module := getattr(self, part):
@@ -126,7 +126,7 @@ class ModelChunk(MegatronModule):
         return received.detach()
 
     def _usable(self, pack: Pack) -> Tensor:
-        """Each rank decoded only its own share of the media."""
+        """Returns 1 for each sample whose media all ranks decoded, as each reads only a share."""
         decoded = np.ones(len(pack.samples)) if pack.decoded is None else pack.decoded
         usable = to_device(decoded.astype(np.float32), self.setup.device)
         group = self.setup.groups.tensor_and_context

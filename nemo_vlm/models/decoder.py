@@ -75,7 +75,7 @@ class Decoder(nn.Module):
         return [self.layers({"hidden": hidden} | due, step)["hidden"], *left]
 
     def step(self, tokens: Tensor, sight: Sight) -> Tensor:
-        """The logits after one more token of each answer, on a rank that has the whole decoder.
+        """Returns the logits after one more token of each answer. It needs the whole decoder.
 
         It reads nothing from the host, so a GPU can replay it.
         """
@@ -108,7 +108,7 @@ class Decoder(nn.Module):
         return {name: gather_rows(own[name], groups.context)[: len(pack.targets)] for name in own}
 
     def logits(self, hidden: Tensor, pack: Pack) -> Tensor:
-        """`[labels, vocabulary]`, whole on every rank."""
+        """Returns the logits at the pack's labels, as `[labels, vocabulary]` on every rank."""
         own = self._head.logits(self._normed(hidden))
         return gather_rows(own, self.groups.context)[: len(pack.label_rows)]
 

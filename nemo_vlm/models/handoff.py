@@ -17,7 +17,7 @@ from nemo_vlm.planning.stages import Chunk
 
 
 def bundle_shape(model: ModelConfig, chunk: Chunk, pack: Pack, groups: Groups) -> Shape:
-    """That of the tensor which `chunk` hands on."""
+    """Returns the shape of the tensor that `chunk` sends to the next stage."""
     seen, decoded = chunk.vision.stop, chunk.decoder.stop
     if not (len(pack.grids) or decoded):
         return 1, _flag_rows(len(pack.samples), 1), 1
@@ -33,7 +33,7 @@ def bundle_shape(model: ModelConfig, chunk: Chunk, pack: Pack, groups: Groups) -
 
 
 def bundle(tensors: list[Tensor], usable: Tensor, dtype: torch.dtype) -> Tensor:
-    """Tensors `[rows, width]` and `[samples]`, as `[tensors, rows + a few, width]`."""
+    """Joins `[rows, width]` tensors and `[samples]` flags as `[tensors, rows + a few, width]`."""
     tensors = tensors or [usable.new_zeros(0, 1)]
     width = tensors[0].shape[1]
     flags = F.pad(usable, (0, _flag_rows(len(usable), width) * width - len(usable))).view(-1, width)

@@ -40,7 +40,7 @@ TIED = "decoder.embedding.weight"
 
 
 class Model(nn.Module):
-    """Its weights hold zeros and ones until they are drawn or loaded."""
+    """Holds this rank's chunks. Weights are zeros and ones until they are initialised or loaded."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class Model(nn.Module):
 
     @cached_property
     def objective(self) -> Objective:
-        """It is built on first use, so that generating needs none of a user's code."""
+        """Builds the objective on first use, so that generating imports none of a user's code."""
         settings = self.run.objective
         return SFT() if settings.type == "sft" else settings.build()
 
@@ -100,7 +100,7 @@ class Model(nn.Module):
                 yield placement
 
     def pieces(self, weights: Iterable[Placement] | None = None) -> list[Piece]:
-        """Of all this rank's weights, or of some."""
+        """Returns the checkpoint shards of `weights`, or by default of all this rank's weights."""
         self.await_weights()
         return [
             piece
@@ -109,7 +109,7 @@ class Model(nn.Module):
         ]
 
     def replica(self, placement: Placement, divided_by_data: bool = False) -> int:
-        """Tells apart the holders of one block. The first of them is 0."""
+        """Returns this rank's replica id among the ranks that hold the same shard, from 0."""
         groups = self.groups
         data = 0 if divided_by_data else groups.data_and_context.rank()
         tensor = 0 if placement.divided else groups.tensor.rank()
@@ -165,7 +165,7 @@ class Model(nn.Module):
         return self.plan[0].has_connector and self.groups.tensor_and_context.size() == 1
 
     def use_feature_cache(self, recurring: NDArray[np.bool_] | None = None) -> None:
-        """From now on, where it is exact. It keeps the media of `recurring` samples, or of all."""
+        """Turns the cache on where it is exact, for the `recurring` samples or by default all."""
         first, settings = self.bare_chunks[0], self.run.feature_cache
         frozen = "vision" not in self.run.trained_parts
         if settings.enabled and frozen and self.can_cache_features and first.vision:
@@ -176,7 +176,7 @@ class Model(nn.Module):
             first.feature_cache, cache.recurring = cache, recurring
 
     def from_last_stage(self, values: Tensor) -> Tensor:
-        """Overwrites `values` on the other stages."""
+        """Broadcasts `values` from the last pipeline stage to the others, in place."""
         group = self.groups.pipeline
         if group.size() > 1:
             dist.broadcast(values, group=group, group_src=group.size() - 1)
@@ -184,7 +184,7 @@ class Model(nn.Module):
 
 
 def _setup(config: RunConfig, groups: Groups, device: torch.device) -> tuple[Setup, str]:
-    """With a line on the attention kernel that it chose."""
+    """Returns the layers' shared settings, and a log line on the chosen attention kernel."""
     model, dtype = config.model, weights_dtype(config.trainer.precision)
     if device.type == "meta":  # it is only being counted
         return Setup(groups, dtype, device), ""

@@ -13,7 +13,7 @@ from nemo_vlm.parallel.rows import gather_rows
 
 
 class SummedCrossEntropy(torch.autograd.Function):
-    """Of `rows @ table[:size].T`, where each rank of `group` holds a share of the vocabulary.
+    """Sums the cross-entropy of `rows @ table[:size].T`, with the vocabulary split over `group`.
 
     `targets` count from this rank's first token, and each loss is multiplied by its `weights`.
     The labels go `at_once` at a time. The backward pass needs only the sum's own gradient, a
@@ -63,14 +63,14 @@ class SummedCrossEntropy(torch.autograd.Function):
 
 
 def _times(tensor: Tensor, factor: Tensor) -> Tensor:
-    """In fp32, as an fp16 loss scale may itself be too large for fp16."""
+    """Multiplies in fp32, as an fp16 loss scale may itself be too large for fp16."""
     return (tensor.float() * factor).to(tensor.dtype)
 
 
 def _losses(
     logits: Tensor, targets: Tensor, weights: Tensor, group: Group, compiles: bool
 ) -> tuple[Tensor, Tensor]:
-    """Each label's weighted loss, and the gradient of their sum with respect to the logits."""
+    """Returns each label's weighted loss, and their sum's gradient with respect to the logits."""
     columns = targets.clamp(0, logits.shape[1] - 1)[:, None]
     is_own = columns[:, 0] == targets
     own_scores = logits.gather(1, columns)[:, 0].float().where(is_own, 0)

@@ -21,7 +21,7 @@ PerToken = Callable[[Tensor, Tensor], Mapping[str, Tensor]]  # as `Objective.per
 
 
 class _Lookup(torch.autograd.Function):
-    """It adds its gradient to the rows of the buffer. torch's would make a whole table of it."""
+    """Looks up rows and adds their gradient to DDP's buffer, with no table-sized temporary."""
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, places: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ class Vocabulary(tensor_parallel.VocabParallelEmbedding):
         self.compiles = setup.compiles
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """A context-parallel rank's `[tokens]`, to this rank's `[rows, width]`."""
+        """Embeds a context-parallel rank's `[tokens]` as this rank's `[rows, width]`."""
         own = self._own_tokens
         places = tokens
         if is_divided := self.groups.tensor.size() > 1:
@@ -64,7 +64,7 @@ class Vocabulary(tensor_parallel.VocabParallelEmbedding):
         return leave_tensor_region(rows, self.groups)
 
     def logits(self, rows: Tensor) -> Tensor:
-        """This rank's `[rows, width]`, to its context-parallel rank's `[tokens, size]`."""
+        """Projects this rank's `[rows, width]` to its context-parallel rank's `[tokens, size]`."""
         return self._whole_logits(enter_tensor_region(rows, self.groups))
 
     def _whole_logits(self, rows: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ class Vocabulary(tensor_parallel.VocabParallelEmbedding):
         return whole[:, : self.size]
 
     def summed_loss(self, rows: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        """The weighted sum of `losses`, whose gradient needs no second pass over the logits."""
+        """Returns the weighted sum of `losses`, with no second pass for its gradient."""
         if not torch.is_grad_enabled():
             return (self.losses(rows, targets) * weights).sum()
         group, own = self.groups.tensor, self._own_tokens
@@ -117,7 +117,7 @@ class Vocabulary(tensor_parallel.VocabParallelEmbedding):
     def _in_chunks(
         self, function: PerToken, rows: Tensor, targets: Tensor, shards: int = 1
     ) -> dict[str, Tensor]:
-        """Only one chunk's logits exist at a time, as the backward pass computes them again."""
+        """Applies `function` to a few labels at a time, and recomputes it in the backward pass."""
         rows, at_once = enter_tensor_region(rows, self.groups), -(-self._labels_at_once // shards)
         if len(rows) <= at_once:
             return dict(function(rows, targets))

@@ -36,7 +36,7 @@ class Comparison:
 
 
 def compare(layout: Path, reference: Path) -> Iterator[Comparison]:
-    """Of two folders that `tracing.trace` wrote."""
+    """Compares two folders that `tracing.trace` wrote, stage by stage."""
     for stage in sorted((path.name for path in reference.iterdir()), key=_order):
         numbers, tensors = _read(layout / stage)
         expected_numbers, expected = _read(reference / stage)
@@ -56,7 +56,7 @@ def _read(folder: Path) -> tuple[dict[str, float], list[Values]]:
 
 
 def _whole(blocks: list[Values]) -> dict[str, NDArray]:
-    """What no block covers is NaN."""
+    """Assembles each tensor from its blocks. Elements that no block covers are NaN."""
     whole = {block.name: np.full(block.shape, np.nan, np.float32) for block in blocks}
     for block in blocks:
         whole[block.name][block.region] = block.data
@@ -64,7 +64,7 @@ def _whole(blocks: list[Values]) -> dict[str, NDArray]:
 
 
 def _tensor_errors(blocks: list[Values], expected: dict[str, NDArray]) -> dict[str, float]:
-    """Where several ranks hold an element, the one that is furthest off counts."""
+    """Returns each tensor's relative error. Of an element's replicas, the worst one counts."""
     off = {name: np.full(tensor.shape, np.nan, np.float32) for name, tensor in expected.items()}
     for name, _, region, data in blocks:
         distance = np.nan_to_num(abs(data - expected[name][region]), nan=np.inf)

@@ -67,7 +67,7 @@ def identity(config: RunConfig, fingerprints: dict[str, Any]) -> Settings:
 
 
 def tuning(config: RunConfig) -> Settings:
-    """What a restart may change, though the result is then no longer the unbroken run's."""
+    """Returns the settings that a restart may change, with a warning that results will differ."""
     return {
         **_flatten(as_dict(config.optim), "optim."),
         "trainer.precision": config.trainer.precision,
@@ -76,7 +76,7 @@ def tuning(config: RunConfig) -> Settings:
 
 
 def differences(before: Settings, now: Settings) -> list[str]:
-    """Keys that only one release of nemo-vlm knows are not compared."""
+    """Lists the changed settings. Keys that only one of the two has are not compared."""
     return [
         f"{key}: was {_show(before[key])}, now {_show(value)}"
         for key, value in now.items()
@@ -91,7 +91,7 @@ def refuse_if_different(
     config: RunConfig,
     files: tuple[Files, Files] = ({}, {}),
 ) -> None:
-    """`files` are the checkpoint's and this start's."""
+    """Refuses to resume a different run. `files` are the checkpoint's and this start's data."""
     before = {"peft.new_adapter": True, "objective.type": "sft"} | before  # release 0.1.0's
     hidden = identity(without_secrets(config), {})  # as release 0.1.0 recorded a user's text
     now = now | {key: value for key, value in hidden.items() if before.get(key) == value}

@@ -11,7 +11,7 @@ from nemo_vlm.data.formats.values import as_text
 def question(
     prompt: str | None, images: Sequence[Image], videos: Sequence[Video], data: DataConfig
 ) -> Conversation:
-    """A conversation that waits for its answer, laid out as a record's would be."""
+    """Builds a conversation with no answer yet, laid out as a record's would be."""
     parts: tags.Draft = [as_text(prompt or data.prompt)]
     if images or videos:
         tags.place_media([parts], parts, images, videos)

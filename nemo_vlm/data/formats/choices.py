@@ -9,7 +9,7 @@ from nemo_vlm.data.formats.values import Record, as_list, as_text, is_empty, pla
 
 
 def with_options(question: str, answer: Any, row: Record, nesting: int) -> str:
-    """The question, and then each option that it lacks on a line, after its letter."""
+    """Returns the question, with a lettered line for each option that it does not yet list."""
     options = _pop_options(row, answer, nesting)
     if options and _may_be_index(answer, options):
         raise BadSample(
@@ -35,7 +35,7 @@ def _may_be_index(answer: Any, options: dict[str, Any]) -> bool:
 
 
 def _pop_options(row: Record, answer: Any, nesting: int) -> dict[str, Any]:
-    """By letter: from a list, from an object, or from the columns A, B and so on."""
+    """Takes the options, by letter, from a list, an object, or the columns A, B and so on."""
     for key in ("options", "choices"):
         options = as_list(row[key], nesting) if isinstance(row.get(key), str) else row.get(key)
         if isinstance(options, list):

@@ -8,7 +8,7 @@ from nemo_vlm.data.formats.values import Record, is_empty
 
 
 class Ledger:
-    """Readers pop the keys that they read from the objects that it opens. The rest are unread.
+    """Tracks unread keys. Readers pop what they read from the objects that it opens.
 
     A key is named by the keys that lead to it, as in `messages.content.detail`.
     """
@@ -19,7 +19,7 @@ class Ledger:
         self._opened: list[tuple[str, Record]] = []
 
     def open(self, value: Any, path: str, what: str) -> Record:
-        """A copy with plain keys, and without null or ignored ones. `path` ends in a dot."""
+        """Returns a copy with plain keys and no null or ignored ones. `path` ends in a dot."""
         if not isinstance(value, dict):
             raise BadSample(f"{what} should be an object with keys, not {value!r:.60}")
         fields: Record = {}
@@ -38,7 +38,7 @@ class Ledger:
         return fields
 
     def unread(self) -> Record:
-        """Each key that is left and holds something, with one of its values."""
+        """Returns each key that no reader took and that is not empty, with one of its values."""
         return {
             path + key: item
             for path, fields in reversed(self._opened)
@@ -48,13 +48,13 @@ class Ledger:
         }
 
     def lacking(self, cause: str) -> BadSample:
-        """What a record lacks is most often there under another name."""
+        """Returns an error that lists the unread keys, as the missing one is often misnamed."""
         keys = ", ".join(self.unread())
         return BadSample(f"{cause} (not read: {keys:.200})" if keys else cause)
 
 
 def pop_first(fields: Record, keys: Collection[str]) -> Any:
-    """The first of these keys that holds something. The others stay unread, unless they agree."""
+    """Pops the first of `keys` that has a value. The others stay unread, unless they agree."""
     found = None
     for key in keys:
         if key in fields and (is_empty(found) or fields[key] == found):

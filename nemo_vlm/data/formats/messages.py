@@ -44,7 +44,7 @@ class Message:
 
 
 def read_messages(turns: Any, path: str, ledger: Ledger) -> list[Message]:
-    """`path` is that of the turns' keys, such as `messages.`."""
+    """Reads a list of turns. `path` prefixes their keys in the ledger, as `messages.` does."""
     turns = unpacked(turns, ledger.nesting)
     if isinstance(turns, dict) and all(isinstance(column, list) for column in turns.values()):
         # Hugging Face datasets may store a list of objects as an object of lists.
@@ -84,7 +84,7 @@ def whole_answers(messages: list[Message]) -> list[Message]:
 
 
 def read_source(source: Any, path: str, ledger: Ledger) -> Any:
-    """A file's name or contents, or a list of them. `path` is that of an object's keys."""
+    """Returns a file's name or contents, or a list of them. `path` prefixes an object's keys."""
     if isinstance(source, list):
         return [read_source(frame, path, ledger) for frame in source]
     if not isinstance(source, dict):
@@ -96,7 +96,7 @@ def read_source(source: Any, path: str, ledger: Ledger) -> Any:
 
 
 def _exchange(turn: Record, raw: Record) -> list[Message]:
-    """A question and its answer in one object."""
+    """Reads an object that holds both a question and its answer."""
     if {"user", "human"}.isdisjoint(map(plain_name, raw)):
         raise BadSample(f"a turn has no role: {raw!r:.60}")
     system = as_text(turn.pop("system", None))
@@ -159,7 +159,7 @@ def _show_own_images(message: Message, sources: Any) -> None:
 
 
 def _is_parts(content: Any, role: Role) -> bool:
-    """Not so an answer in JSON that merely has a key `text`, as those of OCR do."""
+    """Tells content parts from a JSON answer that merely has a key `text`, as in OCR data."""
 
     def filled(part: Record) -> Record:
         return {plain_name(key): item for key, item in part.items() if item is not None}
@@ -174,7 +174,7 @@ def _is_parts(content: Any, role: Role) -> bool:
 
 
 def _add_part(message: Message, raw: Any, path: str, ledger: Ledger) -> None:
-    """LLaMA-Factory's parts hold whatever they are in `value`."""
+    """Adds one content part to the message. LLaMA-Factory keeps a part's content in `value`."""
     if not isinstance(raw, dict | list):
         message.content.append(as_text(raw))
         return
@@ -227,7 +227,7 @@ def _tool_calls(calls: Any, path: str, ledger: Ledger) -> tuple[Record, ...]:
 
 
 def read_tools(tools: Any, nesting: int) -> tuple[Record, ...]:
-    """The functions that the model may call, as chat templates take them."""
+    """Returns the functions that the model may call, in the form that chat templates take."""
     if is_empty(tools):
         return ()
     tools = unpacked(tools, nesting)

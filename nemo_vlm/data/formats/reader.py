@@ -94,7 +94,7 @@ class RecordReader:
         return Conversation(turns, identifier, tools, ledger.unread(), fields)
 
     def _turns(self, record: Record, ledger: Ledger) -> list[Message] | None:
-        """None for a flat record."""
+        """Reads the record's turns, or returns None if it is a flat row."""
         answer = self.data.columns.answer
         if answer and all(plain_name(name) in record for name in answer):
             return None
@@ -110,7 +110,7 @@ class RecordReader:
     def _sources(
         self, record: Record, named: Sequence[str] | None, usual: Sequence[str], ledger: Ledger
     ) -> tuple[list[str], list]:
-        """The keys and the files of the columns that the user named, or of the first usual one."""
+        """Returns the keys and files of the columns that the user named, or the first usual one."""
         if named and (keys := [key for key in map(plain_name, named) if key in record]):
             return keys, [source for key in keys for source in self._listed(record, key, ledger)]
         keys = []
@@ -131,7 +131,7 @@ class RecordReader:
         return [read_source(item, f"{key}.", ledger) for item in items if not is_empty(item)]
 
     def _part(self, timing: Record, record: Record, part: MediaPart) -> Media:
-        """The record's `timing` serves a list of frames that has none of its own."""
+        """Opens a part's media. Frames with no timing of their own take the record's `timing`."""
         if part.kind == "image":
             return self.files.image(part.source, self.root)
         if isinstance(part.source, list):
@@ -141,7 +141,7 @@ class RecordReader:
         return self._video(part.source, part.fields)
 
     def _videos(self, sources: list, record: Record) -> list[Media]:
-        """A key that times or cuts them holds one value for all, or an entry for each."""
+        """Opens the videos. A timing key holds one value for all of them, or an entry for each."""
         if not sources:
             return []
         has_frames = any(isinstance(source, list) for source in sources)
@@ -178,7 +178,7 @@ def _entry(key: str, value: Any, place: int) -> Any:
 def _pop_file(
     record: Record, is_flat: bool, names: Collection[str], ledger: Ledger
 ) -> tuple[list, list]:
-    """The images and the videos of a record that has none of the usual media columns."""
+    """Pops the images and the videos of a record that has none of the usual media columns."""
     # Sets of captions from the web, such as LAION, have only an address.
     for key in (*rows.FILE_KEYS, "url") if is_flat and "caption" in names else rows.FILE_KEYS:
         name = plain_name(str(record.get(key, "")))
@@ -234,7 +234,7 @@ def _is_frame(source: Any) -> bool:
 def _from_members(
     members: Members, images: list, videos: list, messages: list[Message], ledger: Ledger
 ) -> tuple[list, list]:
-    """A tar's members stand for the files that the record names, or are its media if none."""
+    """Resolves a record's media among a tar's members. If it names none, all are its media."""
     by_name = {PurePosixPath(name).name: contents for name, contents in members.items()}
     by_name |= {name.partition(".")[2]: contents for name, contents in by_name.items()}
 

@@ -29,7 +29,7 @@ def known_columns(columns: Columns) -> set[str]:
 
 
 def _columns_for(names: Collection[str], columns: Columns) -> Columns:
-    """The user's columns are for every file, and an earlier run's for the files that have them."""
+    """Drops the column names inherited from an earlier run that this file does not have."""
     for key in columns.inherited:
         named = getattr(columns, key, None) or ()
         if any(plain_name(n) not in names for n in ([named] if isinstance(named, str) else named)):
@@ -38,7 +38,7 @@ def _columns_for(names: Collection[str], columns: Columns) -> Columns:
 
 
 def columns_fault(names: Collection[str], data: DataConfig) -> str | None:
-    """Why rows with these plain column names cannot be read, if they cannot."""
+    """Returns why rows with these column names cannot be read, or None if they can."""
     columns = _columns_for(names, data.columns)
     absent = [name for name in named_columns(columns) if plain_name(name) not in names]
     if any(key in names for key in TURN_KEYS) and not columns.answer:
@@ -58,7 +58,7 @@ def columns_fault(names: Collection[str], data: DataConfig) -> str | None:
 def row_messages(
     row: Record, names: Collection[str], data: DataConfig, ledger: Ledger
 ) -> list[Message]:
-    """`names` has the row's null columns too."""
+    """Reads a flat row as turns. `names` has all its columns, the null ones too."""
     if fault := columns_fault(names, data):
         raise BadSample(fault)
     columns = _columns_for(names, data.columns)
@@ -83,7 +83,7 @@ def row_messages(
 
 
 def prompt_messages(turns: Any, path: str, ledger: Ledger) -> list[Message]:
-    """TRL's prompt is a list of turns, none of which it trains on."""
+    """Reads a prompt that is a list of turns, as in TRL. None of them is supervised."""
     if isinstance(turns, dict) or not all(isinstance(turn, dict) for turn in turns):
         raise BadSample(f"a question should be text or a list of turns, not {turns!r:.60}")
     messages = read_messages(turns, path, ledger)
@@ -93,7 +93,7 @@ def prompt_messages(turns: Any, path: str, ledger: Ledger) -> list[Message]:
 
 
 def _history(row: Record, ledger: Ledger) -> list[Message]:
-    """LLaMA-Factory's and ms-swift's earlier pairs of a question and an answer."""
+    """Reads the earlier questions and answers that LLaMA-Factory and ms-swift keep in pairs."""
     history = row.get("history")
     if isinstance(history, str) and history.startswith(("[[", "[]")):
         history = unpacked(history, ledger.nesting)

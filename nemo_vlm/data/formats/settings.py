@@ -12,7 +12,7 @@ _SAMPLING_KEYS = ("nframes", "fps", "sample_fps")  # the first leaves no say to 
 
 
 def with_settings(media: Media, fields: Record) -> Media:
-    """Takes the keys that apply to it out of `fields`."""
+    """Returns `media` with its own settings, which it pops from `fields`."""
     if not fields:
         return media
     keys: tuple[str, ...] = _IMAGE_KEYS if isinstance(media, Image) else _VIDEO_KEYS

@@ -49,7 +49,7 @@ def without_media_tags(text: str) -> str:
 def place_media(
     drafts: Sequence[Draft], first_user: Draft, images: Sequence[Media], videos: Sequence[Media]
 ) -> None:
-    """A tag is ordinary text in a record that has none of its kind of media."""
+    """Puts media at their tags. A tag stays text in a record with none of its kind of media."""
     image_tags = count(drafts, "<image>")
     video_tags = count(drafts, "<video>") if videos else 0
     if videos and not images and image_tags and not video_tags:
@@ -85,7 +85,7 @@ def _place_numbered(drafts: Sequence[Draft], images: Sequence[Media]) -> list[Me
 
 
 def place_objects(drafts: Sequence[Draft], record: Record, ledger: Ledger) -> None:
-    """ms-swift's grounding data. Other data sets use the key `objects` too, with no tags."""
+    """Fills in ms-swift's grounding tags. Without tags, the key `objects` is left unread."""
     if not count(drafts, "<bbox>") and not count(drafts, "<ref-object>"):
         return
     if is_empty(record.get("objects")):

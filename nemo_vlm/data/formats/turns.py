@@ -34,7 +34,7 @@ def assemble(
     data: DataConfig,
     ledger: Ledger,
 ) -> tuple[Turn, ...]:
-    """`listed` has the record's own media by kind. `open_part` opens the file that a part names."""
+    """Builds the turns. `listed` has the record's media by kind; `open_part` opens a part's."""
     question = _first_question(messages)
     if data.prompt:
         _ask(question, data.prompt)
@@ -65,7 +65,7 @@ def assemble(
 
 
 def _system(first: Message, record: Record, data: DataConfig) -> str | None:
-    """For a record that does not begin with a system turn."""
+    """Returns the system text to add, if the record does not begin with a system turn."""
     if first.role != "system":
         own = record.pop("system", None)
         return data.system if is_empty(own) else as_text(own)
@@ -80,7 +80,7 @@ def _image_tags(drafts: Sequence[Draft]) -> int:
 
 
 def _first_question(messages: list[Message]) -> Message:
-    """The first user turn, which is added if there is none."""
+    """Returns the first user turn, which is added if there is none."""
     for message in messages:
         if message.role == "user":
             return message
@@ -106,7 +106,7 @@ def _fill_parts(
     listed: Sequence[Media],
     open_part: Callable[[MediaPart], Media],
 ) -> None:
-    """Parts that name no file take the listed ones. So do tags, if those parts are too few."""
+    """Gives the listed media to parts that name no file, and to tags if those are too few."""
 
     def parts_of(message: Message) -> list[tuple[int, MediaPart]]:
         parts = enumerate(message.content)
@@ -137,7 +137,7 @@ def _fill_parts(
 
 
 def _is_same_file(one: Media, other: Media) -> bool:
-    """An embedded copy of a named file is told by its size."""
+    """Compares two media's files. An embedded one and a named one are compared by their size."""
     if type(one.file) is type(other.file):
         return one.file == other.file
     return (one.width, one.height) == (other.width, other.height)
@@ -155,7 +155,7 @@ def _split(message: Message, tag: re.Pattern[str], make: Callable[[str], MediaPa
 
 
 def _joined(parts: Draft) -> tuple[tags.Part, ...]:
-    """Without empty or neighbouring strings, so that every form gives the same parts."""
+    """Drops empty strings and joins neighbouring ones, so that every form gives the same parts."""
     joined: Draft = []
     for part in parts:
         if not isinstance(part, str):

@@ -61,7 +61,7 @@ def _too_deep(nesting: int) -> BadSample:
 
 
 def plain_name(name: str) -> str:
-    """A key, a role or a column's name, whatever its case and the spaces around it."""
+    """Normalises the name of a key, a role or a column: stripped, and in lower case."""
     return name.strip().lower()
 
 
@@ -78,7 +78,7 @@ def is_empty(value: Any) -> bool:
 
 
 def as_text(value: Any) -> str:
-    """A string as it is, a number as it was typed, an object or a list as JSON."""
+    """Returns a string unchanged, a number as it was typed, and an object or a list as JSON."""
     if not isinstance(value, str):
         if is_empty(value):
             return ""
@@ -97,7 +97,7 @@ def as_text(value: Any) -> str:
 
 
 def as_json(value: Any) -> str:
-    """With each number as it was typed."""
+    """Writes a value as JSON, with each number spelt as it was typed."""
     if isinstance(value, dict):
         pairs = (f"{as_json(str(key))}: {as_json(item)}" for key, item in value.items())
         return "{" + ", ".join(pairs) + "}"
@@ -109,12 +109,12 @@ def as_json(value: Any) -> str:
 
 
 def as_flag(value: Any) -> bool | None:
-    """None for what is neither true nor false, nor 1 nor 0."""
+    """Reads true, false, 1 or 0 as a bool, and returns None for anything else."""
     return _FLAGS.get(plain_name(str(value)))
 
 
 def as_list(text: str, nesting: int) -> list | None:
-    """A list that is stored as text: as JSON, or as Python or NumPy prints its strings."""
+    """Parses a list that is stored as text: as JSON, or as Python or NumPy prints it."""
     text = text.strip()
     if not (text.startswith("[") and text.endswith("]")):
         return None
@@ -144,7 +144,7 @@ def as_numbers(values: Any, what: str) -> tuple[float, ...]:
 
 
 def unpacked(value: Any, nesting: int) -> Any:
-    """A list or an object, which tables and some exporters store as a string of JSON."""
+    """Parses a list or an object that a table or an exporter stored as a string of JSON."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         return parse_json(value, nesting)
     return value
