@@ -55,8 +55,9 @@ class Composer:
                 key, value = key[1:], "null"
             if key == "experiment":
                 overrides.append(f"{key}={self._experiments(value)}")
-            elif key == "objective":  # added last, so that it wins over an experiment's
-                overrides.append(f"+{key}={value}")
+            elif key == "objective":  # added last, so that it wins over an experiment's keys
+                overrides = [each for each in overrides if not each.startswith("+objective=")]
+                overrides.append(f"+objective={value}")
             elif key in _GROUPS or "/" in key:
                 overrides.append(f"{key}={'none' if value == 'null' else value}")
             elif key in ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir"):

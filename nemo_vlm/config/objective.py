@@ -1,9 +1,8 @@
 """The settings of each objective that `objective=` can choose."""
 
 from dataclasses import dataclass, field
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal
-
-from hydra.utils import get_object
 
 from nemo_vlm.config.errors import UserError, require
 
@@ -26,14 +25,15 @@ class CustomObjectiveConfig:
         """Imports the user's class, and with it torch."""
         key, base = f"objective._target_={self._target_}", "nemo_vlm.models.objective.Objective"
         try:
-            objective = get_object(self._target_)(**self.arguments)
+            module, _, name = self._target_.rpartition(".")
+            objective = resolve_name(f"{module}:{name}")(**self.arguments)
         except Exception as error:
-            cause = str(error.__cause__ or error).partition("\n")[0].rstrip(".")
+            cause = str(error).partition("\n")[0].rstrip(".")
             raise UserError(
                 f"{key} cannot be built: {cause}. Its module must be on PYTHONPATH, and the keys "
                 "beside _target_ are its arguments."
             ) from None
-        require(isinstance(objective, get_object(base)), f"{key} must subclass nemo_vlm.Objective.")
+        require(isinstance(objective, resolve_name(base)), f"{key} is not a nemo_vlm.Objective.")
         return objective
 
 

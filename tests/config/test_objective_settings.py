@@ -11,7 +11,7 @@ CUSTOM = ("objective=custom", "objective._target_=mine.Loss")
 
 
 def test_a_custom_objective_takes_any_key_and_survives_being_saved(tmp_path):
-    config = make_config(tmp_path, *CUSTOM, "objective.beta=-0.5")
+    config = make_config(tmp_path, "objective=sft", *CUSTOM, "objective.beta=-0.5")
     assert config.objective == CustomObjectiveConfig(_target_="mine.Loss", arguments={"beta": -0.5})
     write_config(config, saved := tmp_path / "saved.yaml")
     assert read_config(saved) == make_config(tmp_path, f"experiment={saved}") == config
@@ -25,6 +25,7 @@ def test_a_config_saved_without_an_objective_is_sft(tmp_path):
     (saved := tmp_path / "saved.yaml").write_text(text)
     assert read_config(saved).objective == SFTConfig()
     assert make_config(tmp_path, f"experiment={saved}").objective == SFTConfig()
+    assert make_config(tmp_path, f"experiment={saved}", *CUSTOM).objective.type == "custom"
 
 
 @pytest.mark.parametrize(

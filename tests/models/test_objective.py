@@ -187,7 +187,7 @@ def test_declared_fields_count_as_read_and_a_record_without_a_sound_one_is_bad(t
     ("overrides", "message"),
     [
         (["_target_=nowhere.Loss"], "No module named 'nowhere'. Its module must be on PYTHONPATH"),
-        (["_target_=torch.nn.MSELoss"], "must subclass nemo_vlm.Objective"),
+        (["_target_=torch.nn.MSELoss"], "is not a nemo_vlm.Objective"),
         (["_target_=nemo_vlm.models.objective.Objective"], "abstract method '?sums"),
         (["_target_=examples.focal_loss.FocalLoss", "gama=1"], "keyword argument 'gama'"),
     ],
