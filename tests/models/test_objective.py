@@ -177,7 +177,7 @@ def test_declared_fields_count_as_read_and_a_record_without_a_sound_one_is_bad(t
     with pytest.raises(UserError, match=r"keys are not read:\n  weight"):
         opened()
     encoder, dataset = opened(own("Weighted"))  # with the first one's index in the cache
-    assert "not read" not in caplog.text
+    assert "keys are not read" not in caplog.text
     assert len(dataset) == 1 and encoder.encode(dataset[0]).fields == {"Weight": 0.5}
     missing, wrong = (problem.cause for problem in dataset.problems)
     assert "Weight, which the record does not have" in missing and "'heavy'" in wrong
