@@ -8,6 +8,12 @@ from nemo_vlm.config.run import RunConfig, StrategyConfig
 def check_layout(config: RunConfig, *, training: bool) -> None:
     strategy = config.strategy
     _check_tensor_parallel(config.model, strategy.tensor_model_parallel_size)
+    for spec in config.model.sublayers:
+        require(
+            spec.supports_context_parallel or strategy.context_parallel_size == 1,
+            f"{spec.stack.key}'s {type(spec).__name__} does not support context parallelism. Set "
+            "strategy.context_parallel_size=1.",
+        )
     _check_world_size(config)
     _check_pipeline(strategy)
     require(
@@ -20,6 +26,7 @@ def check_layout(config: RunConfig, *, training: bool) -> None:
         "strategy.tp_comm_overlap hides sequence parallelism's gathers and scatters. Set "
         "strategy.sequence_parallel=true, or turn it off.",
     )
+    _check_generation(config, training)
     if training and config.model.decoder.fp8:
         _check_fp8(config.model.decoder, strategy.tensor_model_parallel_size)
     for part in PARTS:
@@ -33,37 +40,37 @@ def check_layout(config: RunConfig, *, training: bool) -> None:
 
 
 def tensor_parallel_sizes(model: ModelConfig) -> list[int]:
-    """Every tensor-parallel size that this model can run with."""
-    stacks = model.stacks.values()
-    sizes = range(1, min(stack.num_attention_heads for stack in stacks) + 1)
-    return [size for size in sizes if all(_splits(stack, size) for stack in stacks)]
-
-
-def _splits(stack: StackConfig, ranks: int) -> bool:
-    whole_kv_heads = stack.kv_heads % ranks == 0
-    shared_kv_heads = ranks % stack.kv_heads == 0 and stack.kv_heads * stack.head_size % ranks == 0
-    return stack.num_attention_heads % ranks == 0 and (whole_kv_heads or shared_kv_heads)
+    """Returns every tensor-parallel size that this model can run with."""
+    sizes = range(1, min(stack.num_attention_heads for stack in model.stacks.values()) + 1)
+    specs = model.sublayers
+    return [size for size in sizes if not any(spec.cannot_split(size) for spec in specs)]
 
 
 def _check_tensor_parallel(model: ModelConfig, ranks: int) -> None:
-    for part, stack in model.stacks.items():
-        if not _splits(stack, ranks):
+    for spec in model.sublayers:
+        if what := spec.cannot_split(ranks):
+            sizes = ", ".join(map(str, tensor_parallel_sizes(model)))
             raise UserError(
-                f"strategy.tensor_model_parallel_size={ranks} cannot split model.{part}'s "
-                f"{stack.num_attention_heads} attention heads and {stack.kv_heads} KV heads. "
-                f"This model works with {', '.join(map(str, tensor_parallel_sizes(model)))}."
+                f"strategy.tensor_model_parallel_size={ranks} cannot split {spec.stack.key}'s "
+                f"{what}. This model works with {sizes}."
             )
+
+
+def _check_generation(config: RunConfig, training: bool) -> None:
+    data = config.data
+    validates = data.val or data.val_fraction or not data.train  # the digits have their own
+    if not training or (validates and config.trainer.val_generate_samples):
+        require(
+            all(layer.mixer.can_generate for layer in config.model.decoder.layers),
+            "model.decoder.mixer cannot generate, as it keeps no cache. "
+            + ("Set trainer.val_generate_samples=0." if training else "It can only be trained."),
+        )
 
 
 def _check_fp8(decoder: StackConfig, ranks: int) -> None:
     """A CPU could take any width, but then a config that ran there would fail on a GPU."""
-    queries, keys = (n * decoder.head_size for n in (decoder.num_attention_heads, decoder.kv_heads))
-    for name, width in {
-        "hidden_size": decoder.hidden_size,
-        "queries": queries / ranks,
-        "keys and values": 2 * keys / ranks,
-        "ffn_hidden_size": -(-decoder.ffn_size // ranks),
-    }.items():
+    widths = [item for spec in decoder.sublayers for item in spec.fp8_widths(ranks).items()]
+    for name, width in [("hidden_size", decoder.hidden_size), *widths]:
         require(
             width % 16 == 0,
             f"model.decoder.fp8 needs widths that are multiples of 16, but a rank has {width:g} "

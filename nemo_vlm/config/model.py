@@ -1,7 +1,11 @@
 """The architecture of a model: a vision encoder, a connector and a decoder."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+if TYPE_CHECKING:
+    from nemo_vlm.config.layers import LayerSpec, SublayerSpec
 
 Part = Literal["vision", "connector", "decoder"]
 PARTS: tuple[Part, ...] = ("vision", "connector", "decoder")
@@ -47,6 +51,23 @@ class StackConfig(PartConfig):
     ffn_dropout: float = 0.0
     init_method_std: float = 0.02
     output_layer_init_std: float | None = None  # None is init_method_std / sqrt(2 * depth)
+    # Another kind in place of attention, or of the MLP: its `_target_`, `layers` and own settings.
+    mixer: dict[str, Any] | None = field(default=None, hash=False)
+    feed_forward: dict[str, Any] | None = field(default=None, hash=False)
+
+    key: ClassVar[str] = "model"  # where it is in a config, for messages
+
+    @cached_property
+    def layers(self) -> tuple["LayerSpec", ...]:
+        """Each layer's spec. Asking for them imports the classes that `_target_` names."""
+        from nemo_vlm.config.layers import layer_specs  # here, as that module imports this one
+
+        return layer_specs(self)
+
+    @property
+    def sublayers(self) -> list["SublayerSpec"]:
+        """The specs of the kinds of mixer and feed-forward that the stack has, each once."""
+        return list(dict.fromkeys(spec for layer in self.layers for spec in layer))
 
     @property
     def depth(self) -> int:
@@ -85,11 +106,12 @@ class StackConfig(PartConfig):
     @property
     def can_share_prefix(self) -> bool:
         """Whether samples that begin alike may keep that beginning once in a pack."""
-        return True
+        return all(layer.mixer.can_share_prefix for layer in self.layers)
 
 
 @dataclass(frozen=True, kw_only=True)
 class VisionConfig(StackConfig):
+    key = "model.vision"
     pretrained: str | None = None  # for model=composed
     patch_size: int = 8
     temporal_patch_size: int = 1  # frames in one patch; an image is repeated to fill them
@@ -117,6 +139,7 @@ class VisionConfig(StackConfig):
 class PerceiverConfig(StackConfig):
     """`num_layers` counts blocks: a cross-attention layer and the self-attention ones after it."""
 
+    key = "model.connector"
     type: Literal["perceiver"] = "perceiver"
     hidden_steps: int = 32
     num_self_attention_per_cross_attention: int = 1
@@ -124,6 +147,11 @@ class PerceiverConfig(StackConfig):
     @property
     def depth(self) -> int:
         return self.num_layers * (1 + self.num_self_attention_per_cross_attention)
+
+    @property
+    def sublayers(self) -> list["SublayerSpec"]:
+        """It cross-attends with plain attention, whatever its mixer is."""
+        return super().sublayers + (replace(self, mixer=None).sublayers if self.mixer else [])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +211,7 @@ class RopeScaling:
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderConfig(StackConfig):
+    key = "model.decoder"
     pretrained: str | None = None  # for model=composed
     vocab_size: int = 320
     share_embeddings_and_output_weights: bool = False
@@ -219,6 +248,10 @@ class ModelConfig:
     def stacks(self) -> dict[Part, StackConfig]:
         """The parts that are made of transformer layers."""
         return {name: part for name in PARTS if isinstance(part := self.part(name), StackConfig)}
+
+    @property
+    def sublayers(self) -> list["SublayerSpec"]:
+        return [spec for stack in self.stacks.values() for spec in stack.sublayers]
 
     @property
     def taps(self) -> tuple[int, ...]:

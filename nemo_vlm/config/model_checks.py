@@ -12,8 +12,8 @@ from nemo_vlm.config.model import (
 
 
 def check_model(model: ModelConfig) -> None:
-    for part, stack in model.stacks.items():
-        _check_heads(f"model.{part}", stack)
+    for spec in model.sublayers:
+        spec.check()
     _check_vision(model.vision, model.merge_size)
     _check_decoder(model.decoder)
     require(
@@ -35,20 +35,6 @@ def check_recompute(model: ModelConfig) -> None:
             _check_groups(key, part)
         else:
             _check_whole_part(key, part)
-
-
-def _check_heads(key: str, stack: StackConfig) -> None:
-    heads, width = stack.num_attention_heads, stack.hidden_size
-    require(
-        stack.kv_channels or width % heads == 0,
-        f"{key}.num_attention_heads ({heads}) does not divide {key}.hidden_size ({width}). "
-        f"Choose a number that does, or set {key}.kv_channels.",
-    )
-    require(
-        heads % stack.kv_heads == 0,
-        f"{key}.num_query_groups ({stack.kv_heads}) must divide {key}.num_attention_heads "
-        f"({heads}).",
-    )
 
 
 def _check_vision(vision: VisionConfig, merge_size: int) -> None:

@@ -26,19 +26,20 @@ _IN_WORDS = {
 }
 
 
-def build(schema: type[T], settings: Any, key: str = "") -> T:
-    """An instance of the dataclass `schema`. `key` is where it sits, for messages.
+def build(schema: type[T], settings: Any, key: str = "", **given: Any) -> T:
+    """Returns an instance of the dataclass `schema`. `key` is where it sits, for messages.
 
-    A key that is absent or None takes its field's default, or else None if it may.
+    A key that is absent or None takes its field's default, or else None if it may. The fields
+    in `given` are not settings.
     """
     hints = _hints(cast(Any, schema))
-    check_names(settings, list(hints), key)
-    values = {}
+    check_names(settings, [name for name in hints if name not in given], key)
+    values = dict(given)
     for field in fields(schema):  # type: ignore[arg-type]
         kind, value, name = hints[field.name], settings.get(field.name), field.name
         if value is not None:
             values[name] = _convert(kind, value, _join(key, name))
-        elif field.default is MISSING and field.default_factory is MISSING:
+        elif name not in given and field.default is MISSING and field.default_factory is MISSING:
             if NoneType not in get_args(kind):
                 raise UserError(f"{_join(key, name)} is not set. Give it a value.")
             values[name] = None
@@ -80,7 +81,7 @@ def check_names(settings: Any, names: list[str], section: str = "") -> None:
 
 
 def advice_for(name: str) -> str:
-    """For another tool's key, or one of ours outside its section. Empty for any other name."""
+    """Returns advice on another tool's key, or on one of ours outside its section, or nothing."""
     name = name.replace("-", "_")
     if name in ADVICE:
         return ADVICE[name]
@@ -158,7 +159,7 @@ def _convert_scalar(kind: type, value: Any, key: str) -> Any:
         return Path(value).expanduser().absolute()
     if kind in (bool, str) and isinstance(value, kind):
         return value
-    raise UserError(f"{key} must be {_IN_WORDS[kind]}, not {value!r}.")
+    raise UserError(f"{key} must be {_IN_WORDS.get(kind, kind)}, not {value!r}.")
 
 
 def _choose(sections: list[Any], value: Any, key: str) -> Any:

@@ -14,7 +14,7 @@ _CEILINGS = 24
 
 
 def balance(costs: NDArray, shared_costs: NDArray, groups: NDArray, ranks: int) -> Ints:
-    """Each sample's rank. Samples of one group on one rank pay their shared cost only once."""
+    """Returns each sample's rank. A group's samples on one rank pay their shared cost once."""
     plan = _Plan(costs.astype(np.float64), shared_costs.astype(np.float64), groups, ranks)
     plan.improve()
     if plan.loads.max() > CLOSE_ENOUGH * plan.loads.mean() and plan.has_groups:

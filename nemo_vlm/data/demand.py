@@ -69,7 +69,7 @@ def measure_demand(config: RunConfig, encoder: Encoder) -> Demand:
 
 
 def _longest_shared(texts: Iterable[list[int]]) -> int:
-    """Of the beginnings that two texts have in common, if packing would share it."""
+    """Returns the longest prefix's length that two texts have in common, if packing shares it."""
     alike = (sum(takewhile(bool, map(eq, *pair))) for pair in pairwise(sorted(texts)))
     longest = max(alike, default=0)
     return longest if longest >= LONG_PREFIX else 0

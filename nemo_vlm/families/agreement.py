@@ -32,7 +32,7 @@ _IN_EFFECT = {
 
 
 def check_identity(asked: Settings, implied: Settings) -> None:
-    """The keys that decide which other keys exist, and the code that would be imported."""
+    """Compares the keys that decide which other keys exist, and the code that would be imported."""
     ours, theirs = section(asked, "connector"), section(implied, "connector")
     for key, value, published in (
         ("family", asked.get("family"), implied.get("family")),
@@ -40,11 +40,22 @@ def check_identity(asked: Settings, implied: Settings) -> None:
     ):
         if value and published and value != published:
             _refuse(key, value, published)
-    if theirs.get("type") == "custom" and not ours.get("_target_"):
-        raise UserError(
-            f"This checkpoint's connector is the class {theirs.get('_target_')}, and a checkpoint "
-            "never chooses what code runs. If you trust it, name it with model.connector._target_="
-        )
+    named = imported_classes(asked)
+    for key, target in imported_classes(implied).items():
+        if key not in named:
+            raise UserError(
+                f"This checkpoint's {key} is the class {target}, and a checkpoint never chooses "
+                f"what code runs. If you trust it, name it with model.{key}._target_="
+            )
+
+
+def imported_classes(model: Settings) -> dict[str, Any]:
+    """Returns the `_target_` of each key that has a user's class. Layers of ours are left out."""
+    keys = [(part, slot) for part in PARTS for slot in ("mixer", "feed_forward")]
+    targets = {".".join(key): section(model, *key).get("_target_") for key in keys}
+    found = {key: name for key, name in targets.items() if not str(name).startswith("nemo_vlm.")}
+    found["connector"] = section(model, "connector").get("_target_")
+    return {key: name for key, name in found.items() if name}
 
 
 def check_agreement(model: ModelConfig, published: ModelConfig) -> None:

@@ -19,7 +19,7 @@ from nemo_vlm.planning.shapes import Shapes, adapter_shapes, weight_shapes
 def load_weights(
     model: ModelConfig, pieces: Iterable[Piece], lora: LoraConfig | None = None
 ) -> None:
-    """New adapters, and parts with no source, keep their initial values.
+    """Fills the pieces. New adapters, and parts with no source, keep their initial values.
 
     A source's own adapters are merged into its weights, so new ones of any rank start from
     exactly the model that was trained. If `lora` goes on with them, they fill its own instead.

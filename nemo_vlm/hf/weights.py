@@ -11,9 +11,10 @@ from torch import Tensor
 from nemo_vlm.checkpoint.manifest import read_manifest
 from nemo_vlm.checkpoint.tensors import Reader
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.config.files import read_config
+from nemo_vlm.config.files import as_dict, read_config
 from nemo_vlm.config.model import PARTS, ModelConfig, Part
 from nemo_vlm.config.progress import progress
+from nemo_vlm.families.agreement import imported_classes
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.lineage import Sources, find_base, read_origin, references
 from nemo_vlm.families.registry import COMPOSED_TYPE, find_architecture
@@ -47,6 +48,7 @@ def open_sources(model: ModelConfig, sources: Sources) -> dict[Part, Weights]:
 
 def open_source(model: ModelConfig, source: Source, parts: list[Part]) -> Weights:
     if source.is_checkpoint:
+        _check_trusted(model, source.folder)
         return CheckpointWeights(source.folder)
     if source.base:
         expected = read_json(source.folder / EXPORT_RECORD).get("base_fingerprint")
@@ -58,8 +60,19 @@ def open_source(model: ModelConfig, source: Source, parts: list[Part]) -> Weight
     return PublishedWeights(files, find_architecture(config), model, parts)
 
 
+def _check_trusted(model: ModelConfig, checkpoint: Path) -> None:
+    """Opening a checkpoint may import its kinds of layer, which the user must have named."""
+    stored = imported_classes(as_dict(read_config(checkpoint / "config.yaml").model))
+    for key, target in stored.items() - imported_classes(as_dict(model)).items():
+        if key != "connector":
+            raise UserError(
+                f"The {key} of {checkpoint} is the class {target}, which this model does not have. "
+                "Export the checkpoint, and use the export."
+            )
+
+
 def fingerprint_sources(sources: Sources) -> str:
-    """Depends on every byte of the weights, and not on where they lie."""
+    """The fingerprint depends on every byte of the weights, and not on where they lie."""
     digests = {source: _digests(source) for source in set(sources.values())}
     described = [(part, digests[source]) for part, source in sorted(sources.items())]
     return hashlib.sha256(repr(described).encode()).hexdigest()

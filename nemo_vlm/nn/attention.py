@@ -27,7 +27,7 @@ from nemo_vlm.parallel.pieces import Placement
 
 @dataclass(frozen=True, eq=False)
 class Sight:
-    """What the rows of a pack see in one layer."""
+    """Tells a token mixer which rows of a pack each row sees, and where they are."""
 
     boundaries: Boundaries
     rotation: Rotation | None = None
@@ -38,8 +38,8 @@ class Sight:
 
 
 class Attention(nn.Module):
-    """Built from megatron-core's linear layers. Its own attention modules interleave q, k and v
-    by group, which leaves no block for an adapter, and cannot cross-attend to another width.
+    """Attention on megatron-core's linear layers. That library's own attention interleaves q, k
+    and v by group, which leaves no block for an adapter, and cannot cross-attend to another width.
     """
 
     def __init__(self, stack: StackConfig, setup: Setup, context_width: int | None = None) -> None:
@@ -69,7 +69,7 @@ class Attention(nn.Module):
         )
 
     def forward(self, rows: Tensor, sight: Sight, context: Tensor | None = None) -> Tensor:
-        """`[rows, width]` to the same."""
+        """Maps `[rows, width]` to the same shape."""
         projected = [self.from_rows(rows)]
         if self.from_context:
             projected += self.from_context.split(self.from_context(context))
@@ -87,7 +87,7 @@ class Attention(nn.Module):
         return self.output_norm(output) if self.output_norm else output
 
     def _core(self, sight: Sight, columns: Tensor, *keys_and_values: Tensor) -> Tensor:
-        """To `[rows, heads, head_size]`. `columns` has the queries, and the rest unless given."""
+        """Returns `[rows, heads, head_size]`. `columns` holds q, and k and v unless given."""
         tables = (sight.rotation.cos, sight.rotation.sin) if sight.rotation else (None, None)
         compiles = self.setup.compiles and bool(sight.rotation or self.q_layernorm)
         query, key, value = region(_heads, compiles)(
@@ -145,7 +145,7 @@ class Attention(nn.Module):
 def _heads(
     layer: Attention, cos: Tensor | None, sin: Tensor | None, *columns: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The queries, keys and values, as `[rows, heads, head_size]`, normalised and rotated."""
+    """Returns q, k and v as `[rows, heads, head_size]`, normalised and rotated."""
     fused = len(columns) == 1
     query, key, value = (
         tensor.unflatten(1, (-1, layer.stack.head_size))

@@ -18,7 +18,7 @@ class Newest(NamedTuple):
 
 
 class KVCache:
-    """Each layer's rows, in the order in which they came. Boundaries pick a sample's own.
+    """Stores each layer's rows in the order in which they came. Boundaries pick a sample's own.
 
     It sits after the Ulysses exchange, so a rank holds every row of its share of the heads.
     """

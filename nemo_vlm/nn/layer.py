@@ -12,16 +12,21 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor, nn
 
+from nemo_vlm.config.errors import UserError, require
+from nemo_vlm.config.layers import SublayerSpec
 from nemo_vlm.config.model import StackConfig
 from nemo_vlm.nn.attention import Attention, Sight
 from nemo_vlm.nn.compiled import region
-from nemo_vlm.nn.mlp import MLP
 from nemo_vlm.nn.norms import build_norm
 from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.weights import placements
 
 
 class Layer(TransformerLayer):
-    """megatron-core's layer, with packed cross-attention, post-norm and an fp32 residual."""
+    """megatron-core's layer, around the token mixer and the feed-forward that its spec builds.
+
+    It adds packed cross-attention, post-norm and an fp32 residual.
+    """
 
     def __init__(
         self, stack: StackConfig, index: int, setup: Setup, context_width: int | None = None
@@ -31,11 +36,12 @@ class Layer(TransformerLayer):
                 stack.hidden_size, stack.normalization, stack.layernorm_epsilon, setup
             )
 
+        spec = stack.layers[index]
         builders: dict[str, Callable[[], nn.Module]] = {
             "input_layernorm": norm,
-            "self_attention": lambda: Attention(stack, setup),
+            "self_attention": lambda: _built(spec.mixer, setup),
             "pre_mlp_layernorm": norm,
-            "mlp": lambda: MLP(stack, setup),
+            "mlp": lambda: _built(spec.feed_forward, setup),
         }
         if context_width:
             builders["pre_cross_attn_layernorm"] = norm
@@ -45,7 +51,6 @@ class Layer(TransformerLayer):
             setup.megatron_config(
                 num_layers=stack.depth,
                 hidden_size=stack.hidden_size,
-                num_attention_heads=stack.num_attention_heads,
                 hidden_dropout=stack.hidden_dropout,
             ),
             TransformerLayerSubmodules(**{name: _spec(build) for name, build in builders.items()}),
@@ -53,7 +58,7 @@ class Layer(TransformerLayer):
             pg_collection=ProcessGroupCollection(tp=groups.tensor, cp=groups.context, pp=None),
         )
         self.stack, self.index, self.crosses = stack, index, bool(context_width)
-        self.compiles = setup.compiles
+        self.compiles, self.can_generate = setup.compiles, spec.mixer.can_generate
 
     def forward(
         self,
@@ -62,7 +67,9 @@ class Layer(TransformerLayer):
         context: tuple[Sight, Tensor] | None = None,
         keep: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """`[rows, width]` to the same. Only the rows that `keep` picks go through the MLP."""
+        """Maps `[rows, width]` to the same. Only the rows that `keep` picks go through the MLP."""
+        if sight.cache and not self.can_generate:
+            raise UserError(f"{self.stack.key}.mixer cannot generate, as it keeps no cache.")
         stream = self._branch(hidden, None, self.input_layernorm, self.self_attention, sight)
         if self.crosses:
             assert context is not None
@@ -77,7 +84,7 @@ class Layer(TransformerLayer):
     def _branch(
         self, hidden: Tensor, update: Tensor | None, norm: Any, branch: nn.Module, *arguments: Any
     ) -> tuple[Tensor, Tensor | None]:
-        """The hidden state, and what is still to be added to it: the next norm's pass does that."""
+        """Returns the hidden state, and an update that the next norm's pass is to add to it."""
         add_and_norm = region(_add_and_norm, self.compiles)
         fp32 = self.stack.fp32_residual_connection
         if self.stack.transformer_block_type == "post_ln":
@@ -90,7 +97,7 @@ class Layer(TransformerLayer):
         return hidden, self._dropped(branch(normed, *arguments))
 
     def _dropped(self, update: Tensor) -> Tensor:
-        """Outside the compiled regions, which would draw other masks."""
+        """Dropout stays outside the compiled regions, which would draw other masks."""
         return F.dropout(update, self.hidden_dropout, self.training)
 
 
@@ -105,6 +112,21 @@ def _normed(hidden: Tensor, norm: Any) -> Tensor:
 def _add_and_norm(hidden: Tensor, update: Tensor, norm: Any, fp32: bool) -> tuple[Tensor, Tensor]:
     hidden = _added(hidden, update, fp32)
     return hidden, _normed(hidden, norm)
+
+
+def _built(spec: SublayerSpec, setup: Setup) -> nn.Module:
+    """Builds a spec's module, and refuses one whose weights are not those that it describes."""
+    module = spec.build(setup)
+    if setup.groups.tensor.rank() == 0:  # a later rank may have only padding of a small weight
+        blocks = [block for placed in placements(module, "") for block in placed.blocks]
+        built = {(b.name[1:], b.shape) for b in blocks if ".lora_" not in b.name}
+        described = {(name, weight.shape) for name, weight in spec.weights().items()}
+        require(
+            built == described,
+            f"{type(spec).__name__}.weights() lists {sorted(described - built)} where its module "
+            f"has {sorted(built - described)}. Make the two agree.",
+        )
+    return module
 
 
 def _spec(build: Callable[[], nn.Module]) -> type:

@@ -22,7 +22,7 @@ def is_adapter(placement: Placement) -> bool:
 
 
 class _Adapter(nn.Module):
-    """`alpha / rank * B A x`. B starts at zero, and A with the spread that peft gives it."""
+    """Adds `alpha / rank * B A x`. B starts at zero, and A with the spread that peft gives it."""
 
     def __init__(self, inputs: int, own_inputs: int, own_outputs: int, setup: Setup) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class ColumnAdapter(_Adapter):
         return result.addmm(low, self.lora_b.T, alpha=self.scale)
 
     def low(self, rows: Tensor) -> Tensor:
-        """`A x`, of this rank's rows."""
+        """Returns `A x` for this rank's rows."""
         return F.linear(F.dropout(rows, self.dropout, self.training), self.lora_a)
 
     def place(self, path: str) -> Iterator[Placement]:

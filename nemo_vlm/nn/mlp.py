@@ -53,7 +53,7 @@ class MLP(nn.Module):
         self.down = RowLinear("down", inner, outputs or width, stack.bias, stack.output_std, setup)
 
     def forward(self, rows: Tensor) -> Tensor:
-        """`[rows, width]` to `[rows, outputs]`."""
+        """Maps `[rows, width]` to `[rows, outputs]`."""
         raised = self.up(rows)
         if self.stack.recompute_granularity != "selective" or not raised.requires_grad:
             return self.down(self._activate(raised))

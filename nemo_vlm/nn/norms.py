@@ -16,7 +16,7 @@ from nemo_vlm.parallel.pieces import Placement
 
 
 class RMSNorm(nn.RMSNorm):
-    """torch's, whose kernel is fused only on a GPU."""
+    """torch's RMSNorm, with a fused form for the CPU, where torch has none."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x) if x.is_cuda else fused.RMSNorm.of(x, self.weight, self.eps)

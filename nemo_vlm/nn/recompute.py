@@ -15,7 +15,7 @@ State = dict[str, Tensor]  # the tensors that pass from layer to layer; the firs
 def recomputed(
     run: Callable[[State], State], state: State, owner: nn.Module, part: PartConfig
 ) -> State:
-    """`run(state)`, which keeps only its inputs and runs again in the backward pass.
+    """Returns `run(state)`, but keeps only its inputs and runs it again in the backward pass.
 
     `run` returns the tensors that it made or replaced, and `owner` holds its weights.
     """
@@ -56,7 +56,7 @@ def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device, tuple[int, ...]]:
 
 
 def _from_host(saved: tuple[Tensor, torch.device, tuple[int, ...]]) -> Tensor:
-    """With the strides that it had, which compiled code counts on."""
+    """Restores a tensor with the strides that it had, which compiled code counts on."""
     stored, device, strides = saved
     if stored.device == device:
         return stored

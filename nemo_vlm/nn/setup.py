@@ -14,7 +14,7 @@ from nemo_vlm.parallel.groups import Groups
 
 @dataclass(frozen=True)
 class Setup:
-    """By default that of a part used on its own: one process, fp32, no adapters."""
+    """The defaults suit a part that is used on its own: one process, fp32 and no adapters."""
 
     groups: Groups = field(default_factory=Groups)
     dtype: torch.dtype = torch.float32
@@ -31,7 +31,7 @@ class Setup:
         return {"dtype": self.dtype, "device": self.device}
 
     def replicated(self) -> Self:
-        """For a layer that every tensor-parallel rank holds whole."""
+        """Returns the setup for a layer that every tensor-parallel rank holds in full."""
         return replace(self, groups=Groups(), tp_comm_overlap=False)
 
     def megatron_config(self, **sizes: Any) -> TransformerConfig:

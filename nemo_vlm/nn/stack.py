@@ -16,7 +16,7 @@ Step = Callable[[Layer, State], State]
 
 
 class LayerStack(nn.Module):
-    """Some of a stack's layers, under their global indexes."""
+    """Holds some of a stack's layers, under their global indexes."""
 
     def __init__(
         self,

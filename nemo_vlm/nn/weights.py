@@ -21,7 +21,7 @@ _BAND = 256  # rows drawn from one seed, so that a rank draws little more than i
 
 
 def placements(module: nn.Module, path: str) -> Iterator[Placement]:
-    """Those of `module` and all below it. Parameters that a module does not place are whole."""
+    """Yields those of `module` and its children. Any that no `place` names are replicated."""
     placed = list(module.place(path)) if hasattr(module, "place") else []  # type: ignore[operator]
     yield from placed
     known = {id(placement.parameter) for placement in placed}
@@ -55,5 +55,5 @@ def initialize(weights: Iterable[Placement], seed: int) -> None:
 
 
 def initialize_alone(module: nn.Module) -> None:
-    """For a part used on its own, which follows `torch.manual_seed` like any torch module."""
+    """Initializes a part that is used on its own from `torch.manual_seed`, like any module."""
     initialize(placements(module, "part"), int(torch.randint(2**31, (), device="cpu")))

@@ -1,19 +1,15 @@
 """The memory that one pack takes on its way through one pipeline chunk, part by part."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 
-from nemo_vlm.config.model import (
-    PARTS,
-    MergerConfig,
-    MLPConfig,
-    Part,
-    PerceiverConfig,
-    StackConfig,
-)
+from nemo_vlm.config.layers import AttentionSpec, LayerInput, Use
+from nemo_vlm.config.model import PARTS, MergerConfig, Part, PerceiverConfig, StackConfig
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.planning.demand import PackSize
-from nemo_vlm.planning.layers import Layers, Use, in_turn
+from nemo_vlm.planning.layers import Layers, in_turn
 from nemo_vlm.planning.recompute import layer_groups
+from nemo_vlm.planning.shapes import connector_mlp
 from nemo_vlm.planning.stages import Chunk
 
 
@@ -28,7 +24,7 @@ class Activations:
         self.layers = {part: Layers(config, part, device) for part in PARTS}
 
     def of(self, chunk: Chunk) -> dict[str, Use]:
-        """In the order of the forward pass."""
+        """Returns each part's memory, in the order of the forward pass."""
         return {
             "vision": in_turn(self._vision(chunk)),
             "connector": self._connector() if chunk.has_connector else Use(),
@@ -39,7 +35,7 @@ class Activations:
         }
 
     def handoff(self, chunk: Chunk) -> float:
-        """The hidden state and the taps that `chunk` sends on."""
+        """Returns the bytes of the hidden state and the taps that `chunk` sends on."""
         model, layers = self.model, self.layers["decoder"]
         if chunk.vision.stop < model.vision.depth:
             taps = sum(layer < chunk.vision.stop for layer in model.taps)
@@ -63,13 +59,13 @@ class Activations:
         yield Use(rotary * self._rotary_tables(vision, patches))
         image = self.pack.largest_image
         window = (vision.window_size // vision.patch_size) ** 2 if vision.window_size else image
-        full, windowed = (
-            layers.layer(vision, patches, patches, reach, rotary) for reach in (image, window)
-        )
-        unwindowed = vision.full_attention_layers
-        yield from self._stack(
-            "vision", chunk.vision, patches, lambda i: full if i in unwindowed else windowed
-        )
+        measure = cache(layers.layer)
+
+        def layer(index: int) -> Use:
+            reach = image if index in vision.full_attention_layers else window
+            return measure(vision.layers[index], LayerInput(patches, patches, reach, rotary))
+
+        yield from self._stack("vision", chunk.vision, patches, layer)
         if chunk.has_connector and vision.final_norm:
             yield Use(hidden)
 
@@ -82,34 +78,30 @@ class Activations:
         )
         if not has_gradient(self.config, "connector"):
             return Use(0, streams * (features + layers.whole(pack.tokens, outputs)) + 3 * features)
-        match connector:
-            case PerceiverConfig():
-                return in_turn([Use(features), *self._perceiver(connector)])
-            case MergerConfig():
-                merged = model.vision.hidden_size * model.merge_size**2
-                mlp = layers.mlp(
-                    StackConfig(hidden_size=merged, ffn_hidden_size=merged), pack.visual
-                )
-                use = in_turn([Use(features), mlp] * streams)
-            case MLPConfig():
-                inner = connector.ffn_hidden_size or outputs
-                sizes = StackConfig(hidden_size=model.vision.hidden_size, ffn_hidden_size=inner)
-                use = layers.mlp(sizes, pack.patches)
-            case _:
-                use = Use(layers.linear(["projection"], features, pack.visual), 3 * features)
+        if isinstance(connector, PerceiverConfig):
+            return in_turn([Use(features), *self._perceiver(connector)])
+        if not (mlp := connector_mlp(model)):
+            use = Use(layers.linear(["projection"], features, pack.visual), 3 * features)
+        elif isinstance(connector, MergerConfig):
+            use = in_turn([Use(features), layers.sublayer(mlp, LayerInput(pack.visual))] * streams)
+        else:
+            use = layers.sublayer(mlp, LayerInput(pack.patches))
         if connector.recompute_granularity == "full":
             use = Use(streams * features, use.peak)
         return Use(0, use.peak) if connector.cpu_offloading and not layers.on_cpu else use
 
     def _perceiver(self, stack: PerceiverConfig) -> Iterator[Use]:
         layers, pack = self.layers["connector"], self.pack
-        plain = layers.layer(stack, pack.visual, pack.visual, stack.hidden_steps, rotary=False)
-        cross = layers.attention(stack, pack.visual, pack.patches, pack.largest_image, rotary=False)
+        latents = LayerInput(pack.visual, pack.visual, stack.hidden_steps)
+        patches = LayerInput(pack.visual, pack.patches, pack.largest_image)
         norm = Use(layers.hidden(stack, pack.visual))
-        first, block = in_turn([norm, cross, plain]), stack.depth // stack.num_layers
-        yield from self._stack(
-            "connector", range(stack.depth), pack.visual, lambda i: plain if i % block else first
-        )
+        cross = [norm, layers.sublayer(AttentionSpec(stack=stack), patches)]
+
+        def layer(index: int) -> Use:
+            own = layers.layer(stack.layers[index], latents)
+            return own if index % (stack.depth // stack.num_layers) else in_turn([*cross, own])
+
+        yield from self._stack("connector", range(stack.depth), pack.visual, layer)
         yield norm
 
     def _decoder(self, chunk: Chunk) -> Iterator[Use]:
@@ -121,12 +113,14 @@ class Activations:
             yield Use(0, 2 * hidden)
         taps = len(self.model.taps[chunk.decoder.start :])
         yield Use(self._rotary_tables(decoder, pack.tokens) + taps * hidden)
-        sizes = decoder, pack.tokens, pack.keys, pack.longest_sample, True
-        layer, last = layers.layer(*sizes), layers.layer(*sizes, mlp_rows=pack.labels)
-        final = decoder.depth - 1
-        yield from self._stack(
-            "decoder", chunk.decoder, pack.tokens, lambda i: last if i == final else layer
-        )
+        inputs = LayerInput(pack.tokens, pack.keys, pack.longest_sample, rotary=True)
+        measure = cache(layers.layer)
+
+        def layer(index: int) -> Use:
+            mlp_rows = pack.labels if index == decoder.depth - 1 else None
+            return measure(decoder.layers[index], inputs, mlp_rows)
+
+        yield from self._stack("decoder", chunk.decoder, pack.tokens, layer)
 
     def _loss(self) -> Use:
         decoder, layers, labels = self.model.decoder, self.layers["decoder"], self.pack.labels

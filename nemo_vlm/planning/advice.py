@@ -14,7 +14,7 @@ _SHORTEST = 512  # tokens
 
 
 def overrides(given: RunConfig, wanted: RunConfig) -> list[str]:
-    """For a layout: numbers, switches and modes, which a shell takes without quotes."""
+    """Returns the overrides for a layout, whose values a shell takes without quotes."""
     return list(_differences(given, wanted, ""))
 
 
@@ -30,7 +30,7 @@ def _differences(given: Any, wanted: Any, prefix: str) -> Iterator[str]:
 def remedies(
     planner: Planner, per_node: int, replan: Callable[[RunConfig], Planner] | None
 ) -> list[str]:
-    """Changes that each let some layout fit. `replan` is for a run whose data is only assumed."""
+    """Lists changes that each let a layout fit. `replan` is for a run whose data is assumed."""
     config, data = planner.config, planner.config.data
     gpus = config.trainer.world_size
 

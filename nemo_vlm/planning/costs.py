@@ -3,18 +3,13 @@
 A backward pass costs about twice as much where weights are trained, and as much where they are not.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from math import prod
 
-from nemo_vlm.config.model import (
-    MergerConfig,
-    MLPConfig,
-    ModelConfig,
-    Part,
-    PerceiverConfig,
-    PixelShuffleConfig,
-    StackConfig,
-)
+from nemo_vlm.config.layers import AttentionSpec, linear_flops
+from nemo_vlm.config.model import ModelConfig, Part, PerceiverConfig, StackConfig
+from nemo_vlm.planning.shapes import connector_weights
 
 Grid = Sequence[int]  # temporal slices, rows and columns of patches
 
@@ -22,11 +17,14 @@ Grid = Sequence[int]  # temporal slices, rows and columns of patches
 class Costs:
     def __init__(self, model: ModelConfig) -> None:
         self.model = model
-        decoder = model.decoder
-        self._decoder_token = per_token(decoder)
-        self._decoder_pair = _per_pair(decoder)
-        self._sliding_layers = len(decoder.sliding_window_layers) if decoder.sliding_window else 0
-        self._decoder_layers = decoder.depth
+        self._vision, self._decoder = layer_flops(model.vision), layer_flops(model.decoder)
+        self._connector = linear_flops(connector_weights(model).values())
+        self._last_mlp = model.decoder.layers[-1].feed_forward.flops_per_token()
+        # Every record is costed at start-up, so the decoder's layers are summed here, once.
+        self._decoder_token = sum(token for token, _ in self._decoder)
+        self._decoder_pair: Counter[int | None] = Counter()  # by window
+        for index, (_, pair) in enumerate(self._decoder):
+            self._decoder_pair[self._window(index)] += pair
 
     def patch_embedding(self, grid: Grid) -> int:
         vision = self.model.vision
@@ -40,7 +38,8 @@ class Costs:
             pairs = _pairs_in_windows(rows, side) * _pairs_in_windows(columns, side)
         else:
             pairs = (rows * columns) ** 2
-        return prod(grid) * per_token(vision) + slices * pairs * _per_pair(vision)
+        token, pair = self._vision[index]
+        return prod(grid) * token + slices * pairs * pair
 
     def vision(self, grid: Grid) -> int:
         layers = range(self.model.vision.depth)
@@ -49,35 +48,29 @@ class Costs:
     def connector(self, grid: Grid) -> int:
         """A custom connector is unknown, and counts as nothing."""
         model = self.model
-        inputs, outputs, patches = model.vision.hidden_size, model.decoder.hidden_size, prod(grid)
-        match connector := model.connector:
-            case PerceiverConfig():
-                return grid[0] * _perceiver(connector, grid[1] * grid[2], inputs, outputs)
-            case MergerConfig():
-                merged = inputs * model.merge_size**2
-                return (1 + len(model.taps)) * 2 * patches * inputs * (merged + outputs)
-            case PixelShuffleConfig():
-                return 2 * patches * inputs * outputs
-            case MLPConfig():
-                return 2 * patches * (connector.ffn_hidden_size or outputs) * (inputs + outputs)
-        return 0
+        if isinstance(model.connector, PerceiverConfig):
+            return grid[0] * _perceiver(model, model.connector, grid[1] * grid[2])
+        return self._connector * prod(grid) // model.merge_size**2
 
     def decoder_layer(self, tokens: int, index: int) -> int:
-        """For one sample."""
-        decoder = self.model.decoder
-        window = decoder.sliding_window if index in decoder.sliding_window_layers else None
-        return tokens * self._decoder_token + _causal_pairs(tokens, window) * self._decoder_pair
+        """Counts one layer for one sample."""
+        token, pair = self._decoder[index]
+        return tokens * token + _causal_pairs(tokens, self._window(index)) * pair
 
     def decoder(self, tokens: int) -> int:
-        """All layers, for one sample."""
-        pairs = (self._decoder_layers - self._sliding_layers) * _causal_pairs(tokens, None)
-        if self._sliding_layers:
-            pairs += self._sliding_layers * _causal_pairs(tokens, self.model.decoder.sliding_window)
-        return self._decoder_layers * tokens * self._decoder_token + pairs * self._decoder_pair
+        """Counts all layers for one sample."""
+        total = tokens * self._decoder_token
+        for window, pair in self._decoder_pair.items():
+            total += _causal_pairs(tokens, window) * pair
+        return total
+
+    def _window(self, index: int) -> int | None:
+        decoder = self.model.decoder
+        return decoder.sliding_window if index in decoder.sliding_window_layers else None
 
     def last_mlp(self, tokens: int) -> int:
         """`decoder` and `pack` count it for every token, and the model runs it only for labels."""
-        return tokens * _mlp_per_token(self.model.decoder)
+        return tokens * self._last_mlp
 
     def output_head(self, labels: int) -> int:
         return 2 * labels * self.model.decoder.hidden_size * self.model.decoder.vocab_size
@@ -85,7 +78,7 @@ class Costs:
     def pack(
         self, grids: Iterable[Grid], queries: Iterable[int], keys: Iterable[int], labels: int
     ) -> dict[Part, int]:
-        """Each part's work on a pack, from its views and the lengths of its segments."""
+        """Counts each part's work on a pack, from its views and the lengths of its segments."""
         views = [[int(side) for side in grid] for grid in grids]
         # A segment after a shared prefix is the end of a sample whose beginning is already done.
         layers = sum(
@@ -102,7 +95,7 @@ class Costs:
 def training_flops(
     forward: dict[Part, int], trained_in_full: Collection[Part], trained: Collection[Part]
 ) -> int:
-    """Forward and backward. Gradients flow back only as far as the first part that is trained."""
+    """Adds the backward pass, which goes only as far as the first part that is trained."""
     total, has_gradients = 0, False
     for part, flops in forward.items():
         has_gradients |= part in trained
@@ -110,19 +103,14 @@ def training_flops(
     return total
 
 
-def per_token(stack: StackConfig) -> int:
-    """The linear layers of one transformer layer."""
-    attention = 2 * (stack.num_attention_heads + stack.kv_heads) * stack.head_size
-    return 2 * stack.hidden_size * attention + _mlp_per_token(stack)
+def per_token(stack: StackConfig, index: int = 0) -> int:
+    """Counts one layer's work on one token, apart from that on the tokens that it sees."""
+    return stack.layers[index].flops_per_token()
 
 
-def _mlp_per_token(stack: StackConfig) -> int:
-    return 2 * stack.hidden_size * (3 if stack.gated else 2) * stack.ffn_size
-
-
-def _per_pair(stack: StackConfig) -> int:
-    """One query's score for one key, and its share of that key's value."""
-    return 4 * stack.num_attention_heads * stack.head_size
+def layer_flops(stack: StackConfig) -> list[tuple[int, int]]:
+    """Returns each layer's FLOPs for a token, and for a pair of a token and one that it sees."""
+    return [(layer.flops_per_token(), layer.mixer.flops_per_pair()) for layer in stack.layers]
 
 
 def _causal_pairs(tokens: int, window: int | None) -> int:
@@ -135,13 +123,12 @@ def _pairs_in_windows(length: int, side: int) -> int:
     return whole * side**2 + ragged**2
 
 
-def _perceiver(stack: PerceiverConfig, patches: int, inputs: int, outputs: int) -> int:
-    """For one temporal slice."""
-    latents = stack.hidden_steps
-    layer = latents * per_token(stack) + latents**2 * _per_pair(stack)
-    queries_and_output = 4 * latents * stack.hidden_size * stack.num_attention_heads
-    keys_and_values = 4 * patches * inputs * stack.kv_heads
-    cross = (queries_and_output + keys_and_values) * stack.head_size
-    cross += latents * patches * _per_pair(stack)
-    projection = 2 * latents * stack.hidden_size * outputs
-    return stack.depth * layer + stack.num_layers * cross + projection
+def _perceiver(model: ModelConfig, stack: PerceiverConfig, patches: int) -> int:
+    """Counts one temporal slice."""
+    latents, attention = stack.hidden_steps, AttentionSpec(stack=stack)
+    layers = sum(latents * token + latents**2 * pair for token, pair in layer_flops(stack))
+    cross = latents * patches * attention.flops_per_pair()
+    for name, weight in attention.weights(model.vision.hidden_size).items():
+        cross += linear_flops([weight]) * (patches if name[0] in "kv" else latents)
+    projection = 2 * latents * stack.hidden_size * model.decoder.hidden_size
+    return layers + stack.num_layers * cross + projection

@@ -17,7 +17,7 @@ _UNBUDGETED_SIDE = 1024  # pixels
 
 @dataclass(frozen=True)
 class Example:
-    """One sample, exactly."""
+    """The exact size of one sample."""
 
     tokens: int
     labels: int
@@ -52,7 +52,7 @@ class Demand:
     largest_bundle: int = 0  # tokens, of samples that share an image; 0 where they seldom meet
 
     def fullest_pack(self, config: RunConfig) -> tuple[PackSize, int]:
-        """The worst step gives one replica the largest samples. Its fullest pack, and how many."""
+        """Returns the fullest pack and the count of packs, in a replica's worst step."""
         data, samples = config.data, samples_per_replica(config)
         tokens, patches = (np.resize(a[:samples], samples) for a in (self.tokens, self.patches))
         longest, shortest = int(tokens[0]), int(self.tokens[-1])
@@ -98,7 +98,7 @@ def samples_per_replica(config: RunConfig) -> int:
 
 
 def worst_demand(config: RunConfig, rules: MediaRules) -> Demand:
-    """With no data: samples of `data.seq_length`, full of images, with a loss on every token."""
+    """Assumes samples of `data.seq_length`, full of images, with a loss on every token."""
     length = config.data.seq_length
     side = int((config.data.max_pixels or 0) ** 0.5) or _UNBUDGETED_SIDE
     cuts: list[Cut] = []

@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from nemo_vlm.config.layers import Use
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.planning.activations import Activations
 from nemo_vlm.planning.demand import Demand
-from nemo_vlm.planning.layers import Use, element_bytes, in_turn
+from nemo_vlm.planning.layers import element_bytes, in_turn
 from nemo_vlm.planning.parameters import Parameters
 from nemo_vlm.planning.stages import Chunk
 
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes."""
+    """A rank's peak memory, in bytes."""
 
     weights: int
     gradients: int
@@ -39,7 +40,7 @@ def estimate_memory(
     parameters: list[Parameters],
     device: str = "cuda",
 ) -> list[Memory]:
-    """For each pipeline stage. The ranks of one stage are alike."""
+    """Returns each pipeline stage's memory. The ranks of one stage are alike."""
     strategy, size = config.strategy, element_bytes(config, device)
     stages = strategy.pipeline_model_parallel_size
     pack, packs = demand.fullest_pack(config)
@@ -97,7 +98,7 @@ def _backward_passes(
 def _at_peak(
     uses: list[dict[str, Use]], waiting: tuple[int, ...], running: int
 ) -> tuple[float, float, float]:
-    """The vision side's activations, the decoder's, and the working memory."""
+    """Returns the vision side's activations, the decoder's, and the working memory."""
     held = dict.fromkeys(uses[0], 0.0)
     for chunk, count in zip(uses, waiting, strict=True):
         for name in held:

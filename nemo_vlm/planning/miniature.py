@@ -17,15 +17,22 @@ _FRAMES = 8
 
 
 def scaled_down(config: RunConfig) -> RunConfig:
-    """Narrow, with random weights and small images, but alike in all that a layout divides: its
-    layers, its heads, its vocabulary and what is left over of its FFN widths.
+    """Returns a narrow model with random weights and small images. It keeps all that a layout
+    splits: the layers, the heads, the vocabulary and the remainders of the FFN widths.
     """
     model, ranks = config.model, config.strategy.tensor_model_parallel_size
     keeps_width = isinstance(model.connector, CustomConnectorConfig)  # its arguments name them
 
     def narrow(stack: Stack) -> Stack:
+        kinds = {
+            slot: getattr(stack, slot) | spec.scaled_down()
+            for layer in stack.layers
+            for slot, spec in layer._asdict().items()
+            if spec.scaled_down()
+        }
         return replace(
             stack,
+            **kinds,
             hidden_size=stack.hidden_size if keeps_width else _WIDTH,
             ffn_hidden_size=math.lcm(_WIDTH, ranks) + stack.ffn_size % ranks,
             kv_channels=math.lcm(_HEAD_SIZE, ranks // math.gcd(ranks, stack.kv_heads)),
@@ -49,7 +56,7 @@ def scaled_down(config: RunConfig) -> RunConfig:
 
 
 def _stages(config: RunConfig) -> PipelineLayers:
-    """Those of the real model, whose parts' costs are in another proportion."""
+    """Keeps the real model's stages, as the small one's costs would balance otherwise."""
     chunks, stages = plan_stages(config), config.strategy.pipeline_model_parallel_size
     rows = [chunks[first : first + stages] for first in range(0, len(chunks), stages)]
     return PipelineLayers(

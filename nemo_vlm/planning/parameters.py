@@ -5,17 +5,8 @@ from dataclasses import dataclass
 from math import ceil, prod
 
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.planning.shapes import adapter_shapes, weight_shapes
+from nemo_vlm.planning.shapes import adapter_weights, model_weights
 from nemo_vlm.planning.stages import Chunk
-
-# The axis along which tensor-parallel ranks divide a weight, by the end of its name.
-_COLUMNS = ("q", "k", "v", "gate", "up", "inner_norm")
-_AXES = {
-    **{(layer, kind): 0 for layer in _COLUMNS for kind in ("weight", "bias", "lora_b")},
-    **{(layer, kind): 1 for layer in ("o", "down") for kind in ("weight", "lora_a")},
-    **{(table, "weight"): 0 for table in ("embedding", "output")},
-    **{(role, "head_scale"): 0 for role in ("attention", "cross_attention")},
-}
 
 
 @dataclass(frozen=True)
@@ -25,14 +16,14 @@ class Parameters:
 
 
 def stage_parameters(config: RunConfig, chunks: list[Chunk]) -> list[Parameters]:
-    """A custom connector's are unknown, and left out."""
+    """Counts each stage's parameters. A custom connector's are unknown, and left out."""
     stages = config.strategy.pipeline_model_parallel_size
     ranks = config.strategy.tensor_model_parallel_size
-    adapters = adapter_shapes(config.model, config.peft) if config.peft else {}
+    adapters = adapter_weights(config.model, config.peft) if config.peft else {}
     in_full, held, trained = config.trained_in_full, [0] * stages, [0] * stages
-    for name, shape in (weight_shapes(config.model) | adapters).items():
+    for name, (shape, axis, _) in (model_weights(config.model) | adapters).items():
         path, count = name.split("."), prod(shape)
-        if (axis := _AXES.get((path[-2], path[-1]))) is not None:
+        if axis is not None:
             count = count // shape[axis] * ceil(shape[axis] / ranks)
         for index in _holders(path, chunks, config):
             held[index % stages] += count

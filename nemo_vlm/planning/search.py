@@ -30,7 +30,7 @@ class Estimate:
 
 
 class Planner:
-    """For one model and its data. `room` is the bytes of a GPU that tensors may take."""
+    """Ranks layouts for one model and its data. Tensors may take `room` bytes of a GPU."""
 
     def __init__(self, config: RunConfig, demand: Demand, speeds: Speeds, room: float) -> None:
         self.config, self.demand, self.room = config, demand, room
@@ -44,7 +44,7 @@ class Planner:
         return self._first_to_fit([config])
 
     def layouts(self, config: RunConfig) -> list[Estimate]:
-        """Each way to divide the GPUs, with the fastest recompute that fits, or the leanest."""
+        """Returns each layout with its fastest recompute that fits, or else its leanest."""
         return self.ranked([self._first_to_fit([*_recomputing(c)]) for c in _divisions(config)])
 
     def ranked(self, found: list[Estimate]) -> list[Estimate]:
@@ -52,7 +52,7 @@ class Planner:
         return sorted(found, key=lambda e: (0, e.seconds) if self.fits(e) else (1, e.peak))
 
     def _first_to_fit(self, variants: list[RunConfig]) -> Estimate:
-        """They differ only in what they recompute, and the last is the leanest."""
+        """The variants differ only in what they recompute, and the last is the leanest."""
         chunks = self._stages(variants[0])
         parameters = stage_parameters(variants[0], chunks)
 
@@ -81,7 +81,7 @@ class Planner:
 
 
 def on_gpus(config: RunConfig, gpus: int, per_node: int) -> RunConfig:
-    """On as few equal nodes as can be, unless it has that many ranks already."""
+    """Puts the run on as few equal nodes as can be, unless it has that many ranks already."""
     if gpus == config.trainer.world_size:
         return config
     devices = max(count for count in range(1, min(per_node, gpus) + 1) if gpus % count == 0)
@@ -95,10 +95,11 @@ def _divisions(config: RunConfig) -> Iterator[RunConfig]:
     """
     model, gpus = config.model, config.trainer.world_size
     heads = min(stack.num_attention_heads for stack in model.stacks.values())
+    splits_context = all(spec.supports_context_parallel for spec in model.sublayers)
     for tensor, stages, context in product(
         [size for size in tensor_parallel_sizes(model) if config.trainer.devices % size == 0],
         range(1, min(MOST_STAGES, model.decoder.depth) + 1),
-        range(1, heads + 1),
+        range(1, heads + 1) if splits_context else [1],
     ):
         if gpus % (tensor * stages * context) or tensor * context > heads:
             continue

@@ -4,11 +4,11 @@ These names are the same in every layout. Checkpoints, weight tables and adapter
 though the layers hold q, k and v, and gate and up, fused and padded.
 """
 
+from nemo_vlm.config.layers import MLPSpec, Weight, Weights, linear, norm, prefixed
 from nemo_vlm.config.model import (
     MergerConfig,
     MLPConfig,
     ModelConfig,
-    Normalization,
     PerceiverConfig,
     PixelShuffleConfig,
     StackConfig,
@@ -19,119 +19,84 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def weight_shapes(model: ModelConfig) -> Shapes:
-    """All but a custom connector's, which are its own names under `connector.module.`."""
-    return _vision(model) | _connector(model) | _decoder(model)
+    """Leaves out a custom connector's, which have its own names under `connector.module.`."""
+    return {name: weight.shape for name, weight in model_weights(model).items()}
 
 
 def adapter_shapes(model: ModelConfig, lora: LoraConfig) -> Shapes:
-    """`<linear layer>.lora_a` and `.lora_b` for each layer that `lora` targets."""
-    modules = lora.modules or ("q", "k", "v", "o", "gate", "up", "down", "projection")
-    shapes: Shapes = {}
-    for name, shape in weight_shapes(model).items():
-        layer, _, kind = name.rpartition(".")
-        path = layer.split(".")
-        if kind == "weight" and path[0] in lora.parts and path[-1] in modules:
-            shapes[f"{layer}.lora_a"] = (lora.rank, shape[1])
-            shapes[f"{layer}.lora_b"] = (shape[0], lora.rank)
-    return shapes
+    return {name: weight.shape for name, weight in adapter_weights(model, lora).items()}
 
 
-def _vision(model: ModelConfig) -> Shapes:
-    vision = model.vision
-    width = vision.hidden_size
-    shapes = _linear("vision.patch_embedding", vision.patch_values, width, vision.patch_bias)
-    if vision.position_table_size:
-        shapes["vision.position_embedding.weight"] = (vision.position_table_size**2, width)
-    for index in range(vision.depth):
-        shapes |= _layer(f"vision.layers.{index}", vision)
-    if vision.final_norm:
-        shapes |= _norm("vision.final_norm", width, vision.normalization)
-    return shapes
+def model_weights(model: ModelConfig) -> Weights:
+    weights = prefixed("vision", _vision(model)) | prefixed("connector", connector_weights(model))
+    return weights | prefixed("decoder", _decoder(model))
 
 
-def _connector(model: ModelConfig) -> Shapes:
-    connector, inputs, outputs = (
-        model.connector,
-        model.vision.hidden_size,
-        model.decoder.hidden_size,
-    )
-    merged = inputs * model.merge_size**2
-    shapes: Shapes = {}
-    match connector:
-        case PerceiverConfig(hidden_size=width):
-            shapes["connector.latents"] = (connector.hidden_steps, width)
-            for index in range(connector.depth):
-                crosses = index % (1 + connector.num_self_attention_per_cross_attention) == 0
-                shapes |= _layer(
-                    f"connector.layers.{index}", connector, inputs if crosses else None
-                )
-            shapes |= _norm("connector.final_norm", width, connector.normalization)
-            shapes |= _linear("connector.projection", width, outputs, connector.bias)
+def adapter_weights(model: ModelConfig, lora: LoraConfig) -> Weights:
+    """Returns `<linear layer>.lora_a` and `.lora_b` for each layer that `lora` targets."""
+    adapters: Weights = {}
+    for name, (shape, split, is_linear) in model_weights(model).items():
+        layer, path = name.removesuffix(".weight"), name.split(".")
+        if is_linear and path[0] in lora.parts and path[-2] in (lora.modules or path):
+            adapters[f"{layer}.lora_a"] = Weight((lora.rank, shape[1]), 1 if split == 1 else None)
+            adapters[f"{layer}.lora_b"] = Weight((shape[0], lora.rank), 0 if split == 0 else None)
+    return adapters
+
+
+def connector_mlp(model: ModelConfig) -> MLPSpec | None:
+    """Returns the spec of the two linear layers of a merger or an MLP connector."""
+    inputs = model.vision.hidden_size * model.merge_size**2
+    match model.connector:
         case MergerConfig():
-            taps = {f"connector.deepstack.{tap}": merged for tap in range(len(model.taps))}
-            for name, norm_width in ({"connector": inputs} | taps).items():
-                shapes |= _norm(f"{name}.norm", norm_width, connector.normalization)
-                shapes |= _linear(f"{name}.mlp.up", merged, merged, True)
-                shapes |= _linear(f"{name}.mlp.down", merged, outputs, True)
+            return MLPSpec(stack=StackConfig(hidden_size=inputs, ffn_hidden_size=inputs))
+        case MLPConfig(ffn_hidden_size=inner):
+            inner = inner or model.decoder.hidden_size
+            return MLPSpec(stack=StackConfig(hidden_size=inputs, ffn_hidden_size=inner))
+    return None
+
+
+def connector_weights(model: ModelConfig) -> Weights:
+    inputs, outputs = model.vision.hidden_size, model.decoder.hidden_size
+    merged = inputs * model.merge_size**2
+    mlp = prefixed("mlp", spec.weights(outputs)) if (spec := connector_mlp(model)) else {}
+    match connector := model.connector:
+        case PerceiverConfig(hidden_size=width):
+            weights = {"latents": Weight((connector.hidden_steps, width))}
+            for index, layer in enumerate(connector.layers):
+                crosses = index % (1 + connector.num_self_attention_per_cross_attention) == 0
+                weights |= prefixed(f"layers.{index}", layer.weights(inputs if crosses else None))
+            weights |= norm("final_norm", width, connector.normalization)
+            return weights | linear("projection", width, outputs, connector.bias, split=None)
+        case MergerConfig(normalization=kind):
+            weights = norm("norm", inputs, kind) | mlp
+            for tap in range(len(model.taps)):
+                weights |= prefixed(f"deepstack.{tap}", norm("norm", merged, kind) | mlp)
+            return weights
         case PixelShuffleConfig():
-            shapes |= _linear("connector.projection", merged, outputs, False)
-        case MLPConfig():
-            width = connector.ffn_hidden_size or outputs
-            shapes |= _linear("connector.mlp.up", inputs, width, True)
-            shapes |= _linear("connector.mlp.down", width, outputs, True)
-    return shapes
+            return linear("projection", merged, outputs, False, split=None)
+    return mlp
 
 
-def _decoder(model: ModelConfig) -> Shapes:
+def _vision(model: ModelConfig) -> Weights:
+    vision, width = model.vision, model.vision.hidden_size
+    weights = {"patch_embedding.weight": Weight((width, vision.patch_values))}
+    if vision.patch_bias:
+        weights["patch_embedding.bias"] = Weight((width,))
+    if vision.position_table_size:
+        weights["position_embedding.weight"] = Weight((vision.position_table_size**2, width))
+    return weights | _stack(vision, vision.final_norm)
+
+
+def _decoder(model: ModelConfig) -> Weights:
     decoder = model.decoder
-    table = (decoder.vocab_size, decoder.hidden_size)
-    shapes: Shapes = {"decoder.embedding.weight": table}
-    for index in range(decoder.depth):
-        shapes |= _layer(f"decoder.layers.{index}", decoder)
-    shapes |= _norm("decoder.final_norm", decoder.hidden_size, decoder.normalization)
-    if not decoder.share_embeddings_and_output_weights:
-        shapes["decoder.output.weight"] = table
-    return shapes
+    table = Weight((decoder.vocab_size, decoder.hidden_size), split=0)
+    output = {} if decoder.share_embeddings_and_output_weights else {"output.weight": table}
+    return {"embedding.weight": table} | _stack(decoder, final_norm=True) | output
 
 
-def _layer(name: str, stack: StackConfig, context_width: int | None = None) -> Shapes:
-    width, kind = stack.hidden_size, stack.normalization
-    normformer = stack.transformer_block_type == "normformer"
-    queries, keys = stack.num_attention_heads * stack.head_size, stack.kv_heads * stack.head_size
-    attentions = {"attention": width} | (
-        {"cross_attention": context_width} if context_width else {}
-    )
-    shapes: Shapes = {}
-    for role, source_width in attentions.items():
-        attention = f"{name}.{role}"
-        shapes |= _norm(f"{attention}_norm", width, kind)
-        shapes |= _linear(f"{attention}.q", width, queries, stack.has_qkv_bias)
-        shapes |= _linear(f"{attention}.k", source_width, keys, stack.has_qkv_bias)
-        shapes |= _linear(f"{attention}.v", source_width, keys, stack.has_qkv_bias)
-        shapes |= _linear(f"{attention}.o", queries, width, stack.bias)
-        if stack.qk_layernorm:
-            shapes |= _norm(f"{attention}.q_norm", stack.head_size, kind)
-            shapes |= _norm(f"{attention}.k_norm", stack.head_size, kind)
-        if stack.headscale:
-            shapes[f"{attention}.head_scale"] = (stack.num_attention_heads,)
-        if normformer:
-            shapes |= _norm(f"{attention}.output_norm", width, kind)
-    shapes |= _norm(f"{name}.mlp_norm", width, kind)
-    if stack.gated:
-        shapes |= _linear(f"{name}.mlp.gate", width, stack.ffn_size, stack.bias)
-    shapes |= _linear(f"{name}.mlp.up", width, stack.ffn_size, stack.bias)
-    if normformer:
-        shapes |= _norm(f"{name}.mlp.inner_norm", stack.ffn_size, kind)
-    return shapes | _linear(f"{name}.mlp.down", stack.ffn_size, width, stack.bias)
-
-
-def _linear(name: str, inputs: int, outputs: int, bias: bool) -> Shapes:
-    return {f"{name}.weight": (outputs, inputs)} | _bias(name, outputs, bias)
-
-
-def _norm(name: str, width: int, kind: Normalization) -> Shapes:
-    return {f"{name}.weight": (width,)} | _bias(name, width, kind == "LayerNorm")
-
-
-def _bias(name: str, width: int, present: bool) -> Shapes:
-    return {f"{name}.bias": (width,)} if present else {}
+def _stack(stack: StackConfig, final_norm: bool) -> Weights:
+    weights: Weights = {}
+    for index, layer in enumerate(stack.layers):
+        weights |= prefixed(f"layers.{index}", layer.weights())
+    last = norm("final_norm", stack.hidden_size, stack.normalization) if final_norm else {}
+    return weights | last

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate, product
+from operator import add, itemgetter
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import Part, StackConfig
@@ -21,7 +22,7 @@ class Chunk:
 
     @property
     def parts(self) -> list[Part]:
-        """Those of which it holds any weights."""
+        """The parts of which it holds any weights."""
         held: dict[Part, object] = {
             "vision": self.is_first or self.vision,
             "connector": self.has_connector,
@@ -39,7 +40,7 @@ class Workload:
 
 
 def plan_stages(config: RunConfig, workload: Workload | None = None) -> list[Chunk]:
-    """The chunks in the order in which a pack passes through them."""
+    """Returns the chunks in the order in which a pack passes through them."""
     strategy = config.strategy
     count = strategy.pipeline_model_parallel_size * (
         strategy.virtual_pipeline_model_parallel_size or 1
@@ -93,17 +94,12 @@ def _ranges(counts: list[int]) -> list[range]:
 
 
 def _one_image(config: RunConfig) -> Workload:
-    """Where the data is not known: one image at its budget, and a short exchange about it."""
+    """Stands in for unknown data with one image at its budget and a short exchange about it."""
     vision = config.model.vision
     pixels = config.data.max_pixels or vision.image_size**2 or 1024**2
     patches = pixels / vision.patch_size**2
     visual = getattr(config.model.connector, "hidden_steps", patches / config.model.merge_size**2)
     return Workload(patches=patches, tokens=visual + 128)
-
-
-def _layer_cost(stack: StackConfig, rows: float, passes: int) -> float:
-    attention = 2 * stack.head_size * (stack.num_attention_heads + stack.kv_heads)
-    return passes * rows * stack.hidden_size * (attention + (2 + stack.gated) * stack.ffn_size)
 
 
 def _balanced(
@@ -118,8 +114,6 @@ def _balanced(
     # A backward pass costs two forward ones, or one where the weights get no gradient.
     vision_passes = 1 + ("vision" in config.trained_parts) + ("vision" in config.trained_in_full)
     decoder_passes = 2 + ("decoder" in config.trained_in_full)
-    vision_cost = _layer_cost(model.vision, workload.patches, vision_passes)
-    decoder_cost = _layer_cost(model.decoder, workload.tokens, decoder_passes)
 
     def spread(layers: int, chunks: range) -> list[int]:
         share, extra = divmod(layers, len(chunks) or 1)
@@ -135,19 +129,24 @@ def _balanced(
             for share in (range(depth + 1) if others else [depth])
         ]
 
-    def work(vision: list[int], decoder: list[int]) -> list[float]:
-        costs = (v * vision_cost + d * decoder_cost for v, d in zip(vision, decoder, strict=True))
-        return sorted(costs, reverse=True)
+    def costed(
+        stack: StackConfig, rows: float, given: list[int] | None, meeting: int, others: range
+    ) -> list[tuple[list[int], list[float]]]:
+        """Pairs each way to split the stack with the FLOPs that it gives each chunk."""
+        before = [0, *accumulate(layer.flops_per_token() for layer in stack.layers)]
+        return [
+            (counts, [rows * (before[own.stop] - before[own.start]) for own in _ranges(counts)])
+            for counts in ([given] if given else splits(stack.depth, meeting, others))
+        ]
 
+    patches, tokens = vision_passes * workload.patches, decoder_passes * workload.tokens
     candidates = [
-        pair
+        (sorted(map(add, vision_work, decoder_work), reverse=True), vision_counts, decoder_counts)
         for meeting in range(count)
         if not (vision and any(vision[meeting + 1 :])) and not (decoder and any(decoder[:meeting]))
-        for pair in product(
-            [vision] if vision else splits(model.vision.depth, meeting, range(meeting)),
-            [decoder]
-            if decoder
-            else splits(model.decoder.depth, meeting, range(meeting + 1, count)),
+        for (vision_counts, vision_work), (decoder_counts, decoder_work) in product(
+            costed(model.vision, patches, vision, meeting, range(meeting)),
+            costed(model.decoder, tokens, decoder, meeting, range(meeting + 1, count)),
         )
     ]
-    return min(candidates, key=lambda pair: work(*pair))
+    return min(candidates, key=itemgetter(0))[1:]

@@ -1,12 +1,13 @@
 """A rough time for one step, good for comparing layouts: arithmetic, traffic and idle stages."""
 
+from collections import Counter
 from dataclasses import dataclass
-from math import ceil
 
+from nemo_vlm.config.layers import MixerSpec
 from nemo_vlm.config.model import Part
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.planning.activations import has_gradient
-from nemo_vlm.planning.costs import Costs, per_token
+from nemo_vlm.planning.costs import Costs, layer_flops
 from nemo_vlm.planning.demand import Demand, samples_per_replica
 from nemo_vlm.planning.layers import element_bytes
 from nemo_vlm.planning.parameters import Parameters
@@ -42,6 +43,9 @@ class StepTimer:
                 for index in range(model.decoder.depth)
             ],
         }
+        self._per_token = {
+            part: [token for token, _ in layer_flops(model.stacks[part])] for part in self.layers
+        }
         self.connector = sum(map(costs.connector, grids)) / count
         self.head = sum(costs.output_head(example.labels) for example in examples) / count
 
@@ -59,7 +63,7 @@ class StepTimer:
         return pipeline + self._gradient_sum(config, max(stage.trained for stage in parameters))
 
     def _chunk(self, config: RunConfig, chunk: Chunk) -> float:
-        """Seconds for one sample."""
+        """Returns the seconds for one sample."""
         strategy, seconds = config.strategy, 0.0
         flops = chunk.has_connector * self.connector * _passes(config, "connector")
         flops += chunk.is_last * self.head * _passes(config, "decoder")
@@ -67,22 +71,24 @@ class StepTimer:
             stack, backward = config.model.stacks[part], has_gradient(config, part)
             selective = backward and stack.recompute_granularity == "selective"
             for group, recomputed in layer_groups(stack, getattr(chunk, part)):
-                again, forward = recomputed and backward, sum(layers[group.start : group.stop])
-                attention = forward - len(group) * self.rows[part] * per_token(stack)
+                again, own = recomputed and backward, slice(group.start, group.stop)
+                forward = sum(layers[own])
+                attention = forward - self.rows[part] * sum(self._per_token[part][own])
                 flops += forward * (_passes(config, part) + again) + attention * selective
-                seconds += len(group) * (1 + backward + again) * self._exchanges(config, part)
+                for layer, count in Counter(stack.layers[own]).items():
+                    exchanges = self._exchanges(config, part, layer.mixer)
+                    seconds += count * (1 + backward + again) * exchanges
         ranks = strategy.tensor_model_parallel_size * strategy.context_parallel_size
         return seconds + flops / ranks / (self.speeds.tflops * 1e12)
 
-    def _exchanges(self, config: RunConfig, part: Part) -> float:
-        """In one pass through a layer: two sums over tensor ranks, and the Ulysses exchange."""
-        stack, strategy = config.model.stacks[part], config.strategy
+    def _exchanges(self, config: RunConfig, part: Part, mixer: MixerSpec) -> float:
+        """Times a layer's two sums over tensor ranks, and its exchange among context ranks."""
+        strategy = config.strategy
         tensor, context = strategy.tensor_model_parallel_size, strategy.context_parallel_size
         column = self.rows[part] / context * element_bytes(config, "cuda")
-        heads = stack.num_attention_heads / tensor
-        traded = 2 * context * (ceil(heads / context) + ceil(stack.kv_heads / tensor / context))
-        sums = self._sent(config, 4 * column * stack.hidden_size, tensor, 1)
-        return sums + self._sent(config, column * traded * stack.head_size, context, tensor)
+        sums = self._sent(config, 4 * column * mixer.stack.hidden_size, tensor, 1)
+        traded = column * mixer.context_traffic(tensor, context)
+        return sums + self._sent(config, traded, context, tensor)
 
     def _gradient_sum(self, config: RunConfig, trained: int) -> float:
         """The distributed optimizer gathers weights, where the plain one gathers gradients."""

@@ -9,14 +9,14 @@ from nemo_vlm.nn.setup import Setup
 
 
 class LayerlessConnector(nn.Module):
-    """Recompute takes it as one group."""
+    """A connector without transformer layers, which is recomputed whole or not at all."""
 
     def __init__(self, part: PartConfig, setup: Setup) -> None:
         super().__init__()
         self.part, self.groups = part, setup.groups
 
     def connect(self, features: list[Tensor], grids: Ints) -> list[Tensor]:
-        """The features and their taps, `[patches, width]` each, to tokens `[tokens, width]`."""
+        """Maps the features and their taps, `[patches, width]` each, to `[tokens, width]`."""
         raise NotImplementedError
 
     def forward(self, features: list[Tensor], grids: Ints) -> list[Tensor]:

@@ -19,7 +19,7 @@ _INIT_STD = 0.02
 
 
 class PatchMerger(LayerlessConnector):
-    """Qwen's. The features are normalised patch by patch, and the taps square by square."""
+    """Qwen's connector. It normalises the features by patch, and the taps by square."""
 
     def __init__(
         self, merger: MergerConfig, inputs: int, outputs: int, taps: int, setup: Setup
@@ -47,7 +47,7 @@ class PatchMerger(LayerlessConnector):
 
 
 class PixelShuffle(LayerlessConnector):
-    """SmolVLM's."""
+    """SmolVLM's connector: each square of patches goes through one linear layer."""
 
     def __init__(
         self, shuffle: PixelShuffleConfig, inputs: int, outputs: int, setup: Setup
@@ -63,7 +63,7 @@ class PixelShuffle(LayerlessConnector):
 
 
 class MLPConnector(LayerlessConnector):
-    """LLaVA's."""
+    """LLaVA's connector: each patch goes through two linear layers."""
 
     def __init__(self, mlp: MLPConfig, inputs: int, outputs: int, setup: Setup) -> None:
         super().__init__(mlp, setup)

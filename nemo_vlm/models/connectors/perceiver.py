@@ -73,7 +73,7 @@ class Perceiver(nn.Module):
         return self.resample(inputs, lengths).unflatten(0, (len(lengths), -1))
 
     def resample(self, inputs: Tensor, lengths: Ints) -> Tensor:
-        """This rank's share of the packed inputs, to its share of the packed latents."""
+        """Maps this rank's share of the packed inputs to its share of the packed latents."""
         steps = np.full(len(lengths), self.perceiver.hidden_steps)
         among_latents, to_inputs = Sight(Boundaries.of(steps)), Sight(Boundaries.of(steps, lengths))
 

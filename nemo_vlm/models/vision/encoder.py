@@ -79,7 +79,7 @@ class VisionEncoder(nn.Module):
         )
 
     def embed(self, pixels: Tensor, grids: Ints) -> Tensor:
-        """This rank's `[patches, values]` in natural order, to the first layer's input."""
+        """Maps this rank's `[patches, values]`, in natural order, to the first layer's input."""
         vision, groups, device = self.vision, self.groups, pixels.device
         if pixels.dtype == torch.uint8:
             colour = np.array([vision.image_mean, vision.image_std], dtype=np.float32)

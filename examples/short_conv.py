@@ -1,0 +1,87 @@
+r"""A token mixer of your own: LFM2's gated short convolution, in place of attention.
+
+    python train.py model.decoder.mixer._target_=examples.short_conv.ShortConvSpec \
+        model.decoder.mixer.layers=[0] trainer.val_generate_samples=0
+
+Tensor and pipeline parallelism, LoRA, checkpoints and `nemo-vlm-plan` all follow from this file.
+"""
+
+from dataclasses import dataclass
+
+from nemo_vlm.config.errors import require
+from nemo_vlm.config.layers import MixerSpec, Use, Weight, linear
+
+INPUTS = ("in_gate", "out_gate", "value")
+
+
+@dataclass(frozen=True, eq=False)
+class ShortConvSpec(MixerSpec):
+    kernel_size: int = 3  # model.decoder.mixer.kernel_size
+
+    def check(self):
+        require(self.stack.key == "model.decoder", "ShortConvSpec is only for the decoder.")
+        require(self.kernel_size > 0, "model.decoder.mixer.kernel_size must be above 0.")
+
+    def weights(self):
+        width = self.stack.hidden_size
+        weights = {"conv.weight": Weight((width, self.kernel_size), split=0)}
+        for name in INPUTS:
+            weights |= linear(name, width, width, bias=False, split=0)
+        return weights | linear("out", width, width, bias=False, split=1)
+
+    def flops_per_token(self):
+        return super().flops_per_token() + 2 * self.stack.hidden_size * self.kernel_size
+
+    def activations(self, sizes, pack):
+        rows, width = pack.rows, self.stack.hidden_size
+        channels = sizes.divided(rows, width)
+        kept = sizes.linear(INPUTS, sizes.whole(rows, width), rows)
+        kept += (len(INPUTS) + 1 + self.kernel_size * sizes.trained) * channels
+        kept += sizes.linear(["out"], channels, rows)
+        return Use(kept, peak=kept + len(INPUTS) * channels)
+
+    def build(self, setup):
+        # Imported here, so that checking a config and planning need no torch.
+        import numpy as np
+        import torch
+
+        from nemo_vlm.nn.linear import ColumnLinear, RowLinear
+        from nemo_vlm.parallel.pieces import Placement
+        from nemo_vlm.parallel.rows import to_device
+
+        stack, width, taps = self.stack, self.stack.hidden_size, self.kernel_size
+
+        class Conv(torch.nn.Module):
+            """A causal depthwise convolution over this tensor-parallel rank's channels."""
+
+            def __init__(self, channels):
+                super().__init__()
+                self.weight = torch.nn.Parameter(torch.zeros(channels, taps, **setup.factory))
+
+            def forward(self, x, starts):
+                """The pack's samples begin at `starts`, and no row may see an earlier one."""
+                rows = np.arange(len(x))
+                first = starts[starts.searchsorted(rows, side="right") - 1]
+                position = to_device(rows - first, x.device)
+                shifted = (x.roll(lag, 0) * (position >= lag)[:, None] for lag in range(taps))
+                return sum(past * self.weight[:, -1 - lag] for lag, past in enumerate(shifted))
+
+            def place(self, path):
+                """Says how ranks split the weight, and gives its initial standard deviation."""
+                lengths = {f"{path}.weight": width}
+                yield Placement.shared(self.weight, lengths, 0, setup.groups.tensor, taps**-0.5)
+
+        class ShortConv(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                outputs = dict.fromkeys(INPUTS, width)
+                self.inputs = ColumnLinear(width, outputs, False, stack.init_method_std, setup)
+                self.conv = Conv(channels=self.inputs.widths[0])
+                self.out = RowLinear("out", width, width, False, stack.output_std, setup)
+
+            def forward(self, rows, sight):
+                in_gate, out_gate, value = self.inputs.split(self.inputs(rows))
+                mixed = self.conv(in_gate * value, sight.boundaries.cu_seqlens_q)
+                return self.out(out_gate * mixed)
+
+        return ShortConv()

@@ -1,0 +1,325 @@
+"""Each kind of layer describes itself here, without torch: its weights, FLOPs, memory and limits.
+
+A layer is a token mixer and a feed-forward, each behind a norm and added to the residual stream.
+Planning, checks and balancing ask these specs. `examples/short_conv.py` adds a kind of mixer.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from inspect import isabstract
+from math import ceil, gcd, prod
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from nemo_vlm.config.errors import UserError, require
+from nemo_vlm.config.model import Normalization, StackConfig
+from nemo_vlm.config.schema import Settings, build
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from nemo_vlm.nn.setup import Setup
+    from nemo_vlm.planning.layers import Layers
+
+
+class Weight(NamedTuple):
+    shape: tuple[int, ...]  # of the whole weight, without fusing or padding
+    split: int | None = None  # the axis that tensor parallelism splits; None is replicated
+    is_linear: bool = False  # the matrix of a `ColumnLinear` or `RowLinear`, which LoRA can adapt
+
+
+Weights = dict[str, Weight]
+
+
+def linear(name: str, inputs: int, outputs: int, bias: bool, split: int | None) -> Weights:
+    """Returns a linear layer's weights. `split` is 0 for column-parallel and 1 for row-parallel."""
+    biases = {f"{name}.bias": Weight((outputs,), 0 if split == 0 else None)} if bias else {}
+    return {f"{name}.weight": Weight((outputs, inputs), split, is_linear=True)} | biases
+
+
+def norm(name: str, width: int, kind: Normalization, split: int | None = None) -> Weights:
+    names = ("weight", "bias") if kind == "LayerNorm" else ("weight",)
+    return {f"{name}.{each}": Weight((width,), split) for each in names}
+
+
+def prefixed(prefix: str, weights: Weights) -> Weights:
+    return {f"{prefix}.{name}": weight for name, weight in weights.items()}
+
+
+def linear_flops(weights: Iterable[Weight]) -> int:
+    """Returns the FLOPs of one token's way through the linear layers among these weights."""
+    return 2 * sum(prod(weight.shape) for weight in weights if weight.is_linear)
+
+
+@dataclass(frozen=True)
+class Use:
+    """The bytes of activations that a stretch of the model takes on one rank."""
+
+    kept: float = 0  # from its forward pass until its backward pass
+    peak: float = 0  # the most at once in either pass, with what it keeps
+
+
+class LayerInput(NamedTuple):
+    """The size of a whole pack, as a layer meets it."""
+
+    rows: float
+    keys: float = 0  # more than the rows with shared prefixes, and in cross-attention
+    reach: float = 0  # the most keys that one query sees
+    rotary: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SublayerSpec(ABC):
+    """Describes a token mixer or a feed-forward. A subclass's own fields are its config keys."""
+
+    stack: StackConfig
+    layers: tuple[int, ...] | None = None  # the layers that are of this kind; None is all
+
+    supports_context_parallel: ClassVar[bool] = True
+
+    @abstractmethod
+    def build(self, setup: "Setup") -> "nn.Module":
+        """Returns this rank's module, which maps `[rows, hidden_size]` to the same shape."""
+
+    @abstractmethod
+    def weights(self) -> Weights:
+        """Returns the module's weights, under the names that checkpoints store."""
+
+    @abstractmethod
+    def activations(self, sizes: "Layers", pack: LayerInput) -> Use:
+        """Returns the bytes that the module saves for its backward pass, and its peak."""
+
+    def inference_bytes(self, sizes: "Layers", pack: LayerInput) -> float:
+        """Returns its peak where no gradient reaches it, beyond four residual streams."""
+        return self.activations(sizes, pack).peak
+
+    def flops_per_token(self) -> int:
+        """Counts a forward pass, with two FLOPs for a multiply-add."""
+        return linear_flops(self.weights().values())
+
+    def check(self) -> None:  # noqa: B027
+        """Raises a `UserError` for settings that cannot be built."""
+
+    def cannot_split(self, ranks: int) -> str | None:
+        """Names what so many tensor-parallel ranks cannot split, such as "6 heads", if anything."""
+        return None
+
+    def fp8_widths(self, ranks: int) -> dict[str, float]:
+        """Returns a rank's share of each width that tensor parallelism splits in a product."""
+        return {
+            name: ceil(weight.shape[weight.split] / ranks)
+            for name, weight in self.weights().items()
+            if weight.is_linear and weight.split is not None
+        }
+
+    def scaled_down(self) -> Settings:
+        """Returns smaller values for its own widths, for `nemo-vlm-verify` on a large model."""
+        return {}
+
+
+class FeedForwardSpec(SublayerSpec):
+    """Describes a module that works on each token alone, and is called as `module(rows)`."""
+
+
+class MixerSpec(SublayerSpec):
+    """Describes a module through which tokens see each other, called as `module(rows, sight)`."""
+
+    supports_context_parallel: ClassVar[bool] = False  # it exchanges rows among those ranks
+    can_share_prefix: ClassVar[bool] = False  # it follows `sight.boundaries.key_rows`
+    can_generate: ClassVar[bool] = False  # it keeps what later tokens need in `sight.cache`
+
+    def flops_per_pair(self) -> int:
+        """Counts the work for one token and one that it sees. Linear-time mixers have none."""
+        return 0
+
+    def context_traffic(self, tensor: int, context: int) -> int:
+        """Counts the values of each of its rows that a context-parallel rank exchanges."""
+        return 0
+
+
+class AttentionSpec(MixerSpec):
+    """Follows `nn/attention.py`. `benchmarks/memory.py` shows when the two have drifted."""
+
+    supports_context_parallel = can_share_prefix = can_generate = True
+
+    def build(self, setup: "Setup") -> "nn.Module":
+        return resolve_name("nemo_vlm.nn.attention:Attention")(self.stack, setup)
+
+    def weights(self, context_width: int | None = None) -> Weights:
+        """With `context_width`, it attends to inputs of that width."""
+        stack, width, head = self.stack, self.stack.hidden_size, self.stack.head_size
+        queries, keys = stack.num_attention_heads * head, stack.kv_heads * head
+        weights = linear("q", width, queries, stack.has_qkv_bias, split=0)
+        for name in "kv":
+            weights |= linear(name, context_width or width, keys, stack.has_qkv_bias, split=0)
+        weights |= linear("o", queries, width, stack.bias, split=1)
+        for name in ("q_norm", "k_norm") if stack.qk_layernorm else ():
+            weights |= norm(name, head, stack.normalization)
+        if stack.headscale:
+            weights["head_scale"] = Weight((stack.num_attention_heads,), split=0)
+        if stack.transformer_block_type == "normformer":
+            weights |= norm("output_norm", width, stack.normalization)
+        return weights
+
+    def activations(self, sizes: "Layers", pack: LayerInput) -> Use:
+        stack, (rows, keys, reach, rotary) = self.stack, pack
+        hidden = sizes.whole(rows, stack.hidden_size)
+        heads = stack.num_attention_heads // sizes.tensor
+        kv_heads = max(stack.kv_heads // sizes.tensor, 1)
+        head = rows / sizes.context * stack.head_size * sizes.size
+        query, key = heads * head, kv_heads * head
+        fused = query + 2 * sizes.divided(rows, stack.kv_heads * stack.head_size)
+        # The Ulysses exchange pads the heads, and copies KV heads that several ranks need.
+        own_heads = ceil(heads / sizes.context)
+        own_query = own_heads * head * sizes.context
+        drops = bool(stack.attention_dropout and sizes.drops)
+        flash = sizes.may_flash and not drops
+        # Without flash attention a GPU repeats the KV heads.
+        served = gcd(own_heads, heads // kv_heads) if flash or sizes.on_cpu else 1
+        own_key = own_query / served * keys / max(rows, 1)
+        core = gradients = 2 * own_query + 2 * own_key  # q, k, v and the result
+        moved = sizes.context > 1 or keys > rows or not (flash or sizes.on_cpu)
+        if stack.qk_layernorm:  # it saves views of the fused product
+            core += fused - key * (not moved)
+        elif rotary and not moved:
+            core += query + key  # v is a view, which keeps the unrotated q and k alive with it
+        if drops and sizes.on_cpu:  # no fused kernel: every score, its mask and their product
+            core += 3 * own_heads * rows * reach * 4
+        selective = stack.recompute_granularity == "selective"
+        # The kernel's own result feeds the output layer, unless it is first joined or exchanged.
+        copied = selective or not flash or sizes.context > 1
+        output = max(sizes.linear(["o"], query, rows) - query * (not copied), 0)
+        output += query * stack.headscale + hidden * (stack.transformer_block_type == "normformer")
+        before = sizes.linear("qkv", hidden, rows)
+        kept = before + (fused if selective else core) + output
+        return Use(kept, before + core + fused * selective + gradients)
+
+    def inference_bytes(self, sizes: "Layers", pack: LayerInput) -> float:
+        return 0
+
+    def flops_per_pair(self) -> int:
+        return 4 * self.stack.num_attention_heads * self.stack.head_size
+
+    def context_traffic(self, tensor: int, context: int) -> int:
+        counts = self.stack.num_attention_heads, self.stack.kv_heads
+        return 2 * context * sum(ceil(n / tensor / context) for n in counts) * self.stack.head_size
+
+    def check(self) -> None:
+        stack, key, heads = self.stack, self.stack.key, self.stack.num_attention_heads
+        require(
+            stack.kv_channels or stack.hidden_size % heads == 0,
+            f"{key}.num_attention_heads ({heads}) does not divide {key}.hidden_size "
+            f"({stack.hidden_size}). Choose a number that does, or set {key}.kv_channels.",
+        )
+        require(
+            heads % stack.kv_heads == 0,
+            f"{key}.num_query_groups ({stack.kv_heads}) must divide {key}.num_attention_heads "
+            f"({heads}).",
+        )
+
+    def cannot_split(self, ranks: int) -> str | None:
+        heads, kv_heads = self.stack.num_attention_heads, self.stack.kv_heads
+        shares_kv_heads = ranks % kv_heads == 0 and kv_heads * self.stack.head_size % ranks == 0
+        splits = heads % ranks == 0 and (kv_heads % ranks == 0 or shares_kv_heads)
+        return None if splits else f"{heads} attention heads and {kv_heads} KV heads"
+
+    def fp8_widths(self, ranks: int) -> dict[str, float]:
+        stack, head = self.stack, self.stack.head_size / ranks
+        queries, keys = stack.num_attention_heads * head, stack.kv_heads * head
+        return {"queries": queries, "keys and values": 2 * keys}
+
+
+class MLPSpec(FeedForwardSpec):
+    """Follows `nn/mlp.py`."""
+
+    def build(self, setup: "Setup") -> "nn.Module":
+        return resolve_name("nemo_vlm.nn.mlp:MLP")(self.stack, setup)
+
+    def weights(self, outputs: int | None = None) -> Weights:
+        """A connector's ends at another width, `outputs`."""
+        stack, width, inner = self.stack, self.stack.hidden_size, self.stack.ffn_size
+        weights = linear("gate", width, inner, stack.bias, split=0) if stack.gated else {}
+        weights |= linear("up", width, inner, stack.bias, split=0)
+        if stack.transformer_block_type == "normformer":
+            weights |= norm("inner_norm", inner, stack.normalization, split=0)
+        return weights | linear("down", inner, outputs or width, stack.bias, split=1)
+
+    def activations(self, sizes: "Layers", pack: LayerInput) -> Use:
+        stack, rows = self.stack, pack.rows
+        names = ("gate", "up") if stack.gated else ("up",)
+        hidden, inner = sizes.whole(rows, stack.hidden_size), sizes.divided(rows, stack.ffn_size)
+        raised = len(names) * inner
+        # The activation saves so many tensors of the inner width, its input included.
+        saves = {"quick_gelu": 2, "swiglu": 2, "geglu": 3, "reglu": 3}.get(stack.activation, 1)
+        saved = saves * inner + sizes.mask(inner, stack.ffn_dropout)
+        if stack.transformer_block_type == "normformer":
+            saved += inner * (2 * 4 / sizes.size + 1)
+        before, product = sizes.linear(names, hidden, rows), sizes.linear(["down"], inner, rows)
+        # The backward pass goes through the down layer, the activation and the up layer.
+        gradient = sizes.weight_gradient(stack.hidden_size, stack.ffn_size)
+        peak = max(saved + inner + max(product + gradient, raised), raised + len(names) * gradient)
+        kept = raised if stack.recompute_granularity == "selective" else saved + product
+        return Use(before + kept, before + peak)
+
+    def inference_bytes(self, sizes: "Layers", pack: LayerInput) -> float:
+        return (4 if self.stack.gated else 2) * sizes.divided(pack.rows, self.stack.ffn_size)
+
+    def fp8_widths(self, ranks: int) -> dict[str, float]:
+        return {"ffn_hidden_size": ceil(self.stack.ffn_size / ranks)}
+
+
+class LayerSpec(NamedTuple):
+    """Describes one layer of a stack. Layers of the same kinds are equal."""
+
+    mixer: MixerSpec
+    feed_forward: FeedForwardSpec
+
+    def weights(self, context_width: int | None = None) -> Weights:
+        """With `context_width`, the layer also cross-attends to inputs of that width."""
+        stack, branches = self.mixer.stack, {"attention": self.mixer.weights()}
+        if context_width:
+            branches["cross_attention"] = AttentionSpec(stack=stack).weights(context_width)
+        weights: Weights = {}
+        for name, own in (branches | {"mlp": self.feed_forward.weights()}).items():
+            weights |= norm(f"{name}_norm", stack.hidden_size, stack.normalization)
+            weights |= prefixed(name, own)
+        return weights
+
+    def flops_per_token(self) -> int:
+        return self.mixer.flops_per_token() + self.feed_forward.flops_per_token()
+
+
+def layer_specs(stack: StackConfig) -> tuple[LayerSpec, ...]:
+    """Imports the kinds that a stack names, and returns the spec of each of its layers."""
+    mixers = _kinds(stack, "mixer", MixerSpec, AttentionSpec)
+    feed_forwards = _kinds(stack, "feed_forward", FeedForwardSpec, MLPSpec)
+    return tuple(map(LayerSpec, mixers, feed_forwards))
+
+
+def _kinds(stack: StackConfig, slot: str, base: type, default: type) -> list[Any]:
+    usual, key = default(stack=stack), f"{stack.key}.{slot}"
+    if getattr(stack, slot) is None:
+        return [usual] * stack.depth
+    settings = dict(getattr(stack, slot))
+    target = settings.pop("_target_", None)
+    require(target, f"{key} has no _target_. Set it to a subclass of {base.__name__}.")
+    try:
+        kind = resolve_name(str(target))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"{key}._target_={target} cannot be imported: {error}. Its module must be on "
+            "PYTHONPATH."
+        ) from error
+    require(
+        isinstance(kind, type) and issubclass(kind, base) and not isabstract(kind),
+        f"{key}._target_={target} must be a subclass of {base.__name__} that defines build, "
+        "weights and activations.",
+    )
+    spec, every = build(kind, settings, key, stack=stack), range(stack.depth)
+    layers = every if spec.layers is None else spec.layers
+    require(
+        layers and all(index in every for index in layers),
+        f"{key}.layers is {list(layers)}. List some of the layers from 0 to {stack.depth - 1}.",
+    )
+    return [spec if index in layers else usual for index in every]

@@ -1,0 +1,282 @@
+"""The example of a token mixer, and through it what any kind of layer can count on."""
+
+import json
+import pickle
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+from examples.short_conv import INPUTS, ShortConvSpec
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.files import read_config, write_config
+from nemo_vlm.config.layers import FeedForwardSpec, LayerInput, MLPSpec, Weight
+from nemo_vlm.data.dataset import open_datasets
+from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.pack import Boundaries
+from nemo_vlm.data.packing import shares_prefixes
+from nemo_vlm.families.sources import locate
+from nemo_vlm.hf.weights import open_source
+from nemo_vlm.models.model import Model
+from nemo_vlm.nn.attention import Sight
+from nemo_vlm.nn.kv_cache import KVCache
+from nemo_vlm.nn.layer import Layer
+from nemo_vlm.nn.setup import Setup
+from nemo_vlm.parallel.groups import Groups
+from nemo_vlm.planning.costs import Costs
+from nemo_vlm.planning.layers import Layers
+from nemo_vlm.planning.miniature import scaled_down
+from nemo_vlm.planning.shapes import adapter_shapes, weight_shapes
+from nemo_vlm.planning.stages import plan_stages
+from tests.support.commands import read_metrics, run_command
+from tests.support.config import make_config
+from tests.support.layouts import assert_like_one_process, layout, traced
+from tests.support.reference import read_tensors
+
+TARGET = "model.decoder.mixer._target_=examples.short_conv.ShortConvSpec"
+MIXED = (
+    *(TARGET, "model.decoder.mixer.layers=[0,2]", "model.decoder.num_layers=3"),
+    "trainer.val_generate_samples=0",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class OwnWidth(FeedForwardSpec):
+    """A user's feed-forward: the MLP, with a width of its own."""
+
+    width: int
+
+    @property
+    def mlp(self):
+        return MLPSpec(stack=replace(self.stack, ffn_hidden_size=self.width))
+
+    def build(self, setup):
+        return self.mlp.build(setup)
+
+    def weights(self):
+        return self.mlp.weights()
+
+    def activations(self, sizes, pack):
+        return self.mlp.activations(sizes, pack)
+
+    def scaled_down(self):
+        return {"width": 8}
+
+
+class Misdescribed(ShortConvSpec):
+    def weights(self):
+        return super().weights() | {"conv.weight": Weight((1, 1))}
+
+
+def own_width(part, width, layers):
+    settings = {"_target_": f"{__name__}.OwnWidth", "width": width, "layers": layers}
+    return [f"model.{part}.feed_forward.{key}={value}" for key, value in settings.items()]
+
+
+@pytest.mark.slow
+def test_it_has_one_processs_gradients_under_tensor_and_pipeline_parallelism(tmp_path):
+    settings = "tp=2 sp pp=2 decoder=[1,2] trainer.max_steps=2 optim.eps=1e-4"
+    settings += " data.global_batch_size=6 model.decoder.recompute_granularity=full"
+    assert_like_one_process(make_config(tmp_path, *MIXED, *layout(settings)))
+
+
+def whole(folder):
+    """The tensors that the ranks of a traced run wrote for one stage."""
+    blocks = [block for file in folder.iterdir() for block in pickle.loads(file.read_bytes())[1]]
+    tensors = {block.name: torch.zeros(block.shape) for block in blocks}
+    for block in blocks:
+        tensors[block.name][block.region] = torch.from_numpy(block.data)
+    return tensors
+
+
+def as_lfm2(tensors):
+    names = {"attention_norm": "operator_norm", "mlp_norm": "ffn_norm"}
+    names |= {f"mlp.{a}": f"feed_forward.w{b}" for b, a in enumerate(("gate", "down", "up"), 1)}
+    names |= {f"attention.{name}": f"self_attn.{name}_proj" for name in "qkv"}
+    names |= {f"attention.{name}_norm": f"self_attn.{name}_layernorm" for name in "qk"}
+    names |= {"attention.o": "self_attn.out_proj", "attention.out": "conv.out_proj"}
+    theirs = {
+        "model.embed_tokens.weight": tensors["decoder.embedding.weight"],
+        "model.embedding_norm.weight": tensors["decoder.final_norm.weight"],
+        "lm_head.weight": tensors["decoder.output.weight"],
+    }
+    for index in range(3):
+        ours, layer = f"decoder.layers.{index}.{{}}.weight".format, f"model.layers.{index}"
+        theirs |= {
+            f"{layer}.{b}.weight": tensors[ours(a)] for a, b in names.items() if ours(a) in tensors
+        }
+        if index != 1:
+            inputs = [tensors[ours(f"attention.{name}")] for name in INPUTS]
+            theirs[f"{layer}.conv.in_proj.weight"] = torch.cat(inputs)
+            theirs[f"{layer}.conv.conv.weight"] = tensors[ours("attention.conv")][:, None]
+    return theirs
+
+
+@pytest.mark.slow
+def test_a_pack_in_a_layout_has_the_gradients_of_transformers_lfm2(tmp_path):
+    data = tmp_path / "text.jsonl"
+    texts = {"Why?": "Because.", "Say no.": "no", "One and one?": "They make two."}
+    data.write_text(
+        "".join(json.dumps({"question": q, "answer": a}) + "\n" for q, a in texts.items())
+    )
+    decoder = (
+        "activation=swiglu normalization=RMSNorm bias=false qk_layernorm=true mixer.kernel_size=4"
+    )
+    config = make_config(
+        tmp_path,
+        *MIXED,
+        *(f"model.decoder.{setting}" for setting in decoder.split()),
+        *layout(f"tp=2 pp=2 decoder=[1,2] data.train={data} trainer.max_steps=1 optim.lr=0"),
+    )
+    folder = traced(config, tmp_path / "traced")
+    reference = transformers.Lfm2ForCausalLM(
+        transformers.Lfm2Config(
+            **{"vocab_size": 320, "hidden_size": 64, "intermediate_size": 256},
+            **{"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 4},
+            **{"block_auto_adjust_ff_dim": False, "tie_word_embeddings": False},
+            layer_types=["conv", "full_attention", "conv"],
+            rope_parameters={"rope_type": "default", "rope_theta": 10000.0},
+            conv_L_cache=4,
+            pad_token_id=None,
+        )
+    )
+    reference.load_state_dict(as_lfm2(whole(folder / "weights")))
+    encoder = Encoder(config)
+    dataset, _ = open_datasets(config, encoder)
+    samples = [encoder.encode(dataset[index]) for index in range(len(texts))]
+    logits = [reference(torch.tensor(s.tokens)[None]).logits[0, s.label_rows] for s in samples]
+    targets = torch.cat([torch.tensor(sample.targets) for sample in samples])
+    F.cross_entropy(torch.cat(logits), targets).backward()
+    expected = {name: weight.grad for name, weight in reference.named_parameters()}
+    torch.testing.assert_close(as_lfm2(whole(folder / "step-1")), expected, rtol=1e-4, atol=1e-6)
+
+
+def test_the_plan_counts_it_without_torch(tmp_path):
+    def plan(*overrides):
+        code = (
+            "import sys; sys.modules['torch'] = None; import nemo_vlm.commands.plan as p; p.main()"
+        )
+        report = tmp_path / "plan.json"
+        settings = [*overrides, "plan.gpus=2", f"report={report}", f"cache_dir={tmp_path}"]
+        subprocess.run(
+            [sys.executable, "-c", code, *settings], cwd=Path(__file__).parents[2], check=True
+        )
+        found = json.loads(report.read_text())
+        return found["given"], {layout["context"] for layout in found["layouts"]}
+
+    (plain, any_context), (mixed, context) = plan(*MIXED[2:]), plan(*MIXED)
+    (before,), (after,) = plain["stages"], mixed["stages"]
+    # Each of two layers trades four biases for three taps, in two bytes each.
+    assert (after["weights_gb"] - before["weights_gb"]) * 1e9 == pytest.approx(2 * (3 - 4) * 64 * 2)
+    assert after["decoder_gb"] > before["decoder_gb"] and mixed["step_s"] < plain["step_s"]
+    assert (any_context, context) == ({1, 2}, {1})
+
+
+def test_its_flops_and_saved_bytes_are_what_torch_finds(tmp_path):
+    config = make_config(tmp_path, *MIXED)
+    spec = config.model.decoder.layers[0].mixer
+    module, saved = spec.build(Setup()), {}
+
+    def note(tensor):
+        if tensor.is_floating_point() and len(tensor) == 50:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with (
+        torch.autograd.graph.saved_tensors_hooks(note, lambda t: t),
+        FlopCounterMode(display=False) as flops,
+    ):
+        module(torch.ones(50, 64, requires_grad=True), Sight(Boundaries.of([20, 30])))
+    assert spec.activations(Layers(config, "decoder", "cpu"), LayerInput(50)).kept == sum(
+        saved.values()
+    )
+    elementwise = 50 * 2 * 64 * 3  # the convolution, which torch does not count in this form
+    mlp = Costs(config.model).last_mlp(50)
+    assert Costs(config.model).decoder_layer(50, 0) == flops.get_total_flops() + elementwise + mlp
+
+
+def test_every_stack_may_mix_kinds_and_adapt_them(tmp_path):
+    kinds = [s for part in ("vision", "connector", "decoder") for s in own_width(part, 10, [1])]
+    config = make_config(tmp_path, *MIXED, *kinds, "peft=lora", "peft.parts=[vision,decoder]")
+    shapes = weight_shapes(config.model) | adapter_shapes(config.model, config.peft)
+    assert {piece.name: piece.shape for piece in Model(config, Groups()).pieces()} == shapes
+    widths = [shapes[f"decoder.layers.{index}.mlp.up.weight"][0] for index in range(3)]
+    assert widths == [256, 10, 256] and "decoder.layers.2.attention.out.lora_a" in shapes
+    assert weight_shapes(scaled_down(config).model)["vision.layers.1.mlp.up.bias"] == (8,)
+    assert not shares_prefixes(config, training=False)
+
+
+def test_stages_are_balanced_by_each_layers_own_cost(tmp_path):
+    pipeline = [*layout("pp=2"), "model.decoder.num_layers=6"]
+    for heavy, counts in (0, [1, 5]), (5, [5, 1]):
+        config = make_config(tmp_path, *pipeline, *own_width("decoder", 5000, [heavy]))
+        assert [len(chunk.decoder) for chunk in plan_stages(config)] == counts
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("model.decoder.mixer._target_=null", "has no _target_"),
+        ("model.decoder.mixer._target_=no.Such", "cannot be imported"),
+        ("model.decoder.mixer._target_=pathlib.Path", "must be a subclass of MixerSpec"),
+        ("model.decoder.mixer.kernel_sise=2", "Did you mean model.decoder.mixer.kernel_size?"),
+        ("model.decoder.mixer.kernel_size=wide", "kernel_size must be a whole number"),
+        ("model.decoder.mixer.kernel_size=0", "must be above 0"),
+        ("model.decoder.mixer.layers=[3]", "layers from 0 to 2"),
+        ("trainer.val_generate_samples=1", "Set trainer.val_generate_samples=0"),
+        ("trainer.devices=2 strategy.context_parallel_size=2", "not support context parallelism"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, overrides, expected):
+    with pytest.raises(UserError, match=expected.replace("?", r"\?")):
+        make_config(tmp_path, *MIXED, *overrides.split())
+
+
+def test_a_layer_refuses_wrong_weights_and_a_cache_that_it_cannot_fill(tmp_path):
+    decoder = make_config(tmp_path, *MIXED).model.decoder
+    with pytest.raises(UserError, match="cannot generate"):
+        Layer(decoder, 0, Setup())(torch.ones(2, 64), Sight(Boundaries.of([2]), cache=KVCache(2)))
+    with pytest.raises(UserError, match=r"lists \[\('conv.weight', \(1, 1\)\)\]"):
+        Layer(replace(decoder, mixer={"_target_": f"{__name__}.Misdescribed"}), 0, Setup())
+
+
+@pytest.mark.slow
+def test_a_familys_model_with_it_resumes_and_is_exported_in_our_own_form(tmp_path):
+    sizes = "hidden_size=32 ffn_hidden_size=32 num_attention_heads=2 num_layers=1"
+    small = [f"model.{part}.{size}" for part in ("vision", "decoder") for size in sizes.split()]
+    run = [
+        *("model=smolvlm_256m", "model.pretrained=null", "model.decoder.num_query_groups=1"),
+        *(*small, "model.decoder.vocab_size=320", "model.vision.image_size=64", TARGET),
+        *("data.max_pixels=4096", "data.global_batch_size=2", "data.max_samples=8"),
+        *("trainer.val_generate_samples=0", "logger=none", f"run_dir={tmp_path / 'run'}"),
+    ]
+    for steps in 1, 2:
+        result = run_command("train", *run, f"trainer.max_steps={steps}")
+        assert result.code == 0, result.err
+    assert [row["step"] for row in read_metrics(tmp_path / "run") if "train/loss" in row] == [1, 2]
+    assert "nemo-vlm's own form" in result.out + result.err
+    assert "decoder.layers.0.attention.conv.weight" in read_tensors(tmp_path / "run/hf")
+
+    # Neither the export nor the checkpoint imports the class unless the user names it.
+    for source in tmp_path / "run/hf", tmp_path / "run":
+        further = ["model=auto", f"model.pretrained={source}", "trainer.val_generate_samples=0"]
+        with pytest.raises(UserError, match=r"name it with model\.decoder\.mixer\._target_="):
+            make_config(tmp_path / "next", *further)
+        model = make_config(tmp_path / "next", *further, TARGET).model
+        assert open_source(model, locate(str(source)), ["decoder"]).shapes == weight_shapes(model)
+    with pytest.raises(UserError, match="which this model does not have"):
+        open_source(make_config(tmp_path / "next").model, locate(str(source)), ["vision"])
+
+
+def test_a_saved_config_is_read_without_importing_its_class(tmp_path):
+    config = make_config(tmp_path)
+    decoder = replace(config.model.decoder, mixer={"_target_": "no.Such", "layers": [0]})
+    config = replace(config, model=replace(config.model, decoder=decoder))
+    write_config(config, tmp_path / "config.yaml")
+    assert read_config(tmp_path / "config.yaml") == config
