@@ -1,7 +1,7 @@
-"""Forked processes that run the methods of one object.
+"""The process pool: forked workers that run the methods of one object.
 
 multiprocessing's pools need /dev/shm, which containers keep small, and their workers outlive a
-parent that is killed. These talk over sockets and watch their parent.
+parent that is killed. These workers talk over sockets and end with their parent.
 """
 
 import gc
@@ -13,7 +13,6 @@ import signal
 import socket
 import struct
 import threading
-import time
 import traceback
 import weakref
 from concurrent.futures import Future
@@ -21,6 +20,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.processes import end_with_parent
 
 # Terminals and schedulers signal every process of a job. The trainer decides when to stop.
 _IGNORED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -35,16 +35,23 @@ _Task = tuple[Future, str, tuple[Any, ...]]
 
 
 class Workers:
-    def __init__(self, target: object, count: int) -> None:
-        """With a `count` of 0, `submit` runs the method itself."""
+    def __init__(
+        self, target: object, count: int, *, time_limit: bool = True, if_killed: str = _DIED
+    ) -> None:
+        """Forks `count` workers, which inherit `target`. With 0, `submit` runs the method itself.
+
+        With `time_limit`, a task that hangs fails. `if_killed` is the message for a dead worker.
+        """
+        self._if_killed = if_killed
         self._target = target
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
-        forked = [_fork(target) for _ in range(count)]
+        forked = [_fork(target, _PATIENCE_SECONDS if time_limit else 0) for _ in range(count)]
         self.pids = [pid for pid, _ in forked]
         self._hangups = select.poll()
         for _, channel in forked:
             self._hangups.register(channel, select.POLLHUP)
-            threading.Thread(target=_relay, args=(self._tasks, channel), daemon=True).start()
+            arguments = (self._tasks, channel, if_killed)
+            threading.Thread(target=_relay, args=arguments, daemon=True).start()
         self._stop = weakref.finalize(self, _stop, os.getpid(), self.pids, self._tasks)
 
     def submit(self, method: str, *arguments: Any) -> Future:
@@ -58,15 +65,15 @@ class Workers:
         return future
 
     def check_alive(self) -> None:
-        """Does not wait. An idle worker's death would otherwise show only at its next task."""
+        """Raises if a worker has died, which an idle one would show only at its next task."""
         if any(event & select.POLLHUP for _, event in self._hangups.poll(0)):
-            raise UserError(_DIED)
+            raise UserError(self._if_killed)
 
     def close(self) -> None:
         self._stop()
 
 
-def _fork(target: object) -> tuple[int, socket.socket]:
+def _fork(target: object, timeout: float) -> tuple[int, socket.socket]:
     ours, theirs = socket.socketpair()
     parent = os.getpid()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED)  # until the child ignores them
@@ -78,7 +85,7 @@ def _fork(target: object) -> tuple[int, socket.socket]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     theirs.close()
     # Unlike settimeout(), this keeps a large read in one call, and starts anew after a suspension.
-    patience = struct.pack("ll", *divmod(round(_PATIENCE_SECONDS * 1e6), 10**6))
+    patience = struct.pack("ll", *divmod(round(timeout * 1e6), 10**6))
     for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
         ours.setsockopt(socket.SOL_SOCKET, option, patience)
     return pid, ours
@@ -89,12 +96,12 @@ def _serve(target: object, channel: socket.socket, parent: int) -> NoReturn:
         for number in _IGNORED:
             signal.signal(number, signal.SIG_IGN)
         gc.freeze()  # collecting the parent's objects would copy their pages, and run finalizers
-        threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+        end_with_parent(parent)
         while True:
             method, arguments = _receive(channel)
             try:
                 _send(channel, (getattr(target, method)(*arguments), None))
-            except UserError as error:
+            except (UserError, MemoryError) as error:  # the parent explains these to the user
                 _send(channel, (None, error))
             except Exception:
                 failure = RuntimeError(f"A data worker failed:\n{traceback.format_exc()}")
@@ -103,21 +110,16 @@ def _serve(target: object, channel: socket.socket, parent: int) -> NoReturn:
         os._exit(0)
 
 
-def _exit_with(parent: int) -> NoReturn:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(0)
-
-
-def _relay(tasks: "queue.SimpleQueue[_Task | None]", channel: socket.socket) -> None:
-    """The parent's thread for one worker. If that dies, this fails every task that it takes."""
+def _relay(tasks: "queue.SimpleQueue[_Task | None]", channel: socket.socket, died: str) -> None:
+    """Passes tasks to one worker, on a thread of the parent. Once the worker dies, they fail."""
     with channel:
         while task := tasks.get():
-            _run(*task, channel)
+            _run(task, channel, died)
             del task  # or its result would be kept until the next comes
 
 
-def _run(future: Future, method: str, arguments: tuple[Any, ...], channel: socket.socket) -> None:
+def _run(task: _Task, channel: socket.socket, died: str) -> None:
+    future, method, arguments = task
     if not future.set_running_or_notify_cancel():
         return
     try:
@@ -130,7 +132,7 @@ def _run(future: Future, method: str, arguments: tuple[Any, ...], channel: socke
             "responds, and run the same command to resume. data.num_workers=0 waits without limit."
         )
     except (EOFError, OSError):
-        error = UserError(_DIED)
+        error = UserError(died)
     except Exception as unexpected:
         error = unexpected
     if error is None:
@@ -150,7 +152,7 @@ def _stop(owner: int, pids: list[int], tasks: "queue.SimpleQueue[_Task | None]")
 
 
 def _send(channel: socket.socket, value: object) -> None:
-    """Large arrays go beside the pickle, so that neither side copies them."""
+    """Sends a pickle, with large arrays outside it so that neither side copies them."""
     large: list[memoryview] = []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:

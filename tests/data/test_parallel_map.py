@@ -1,0 +1,42 @@
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.data import parallel_map, workers
+
+
+def mapped(monkeypatch, function):
+    monkeypatch.setattr(parallel_map, "_ALONE_SECONDS", 0)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    return list(parallel_map.parallel_map(function, range(3), [1] * 3, None))
+
+
+def test_a_long_task_is_waited_for_and_no_worker_is_left(monkeypatch):
+    monkeypatch.setattr(workers, "_PATIENCE_SECONDS", 0.01)
+    results = mapped(monkeypatch, lambda task: time.sleep(0.1 * (not task)) or (task, os.getpid()))
+    assert [task for task, _ in results] == [0, 1, 2]
+    assert not any(psutil.pid_exists(pid) for _, pid in results)
+
+
+def test_a_lack_of_memory_is_named(monkeypatch):
+    with pytest.raises(UserError, match=r"killed.* data\.limits\.record_mb"):
+        mapped(monkeypatch, lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(MemoryError):
+        mapped(monkeypatch, lambda _: bytearray(2**60))
+
+
+def test_a_worker_outlives_the_thread_that_forked_it():
+    def start():
+        pool = workers.Workers(time, 1)
+        pool.submit("time").result()
+        return pool
+
+    with ThreadPoolExecutor(1) as thread:
+        pool = thread.submit(start).result()
+    assert pool.submit("sleep", 0.3).result() is None
+    pool.close()
