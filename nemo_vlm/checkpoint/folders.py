@@ -9,12 +9,13 @@ import json
 import logging
 import math
 import re
-import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from nemo_vlm.checkpoint.manifest import sync
+from nemo_vlm.atomic import delete as _delete
+from nemo_vlm.atomic import partial
+from nemo_vlm.atomic import publish as publish
 from nemo_vlm.config.run import CheckpointConfig
 
 logger = logging.getLogger(__name__)
@@ -32,17 +33,6 @@ def newest_first(root: Path) -> list[Path]:
     return sorted(found, key=step_of, reverse=True)
 
 
-def partial(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
-
-
-def publish(path: Path) -> None:
-    """Give `partial(path)` its real name, in place of any checkpoint that has it."""
-    remove(path)
-    partial(path).rename(path)
-    sync(path.parent)
-
-
 def remove(checkpoint: Path) -> None:
     if checkpoint.exists():
         doomed = partial(checkpoint.with_name(f"{checkpoint.name}.old"))
@@ -52,14 +42,6 @@ def remove(checkpoint: Path) -> None:
 def remove_leftovers(root: Path) -> None:
     for path in root.glob(".*.partial"):
         _delete(path)
-
-
-def _delete(path: Path) -> None:
-    if path.is_symlink():
-        path.unlink()
-    else:
-        # On NFS a folder cannot go while a reader has a file open. The next start tries again.
-        shutil.rmtree(path, ignore_errors=True)
 
 
 def set_aside(checkpoint: Path, why: str = "damaged") -> Path:
@@ -74,14 +56,14 @@ def read_record(checkpoint: Path) -> dict[str, Any]:
 
 
 def merit(metrics: dict[str, float], metric: str | None) -> float:
-    """A step's score, turned so that more is better. It is -inf for a step that has none."""
+    """Returns a step's score, signed so that more is better. Without one it is -inf."""
     if metric is None or not math.isfinite(value := metrics.get(metric, math.nan)):
         return -math.inf
     return -value if metric == "val/loss" else value
 
 
 def find_best(root: Path, metric: str | None) -> tuple[Path | None, float]:
-    """The checkpoint with the best score, the earliest of equals, and its merit."""
+    """Returns the checkpoint with the best score, the earliest of equals, and its merit."""
     best, best_merit = None, -math.inf
     for checkpoint in reversed(newest_first(root)):
         try:

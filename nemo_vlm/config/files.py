@@ -1,4 +1,4 @@
-"""A config as plain values and as a YAML file, in which users' text stays text."""
+"""Converts a config to plain values and to and from YAML, with users' text unchanged."""
 
 import copy
 import math
@@ -12,6 +12,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from nemo_vlm.atomic import atomic_write
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.config.schema import Settings, build
@@ -25,7 +26,7 @@ _THREE_QUESTION_MARKS = "${oc.select:_,'?'}??"
 
 
 def as_dict(config: Any) -> Settings:
-    """A config, or a section of one, as dicts, lists and scalars."""
+    """Returns a config, or a section of one, as dicts, lists and scalars."""
     return _map_text(asdict(config), str)
 
 
@@ -35,14 +36,13 @@ def to_yaml(config: RunConfig) -> str:
 
 
 def write_config(config: RunConfig, path: str | Path) -> None:
-    """Writes the file whole or not at all. `experiment=` takes it as it is."""
-    partial = Path(f"{path}.partial")
-    partial.write_text(to_yaml(config), encoding="utf-8")
-    partial.replace(path)
+    """Writes the config atomically, as a file that `experiment=` accepts."""
+    with atomic_write(Path(path)) as partial:
+        partial.write_text(to_yaml(config), encoding="utf-8")
 
 
 def read_config(path: str | Path) -> RunConfig:
-    """What `write_config` wrote. No interpolation runs: the file may be a stranger's."""
+    """Reads what `write_config` wrote. No interpolation runs, as the file may be untrusted."""
     settings = _map_text(OmegaConf.to_container(load_yaml(path)), _unescape)
     _fill(settings, OmegaConf.to_container(load_yaml(CONF / "config.yaml")))
     try:
@@ -62,7 +62,7 @@ def load_yaml(path: str | Path) -> DictConfig:
 
 
 def shipped(name: str) -> Settings:
-    """One file of conf/ on its own, without its defaults list."""
+    """Returns the settings in one file of conf/, without its defaults list."""
     return copy.deepcopy(_shipped(name))
 
 
@@ -74,14 +74,14 @@ def _shipped(name: str) -> Settings:
 
 
 def escape(text: str) -> str:
-    """What OmegaConf reads back as `text`."""
+    """Escapes `text` so that OmegaConf reads it back unchanged."""
     if text == "???":
         return _THREE_QUESTION_MARKS
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 class _Dumper(yaml.SafeDumper):
-    """Only double quotes keep every character, and keep 1e3 from reading as a number."""
+    """Writes text in double quotes, which keep every character and keep 1e3 a string."""
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
         style = None if re.fullmatch(r"[A-Za-z_/][\w./-]*", data) else '"'
@@ -92,7 +92,7 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def _fill(settings: Any, defaults: Any) -> None:
-    """An earlier release's file lacks the keys that have been added since."""
+    """Adds the defaults of the keys that an earlier release's file lacks."""
     if isinstance(settings, dict) and isinstance(defaults, dict):
         for key, default in defaults.items():
             _fill(settings.setdefault(key, default), default)

@@ -13,6 +13,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
+from nemo_vlm.atomic import atomic_write
 from nemo_vlm.config.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -29,14 +30,17 @@ class Cache:
         self._silent = quiet
 
     def keep(self, name: str, write: Callable[[BinaryIO], object]) -> None:
-        """For a file that only saves time."""
+        """Writes a file that only saves time, so a failure is only a warning."""
         try:
             write_whole(self.folder / name, write)
         except OSError:
             self._warn()
 
     def need(self, name: str, write: Callable[[BinaryIO], object]) -> Path:
-        """For a file that the run reads from. The name must identify the contents."""
+        """Returns a file that the run reads, writing it if need be. `name` identifies its contents.
+
+        If the cache cannot take it, it goes to a temporary folder that ends with the run.
+        """
         try:
             if not (self.folder / name).exists():
                 write_whole(self.folder / name, write)
@@ -54,17 +58,17 @@ class Cache:
         return self.spare / name
 
     def warn_if_spare_used(self) -> None:
-        """Workers cannot warn only once, so their parent asks afterwards."""
+        """Warns if `need` used the temporary folder. The parent calls it for all its workers."""
         if self.spare.exists():
             self._warn()
 
     def hold(self, prefix: str) -> None:
-        """While this process lives, no run removes the working copies whose names start so."""
+        """Keeps other runs from removing the files that start with `prefix` while we live."""
         with contextlib.suppress(OSError):
             _own_list(self._readers, os.getpid()).write(f"{prefix}\n".encode())
 
     def remove(self, pattern: str, but: str) -> None:
-        """Leaves what a live run holds, and everything if it cannot tell what that is."""
+        """Removes matching files, unless they start with `but` or a live run may hold them."""
         with contextlib.suppress(OSError):
             stale = [path for path in self.folder.glob(pattern) if not path.name.startswith(but)]
             # An index is loaded whole, so its run has no more need of the file.
@@ -84,20 +88,19 @@ class Cache:
 
 @lru_cache(maxsize=32)  # keeps the files open
 def _own_list(folder: Path, process: int) -> BinaryIO:
-    """A process's list of what it holds. Its lock ends with the process, even a killed one."""
+    """Opens this process's list of held prefixes, which is locked until the process ends."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{process}-{secrets.token_hex(8)}.held"
-    partial = path.with_suffix(".partial")  # or it could be seen before it is locked
-    stream = partial.open("ab", buffering=0)
-    with contextlib.suppress(OSError):  # where there are no locks, `_held` fails too
-        fcntl.flock(stream, fcntl.LOCK_EX)
-    partial.replace(path)
+    with atomic_write(path, cache=True) as partial:  # or it could be seen before it is locked
+        stream = partial.open("ab", buffering=0)
+        with contextlib.suppress(OSError):  # where there are no locks, `_held` fails too
+            fcntl.flock(stream, fcntl.LOCK_EX)
     multiprocessing.util.Finalize(None, path.unlink, (True,), exitpriority=0)
     return stream
 
 
 def _held(folder: Path) -> Iterator[str]:
-    """What the live runs hold. The lists of those that were killed are removed."""
+    """Yields the prefixes that live runs hold, and removes the lists of dead runs."""
     for path in folder.glob("*.held"):
         with contextlib.suppress(FileNotFoundError), path.open() as stream:
             try:
@@ -109,12 +112,7 @@ def _held(folder: Path) -> Iterator[str]:
 
 
 def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
-    """Readers see all of the file or none of it, even if another run writes it too."""
+    """Writes a cache file atomically, even if another run writes it too."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("wb") as stream:
-            write(stream)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic_write(path, cache=True) as partial, partial.open("wb") as stream:
+        write(stream)

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_vlm.checkpoint.manifest import sync
+from nemo_vlm.atomic import atomic_write, sync_tree
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import PARTS, ModelConfig, Part
 from nemo_vlm.config.progress import progress
@@ -47,7 +46,7 @@ class _Model:
 
 
 def export(checkpoint: Path, out: Path, merge: bool = True, dtype: Dtype = "auto") -> str:
-    """Returns what to know of its dtype. `merge=False` writes a LoRA run's adapter alone."""
+    """Exports a checkpoint, and returns advice on its dtype. `merge=False` writes an adapter."""
     weights = CheckpointWeights(checkpoint)
     _check_is_no_base(out, weights)
     step = re.fullmatch(r"step-(\d+)", checkpoint.resolve().name)
@@ -90,7 +89,7 @@ def export_folder(model: ModelConfig, source: Source, out: Path, dtype: Dtype = 
 
 
 def check_free(out: Path, otherwise: str = "choose a new or empty folder as out") -> None:
-    """An export replaces an earlier export, and nothing else."""
+    """Refuses an `out` that holds anything but an earlier export."""
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file. Move it away, or {otherwise}.")
     if others := other_files(out):
@@ -101,7 +100,7 @@ def check_free(out: Path, otherwise: str = "choose a new or empty folder as out"
 
 
 def other_files(out: Path) -> list[str]:
-    """What the folder holds that no export put there."""
+    """Returns the names in the folder that no export put there."""
     ours = {EXPORT_RECORD, *read_json(out / EXPORT_RECORD).get("files", ())}
     return sorted(file.name for file in out.glob("*") if file.name not in ours)
 
@@ -116,13 +115,13 @@ def _check_is_no_base(out: Path, weights: Weights) -> None:
 
 
 def _first_places(weights: TunedWeights) -> set[Path]:
-    """Where the base of a LoRA checkpoint lay when its run began."""
+    """Returns where a LoRA checkpoint's base model was when its run began."""
     places = read_origin(weights.folder).get("sources", {}) if weights.base else {}
     return {Path(place["folder"]) for place in places.values()}
 
 
 def _adapters_base(weights: CheckpointWeights, folder: Path, out: Path) -> tuple[str, str]:
-    """The address and fingerprint of a model that transformers loads and the adapter fits.
+    """Returns the address and fingerprint of a model that transformers loads and the adapter fits.
 
     One that exists only in a run's folder is written into the adapter's: a longer run replaces
     its hf/, and peft would put the adapter on the new weights without a word.
@@ -158,7 +157,7 @@ def _fingerprint(folder: Path) -> str:
 
 
 def _write_model(model: _Model, folder: Path, asked: Dtype) -> str:
-    """Unless one is asked for, in the source's dtype if that keeps the update, or in float32."""
+    """Writes the weights in the dtype asked for, else the source's if it suffices, else float32."""
     survival, dtypes = measure(model.shapes, model.read, model.before), model.dtypes
     own = next((name for name, code in CODES.items() if code in dtypes.values()), "float32")
     dtype: str = asked
@@ -175,7 +174,7 @@ def _write_model(model: _Model, folder: Path, asked: Dtype) -> str:
 
 
 def _declare(dtype: str, file: Path) -> None:
-    """transformers loads the weights in the dtype that config.json names, whatever they are."""
+    """Names the dtype in config.json, because transformers loads the weights in that one."""
 
     def declared(settings: Any) -> Any:
         if not isinstance(settings, dict):
@@ -226,13 +225,13 @@ def _write_weights(model: _Model, folder: Path, dtypes: dict[str, str]) -> None:
 
 
 def _exact_dtype(dtype: torch.dtype) -> str:
-    """A custom connector may have buffers of integers."""
+    """Returns a tensor's safetensors dtype. A custom connector may have buffers of integers."""
     names = {known: name for name, known in DTYPES.items()}
     return "F32" if dtype in _HALVES else names[dtype]
 
 
 def _most_precise(weights: CheckpointWeights) -> Callable[[str], Tensor]:
-    """A frozen weight was rounded for a half-precision run; its source may still have it whole."""
+    """Returns a reader that takes a frozen weight from its source, if the run rounded it."""
     sources = weights.surviving_sources()
 
     def read(name: str) -> Tensor:
@@ -249,33 +248,23 @@ def _most_precise(weights: CheckpointWeights) -> Callable[[str], Tensor]:
 
 @contextmanager
 def _replacing(out: Path, record: dict[str, Any]) -> Iterator[Path]:
-    """Gives a folder that becomes `out` once it is whole and on the disk."""
+    """Yields a folder that replaces `out` once it is complete and on the disk."""
     named, out = out.absolute(), out.resolve()
     check_free(out)
-    partial, previous = (out.parent / f".{out.name}.{kind}" for kind in ("partial", "previous"))
     try:
-        for leftover in (partial, previous):
-            shutil.rmtree(leftover, ignore_errors=True)
-        partial.mkdir(parents=True)
-        yield partial
-        _write_record(partial, record)
-        for path in (*partial.rglob("*"), partial):
-            sync(path)
-        check_free(out)  # again: writing a large model takes minutes
-        if named.name == "hf" and _is_a_runs_own(named):
-            keep_earlier_export(named)
-        if out.exists():
-            out.rename(previous)
-        partial.rename(out)
-        sync(out.parent)
-        shutil.rmtree(previous, ignore_errors=True)
+        with atomic_write(out) as partial:
+            partial.mkdir(parents=True)
+            yield partial
+            _write_record(partial, record)
+            sync_tree(partial)
+            check_free(out)  # again, because writing and syncing a large model takes minutes
+            if named.name == "hf" and _is_a_runs_own(named):
+                keep_earlier_export(named)
     except OSError as error:
         raise UserError(
             f"Cannot write the export {out}: {error.strerror}. Free some space, or choose a new "
             "folder inside one that you can write to."
         ) from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _write_record(folder: Path, record: dict[str, Any]) -> None:

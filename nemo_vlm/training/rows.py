@@ -3,13 +3,13 @@
 import json
 import logging
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
+from nemo_vlm.atomic import atomic_write, sync
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.conversation import Problem
 from nemo_vlm.training.printable import printable
@@ -35,17 +35,13 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[str]]:
-    """A text file that takes the place of `path` only once it is whole and on disk."""
-    partial = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        try:
-            with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    """Opens a text file that replaces `path` once it is complete and on the disk."""
+    with (
+        writing(path),
+        atomic_write(path) as partial,
+        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        yield file
 
 
 class JsonLines:
@@ -53,7 +49,7 @@ class JsonLines:
         self.path = path
 
     def read(self) -> Iterator[Row]:
-        """The whole rows; a line that a crash tore is left out."""
+        """Yields the rows, and leaves out a line that a crash cut short."""
         if not self.path.exists():
             return
         with self.path.open("rb") as file:
@@ -79,8 +75,8 @@ class JsonLines:
     def sync(self) -> None:
         """Returns once the rows would outlast a power cut."""
         if self.path.exists():
-            with writing(self.path), self.path.open("ab") as file:
-                os.fsync(file.fileno())
+            with writing(self.path):
+                sync(self.path)
 
 
 def _line(row: Row) -> str:
@@ -96,7 +92,7 @@ class SkippedSamples:
     """`skipped.jsonl`: each bad sample once, however many epochs and restarts meet it."""
 
     def __init__(self, run_dir: Path, warned_of: Iterable[Problem]) -> None:
-        """`warned_of` are those that were rejected, with a warning, as the data was opened."""
+        """Lists `warned_of` silently, because they got a warning when the data was opened."""
         self._file = JsonLines(run_dir / "skipped.jsonl")
         self._warnings = 0
         rows = list(self._file.read())
