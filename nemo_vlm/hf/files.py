@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -51,7 +52,7 @@ class TensorFolder:
 
 
 def digest(file: Path) -> str:
-    """A file's SHA-256. The hub's cache names a file by it, and others are read once."""
+    """Returns a file's SHA-256: its name in the hub's cache, or else computed once."""
     file = file.resolve()
     if file.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", file.name):
         return file.name
@@ -68,32 +69,24 @@ def _digest(file: Path, version: tuple[int, ...]) -> str:
 def write_shards(
     folder: Path, shapes: Shapes, dtypes: dict[str, str], read: Callable[[str], Tensor]
 ) -> None:
-    """One file, or numbered shards and their index, as transformers names them."""
-    sizes = {name: _size(shape, dtypes[name]) for name, shape in shapes.items()}
-    shards: list[Shapes] = []
-    room = 0
-    for name, size in sizes.items():
-        if not shards or size > room:
-            shards.append({})
-            room = SHARD_BYTES
-        shards[-1][name] = shapes[name]
-        room -= size
-    if len(shards) == 1:
-        write_tensors(folder / WEIGHTS_FILE, shapes, dtypes, read)
-        return
-    homes: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        write_tensors(folder / file, shard, dtypes, read)
-        homes |= dict.fromkeys(shard, file)
-    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}
-    write_json(folder / WEIGHTS_INDEX, index)
+    """Writes one file, or numbered shards and their index, as transformers names them."""
+    split = split_state_dict_into_shards_factory(
+        {name: _size(shape, dtypes[name]) for name, shape in shapes.items()},
+        get_storage_size=int,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        write_tensors(folder / file, {name: shapes[name] for name in names}, dtypes, read)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        write_json(folder / WEIGHTS_INDEX, index)
 
 
 def write_tensors(
     file: Path, shapes: Shapes, dtypes: dict[str, str], read: Callable[[str], Tensor]
 ) -> None:
-    """safetensors' own writer needs every tensor of a file in memory; this needs only one."""
+    """Writes a safetensors file with one tensor in memory. The library's writer needs all."""
     # The widest types come first, which keeps every tensor aligned.
     names = sorted(shapes, key=lambda name: -DTYPES[dtypes[name]].itemsize)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
