@@ -21,6 +21,8 @@ from nemo_vlm.families.resolve import resolve
 
 Run = Callable[..., int | None]
 
+_OF_A_SWEEP = r"\+*(hydra[./](launcher|sweeper)|optimized_metric=)"
+
 
 def command(name: str, extras_type: type | None = None) -> Callable[[Run], "Command"]:
     """Decorates `run(config[, extras])`, whose docstring becomes the text of `--help`.
@@ -55,8 +57,10 @@ class Command:
             from nemo_vlm.commands.sweep import run_sweep
 
             return run_sweep(composer, overrides, self._arguments, self.run)
-        if any(re.match(r"\+*hydra[./](launcher|sweeper)", item) for item in overrides):
-            raise UserError("Hydra's launcher and sweeper run only with --multirun. Add it.")
+        if any(re.match(_OF_A_SWEEP, item) for item in overrides):
+            raise UserError(
+                "A launcher, a sweeper and optimized_metric work only with --multirun. Add it."
+            )
         arguments = self._arguments(composer, overrides)
         if options.cfg:
             print(to_yaml(arguments[0]), end="")
@@ -64,8 +68,9 @@ class Command:
         return self.run(*arguments)
 
     def _arguments(self, composer: Composer, overrides: Sequence[str]) -> tuple[Any, ...]:
-        """What `run` is called with: the config, then the extras if the command has any."""
+        """Returns what `run` is called with: the config, and the command's extras if it has any."""
         settings = composer.settings(overrides)
+        settings.pop("optimized_metric", None)  # it is the sweep's, and no part of a run
         if not self.extras_type:
             return (resolve(settings, self.name),)
         names = [field.name for field in fields(self.extras_type)]

@@ -1,19 +1,23 @@
 import json
 import os
 import re
+import sys
 
 import pytest
+import yaml
 
 from nemo_vlm.config.files import CONF
 from tests.support import sweep_job
 from tests.support.commands import RunningCommand, read_metrics, run_command
 
 LOCAL, SLURM = "hydra/launcher=submitit_local", "hydra/launcher=submitit_slurm"
+PATHS = os.pathsep.join([str(CONF.parent), *sys.path])  # for submitit's tasks
+OPTUNA = ("hydra/sweeper=optuna", "data.val_fraction=0.1")
 
 
 def sweep(folder, *overrides, **env):
     """The result, and what each job recorded, by its run folder."""
-    env |= {"PYTHONPATH": CONF.parent, "WANDB_RUN_GROUP": None, "WANDB_NAME": None}
+    env |= {"PYTHONPATH": PATHS, "WANDB_RUN_GROUP": None, "WANDB_NAME": None}
     result = RunningCommand(sweep_job.main, ["--multirun", *overrides], folder, env).wait()
     records = sorted(folder.rglob("jobs.jsonl"))
     return result, {f.parent: list(map(json.loads, f.read_text().splitlines())) for f in records}
@@ -63,6 +67,9 @@ def test_an_experiment_can_hold_the_sweep(tmp_path):
     ("overrides", "expected"),
     [
         ("optim.lr=1e-3,-1", "optim.lr must be at least 0"),
+        ("peft=none,lroa", "Did you mean peft=lora?"),
+        ("optim.lr=interval(0,1)", "does not support sweep type"),
+        ("seed=1,2 optimized_metric=val/loss", "hydra/sweeper=optuna"),
         (f"{LOCAL} trainer.devices=1,2", "trainer.devices cannot be swept"),
         (f"{SLURM} trainer.devices=2 hydra.launcher.tasks_per_node=1", "contradicts trainer.dev"),
     ],
@@ -81,6 +88,71 @@ def test_a_failure_spares_the_other_jobs_and_a_signal_does_not(tmp_path, seed, c
     result, jobs = sweep(tmp_path, f"seed={seed},1")
     assert (result.code, len(jobs)) == (code, jobs_run)
     assert "Traceback" not in result.err
+
+
+def best(folder):
+    return yaml.safe_load((folder / "optimization_results.yaml").read_text())
+
+
+@pytest.mark.slow
+def test_optuna_minimises_the_last_validation_loss_and_never_reuses_a_folder(tmp_path):
+    search = (*OPTUNA, "run_dir=s", "optim.lr=tag(log,interval(1e-5,1e-1))", "data.prompt=a, ${b}")
+    result, jobs = sweep(tmp_path, *search, "hydra.sweeper.n_trials=3")
+    assert result.code == 0, result.err
+    rates = [config["optim"]["lr"] for (config,) in jobs.values()]
+    assert len(set(rates)) == 3
+    found = best(tmp_path / "s")
+    assert found["best_value"] == found["best_params"]["++optim.lr"] == min(rates)
+    for (config,), rate in zip(jobs.values(), rates, strict=True):
+        assert (config["logger"]["name"], config["data"]["prompt"]) == (
+            f"optim.lr={rate}",
+            "a, ${b}",
+        )
+    _, jobs = sweep(tmp_path, *search, "hydra.sweeper.n_trials=1")
+    assert {job.name: len(starts) for job, starts in jobs.items()} == dict.fromkeys("0123", 1)
+
+
+@pytest.mark.slow
+def test_an_experiment_can_hold_a_search_that_outlives_a_failure(tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "defaults: [{override /hydra/sweeper: optuna}, {override /hydra/sweeper/sampler: grid}]\n"
+        "optimized_metric: score\n"
+        "data: {val_fraction: 0.1}\n"
+        "hydra: {sweeper: {direction: maximize, max_failure_rate: 1, n_jobs: 1,\n"
+        f"  params: {{seed: '2,{sweep_job.FAILS},1'}}}}}}"
+    )
+    result, jobs = sweep(tmp_path, "experiment=mine.yaml", "run_dir=s")
+    assert (result.code, len(jobs)) == (0, 3), result.err
+    assert best(tmp_path / "s")["best_params"] == {"++seed": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("override", "code", "expected"),
+    [
+        (
+            "optimized_metric=val/los",
+            1,
+            "logged no val/los. Set optimized_metric to one of val/loss",
+        ),
+        (f"seed={sweep_job.FAILS}", 1, "raise hydra.sweeper.max_failure_rate"),
+        (f"seed={sweep_job.IS_STOPPED}", 143, "stopped"),
+    ],
+)
+def test_a_search_ends_early(tmp_path, override, code, expected):
+    search = (*OPTUNA, "hydra.sweeper.n_jobs=1", "optim.lr=interval(0,1)")
+    result, jobs = sweep(tmp_path, *search, override)
+    assert (result.code, len(jobs)) == (code, 1)
+    assert expected in result.err and "Traceback" not in result.err
+
+
+@pytest.mark.slow
+def test_optuna_searches_real_runs(tmp_path):
+    search = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "optim.lr=interval(1e-4,1e-2)")
+    result = run_command("train", "-m", "experiment=debug", *search, f"run_dir={tmp_path}")
+    assert result.code == 0, result.err
+    losses = {read_metrics(tmp_path / job)[-1]["val/loss"] for job in "01"}
+    assert len(losses) == 2 and best(tmp_path)["best_value"] == min(losses)
 
 
 @pytest.mark.slow
@@ -133,7 +205,7 @@ def test_a_sweep_trains_with_two_processes_a_job(tmp_path, launcher):
         "train",
         *("--multirun", launcher, "experiment=debug", "trainer.devices=2", f"seed={seeds}"),
         f"run_dir={tmp_path}",
-        env={"PYTHONPATH": CONF.parent},
+        env={"PYTHONPATH": PATHS},
     )
     assert result.code == 0, result.err
     runs = [read_metrics(tmp_path / seed) for seed in seeds.split(",")]

@@ -14,12 +14,15 @@ FAILS, IS_STOPPED, IS_REQUEUED = 13, 14, 15  # seeds
 
 @command("train")
 def main(config):
-    """Appends its config to jobs.jsonl in its run folder."""
+    """Appends its config to jobs.jsonl in its run folder. With validation it logs metrics."""
     record = Path(config.run_dir, "jobs.jsonl")
     first_time = not record.exists()
     with record.open("a") as file:
         task = os.environ.get("SUBMITIT_LOCAL_GLOBALID")
         file.write(json.dumps(as_dict(config) | {"task": task}) + "\n")
+    if config.data.val_fraction:
+        rows = [{"val/loss": -1}, {"val/loss": config.optim.lr, "score": -config.seed}, {"step": 3}]
+        record.with_name("metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
     if config.seed == FAILS:
         raise UserError("This job fails.")
     if config.seed == IS_REQUEUED and first_time:
