@@ -124,6 +124,18 @@ def test_a_large_parquet_page_of_ordinary_images_is_read(tmp_path, monkeypatch):
     assert len(load(tmp_path / "a.parquet", limits={"record_mb": 0.01})) == 8
 
 
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+def test_page_headers_add_up_to_what_the_footer_says(tmp_path, version):
+    """The values are not UTF-8, and each header holds the least and the greatest."""
+    table = pa.table({"x": [bytes([255, n]) for n in range(200)]})
+    options = {"data_page_size": 1, "write_batch_size": 50, "use_dictionary": False}
+    pq.write_table(table, tmp_path / "a.parquet", data_page_version=version, **options)
+    column = pq.read_metadata(tmp_path / "a.parquet").row_group(0).column(0)
+    sizes, packed, values = zip(*parquet_pages._pages(tmp_path / "a.parquet", column), strict=True)
+    assert values == (50,) * 4
+    assert sum(sizes) - sum(packed) == column.total_uncompressed_size - column.total_compressed_size
+
+
 def test_a_record_that_does_not_fit_in_memory_is_named(tmp_path, monkeypatch):
     def parse(text, nesting):
         if "huge" in text:

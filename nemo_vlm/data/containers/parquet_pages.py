@@ -1,25 +1,42 @@
 """The sizes of a Parquet file's pages, which pyarrow does not tell.
 
-A page is unpacked whole, and no header gives the size of a row. Page headers are structs in
-Thrift's compact protocol.
+A page is unpacked whole, and no header gives the size of a row.
 """
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
 
 import pyarrow.parquet as pq
+from thrift.protocol.TBase import TBase
+from thrift.protocol.TCompactProtocol import TCompactProtocol
+from thrift.Thrift import TException, TType
+from thrift.transport.TTransport import TFileObjectTransport
 
 _HARMLESS_BYTES = 64e6
 _ORDINARY_RATIO = 10  # pages of many ordinary rows are large only with media, which hardly pack
 
-_UNPACKED, _PACKED = 2, 3  # a page header's fields
-_KINDS_OF_PAGE, _VALUES = (5, 7, 8), 1  # its struct for each kind, and the count in that
-_BOOLEANS, _INTEGERS, _BINARY, _STRUCT = (1, 2), (4, 5, 6), 8, 12
+
+class _Contents(TBase):
+    thrift_spec = (None, (1, TType.I32, "num_values", None))
+
+
+class _PageHeader(TBase):
+    """The fields that we need, each at its number in the format's parquet.thrift."""
+
+    thrift_spec = (
+        *(None, None),
+        (2, TType.I32, "uncompressed_size", None),
+        (3, TType.I32, "compressed_size", None),
+        None,
+        (5, TType.STRUCT, "contents", [_Contents, None]),  # of a data page
+        None,
+        (7, TType.STRUCT, "contents", [_Contents, None]),  # of a dictionary page
+        (8, TType.STRUCT, "contents", [_Contents, None]),  # of a version 2 data page
+    )
 
 
 def oversized_page(path: Path, group: pq.RowGroupMetaData, limit: float) -> int:
-    """The size of a page of this row group that must not be unpacked, or 0."""
+    """Returns the size of a page of this row group that is too large to unpack, or 0."""
     large = max(limit, _HARMLESS_BYTES)
     if group.total_byte_size <= large:
         return 0
@@ -33,44 +50,17 @@ def oversized_page(path: Path, group: pq.RowGroupMetaData, limit: float) -> int:
 
 
 def _pages(path: Path, column: pq.ColumnChunkMetaData) -> Iterator[tuple[int, int, int]]:
-    """Each page's size unpacked and packed, and its number of values."""
+    """Yields each page's uncompressed size, compressed size and number of values."""
     start = column.dictionary_page_offset or column.data_page_offset
     with path.open("rb") as stream:
+        protocol = TCompactProtocol(TFileObjectTransport(stream))
+        protocol.readString = protocol.readBinary  # the statistics that it skips are not text
         stream.seek(start)
         while stream.tell() < start + column.total_compressed_size:
             try:
-                header = _struct(stream)
-                (kind,) = (header[field] for field in _KINDS_OF_PAGE if field in header)
-                page = int(header[_UNPACKED]), int(header[_PACKED]), int(kind[_VALUES])
-            except (LookupError, TypeError, RecursionError):
+                (header := _PageHeader()).read(protocol)
+                page = header.uncompressed_size, header.compressed_size, header.contents.num_values
+            except (TException, EOFError, LookupError, AttributeError):
                 raise ValueError("a page has no header") from None
             yield page
-            stream.seek(page[1], 1)
-
-
-def _struct(stream: BinaryIO) -> dict[int, Any]:
-    """Its whole numbers, none of them negative, and its structs."""
-    fields: dict[int, Any] = {}
-    field = 0
-    while byte := stream.read(1)[0]:
-        step, kind = divmod(byte, 16)
-        field = field + step if step else _varint(stream) // 2
-        if kind in _INTEGERS:
-            fields[field] = _varint(stream) // 2
-        elif kind == _STRUCT:
-            fields[field] = _struct(stream)
-        elif kind == _BINARY:
-            stream.seek(_varint(stream), 1)
-        elif kind not in _BOOLEANS:
-            raise LookupError(kind)
-    return fields
-
-
-def _varint(stream: BinaryIO) -> int:
-    number = 0
-    for shift in range(0, 70, 7):
-        byte = stream.read(1)[0]
-        number |= (byte & 127) << shift
-        if byte < 128:
-            break
-    return number
+            stream.seek(max(page[1], 0), 1)  # a damaged size must not lead back to this header
