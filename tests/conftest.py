@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -16,6 +17,17 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from walking over all that importing torch creates."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     """Keeps the default cache_dir out of the user's home, and their downloads where they are."""
@@ -26,8 +38,9 @@ def _private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def hub():
-    """`hub(id)` is the local folder of a real model. The test skips if it cannot be had."""
+    """`hub(id)` is the local folder of a real model. Without a network, the test skips."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
     def download(model_id):
         try:
@@ -36,8 +49,10 @@ def hub():
                 allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"],
                 ignore_patterns=["*/*"],
             )
-        except Exception as error:  # each way of being offline has its own type
-            pytest.skip(f"cannot download {model_id}: {type(error).__name__}")
+        except LocalEntryNotFoundError as error:
+            if isinstance(error.__cause__, HfHubHTTPError):  # the hub was reached, and refused
+                raise
+            pytest.skip(f"there is no network to download {model_id}")
         return Path(folder)
 
     return download
