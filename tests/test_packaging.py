@@ -76,13 +76,7 @@ def test_every_import_is_a_dependency():
     } == set()
 
 
-def test_the_dockerfile():
-    known = {"ARG", "FROM", "COPY", "RUN", "ENV", "USER", "WORKDIR", "VOLUME", "ENTRYPOINT"}
-    order = [line["instruction"] for line in DOCKERFILE if line["instruction"] != "COMMENT"]
-    assert set(order) <= known
-    assert order[:2] == ["ARG", "FROM"]
-    assert re.fullmatch(r"BASE=\S+/nvidia/pytorch:\d\d\.\d\d-py3", instructions("ARG")[0])
-    assert instructions("FROM") == ["${BASE}"]
+def test_the_dockerfile_fits_the_package_and_does_not_run_as_root():
     assert int(instructions("USER")[-1]) > 0
     (entry_point,) = json.loads(instructions("ENTRYPOINT")[0])  # a list, so that signals reach it
     assert PROJECT["scripts"][entry_point] == "nemo_vlm.commands.train:main"

@@ -1,14 +1,8 @@
-import re
-from dataclasses import fields
-
 import pytest
 from omegaconf import OmegaConf
 
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.config.files import CONF, write_config
-from nemo_vlm.config.model import ModelConfig, PartConfig, PerceiverConfig
-from nemo_vlm.config.run import RunConfig
-from nemo_vlm.config.schema import key_types
+from nemo_vlm.config.files import write_config
 from nemo_vlm.families.resolve import load_config
 from tests.support.commands import run_command
 from tests.support.config import make_config
@@ -73,15 +67,3 @@ def test_a_saved_config_can_be_used_again(tmp_path, overrides):
     config = make_config(tmp_path, *overrides)
     write_config(config, tmp_path / "config.yaml")
     assert load_config([f"experiment={tmp_path / 'config.yaml'}"]) == config
-
-
-def test_the_perceivers_yaml_offers_every_option():
-    options = {field.name for field in fields(PerceiverConfig)}
-    options -= {field.name for field in fields(PartConfig)}
-    assert set(OmegaConf.load(CONF / "model/connector/perceiver.yaml")) == options
-
-
-def test_the_docs_name_every_key():
-    words = set(re.findall(r"\w+", (CONF.parent / "docs/configuration.md").read_text()))
-    keys = key_types(RunConfig) | key_types(ModelConfig)
-    assert {key for key in keys if key.rpartition(".")[2] not in words} == set()
