@@ -47,7 +47,7 @@ def main(config: RunConfig, options: CheckOptions) -> int:
 
 
 def make_encoder(config: RunConfig) -> "Encoder":
-    """Only a custom connector needs torch, as it alone knows how many tokens it makes."""
+    """Builds the encoder. Only a custom connector needs torch, to count its visual tokens."""
     if isinstance(config.model.connector, CustomConnectorConfig):
         from nemo_vlm.inference.loading import make_encoder
 

@@ -24,7 +24,7 @@ _TEXT = (str, Path, DataSource)
 
 
 def to_hydra(key: str, value: str, kind: Any, sweeping: bool) -> str:
-    """The override that sets `key`, whose type is `kind`, whether or not a YAML file has it."""
+    """Returns the override that sets `key`, of type `kind`, whether or not a YAML file has it."""
     takes_list = any(item in _TEXT for item in get_args(kind))
     if value == "null" or not is_text(kind):
         parse(f"{key}={value}")
@@ -39,7 +39,7 @@ def to_hydra(key: str, value: str, kind: Any, sweeping: bool) -> str:
 
 
 def is_text(kind: Any) -> bool:
-    """Whether a key of this type takes text, or a list of texts."""
+    """Returns whether a key of this type takes text, or a list of texts."""
     return any(item in _TEXT for item in (kind, *get_args(kind)))
 
 
@@ -54,7 +54,7 @@ def parse(override: str) -> Override:
 
 
 def _names(text: str, takes_list: bool) -> Any:
-    """A path as typed, unless nothing has that name and it reads as a list or a quoted name."""
+    """Returns the path as typed. If it does not exist, it may be a list or a quoted name."""
     if _exists(text):
         return text
     if takes_list and text.startswith("[") and text.endswith("]"):
@@ -89,7 +89,7 @@ def _exists(text: str) -> bool:
 
 
 def quote(value: Any) -> str:
-    """What Hydra reads back as `value`."""
+    """Quotes `value` so that Hydra reads it back unchanged."""
     if isinstance(value, QuotedString):
         value = value.text
     if isinstance(value, list):

@@ -36,7 +36,7 @@ def settle_paths(settings: Settings) -> None:
 
 
 def default_run_dir(command: str) -> str:
-    """A new folder. A SLURM job keeps its name and id when it is requeued, and so its folder."""
+    """Names a new folder. Under SLURM it is named after the job, so a requeued job finds it."""
     job, name = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_JOB_NAME", "slurm")
     if job and not is_interactive_job():  # one shell starts many different runs
         folder = f"{re.sub(r'[^0-9A-Za-z_.-]+', '_', name)}-{job}"
@@ -46,7 +46,7 @@ def default_run_dir(command: str) -> str:
 
 
 def is_interactive_job() -> bool:
-    """Whether SLURM gave this allocation to a person's shell, and not to a batch script."""
+    """Returns whether SLURM gave this allocation to a person's shell, and not to a batch script."""
     has_terminal = "SLURM_PTY_PORT" in os.environ and os.environ.get("ENVIRONMENT") != "BATCH"
     return has_terminal or os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
 
@@ -71,7 +71,7 @@ def _existing_source(key: str, name: str) -> str:
 
 
 def _template(text: str) -> str:
-    """A file's text takes the place of its name, so that a run's config stands alone."""
+    """Returns the template itself, read from its file, so that a saved config stands alone."""
     if "{{" in text or "{%" in text:
         return text
     try:

@@ -1,4 +1,4 @@
-"""How far a long phase has come, and how long it still needs."""
+"""Shows the progress of a long phase, and the time that is left."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ Advance = Callable[[int], None]
 
 @contextmanager
 def progress(label: str | None, total: int, unit: str) -> Iterator[Advance]:
-    """Gives a function to call with the amount of work that was just done.
+    """Yields a function to call with the amount of work that was just done.
 
     Rank 0 shows it on stderr: a bar that goes when the phase ends, or in a log file a line now and
     then. `unit` is a plural, and "bytes" are shown in MB or GB. Without a label nothing is shown.
@@ -55,7 +55,7 @@ def progress(label: str | None, total: int, unit: str) -> Iterator[Advance]:
 
 
 def unseen(amount: int) -> None:
-    """Stands in where nobody watches the work."""
+    """Ignores progress, where none is shown."""
 
 
 def time_left(seconds: float) -> str:
@@ -70,7 +70,7 @@ def _count(done: int, total: int, unit: str) -> str:
 
 
 class Bar:
-    """A line of a terminal that is drawn again and again. A second one goes under the first."""
+    """A progress bar on a terminal. A second one goes under the first."""
 
     interval_s = 0.1
     _open: ClassVar[list["Bar"]] = []
@@ -96,7 +96,7 @@ class Bar:
 
     @staticmethod
     def on_stderr(total: int) -> "Bar | None":
-        """A bar that leaves no trace, if stderr can show one."""
+        """Returns a bar that vanishes when it closes, or None if stderr cannot show one."""
         if not sys.stderr.isatty():
             return None
         from rich.console import Console  # here, as a config's checks have no use for it

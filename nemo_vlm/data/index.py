@@ -1,4 +1,4 @@
-"""What start-up learns of a file: where each usable record is, and what it costs."""
+"""Builds a data file's index: where each usable record is, and what it costs."""
 
 import hashlib
 import os
@@ -26,7 +26,7 @@ from nemo_vlm.data.record_files import RecordFiles
 
 @dataclass
 class _Findings:
-    """Of a run of records."""
+    """What `_measure` found in a range of records."""
 
     rows: NDArray[np.void]
     links: NDArray[np.void]
@@ -44,7 +44,7 @@ def index_files(
     quiet: bool,
     refresh: bool = False,
 ) -> list[FileIndex]:
-    """From the cache where it is up to date, unless `refresh`.
+    """Returns each file's index, from the cache if that is up to date and not `refresh`.
 
     Reading ends after `data.max_samples` records, so the last files may have no index.
     """
@@ -119,7 +119,7 @@ def _measure(
         except BadSample as error:
             problems.append((line, str(error)))
             continue
-        except MemoryError:  # no bad sample, as another rank may have room for it
+        except MemoryError:  # not a bad sample, because another rank may have room for it
             raise UserError(
                 f"{path}:{line}: the record does not fit in memory. "
                 "Lower data.limits.record_mb to leave it out."

@@ -52,7 +52,7 @@ class MediaStamps:
         return cls(np.frombuffer(names, np.uint8), np.fromiter(stamps.values(), np.int64))
 
     def changed(self) -> bool:
-        """Looks at every missing file, and at the others or, if they are many, at a share.
+        """Returns whether a file has changed. Of many, it checks the missing ones and a share.
 
         The share moves on each day, not at random: all ranks must come to the same answer.
         """
@@ -132,7 +132,7 @@ class IndexCache:
 
     def save(self, index: FileIndex) -> None:
         if any(Path(path).is_relative_to(self.cache.spare) for path in index.layout.paths):
-            return  # its working copy ends with this run
+            return  # its working copy is temporary
         facts = {"layout": asdict(index.layout), "problems": index.problems, "notes": index.notes}
         facts["notices"] = asdict(index.notices)
         self.cache.keep(

@@ -68,7 +68,7 @@ class ResumingCSVLogger(Logger):
         return str(self._path.parent)
 
     def log_hyperparams(self, params: dict[str, Any] | Namespace, *_: Any, **__: Any) -> None:
-        """The config lies beside the file, as config.yaml."""
+        """Does nothing, because config.yaml is in the same folder."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -87,7 +87,7 @@ class ResumingCSVLogger(Logger):
         self._write([row for row in self._read(through=step) if _step(row) <= step])
 
     def _read(self, through: int) -> list[dict[str, Any]]:
-        """The file's rows, with any step up to `through` that it lacks taken from metrics.jsonl.
+        """Returns the file's rows. Missing steps up to `through` come from metrics.jsonl.
 
         A spreadsheet may have saved the file in a form that ours cannot be added to.
         """

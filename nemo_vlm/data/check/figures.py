@@ -1,4 +1,4 @@
-"""Distributions, and how full the packs will be."""
+"""Computes the data's distributions, and how full its packs will be."""
 
 import contextlib
 from dataclasses import dataclass

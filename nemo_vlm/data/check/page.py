@@ -66,7 +66,7 @@ The model learns to write the <mark>highlighted</mark> tokens.</p>
 
 
 def render(survey: Survey, data: DataConfig, count: int) -> str:
-    """`count` samples, evenly spread over the files."""
+    """Returns an HTML page of `count` samples, evenly spread over the files."""
     count = min(count, len(survey.good))
     shown = survey.good[np.arange(count) * len(survey.good) // max(count, 1)]
     return render_page(
@@ -132,7 +132,7 @@ def _pictures(view: View, boxes: list[Box], encoder: Encoder, longest: int) -> I
 
 
 def _draw(box: Box, view: View, picture: PIL.Image.Image) -> None:
-    """On the resized picture, or on the tile that was cut from it."""
+    """Draws a box or a point on the resized picture, or on a tile that was cut from it."""
     (width, height), (left, top, *_) = view.cut.sizes[-1], view.cut.crop or (0, 0, 0, 0)
     xs = [x * width / box.image.width - left for x in box.coordinates[::2]]
     ys = [y * height / box.image.height - top for y in box.coordinates[1::2]]

@@ -1,4 +1,4 @@
-"""A survey in words and as JSON."""
+"""Presents a survey as text and as JSON."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, astuple
@@ -23,7 +23,7 @@ def as_json(survey: Survey) -> dict[str, Any]:
 
 
 def distribution_table(survey: Survey) -> list[list[str]]:
-    """With a heading row."""
+    """Returns the distributions as rows of text, under a row of headings."""
     rows = [
         [name.replace("_", " "), *(f"{n:,.1f}".removesuffix(".0") for n in astuple(spread))]
         for name, spread in survey.distributions.items()
@@ -61,7 +61,7 @@ def remarks(survey: Survey, data: DataConfig) -> Iterator[str]:
 
 
 def as_text(survey: Survey, data: DataConfig) -> Iterator[str]:
-    """Every problem on a line of its own, but for those of a whole file, which are one message."""
+    """Yields a line for each problem. One that affects a whole file is reported once."""
     roots = {str(index.path): faults.wrong_root(index, data) for index in survey.files}
     for problem in survey.problems:
         is_under_root = roots[problem.file] and problem.cause.startswith(MISSING)

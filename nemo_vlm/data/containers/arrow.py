@@ -112,7 +112,7 @@ def _arrow_batches(path: Path) -> Iterator[pa.RecordBatch]:
 
 
 def _is_compressed(path: Path) -> bool:
-    """A mapped batch allocates nothing."""
+    """Returns whether reading a batch allocates memory, which only a compressed one does."""
     with _damage_is_a_bad_file():
         before = pa.total_allocated_bytes()
         batch = next((batch for batch in _arrow_batches(path) if batch.num_rows), None)
@@ -120,7 +120,7 @@ def _is_compressed(path: Path) -> bool:
 
 
 def _oversized_groups(path: Path, limits: DataLimits) -> dict[int, tuple[int, int, int]]:
-    """For each row group that is too large to unpack: its first row, its rows, and its page."""
+    """Maps each row group that is too large to unpack to its first row, rows and page size."""
     found, first = {}, 0
     with _damage_is_a_bad_file():
         metadata = pq.read_metadata(path)
@@ -143,7 +143,7 @@ def _parquet_batches(path: Path, unread: Collection[int]) -> Iterator[pa.RecordB
 
 
 def _sound_batches(path: Path, unread: Collection[int] = ()) -> Iterator[pa.RecordBatch]:
-    """Arrow trusts a batch's offsets, and aborts the process on damaged ones."""
+    """Yields validated batches, because Arrow aborts the process on damaged offsets."""
     with _damage_is_a_bad_file():
         for batch in _parquet_batches(path, unread) if _is_parquet(path) else _arrow_batches(path):
             batch.validate(full=True)

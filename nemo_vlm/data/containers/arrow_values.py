@@ -1,4 +1,4 @@
-"""Columns whose stored values are not what their writer meant."""
+"""Converts stored Arrow values back to what their writer meant, such as a class's name."""
 
 import json
 from collections.abc import Callable
@@ -18,14 +18,14 @@ _JSON = "arrow.json"  # what Hugging Face datasets makes of values of mixed type
 
 
 def converters(schema: pa.Schema, nesting: int) -> dict[str, Converter]:
-    """For the columns that need one. They are not given nulls."""
+    """Returns a converter for each column that needs one. A converter does not take None."""
     features = _features(schema)
     found = {c.name: _converter(c.type, features.get(c.name), nesting) for c in schema}
     return {name: convert for name, convert in found.items() if convert}
 
 
 def in_microseconds(schema: pa.Schema) -> pa.Schema | None:
-    """If a column has pandas' nanoseconds, which Python's times cannot hold."""
+    """Returns the schema without nanoseconds, which Python's times lack, or None if it has none."""
     columns = [
         column.with_type(pa.timestamp("us", column.type.tz))
         if pa.types.is_timestamp(column.type) and column.type.unit == "ns"
@@ -36,7 +36,7 @@ def in_microseconds(schema: pa.Schema) -> pa.Schema | None:
 
 
 def _features(schema: pa.Schema) -> dict[str, Any]:
-    """Hugging Face datasets stores a ClassLabel's number, and its names in the schema."""
+    """Returns Hugging Face datasets' description of the columns, with each ClassLabel's names."""
     try:
         return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
     except (LookupError, TypeError, ValueError):
@@ -44,7 +44,7 @@ def _features(schema: pa.Schema) -> dict[str, Any]:
 
 
 def _converter(kind: pa.DataType, feature: Any, nesting: int) -> Converter | None:
-    """For values of this type, at any depth. `feature` is how datasets describes them."""
+    """Returns the converter for a type, if it needs one. `feature` is datasets' description."""
     if isinstance(feature, list):  # its older way to say a list
         feature = {"_type": "List", "feature": next(iter(feature), None)}
     if not isinstance(feature, dict):

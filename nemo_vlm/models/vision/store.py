@@ -16,13 +16,11 @@ from nemo_vlm.data.cache import write_whole
 logger = logging.getLogger(__name__)
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_MOST_UNWRITTEN_BYTES = 2**30  # past this the disk is too slow, and an entry is let go
+_MOST_UNWRITTEN_BYTES = 2**30  # past this the disk is too slow, and an entry is dropped
 
 
 class Store:
-    """An entry appears whole, and ends with a checksum in case the machine loses power before it
-    reaches the disk.
-    """
+    """Writes entries atomically, each with a checksum that finds what a power cut damaged."""
 
     def __init__(self, folder: Path, max_bytes: float) -> None:
         self.folder, self.max_bytes = folder, max_bytes
@@ -32,13 +30,13 @@ class Store:
         self._writer = ThreadPoolExecutor(1)
 
     def get(self, name: str, device: torch.device) -> Tensor | None:
-        """As bytes."""
+        """Returns the tensor's bytes as uint8 on `device`, or None if it is not stored."""
         values = self._unwritten.get(name)
         values = self._read(self.folder / name, device.type == "cuda") if values is None else values
         return None if values is None else values.to(device, non_blocking=True)
 
     def put(self, name: str, tensor: Tensor) -> None:
-        """Waits neither for the disk nor for the work that a GPU has queued."""
+        """Queues the tensor for writing, without waiting for the disk or for the GPU."""
         behind = sum(map(len, list(self._unwritten.values())))
         fits = tensor.nbytes + _DIGEST_BYTES <= self.max_bytes and behind < _MOST_UNWRITTEN_BYTES
         if self._writable and fits and name not in self._unwritten:
@@ -104,7 +102,7 @@ class Store:
 
 
 def _checksum(values: memoryview) -> bytes:
-    """A sum finds lost or zeroed blocks, many times faster than a hash of them all."""
+    """Hashes the words' sum, which finds lost or zeroed blocks much faster than a full hash."""
     words = np.frombuffer(values, np.uint64, len(values) // 8)
     summary = len(values), int(words.sum()), bytes(values[words.nbytes :])
     return hashlib.sha256(repr(summary).encode()).digest()
