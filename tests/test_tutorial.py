@@ -64,6 +64,7 @@ def test_the_tutorial(tmp_path):
         assert result.out.strip() == printed["generate"].strip()
 
 
+@pytest.mark.slow
 def test_receipts_are_seeded_and_the_held_out_shops_are_new(tmp_path):
     for name in ("a", "b"):
         draw(tmp_path, "examples/draw_receipts.py", name)

@@ -59,6 +59,7 @@ def test_weights_gradients_and_optimizer_state_are_the_textbook_18_bytes(plan):
     assert result.code == 0 and "as given DOES NOT FIT" in result.out
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_it_exits_1_with_changes_that_work(plan):
     result, found = plan(*BIG, "plan.gpus=1", "plan.gpu_memory_gb=40")
     assert (result.code, found["layouts"]) == (1, [])
@@ -108,6 +109,7 @@ def test_slower_links_cost_tensor_parallelism_more_than_a_pipeline(plan):
     assert slow_tensor > slow_pipeline
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe", ["qwen2_5_vl_7b_lora", "qwen3_vl_8b_full", "long_video", "qwen2_5_vl_72b"]
 )

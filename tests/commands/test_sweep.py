@@ -40,6 +40,7 @@ def test_each_job_has_its_own_folder_in_one_group(tmp_path):
     assert configs[1]["logger"]["name"] == "optim.lr=0.001 peft=lora"
 
 
+@pytest.mark.slow
 def test_paths_and_text_can_be_swept(tmp_path):
     for name in ("a, 1.jsonl", "b.jsonl"):
         (tmp_path / name).touch()
@@ -171,6 +172,7 @@ def test_a_requeued_job_comes_back_to_its_folder(tmp_path):
     assert before == after
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("asked", "cpus"),
     [((), 8), (("hydra.launcher.cpus_per_task=3",), 3), (("hydra.launcher.cpus_per_gpu=3",), None)],

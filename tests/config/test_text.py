@@ -33,6 +33,7 @@ def odd_files(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 @settings(max_examples=12, derandomize=True, deadline=None, database=None)
 @given(texts.filter(lambda text: text != "null"))
 @example("What's this, exactly? (50% sure)")
@@ -46,6 +47,7 @@ def test_text_arrives_as_typed(text):
     assert (config.data.prompt, config.logger.name) == (text, text)
 
 
+@pytest.mark.slow
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(text=texts)
 @example(text="???")

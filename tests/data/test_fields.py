@@ -82,6 +82,7 @@ def objects_in(value, path=""):
     return [(path, value), *inner]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=400, deadline=None, database=None)
 @given(st.data())
 def test_every_key_is_read_or_named(folder, data):

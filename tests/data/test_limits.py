@@ -65,6 +65,7 @@ def test_nesting(tmp_path, depth):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.jsonl.gz", "a.csv", "a.tar"])
 def test_a_large_record_is_refused_in_less_memory_than_it_takes(tmp_path, name):
     path, size = tmp_path / name, 48_000_000

@@ -96,6 +96,7 @@ def test_quoting_that_reads_two_ways_gets_a_warning(tmp_path, caplog, name, text
     assert warning in caplog.text if warning else not caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delimiter", [",", "\t"])
 def test_long_rows_read_as_the_csv_module_reads_short_ones(tmp_path, monkeypatch, delimiter):
     def outcome(path):

@@ -50,6 +50,7 @@ def exported_assets(tmp_path, source, *overrides):
     return config, encoder, tmp_path / "assets"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("budgets", "clips"),
     [

@@ -201,6 +201,7 @@ def auto(tmp_path, source, *overrides):
     return make_config(tmp_path, "model=auto", f"model.pretrained={source}", *overrides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

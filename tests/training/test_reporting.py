@@ -164,6 +164,7 @@ def test_csv_survives_a_restart(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("save", "set_aside"),
     [
