@@ -13,7 +13,12 @@ _HOMES = {
     "VisionConfig": "nemo_vlm.config.model",
     "VisionEncoder": "nemo_vlm.models.vision.encoder",
     "MegatronStrategy": "nemo_vlm.training.strategy",
+    "VLMDataModule": "nemo_vlm.training.data_module",
+    "VLMModule": "nemo_vlm.training.module",
+    "UserError": "nemo_vlm.config.errors",
     "load": "nemo_vlm.inference.api",
+    "load_config": "nemo_vlm.commands.api",
+    "train": "nemo_vlm.commands.api",
 }
 __all__ = list(_HOMES)
 

@@ -19,7 +19,7 @@ from nemo_vlm.checkpoint import folders
 from nemo_vlm.checkpoint.manifest import DamagedCheckpoint, check_files, read_manifest
 from nemo_vlm.checkpoint.saving import Save
 from nemo_vlm.checkpoint.unpickling import can_be_restored, dumps, loads
-from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.progress import progress
 from nemo_vlm.parallel.waiting import on_rank_zero
 
@@ -108,5 +108,10 @@ def check_callback_states(states: dict[str, Any]) -> None:
 def _small_files(checkpoint: dict[str, Any]) -> dict[str, bytes]:
     check_callback_states(checkpoint.get("callbacks", {}))
     rest = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "record")}
+    require(
+        can_be_restored(rest),
+        "What on_save_checkpoint or a state_dict added could not be loaded safely from a "
+        "checkpoint. It may hold tensors, arrays, numbers, strings, lists and dicts.",
+    )
     record = json.dumps(checkpoint.get("record", {}), indent=1)
     return {COMMON: dumps(rest), folders.RECORD: record.encode()}

@@ -48,11 +48,22 @@ class _Rank:
     ending: Ending | None = None
 
 
-def launch(config: RunConfig, job: Job, precheck: Callable[[RunConfig], None] | None = None) -> int:
+def _tell(message: str) -> None:
+    with unless_closed(sys.stderr):
+        print(message, file=sys.stderr)
+
+
+def launch(
+    config: RunConfig,
+    job: Job,
+    precheck: Callable[[RunConfig], None] | None = None,
+    report: Callable[[str], object] = _tell,
+) -> int:
     """Run `job` on this process's ranks, and return the exit status: 128 + n after signal n.
 
     `job` imports torch inside itself, and can be pickled. `precheck` may refuse the run before the
-    slow imports; it is left out where the other ranks have been started already.
+    slow imports; it is left out where the other ranks have been started already. `report` gets
+    the message that says why the job failed or stopped.
     """
     started = time.time()
     placement = place(config.trainer)
@@ -68,37 +79,33 @@ def launch(config: RunConfig, job: Job, precheck: Callable[[RunConfig], None] | 
         prefer_huge_pages()
     announce_imports()
     submitit_handler = signal.getsignal(signal.SIGUSR2)
-    with _noting_signals() as signals:
+    signals: list[int] = []
+    with handling_signals(signals.append):
         if not gpus and len(placement.ranks) > 1:
             importlib.import_module("nemo_vlm.training.run")  # once, for all the forks
         with _running(config, job, placement, gpus) as ranks:
             ending = _supervise(ranks, signals, config, placement)
         if ending.kind != "stopped":
             if ending.message and _first_to_speak(ending, placement, started):
-                _tell(scrub(ending.message, config))
+                report(scrub(ending.message, config))
         elif 0 in placement.ranks:
             try:
                 requeue_if_preempted({*signals, ending.code - 128}, submitit_handler)
             finally:
-                _tell(ending.message)
+                report(ending.message)
         elif placement.starter == "user":
-            _tell(ending.message)
+            report(ending.message)
         else:
             time.sleep(2)  # our exit may end the whole job, and rank 0 has yet to requeue it
     return ending.code
 
 
-def _tell(message: str) -> None:
-    with unless_closed(sys.stderr):
-        print(message, file=sys.stderr)
-
-
 @contextlib.contextmanager
-def _noting_signals() -> Iterator[list[int]]:
-    signals: list[int] = []
-    before = {n: signal.signal(n, lambda n, _: signals.append(n)) for n in heeded_signals()}
+def handling_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    """Calls `handle` with the number of each stop signal that arrives meanwhile."""
+    before = {n: signal.signal(n, lambda n, _: handle(n)) for n in heeded_signals()}
     try:
-        yield signals
+        yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

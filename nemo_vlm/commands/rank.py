@@ -2,13 +2,11 @@
 
 import atexit
 import contextlib
-import ctypes
 import gc
 import os
 import re
 import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -20,6 +18,7 @@ from nemo_vlm.commands.console import calm
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.parallel.environment import set_cuda_queues, set_gloo_interface
+from nemo_vlm.parallel.spawning import end_with_parent
 from nemo_vlm.training.interruptions import STOP_SIGNALS, Stopped, heeded_signals
 from nemo_vlm.training.shortages import explain_shortage
 
@@ -38,7 +37,7 @@ _WRONG_INTERFACE = re.compile(r"connectFullMesh failed|Unable to find address fo
 
 @dataclass(frozen=True)
 class Ending:
-    """A rank that is "cut off" failed only because another did."""
+    """How a rank ended. One that is "cut off" failed only because another did."""
 
     kind: Literal["returned", "stopped", "failed", "cut off"]
     code: int
@@ -50,7 +49,7 @@ def run_rank(
     job: Job, config: RunConfig, environment: dict[str, str], launcher: int, pipe: Connection
 ) -> NoReturn:
     gc.freeze()  # collecting what was inherited would only copy its pages
-    _die_with(launcher)
+    end_with_parent(launcher)
     _take_children_along()
     for number in heeded_signals():  # until training starts there is nothing to save
         signal.signal(number, signal.SIG_DFL)
@@ -105,33 +104,13 @@ def _ending_of(error: BaseException, config: RunConfig, rank: str) -> Ending:
     return Ending("failed", 1, heading + "".join(traceback.format_exception(error)).rstrip())
 
 
-def _die_with(parent: int) -> None:
-    if sys.platform == "linux":
-        set_parent_death_signal = 1
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-        if os.getppid() != parent:
-            os._exit(1)
-    else:
-        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
-
-
-def _watch(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
-
-
 def _take_children_along() -> None:
-    """Make data workers and checkpoint writers die with the rank, even a killed one."""
-    parents: dict[int, int | None] = {}
-
-    def before() -> None:
-        # Linux signals a child when the thread that forked it ends, so only the main one will do.
-        main = threading.current_thread() is threading.main_thread()
-        parents[threading.get_ident()] = os.getpid() if main else None
+    """Makes data workers and checkpoint writers end with the rank, even a killed one."""
+    parent = os.getpid()
 
     def in_child() -> None:
-        if parent := parents.get(threading.get_ident()):
-            _die_with(parent)
+        nonlocal parent
+        end_with_parent(parent)
+        parent = os.getpid()
 
-    os.register_at_fork(before=before, after_in_child=in_child)
+    os.register_at_fork(after_in_child=in_child)

@@ -9,13 +9,16 @@ from nemo_vlm.data.containers import open_container
 from nemo_vlm.data.containers.base import Container, Layout
 from nemo_vlm.data.conversation import BadSample, Conversation
 from nemo_vlm.data.formats.reader import RecordReader
+from nemo_vlm.data.in_memory import PREFIX
 from nemo_vlm.data.media.files import MediaFiles
 
 _OPEN_FILES = 64
 
 
 def media_root(path: Path, data: DataConfig) -> str:
-    root = Path(data.media_root).expanduser() if data.media_root else path.parent
+    """Where relative media paths start. For records from memory that is the working folder."""
+    beside = Path.cwd() if path.name.startswith(PREFIX) else path.parent
+    root = Path(data.media_root).expanduser() if data.media_root else beside
     return os.path.abspath(root)  # noqa: PTH100 (resolve() would follow links)
 
 

@@ -1,6 +1,5 @@
 """Asking a model questions from Python."""
 
-import io
 import logging
 import os
 import warnings
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from PIL.Image import Image as Picture
-from PIL.ImageOps import exif_transpose
 
 from nemo_vlm.config.checks import check_config
 from nemo_vlm.config.errors import UserError, require
@@ -19,6 +17,7 @@ from nemo_vlm.config.run import DataConfig, GenerationConfig, RunConfig
 from nemo_vlm.config.schema import build
 from nemo_vlm.data.conversation import BadSample, Conversation
 from nemo_vlm.data.formats import question
+from nemo_vlm.data.in_memory import image_bytes
 from nemo_vlm.data.media.files import MediaFiles
 from nemo_vlm.families.resolve import load_config
 from nemo_vlm.parallel.environment import set_cuda_queues
@@ -105,9 +104,7 @@ def _require_text(name: str, given: object) -> None:
 
 def _files(key: str, given: Inputs, root: str) -> Iterator[str | bytes]:
     if isinstance(given, Picture):
-        contents = io.BytesIO()
-        exif_transpose(given).save(contents, "TIFF" if given.mode in ("CMYK", "F") else "PNG")
-        yield contents.getvalue()
+        yield image_bytes(given)
     elif isinstance(given, bytes):
         yield given
     elif isinstance(given, str | os.PathLike):

@@ -16,6 +16,7 @@ from nemo_vlm.inference.answers import Answer
 from nemo_vlm.inference.generation import generate
 from nemo_vlm.inference.loading import load_model, make_encoder, make_loader
 from nemo_vlm.models.loss import Totals, step_loss
+from nemo_vlm.parallel.groups import join
 
 
 class Session:
@@ -50,6 +51,7 @@ class Session:
         self, conversations: Sequence[Conversation], generation: GenerationConfig
     ) -> list[Answer]:
         """Raises BadSample for a conversation that cannot be read."""
+        join(self.config)  # A Trainer in this process may have used other groups since.
         config, tokenizer, shard = (
             self.config,
             self.encoder.tokenizer,

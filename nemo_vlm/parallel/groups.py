@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ ALONE = _Alone()
 
 @dataclass(frozen=True)
 class Groups:
-    """By default those of a part that is used on its own, outside any layout."""
+    """A rank's process groups. The defaults suit a part that is used outside any layout."""
 
     tensor: Group = ALONE
     context: Group = ALONE
@@ -61,7 +61,16 @@ def join(config: RunConfig) -> Groups:
     return _join(config.strategy)
 
 
-@cache
+def leave() -> None:
+    """Destroys this process's groups, so that it can join another set of ranks."""
+    _join.cache_clear()
+    waiting.disconnect()
+    parallel_state.destroy_model_parallel()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@lru_cache(maxsize=1)  # megatron-core holds one layout at a time
 def _join(strategy: StrategyConfig) -> Groups:
     timeout = timedelta(minutes=strategy.timeout_minutes)
     set_cuda_queues(strategy)
@@ -96,7 +105,7 @@ def _meet(timeout: timedelta) -> None:
     store: dist.Store | None = None  # several nodes meet at MASTER_ADDR
     if ranks == 1:
         store = dist.HashStore()
-    elif path := os.environ.get("NEMO_VLM_STORE"):
+    elif path := os.environ.pop("NEMO_VLM_STORE", None):  # a store serves one meeting
         store = dist.FileStore(path, ranks)
     set_gloo_interface()
     dist.init_process_group(

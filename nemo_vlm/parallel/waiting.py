@@ -11,7 +11,7 @@ from nemo_vlm.config.errors import UserError
 
 T = TypeVar("T")
 
-# By patience. Work of unknown length, such as indexing or an export, must not trip the timeout.
+# The group under True has no timeout, for work of unknown length such as indexing or an export.
 _groups: dict[bool, Any] = {}
 
 
@@ -19,6 +19,10 @@ def connect(timeout: timedelta) -> None:
     if dist.get_world_size() > 1:
         _groups[False] = dist.new_group(backend="gloo", timeout=timeout)
         _groups[True] = dist.new_group(backend="gloo", timeout=timedelta(days=20))
+
+
+def disconnect() -> None:
+    _groups.clear()
 
 
 def summed(values: Sequence[float]) -> list[float]:

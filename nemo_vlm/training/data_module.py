@@ -1,5 +1,6 @@
 """A run's data, as Lightning's dataloaders of steps."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -8,16 +9,21 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
-import torch.distributed as dist
 from lightning.pytorch import LightningDataModule
 from numpy.typing import NDArray
 
-from nemo_vlm.config.run import RunConfig
-from nemo_vlm.data.dataset import Dataset, open_datasets
+from nemo_vlm.config.errors import require
+from nemo_vlm.config.run import DataSource, RunConfig
+from nemo_vlm.data.dataset import Dataset, open_cache, open_datasets
+from nemo_vlm.data.in_memory import Records, check_records, write_records
 from nemo_vlm.data.loader import Step, StepLoader
+from nemo_vlm.hf.load import sourced_parts
 from nemo_vlm.inference.loading import make_encoder, make_loader
+from nemo_vlm.parallel.groups import join
 from nemo_vlm.parallel.waiting import gather, on_rank_zero
 from nemo_vlm.planning.stages import Workload
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -36,14 +42,51 @@ class _Epochs:
         yield from self.steps()
 
 
-class DataModule(LightningDataModule):
-    def __init__(self, config: RunConfig, validates: bool = True) -> None:
+class VLMDataModule(LightningDataModule):
+    """The config's data. A batch is a whole optimizer step: this rank's packs of it.
+
+    `train` and `val`, each a list of records or a `datasets.Dataset`, replace the config's files.
+    """
+
+    opened: RunConfig | None = None  # the config that the data is open for, with its real files
+    validates = True
+
+    def __init__(
+        self, config: RunConfig, train: Records | None = None, val: Records | None = None
+    ) -> None:
         super().__init__()
-        self.config, self.encoder = config, make_encoder(config)
+        self.config = config
+        given = {"train": train, "val": val}
+        self._records = {split: records for split, records in given.items() if records is not None}
+        for split, records in self._records.items():
+            check_records(records, split)
+        require(
+            val is None or not config.data.val_fraction,
+            "val and data.val_fraction both say what to validate on. Give only one.",
+        )
+        if train is not None and not config.data.train and not sourced_parts(config.model):
+            logger.warning(
+                "With no data.train and no pretrained model, the config's defaults are the digits "
+                "example's. Check its optim.*, trainer.* and data.global_batch_size."
+            )
+
+    def open(self, run: RunConfig) -> None:
+        """Indexes the data and starts its workers, for the layout and the length of `run`.
+
+        The strategy calls this on every rank, before the model takes up memory.
+        """
+        config = replace(self.config, strategy=run.strategy, trainer=run.trainer)
+        if self.opened and (self.opened.strategy, self.opened.trainer) == (
+            run.strategy,
+            run.trainer,
+        ):
+            return
+        self.close()
+        join(config)
+        self.encoder = make_encoder(config)
+        config, self.train_set, val_set = self._read(config)
+        self.val_set = val_set if self.validates else None
         self.waited_s = 0.0  # for training data, in all
-        self.train_set, val_set = self._open()
-        self.val_set = val_set if validates else None
-        # The workers are forked now, before the model takes up memory.
         self._train = make_loader(self.train_set, self.encoder, config, training=True)
         self._val = self.prompts = None
         if self.val_set is not None:
@@ -55,14 +98,43 @@ class DataModule(LightningDataModule):
         self.steps_per_epoch = self._train.per_epoch
         trainer = config.trainer
         self.total_steps = trainer.max_steps or (trainer.max_epochs or 1) * self.steps_per_epoch
+        self._val_check_interval = trainer.val_check_interval or 1.0
+        vars(self).pop("recurring", None)
+        self.opened = config
 
-    def _open(self) -> tuple[Dataset, Dataset | None]:
+    def _read(self, config: RunConfig) -> tuple[RunConfig, Dataset, Dataset | None]:
         """Rank 0 indexes the files, and the others then find its index in the cache."""
-        opened = []
-        on_rank_zero(lambda: opened.append(open_datasets(self.config, self.encoder)))
-        datasets = opened[0] if dist.get_rank() == 0 else open_datasets(self.config, self.encoder)
-        gather(None, patient=True)  # a node with a cache of its own has had to index them again
-        return datasets
+
+        def read() -> tuple[RunConfig, Dataset, Dataset | None]:
+            files: dict[str, Any] = {
+                split: (DataSource(path=str(write_records(records, split, open_cache(config)))),)
+                for split, records in self._records.items()
+            }
+            whole = replace(config, data=replace(config.data, **files))
+            return whole, *open_datasets(whole, self.encoder)
+
+        on_zero = []
+        on_rank_zero(lambda: on_zero.append(read()))
+        whole, train, val = on_zero[0] if on_zero else read()
+        # The wait has no timeout, as a node with a cache of its own has to index them again.
+        own = [each.fingerprint for each in (train, val) if self._records and each is not None]
+        require(
+            all(theirs == own for theirs in gather(own, patient=True)),
+            "The ranks were given different records. Give each of them all the records, in the "
+            "same order: seed any shuffle or split in your script.",
+        )
+        return whole, train, val
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy for another rank opens the data itself."""
+        unsent = ("opened", "encoder", "train_set", "val_set", "prompts", "_train", "_val")
+        return {k: v for k, v in vars(self).items() if k not in unsent} | {"trainer": None}
+
+    def samples_in(self, step: Step, training: bool) -> int:
+        """How many samples the step has, over all ranks."""
+        loader, size = self._train if training else self._val, self.config.data.global_batch_size
+        assert loader is not None
+        return min(size, loader.samples - step.number % loader.per_epoch * size)
 
     @property
     def workload(self) -> Workload:
@@ -77,7 +149,7 @@ class DataModule(LightningDataModule):
         return np.bincount(groups)[groups] > 1
 
     def validates_at(self, step: int) -> bool:
-        interval = self.config.trainer.val_check_interval or 1.0
+        interval = self._val_check_interval
         if isinstance(interval, float):  # counted within each epoch, as Lightning does
             within = (step - 1) % self.steps_per_epoch + 1
             due = within % max(int(interval * self.steps_per_epoch), 1) == 0
@@ -116,9 +188,23 @@ class DataModule(LightningDataModule):
     def _loaders(self) -> Iterator[StepLoader]:
         return filter(None, (self._train, self._val, self.prompts))
 
-    def teardown(self, stage: str) -> None:
-        for loader in self._loaders():
+    def close(self) -> None:
+        """Ends the workers."""
+        for loader in self._loaders() if self.opened else ():
             loader.close()
+        self.opened = None
+
+    def teardown(self, stage: str) -> None:
+        self.close()
 
     def on_exception(self, exception: BaseException) -> None:
-        self.teardown("fit")
+        self.close()
+
+
+class DataModule(VLMDataModule):
+    """A `VLMDataModule` that is open from the start, for a process that is a rank already."""
+
+    def __init__(self, config: RunConfig, validates: bool = True) -> None:
+        super().__init__(config)
+        self.validates = validates
+        self.open(config)

@@ -1,14 +1,19 @@
 """The LightningModule."""
 
+import logging
 import math
 import random
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 
+from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.data.conversation import Problem
+from nemo_vlm.data.faults import first_causes
 from nemo_vlm.data.loader import Step
 from nemo_vlm.inference.answering import answer_all
 from nemo_vlm.inference.loading import load_model
@@ -17,7 +22,7 @@ from nemo_vlm.models.loss import Totals, step_loss
 from nemo_vlm.models.model import Model
 from nemo_vlm.nn.dropout import seed_dropout
 from nemo_vlm.nn.weights import derived_seed
-from nemo_vlm.training.data_module import DataModule
+from nemo_vlm.training.data_module import VLMDataModule
 from nemo_vlm.training.guards import Guards
 from nemo_vlm.training.optimizer import Optimizer, learning_rate
 from nemo_vlm.training.reports import StepReport
@@ -25,18 +30,40 @@ from nemo_vlm.training.speed import Speedometer
 from nemo_vlm.training.strategy import MegatronStrategy
 from nemo_vlm.training.summary import summarize
 
+logger = logging.getLogger(__name__)
+
 
 class VLMModule(LightningModule):
-    """Holds this rank's share of the model, and fills in a `StepReport` as each step goes."""
+    """Holds this rank's share of the model, and fills in a `StepReport` as each step goes.
+
+    It needs `MegatronStrategy` and a `VLMDataModule`. `training_step` runs the backward pass too,
+    so a subclass may look at the loss but not change it: that takes an `Objective`.
+    """
 
     model: Model
+    data: VLMDataModule  # the Trainer's
     report: StepReport
     interrupted = False  # by a signal, on any rank
+    _batch_size: int | None = None
 
-    def __init__(self, config: RunConfig, data: DataModule) -> None:
+    def __init__(self, config: RunConfig, data: VLMDataModule | None = None) -> None:
         super().__init__()
-        self.config, self.data = config, data
-        self.guards = Guards(config, data.train_set)
+        self.config = config
+        if data is not None:
+            self.data = data
+
+    @classmethod
+    def load_from_checkpoint(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+        raise UserError(
+            "Each rank reads its own share of a checkpoint. Pass ckpt_path= to the Trainer, set "
+            "model.pretrained to start from its weights, or ask it questions with nemo_vlm.load."
+        )
+
+    @property
+    def _strategy(self) -> MegatronStrategy:
+        if not isinstance(strategy := self.trainer.strategy, MegatronStrategy):
+            raise UserError("VLMModule needs Trainer(strategy=nemo_vlm.MegatronStrategy()).")
+        return strategy
 
     @property
     def micro_batch(self) -> str | None:
@@ -45,24 +72,38 @@ class VLMModule(LightningModule):
         return f"{len(pack.tokens):,} tokens, {pack.patches:,} patches" if pack else None
 
     def configure_model(self) -> None:
-        self.model = load_model(self.config, self.data.workload)
+        """Builds the model once. A later `fit` or `validate` goes on with its weights."""
+        config = self._strategy.config
+        if not hasattr(self, "model"):
+            self.model = load_model(config, self.data.workload)
+        built, now = (
+            (run.strategy, run.trainer.world_size, run.trainer.precision)
+            for run in (self.model.run, config)
+        )
+        require(
+            built == now,
+            "This module's model was built for another layout or precision. Make a new module, "
+            "and pass ckpt_path= to go on from its weights.",
+        )
 
     def configure_optimizers(self) -> Optimizer:
         self.optimizer = Optimizer(self.model)
+        self.guards = Guards(self.config, self.data.train_set)
         self.summary = summarize(self.model, self.optimizer)
         self.speedometer = Speedometer(self.model, self.data)
         return self.optimizer
 
     def transfer_batch_to_device(self, batch: Step, *_: Any, **__: Any) -> Step:
         """Packs stay on the host; each chunk moves what it needs of one."""
+        self._batch_size = self.data.samples_in(batch, self.trainer.training)
         return batch
 
-    def on_train_start(self) -> None:
-        self.speedometer.restart()
+    def log(self, *arguments: Any, batch_size: int | None = None, **named: Any) -> None:  # type: ignore[override]
+        """Lightning's, where a mean over an epoch weighs each step by its samples."""
+        super().log(*arguments, batch_size=batch_size or self._batch_size, **named)  # type: ignore[misc]
 
-    def on_train_end(self) -> None:
-        self.model.await_weights()
-        self.model.flush_features()
+    def lr_at(self, number: int) -> float:
+        return learning_rate(self.config.optim, number + 1, self.data.total_steps)
 
     def seed_step(self, number: int) -> None:
         """All random state follows from the seed and the step, so none has to be saved."""
@@ -72,11 +113,12 @@ class VLMModule(LightningModule):
         torch.default_generator.manual_seed(seed)
         seed_dropout(seed, self.model.groups)
 
-    def training_step(self, step: Step) -> torch.Tensor:
+    def training_step(self, step: Step, batch_idx: int = 0) -> torch.Tensor:
+        """Runs the forward and backward passes of a whole step, and returns its loss."""
         self.data.check_workers()
         self.model.use_feature_cache(self.data.recurring)
-        lr = learning_rate(self.config.optim, step.number + 1, self.data.total_steps)
-        totals = cast(MegatronStrategy, self.trainer.strategy).forward_backward(step, lr)
+        lr = self.lr_at(step.number)
+        totals = self._strategy.forward_backward(step, lr)
         # The loss and its scale stay on the device until the optimizer's step has read them.
         metrics = {"train/loss": totals.loss, "train/lr": lr, "train/tokens": totals.tokens}
         if scaler := self.optimizer.scaler:
@@ -85,21 +127,22 @@ class VLMModule(LightningModule):
             step.number + 1, self.data.total_steps, metrics, False, list(totals.problems)
         )
         self._step = step
-        return torch.as_tensor(totals.loss, dtype=torch.float32)
+        return self._strategy.note_loss(torch.as_tensor(totals.loss, dtype=torch.float32))
 
     def optimizer_step(self, *arguments: Any, **named: Any) -> None:
         super().optimizer_step(*arguments, **named)
-        if any(not type(c).__module__.startswith("nemo_vlm.") for c in self.trainer.callbacks):  # type: ignore[attr-defined]
-            self.model.await_weights()  # a user's callback may read them
+        hooks = (self, *self.trainer.callbacks)  # type: ignore[attr-defined]
+        if any(not type(each).__module__.startswith("nemo_vlm.") for each in hooks):
+            self.model.await_weights()  # A user's subclass or callback may read them.
         report, optimizer = self.report, self.optimizer
         report.updated = optimizer.updated
         scale = {"train/loss_scale": optimizer.loss_scale} if optimizer.scaler else {}
         speed = self.speedometer.read(self._step, int(report.metrics["train/tokens"]))
-        self._report(
-            {"train/loss": optimizer.loss, **scale, "train/grad_norm": optimizer.grad_norm, **speed}
-        )
+        read = {"train/loss": optimizer.loss, **scale, "train/grad_norm": optimizer.grad_norm}
+        self._report(report.metrics | read | speed)
         if report.problems:
             self.guards.note_bad(report.problems)
+            self._warn_of_skipped(report.problems)
         # In fp16 an overflow is how the loss scale finds its level.
         scale_can_fall = (
             report.metrics.get("train/loss_scale", 0) > self.config.optim.min_loss_scale
@@ -112,11 +155,13 @@ class VLMModule(LightningModule):
         elif optimizer.has_labels and not math.isfinite(report.metrics["train/loss"]):
             self.guards.name_samples(self._step)  # the scale is not to blame for the loss
 
-    def on_validation_start(self) -> None:
+    def reset_validation(self) -> None:
         self._validation = Totals()
         self.model.use_feature_cache()
+        if self.trainer.sanity_checking or self.trainer.state.fn != "fit":  # It follows no step.
+            self.report = StepReport(self.global_step, self.data.total_steps, {}, False, [])
 
-    def validation_step(self, step: Step) -> torch.Tensor:
+    def validation_step(self, step: Step, batch_idx: int = 0) -> torch.Tensor:
         totals = step_loss(self.model, step)
         self._validation += totals
         return torch.tensor(totals.loss)
@@ -125,7 +170,8 @@ class VLMModule(LightningModule):
         report, data = self.report, self.data
         report.problems += self._validation.problems
         self._report({"val/loss": self._validation.loss})
-        if data.prompts:
+        self._warn_of_skipped(self._validation.problems)
+        if data.prompts and not self.trainer.sanity_checking:
             tokenizer, settings = data.encoder.tokenizer, self.config.generation
             report.answers, problems = answer_all(self.model, data.prompts, tokenizer, settings)
             report.problems += [problem for problem in problems if problem not in report.problems]
@@ -136,15 +182,13 @@ class VLMModule(LightningModule):
         self.report.metrics.update(metrics)
         for name, value in self.report.metrics.items():
             self.trainer.callback_metrics[name] = torch.tensor(value)
+        if self._strategy.in_command:  # Its callbacks write the report to the loggers.
+            return
+        for name, value in metrics.items():
+            # All ranks have the same value. The maximum keeps it exact, and Lightning quiet.
+            synced = {"sync_dist": not self.trainer.training, "reduce_fx": "max"}
+            self.log(name, float(value), prog_bar=name.endswith("/loss"), **synced)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        del checkpoint["loops"]  # the step says it all, and `StepLoop` starts from that
-        checkpoint["guards"] = self.guards.state_dict()
-        # A callback may look at the last validation's scores many steps later.
-        checkpoint["metrics"] = {k: float(v) for k, v in self.trainer.callback_metrics.items()}
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.guards.load_state_dict(checkpoint["guards"])
-        for name, value in checkpoint.get("metrics", {}).items():
-            self.trainer.callback_metrics[name] = torch.tensor(value)
-        cast(Any, self.trainer.fit_loop.epoch_loop).start_at(checkpoint["global_step"])
+    def _warn_of_skipped(self, problems: Sequence[Problem]) -> None:
+        if problems and not self._strategy.in_command and self.trainer.is_global_zero:
+            logger.warning("Skipped bad samples:\n%s", first_causes(problems))

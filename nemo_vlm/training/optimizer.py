@@ -62,9 +62,12 @@ class Optimizer(torch.optim.Optimizer):
         """The factor on the last step's gradients."""
         return min(1.0, self.optim.clip_grad / (self.grad_norm + 1e-6) or 1.0)
 
-    def start_step(self, lr: float) -> None:
+    def set_lr(self, lr: float) -> None:
         for group in self.param_groups:
             group["lr"] = lr * getattr(self.optim.lr_scale, group["part"])
+
+    def start_step(self, lr: float) -> None:
+        self.set_lr(lr)
         for chunk in self.model.chunks:
             chunk.zero_grad_buffer()  # type: ignore[operator]
         self.megatron.zero_grad()

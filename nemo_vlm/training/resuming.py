@@ -1,8 +1,9 @@
-"""Choosing the checkpoint to resume from."""
+"""What a checkpoint records of its run, and choosing the checkpoint to resume from."""
 
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
@@ -10,7 +11,11 @@ from nemo_vlm.checkpoint import folders
 from nemo_vlm.checkpoint.manifest import DamagedCheckpoint, check_files, read_manifest
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.progress import progress
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.families.lineage import REPLACEABLE
 from nemo_vlm.parallel.waiting import gather, on_rank_zero
+from nemo_vlm.training import identity
+from nemo_vlm.training.data_module import VLMDataModule
 from nemo_vlm.training.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -33,8 +38,32 @@ class Found:
             )
 
 
+def describe_run(config: RunConfig, data: VLMDataModule, base: str) -> dict[str, Any]:
+    """Returns the run as its checkpoints record it. `base` identifies its pretrained weights."""
+    inputs = identity.input_fingerprints(data.train_set, data.val_set, data.encoder.tokenizer)
+    fingerprints = {identity.BASE: base, **inputs}
+    return {
+        "identity": identity.identity(config, fingerprints),
+        "tuning": identity.tuning(config),
+        "total_steps": data.total_steps,
+        "fingerprints": fingerprints,
+        "files": identity.data_files(data.train_set, data.val_set),
+        REPLACEABLE: True,
+    }
+
+
+def check_same_run(
+    checkpoint: Path, record: dict[str, Any], config: RunConfig, finished: bool = False
+) -> None:
+    """Refuses to resume the checkpoint as the run that `record` describes, if it is another."""
+    before = folders.read_record(checkpoint)
+    files = before.get("files", {}), record["files"]
+    identity.refuse_if_different(before["identity"], record["identity"], checkpoint, config, files)
+    identity.check_tuning(before, record, checkpoint, finished)
+
+
 def find_checkpoint(folder: RunFolder) -> Found:
-    """Changes nothing. All ranks call it, and share the reading."""
+    """Finds the newest whole checkpoint, and changes nothing. All ranks share the reading."""
     damaged: dict[Path, str] = {}
     for checkpoint in on_rank_zero(lambda: folders.newest_first(folder.checkpoints)):
         if (fault := _fault(checkpoint)) is None:

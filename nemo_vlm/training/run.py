@@ -28,19 +28,11 @@ from nemo_vlm.training.callbacks import reporting_callbacks, terminal
 from nemo_vlm.training.callbacks.checkpointing import Checkpointing
 from nemo_vlm.training.data_module import DataModule
 from nemo_vlm.training.folder import RunFolder
-from nemo_vlm.training.identity import (
-    BASE,
-    check_tuning,
-    data_files,
-    identity,
-    input_fingerprints,
-    refuse_if_different,
-    tuning,
-)
+from nemo_vlm.training.identity import BASE
 from nemo_vlm.training.interruptions import Stopped
 from nemo_vlm.training.loggers import make_logger
 from nemo_vlm.training.module import VLMModule
-from nemo_vlm.training.resuming import Found, find_checkpoint
+from nemo_vlm.training.resuming import Found, check_same_run, describe_run, find_checkpoint
 from nemo_vlm.training.secrets import check_nothing_is_hidden, resumable
 from nemo_vlm.training.shortages import explain_shortage
 from nemo_vlm.training.trainer import make_trainer
@@ -87,23 +79,9 @@ def train(config: RunConfig) -> int:
 
 def _describe(config: RunConfig, data: DataModule, found: Found, finished: bool) -> dict[str, Any]:
     """The run as its checkpoints record it, if that is the run that the folder holds."""
-    fingerprints = {
-        BASE: _base_fingerprint(config, found),
-        **input_fingerprints(data.train_set, data.val_set, data.encoder.tokenizer),
-    }
-    record: dict[str, Any] = {
-        "identity": identity(config, fingerprints),
-        "tuning": tuning(config),
-        "total_steps": data.total_steps,
-        "fingerprints": fingerprints,
-        "files": data_files(data.train_set, data.val_set),
-        REPLACEABLE: True,
-    }
+    record = describe_run(config, data, _base_fingerprint(config, found))
     if found.checkpoint:
-        before = folders.read_record(found.checkpoint)
-        files = before.get("files", {}), record["files"]
-        refuse_if_different(before["identity"], record["identity"], found.checkpoint, config, files)
-        check_tuning(before, record, found.checkpoint, finished)
+        check_same_run(found.checkpoint, record, config, finished)
     return record
 
 
@@ -188,8 +166,6 @@ def _fit(
     trainer = make_trainer(
         config, data, callbacks=callbacks, logger=make_logger(config), checkpoint_io=io
     )
-    # Lightning's SIGTERM handler broadcasts, which hangs a rank that is in another collective.
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     try:
         trainer.fit(module, datamodule=data, ckpt_path=found.checkpoint)
     except (MemoryError, RuntimeError, OSError) as error:

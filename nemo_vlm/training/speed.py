@@ -9,7 +9,7 @@ from nemo_vlm.device.meters import matmul_flops, peak_memory_gb
 from nemo_vlm.models.model import Model
 from nemo_vlm.parallel import waiting
 from nemo_vlm.planning.costs import Costs, training_flops
-from nemo_vlm.training.data_module import DataModule
+from nemo_vlm.training.data_module import VLMDataModule
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ _LONG_WAIT_S, _LONG_WAIT_SHARE = 10, 0.2
 
 
 class Speedometer:
-    def __init__(self, model: Model, data: DataModule) -> None:
+    def __init__(self, model: Model, data: VLMDataModule) -> None:
         self.model, self.data, self.costs = model, data, Costs(model.run.model)
         (self.peak_flops,) = waiting.summed([matmul_flops(model.setup.dtype)])
         self._recent: deque[tuple[float, float]] = deque(maxlen=200)  # steps' waits and times
@@ -25,7 +25,7 @@ class Speedometer:
         self.restart()
 
     def restart(self) -> None:
-        """After a step's validation and saving, which do not count."""
+        """Starts the clock again, so that a step's validation and saving are not timed."""
         self._started, self._waited = time.perf_counter(), self.data.waited_s
         if cache := self.model.bare_chunks[0].feature_cache:
             cache.hits.clear()

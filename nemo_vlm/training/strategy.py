@@ -1,59 +1,102 @@
 """The Lightning strategy that trains on megatron-core."""
 
 import os
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 
+from nemo_vlm.checkpoint.io import MegatronCheckpointIO
 from nemo_vlm.checkpoint.tensors import Reader, load_pieces
-from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.errors import require
+from nemo_vlm.config.files import as_dict, write_config
+from nemo_vlm.config.run import RunConfig, StrategyConfig
+from nemo_vlm.config.schema import build, check_given
+from nemo_vlm.config.spellings import normalize
 from nemo_vlm.data.loader import Step
 from nemo_vlm.device.backend import current_device
+from nemo_vlm.hf.assets import write_assets
+from nemo_vlm.hf.load import check_weights, fingerprint
 from nemo_vlm.inference.loading import unsourced
 from nemo_vlm.models.loss import Totals, queue_loss
 from nemo_vlm.models.model import Model
 from nemo_vlm.parallel.groups import join
 from nemo_vlm.parallel.pieces import Piece
+from nemo_vlm.parallel.waiting import on_rank_zero
+from nemo_vlm.training.arguments import merge_arguments
+from nemo_vlm.training.data_module import VLMDataModule
 from nemo_vlm.training.gradients import wrap_in_ddp
+from nemo_vlm.training.identity import differences, identity
+from nemo_vlm.training.launcher import Launcher
+from nemo_vlm.training.loops import has_own_validation_schedule, install_loops
 from nemo_vlm.training.optimizer import MOMENTS, Optimizer
+from nemo_vlm.training.reports import scores
+from nemo_vlm.training.resuming import check_same_run, describe_run
+from nemo_vlm.training.secrets import resumable
 
 
-class _Ranks(TorchElasticEnvironment):
-    """The ranks have been started already, and torchrun's variables, if set, say which this is."""
-
-    def __init__(self, config: RunConfig) -> None:
-        self._trainer = config.trainer
-
-    def world_size(self) -> int:
-        return self._trainer.world_size
-
-    def global_rank(self) -> int:
-        return int(os.environ.get("RANK", 0))
-
-    def local_rank(self) -> int:
-        return int(os.environ.get("LOCAL_RANK", 0))
+class _StartedRanks(TorchElasticEnvironment):
+    """Reads this rank's place from torchrun's variables, which our launchers set too."""
 
     def node_rank(self) -> int:
-        return self.global_rank() // self._trainer.devices
-
-    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
-        """The launcher has."""
+        return self.global_rank() // int(os.environ.get("LOCAL_WORLD_SIZE", self.world_size()))
 
 
 class MegatronStrategy(DDPStrategy):
     """Runs megatron-core's schedules, DDP, optimizer and distributed checkpoints.
 
-    A Lightning batch is a whole step: this rank's packs of it.
+    `settings` are `strategy.*` keys, such as `tensor_model_parallel_size=2`. The others come from
+    `config`, or without one from the module's. A Lightning batch is a whole step.
     """
 
-    def __init__(self, config: RunConfig, checkpoint_io: CheckpointIO | None = None) -> None:
-        super().__init__(cluster_environment=_Ranks(config), checkpoint_io=checkpoint_io)
-        self.config = config
+    config: RunConfig  # from `configure` on, with the settings and the Trainer's arguments
+    # A command makes its Trainer from the config, and has callbacks that log and save its run.
+    in_command = False
+
+    def __init__(
+        self,
+        config: RunConfig | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        **settings: Any,
+    ) -> None:
+        is_started = {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys()
+        super().__init__(
+            cluster_environment=_StartedRanks() if is_started else None,
+            checkpoint_io=checkpoint_io or MegatronCheckpointIO(),
+        )
+        normalize({"strategy": settings})
+        check_given(StrategyConfig, settings, "strategy")
+        self._given, self._settings = config, settings
+        if config is not None:
+            self.config = config
+
+    def _configure_launcher(self) -> None:
+        assert self.cluster_environment is not None
+        self._launcher = Launcher(self.cluster_environment, self.num_processes, self.num_nodes)
+
+    def configure(self, trainer: Trainer) -> None:
+        """Settles the config and the Trainer's loops, before any other rank is started."""
+        config = getattr(self._module, "config", None)
+        require(
+            isinstance(config, RunConfig) and hasattr(self._module, "seed_step"),
+            "MegatronStrategy fits nemo_vlm.VLMModule or a subclass of it.",
+        )
+        given = self._given or self._module.config
+        layout = build(StrategyConfig, as_dict(given.strategy) | self._settings, "strategy")
+        self.config = replace(self._module.config, strategy=layout, trainer=given.trainer)
+        if not self.in_command:
+            self.config = merge_arguments(self.config, trainer)
+        install_loops(trainer)
+        if trainer.max_steps == -1 and trainer.max_epochs is None:
+            trainer.fit_loop.epoch_loop.max_steps = self.config.trainer.max_steps or -1
+            trainer.fit_loop.max_epochs = self.config.trainer.max_epochs
 
     @property
     def root_device(self) -> torch.device:
@@ -69,19 +112,114 @@ class MegatronStrategy(DDPStrategy):
         return {"num_replicas": data.size(), "rank": data.rank()}
 
     @property
+    def _module(self) -> Any:
+        return self.lightning_module
+
+    @property
     def _vlm(self) -> Model:
-        return cast(Any, self.lightning_module).model
+        return self._module.model
 
     @property
     def _optimizer(self) -> Optimizer:
         return cast(Optimizer, self.optimizers[0])
 
+    def setup_environment(self) -> None:
+        self.setup_distributed()  # It chooses this rank's GPU, so it comes first.
+        assert self.accelerator is not None
+        self.accelerator.setup_device(self.root_device)
+        self._record: dict[str, Any] | None = None
+        self.open_data()
+
     def setup_distributed(self) -> None:
-        join(self.config)
         self.set_world_ranks()
+        wanted, cluster = self.config.trainer, self.cluster_environment
+        started = dist.get_world_size() if dist.is_initialized() else self.world_size
+        require(
+            started == wanted.world_size,
+            f"{started} rank(s) are running, but this Trainer has devices × num_nodes = "
+            f"{wanted.world_size}. Give every Trainer of a script the number that was started.",
+        )
+        if started > 1 and not dist.is_initialized():  # `join` reads torchrun's variables.
+            assert cluster is not None
+            place = {"RANK": self.global_rank, "LOCAL_RANK": self.local_rank}
+            place |= {"WORLD_SIZE": started, "LOCAL_WORLD_SIZE": wanted.devices}
+            os.environ.update({name: str(value) for name, value in place.items()})
+            if "NEMO_VLM_STORE" not in os.environ:
+                os.environ["MASTER_ADDR"] = cluster.main_address
+                os.environ["MASTER_PORT"] = str(cluster.main_port)
+        join(self.config)
+
+    def open_data(self) -> None:
+        """Opens the Trainer's data for this layout, and gives it to the module."""
+        trainer, config = self._module.trainer, self.config
+        data = trainer.datamodule
+        require(
+            isinstance(data, VLMDataModule),
+            "MegatronStrategy needs datamodule=nemo_vlm.VLMDataModule(config). For data in memory, "
+            "add train= and val= to that.",
+        )
+        if not self.in_command:
+            changes = differences(identity(config, {}), identity(data.config, {}))
+            require(
+                not changes,
+                "The module and the data module have different configs. Give both the same one.\n  "
+                + "\n  ".join(changes),
+            )
+            on_rank_zero(lambda: check_weights(config.model, config.peft))
+        data.open(config)
+        self._module.data, self.config = data, replace(config, data=data.opened.data)
+        if (trainer.max_epochs or -1) > 0:  # Lightning stops at whichever limit comes first.
+            data.total_steps = min(data.total_steps, trainer.max_epochs * data.steps_per_epoch)
+        has_interval = config.trainer.val_check_interval and data.val_set is not None
+        if has_interval and not has_own_validation_schedule(trainer):
+            trainer.check_val_every_n_epoch = None  # Callbacks then act after each validation.
+
+    def setup(self, trainer: Trainer) -> None:
+        if trainer.state.fn != "fit":  # DDPStrategy would copy rank 0's shards over the others'.
+            self.model_to_device()
+            return
+        own = set(self._vlm.parameters())
+        for name, weight in self._module.named_parameters():
+            require(
+                weight in own or not weight.requires_grad,
+                f"{name} is outside the model, so it would be neither trained nor saved. Freeze "
+                "it, or make it part of the model with model/connector=custom.",
+            )
+        super().setup(trainer)
+        require(
+            self.optimizers == [self._module.optimizer] and not self.lr_scheduler_configs,
+            "configure_optimizers must return what VLMModule's does. Set the optimizer and its "
+            "schedule with optim.*.",
+        )
+        self._module.trainer.fit_loop.epoch_loop.start_at(trainer.global_step)
 
     def configure_ddp(self) -> None:
-        wrap_in_ddp(self._vlm)
+        if not hasattr(self._vlm.chunks[0], "zero_grad_buffer"):  # An earlier `fit` has done it.
+            wrap_in_ddp(self._vlm)
+
+    def on_train_start(self) -> None:
+        self._module.speedometer.restart()
+
+    def on_train_end(self) -> None:
+        self._vlm.await_weights()
+        self._vlm.flush_features()
+        if not self.in_command and isinstance(self.checkpoint_io, MegatronCheckpointIO):
+            self.checkpoint_io.wait()
+
+    def on_validation_start(self) -> None:
+        self._module.reset_validation()
+
+    def training_step(self, step: Step, *arguments: Any) -> Any:
+        """Refuses a loss that a subclass has changed, which would have no effect."""
+        self._loss: tuple[int, int] | None = None
+        output = super().training_step(step, *arguments)
+        loss = output.get("loss") if isinstance(output, dict) else output
+        require(
+            isinstance(loss, torch.Tensor) and self._loss == (loss.data_ptr(), loss._version),
+            "training_step must return the loss of super().training_step unchanged, as its "
+            "gradients are computed already. To change the loss, use objective=custom.",
+        )
+        return output
 
     def forward_backward(self, step: Step, lr: float) -> Totals:
         """What the module's `training_step` calls. The optimizer's step then reads the loss."""
@@ -90,35 +228,95 @@ class MegatronStrategy(DDPStrategy):
         self._optimizer.has_labels = totals.labels > 0
         return totals
 
+    def note_loss(self, loss: torch.Tensor) -> torch.Tensor:
+        """Remembers which tensor the step's gradients belong to, without reading its value."""
+        self._loss = (loss.data_ptr(), loss._version)
+        return loss
+
     def backward(self, closure_loss: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        """The schedule has done it."""
+        """Does nothing, as megatron-core's schedule has run the backward pass."""
         return closure_loss
 
     def lightning_module_state_dict(self) -> list[Piece]:  # type: ignore[override]
-        model, optimizer = self._vlm, self._optimizer
-        kinds = MOMENTS if model.setup.dtype == torch.float32 else (*MOMENTS, "master")
-        return self._saved_weights() + [piece for kind in kinds for piece in optimizer.pieces(kind)]
+        kinds = MOMENTS if self._vlm.setup.dtype == torch.float32 else (*MOMENTS, "master")
+        state = [piece for each in self.optimizers for kind in kinds for piece in each.pieces(kind)]  # type: ignore[attr-defined]
+        return self._saved_weights() + state
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        """Every rank writes its own pieces."""
+        """Every rank writes its own pieces, to the folder that rank 0 names."""
+        require(
+            dist.is_initialized() and dist.get_world_size() == self.config.trainer.world_size,
+            "The other ranks have ended, and their weights with them. Outside a script, save "
+            "with a ModelCheckpoint callback.",
+        )
+        module = self._module
+        for key in ("loops", "hyper_parameters", "datamodule_hyper_parameters"):
+            checkpoint.pop(key, None)  # The step and config.yaml stand for them.
+        # A callback may look at the last validation's scores many steps later.
+        metrics = {name: float(value) for name, value in module.trainer.callback_metrics.items()}
+        checkpoint["metrics"] = metrics
+        if checkpoint.get("optimizer_states"):
+            checkpoint["guards"] = module.guards.state_dict()
+        else:
+            checkpoint["state_dict"] = self._saved_weights()
+        if not self.in_command:
+            filepath = self.broadcast(filepath)
+            progress = {"step": checkpoint["global_step"], "metrics": scores(metrics)}
+            checkpoint["record"] = progress | self._describe_run()
         self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options)
+
+    def _describe_run(self) -> dict[str, Any]:
+        """Makes the record and the files that the command's checkpoints have, once for a call."""
+        config, data = self.config, self._module.data
+
+        def describe() -> dict[str, Any]:
+            self._extras = tempfile.TemporaryDirectory(prefix="nemo-vlm-")
+            folder = cast(Any, self.checkpoint_io).extras = Path(self._extras.name)
+            write_config(resumable(config), folder / "config.yaml")
+            write_assets(config, data.encoder.tokenizer, folder / "assets")
+            return describe_run(config, data, fingerprint(config.model))
+
+        self._record = self._record or on_rank_zero(describe)
+        return self._record
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: Any = None) -> dict[str, Any]:
         """The tensors stay on disk until `load_model_state_dict` says which blocks it needs."""
-        rest = self.checkpoint_io.load_checkpoint(checkpoint_path)
-        return {**rest, "state_dict": Path(checkpoint_path)}
+        path = Path(checkpoint_path).absolute()
+        require(
+            path.is_dir() and not (path / "checkpoints").exists(),
+            f"ckpt_path={path} is not a checkpoint. Name a folder that a ModelCheckpoint saved, "
+            "or a run's checkpoints/step-N.",
+        )
+        return {**self.checkpoint_io.load_checkpoint(path), "state_dict": path}
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
-        path, optimizer = checkpoint["state_dict"], self._optimizer
+        if self._module.trainer.state.fn == "fit":
+            self._resume(checkpoint)
+        load_pieces(checkpoint["state_dict"], self._saved_weights())
+
+    def _resume(self, checkpoint: dict[str, Any]) -> None:
+        """Restores all that training needs but the weights."""
+        path, optimizer, trainer = checkpoint["state_dict"], self._optimizer, self._module.trainer
+        require(
+            checkpoint.get("optimizer_states"),
+            f"{path} holds only weights. To train from them, set model.pretrained to it.",
+        )
+        if not self.in_command:
+            record = self._describe_run()
+            on_rank_zero(lambda: check_same_run(path, record, self.config))
+        self._module.guards.load_state_dict(checkpoint["guards"])
+        for name, value in checkpoint.get("metrics", {}).items():
+            trainer.callback_metrics[name] = torch.tensor(value)
+        trainer.num_sanity_val_steps = 0  # A sanity check would clear those metrics.
+        trainer.fit_loop.epoch_loop.start_at(checkpoint["global_step"])
         saved = Reader(path).shapes
         masters = [  # an fp32 run saves none: its weights are its masters
             piece if piece.name in saved else replace(piece, name=piece.name.split(".", 2)[2])
             for piece in optimizer.pieces("master")
         ]
         moments = [piece for kind in MOMENTS for piece in optimizer.pieces(kind)]
-        load_pieces(path, self._saved_weights())
         load_pieces(path, masters + moments)
 
     def _saved_weights(self) -> list[Piece]:
@@ -130,5 +328,5 @@ class MegatronStrategy(DDPStrategy):
         return model.pieces(p for p in model.placements if p.parameter.requires_grad or p in own)
 
     def teardown(self) -> None:
-        """Lightning's would move the model to the host, which may have no room for it."""
+        """Leaves the model on its device. The host may have no room for it."""
         self.checkpoint_io.teardown()

@@ -13,13 +13,13 @@ from nemo_vlm.training.reports import StepCallback, StepReport
 from nemo_vlm.training.wandb_logger import SafeWandbLogger
 
 if TYPE_CHECKING:
-    from nemo_vlm.training.data_module import DataModule
+    from nemo_vlm.training.data_module import VLMDataModule
 
 TABLE_ROWS = 16
 
 
-def some_examples(data: "DataModule", answers: Sequence[Answer], count: int) -> list[Example]:
-    """Evenly spread, and so the same samples at every validation."""
+def some_examples(data: "VLMDataModule", answers: Sequence[Answer], count: int) -> list[Example]:
+    """Picks evenly spread samples, so that every validation shows the same ones."""
     if data.val_set is None:
         return []
     count = min(count, len(answers))
@@ -31,7 +31,7 @@ def some_examples(data: "DataModule", answers: Sequence[Answer], count: int) -> 
 
 
 class AnswerTable(StepCallback):
-    def __init__(self, data: "DataModule") -> None:
+    def __init__(self, data: "VLMDataModule") -> None:
         self._data = data
 
     def on_step_end(self, trainer: Trainer, report: StepReport) -> None:

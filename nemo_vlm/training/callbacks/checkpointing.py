@@ -17,7 +17,7 @@ from nemo_vlm.parallel.waiting import any_rank, gather, on_rank_zero
 from nemo_vlm.training.folder import RunFolder
 from nemo_vlm.training.interruptions import StopRequest
 from nemo_vlm.training.printable import unless_closed
-from nemo_vlm.training.reports import StepCallback, StepReport
+from nemo_vlm.training.reports import StepCallback, StepReport, scores
 
 
 class Checkpointing(StepCallback):
@@ -99,9 +99,8 @@ class Checkpointing(StepCallback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         metrics = self._report.metrics if self._report else {}
-        scores = {k: v for k, v in metrics.items() if k.startswith("val/") and math.isfinite(v)}
         step = self._report.step if self._report else self.saved_step
-        checkpoint["record"] = {"step": step, "metrics": scores, **self.record}
+        checkpoint["record"] = {"step": step, "metrics": scores(metrics), **self.record}
 
     def _agree(self, trainer: Trainer) -> tuple[bool, bool]:
         """Whether on any rank the clock asks for a save, and a callback for a stop."""

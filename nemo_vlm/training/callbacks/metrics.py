@@ -13,7 +13,7 @@ from nemo_vlm.training.rows import JsonLines, SkippedSamples
 from nemo_vlm.training.secrets import without_secrets
 
 if TYPE_CHECKING:
-    from nemo_vlm.training.data_module import DataModule
+    from nemo_vlm.training.data_module import VLMDataModule
 
 
 class MetricsWriter(StepCallback):
@@ -46,7 +46,7 @@ class MetricsWriter(StepCallback):
 
 
 class SkippedWriter(StepCallback):
-    def __init__(self, config: RunConfig, data: "DataModule") -> None:
+    def __init__(self, config: RunConfig, data: "VLMDataModule") -> None:
         self._run_dir = Path(config.run_dir)
         self._data = data
 

@@ -1,0 +1,98 @@
+"""Runs a function in a new Python process.
+
+Unlike a fork, this is safe after torch has started threads or CUDA. Unlike multiprocessing's
+spawn, it does not import `__main__` again, so it works in a notebook and needs no main guard.
+"""
+
+import ctypes
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import IO, Any
+
+import cloudpickle
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.run import RunConfig
+
+
+def portable(function: Callable[..., Any], config: RunConfig) -> Callable[..., Any]:
+    """Returns `function` in a form that any process can unpickle and call.
+
+    It takes along the classes and functions that the config names as `__main__.<name>`.
+    """
+    main = vars(sys.modules["__main__"])
+    names = main.keys() & re.findall(r"\b__main__[.:](\w+)", repr(config))
+    try:
+        return partial(_call, cloudpickle.dumps((function, {name: main[name] for name in names})))
+    except Exception as error:  # Each object that cannot be pickled raises its own type.
+        raise UserError(
+            f"Your objects cannot be copied to the other processes: {error}. Create open files, "
+            "locks and connections in a setup() hook, or use one device."
+        ) from None
+
+
+def _call(pickled: bytes, *arguments: Any) -> Any:
+    function, definitions = cloudpickle.loads(pickled)
+    vars(sys.modules["__main__"]).update(definitions)
+    return function(*arguments)
+
+
+def spawn(function: Callable[[], Any], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    """Starts a process that calls `function` and ends with this one.
+
+    It has its own process group, so it gets Ctrl-C only if the caller passes that on.
+    """
+    in_notebook = sys.stdout is not sys.__stdout__
+    process = subprocess.Popen(
+        [sys.executable, "-c", f"from {__name__} import _main; _main({os.getpid()})"],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE if in_notebook else None,
+        stderr=subprocess.STDOUT if in_notebook else None,
+        process_group=0,
+    )
+    if process.stdout:
+        threading.Thread(target=_echo, args=(process.stdout,), daemon=True).start()
+    assert process.stdin is not None
+    with suppress(BrokenPipeError), process.stdin:  # The caller sees its exit status.
+        cloudpickle.dump((sys.argv, function), process.stdin)
+    return process
+
+
+def _echo(stream: IO[bytes]) -> None:
+    with stream:
+        for line in stream:
+            print(line.decode(errors="replace"), end="")
+
+
+def _main(parent: int) -> None:
+    end_with_parent(parent)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    sys.argv, function = cloudpickle.load(sys.stdin.buffer)
+    function()
+
+
+def end_with_parent(parent: int) -> None:
+    """Ends the calling process when its parent ends, even if that is killed."""
+    # Linux signals a child when the thread that forked it ends, so only the main thread will do.
+    if sys.platform == "linux" and threading.current_thread().name == "MainThread":
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+    else:
+        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
+
+
+def _watch(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)

@@ -1,0 +1,287 @@
+"""A user's own Trainer, and `nemo_vlm.train`, measured against the command."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from PIL import Image
+
+import nemo_vlm
+from nemo_vlm import MegatronStrategy, UserError, VLMDataModule, VLMModule
+from tests.support.commands import RunningCommand
+from tests.support.runs import STEPS, Run, digests, end_of
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+TENSOR_PARALLEL = "strategy.tensor_model_parallel_size=2"
+BF16 = {"precision": "bf16-mixed"}
+
+
+@pytest.fixture(scope="module")
+def command(tmp_path_factory):
+    """The command's run on one process, with dropout."""
+    run = Run(tmp_path_factory.mktemp("command"))
+    run.finish()
+    return run
+
+
+def in_a_fork(function):
+    """The test process must stay free of process groups."""
+    result = end_of(RunningCommand(function, []))
+    assert result.code == 0, result.out + result.err
+
+
+def python(folder, *arguments, source=None):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    result = subprocess.run(
+        [sys.executable, *arguments],
+        input=source,
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def logged(folder, name):
+    with Path(folder, "metrics.csv").open() as file:
+        return [float(row[name]) for row in csv.DictReader(file) if row.get(name)]
+
+
+def reported(run, name):
+    return [value for value in run.column(name) if value is not None]
+
+
+def as_float32(values):
+    """Lightning logs in float32."""
+    return torch.tensor(values).tolist()
+
+
+def make_trainer(folder, **arguments):
+    logger = CSVLogger(folder, name="", version="")
+    return L.Trainer(
+        **{"strategy": MegatronStrategy(), "logger": logger, "log_every_n_steps": 1} | arguments
+    )
+
+
+def records(run, split):
+    lines = (run.data / f"{split}.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def with_pictures(run, split):
+    return [each | {"image": Image.open(run.data / each["image"])} for each in records(run, split)]
+
+
+def test_the_example_has_the_commands_losses_on_two_processes(tmp_path):
+    run = Run(tmp_path, TENSOR_PARALLEL, devices=2)
+    run.finish()
+    settings = Run(tmp_path).arguments(f"run_dir={tmp_path / 'script'}")
+    out = python(tmp_path, ROOT / "examples/lightning_script.py", *settings)
+    for name in ("train/loss", "train/grad_norm", "train/lr"):
+        assert logged(tmp_path / "script", name) == as_float32(reported(run, name))
+    scores = reported(run, "val/loss")
+    assert logged(tmp_path / "script", "val/loss") == as_float32([*scores, min(scores)])
+    assert len(logged(tmp_path / "script", "train/perplexity")) == STEPS
+    assert out.count("To ask it something") == 1
+
+
+def test_lightnings_checkpoints_are_the_commands_and_resume_and_load(tmp_path, command):
+    def script():
+        config = nemo_vlm.load_config(*command.arguments())
+        saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+        trainer = make_trainer(tmp_path / "whole", callbacks=[saver])
+        trainer.fit(VLMModule(config), VLMDataModule(config))
+        assert digests(tmp_path / f"step={STEPS}.ckpt") == command.outcome()[1]
+
+        for step in (3, 4):  # at an epoch's end, and inside one
+            trainer = make_trainer(tmp_path / f"from-{step}")
+            checkpoint = tmp_path / f"step={step}.ckpt"
+            trainer.fit(VLMModule(config), VLMDataModule(config), ckpt_path=checkpoint)
+            trainer.save_checkpoint(tmp_path / "resumed")
+            assert digests(tmp_path / "resumed") == command.outcome()[1]
+
+        other = VLMDataModule(config, train=with_pictures(command, "train")[1:])
+        with pytest.raises(UserError, match="training data"):
+            make_trainer(tmp_path).fit(VLMModule(config), other, ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / "weights", weights_only=True)
+        assert not any(name.startswith("optimizer") for name in digests(tmp_path / "weights"))
+        question = {"prompt": "Which?", "image": command.data / "val-0.png", "max_new_tokens": 4}
+        answers = {nemo_vlm.load(p).ask(**question) for p in (tmp_path / "weights", command.path)}
+        assert len(answers) == 1
+
+    in_a_fork(script)
+
+
+@pytest.mark.parametrize("kind", ["paths", "pictures", "dataset"])
+def test_records_in_memory_train_as_their_files_do(tmp_path, command, kind):
+    datasets = pytest.importorskip("datasets") if kind == "dataset" else None
+
+    def given(split):
+        found = (records if kind == "paths" else with_pictures)(command, split)
+        if datasets:  # reversed twice, so that its order is not the stored one
+            return datasets.Dataset.from_list(found[::-1]).select(range(len(found))[::-1])
+        return found
+
+    def script():
+        os.chdir(command.data)
+        config = nemo_vlm.load_config(*command.arguments("data.train=val.jsonl", "data.val=null"))
+        data = VLMDataModule(config, train=given("train"), val=given("val"))
+        make_trainer(tmp_path, enable_checkpointing=False).fit(VLMModule(config), data)
+        for name in ("train/loss", "val/loss"):
+            assert logged(tmp_path, name) == as_float32(reported(command, name))
+
+    in_a_fork(script)
+
+
+class Counting(VLMModule):
+    def on_train_start(self):
+        """A hook such as this needs no super()."""
+
+    def training_step(self, batch, batch_idx):
+        self.log("index", float(batch_idx), on_step=False, on_epoch=True)
+        return {"loss": super().training_step(batch, batch_idx)}
+
+
+def test_the_trainers_arguments_hold_and_a_module_trains_on(tmp_path):
+    def script():
+        run = Run(tmp_path, "trainer.val_check_interval=null", "optim.schedule=linear")
+        config = nemo_vlm.load_config(*run.arguments())
+        module, data = Counting(config), VLMDataModule(config)
+        monitor = LearningRateMonitor("step")
+        trainer = make_trainer(tmp_path / "a", max_epochs=2, max_steps=99, callbacks=[monitor])
+        trainer.fit(module, data)
+        rates = [3e-3 * share for share in (0.5, 1, 1, 0.75, 0.5, 0.25)]
+        assert logged(tmp_path / "a", "train/lr") == pytest.approx(rates)
+        assert next(iter(monitor.lrs.values())) == pytest.approx(rates)
+        assert logged(tmp_path / "a", "index") == pytest.approx([(4 * 1 + 2 * 2) / 10] * 2)
+        scores = logged(tmp_path / "a", "val/loss")
+        assert len(scores) == 2
+        assert trainer.validate(module, data)[0]["val/loss"] == scores[-1]
+
+        make_trainer(tmp_path / "b", max_steps=3, val_check_interval=2).fit(module, data)
+        first, second = (logged(tmp_path / name, "train/loss") for name in "ab")
+        assert len(second) == 3 and second[0] < first[0] - 0.5
+        more = logged(tmp_path / "b", "val/loss")
+        assert len(more) == 2 and more[-1] < scores[-1]
+
+        config = nemo_vlm.load_config(*run.arguments("data.val=null", "data.num_workers=1"))
+        for name, arguments in {"c": {"fast_dev_run": 2}, "d": {"max_steps": 2}}.items():
+            half, trainer = VLMModule(config), make_trainer(tmp_path / name, **arguments, **BF16)
+            trainer.fit(half, VLMDataModule(config))
+            assert half.model.setup.dtype == torch.bfloat16 and half.optimizer.updates == 2
+        assert Path(trainer.checkpoint_callback.best_model_path).is_dir()
+
+    in_a_fork(script)
+
+
+class AddsToTheLoss(VLMModule):
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        loss += 1
+        return loss
+
+
+class OwnOptimizer(VLMModule):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+class OwnWeights(VLMModule):
+    def setup(self, stage):
+        self.head = torch.nn.Linear(1, 1)
+
+
+class SkipsABatch(VLMModule):
+    def on_train_batch_start(self, batch, batch_idx):
+        return -1 if batch_idx == 1 else None
+
+
+def test_what_cannot_be_honoured_is_refused_with_the_key_to_use(tmp_path):
+    def script():
+        config = nemo_vlm.load_config(*Run(tmp_path).arguments())
+        for module, arguments, message in [
+            (VLMModule, {"accumulate_grad_batches": 2}, "data.global_batch_size"),
+            (VLMModule, {"gradient_clip_val": 1}, "optim.clip_grad"),
+            (VLMModule, {"limit_train_batches": 1}, "data.max_samples"),
+            (VLMModule, {"precision": "bf16-true"}, "trainer.precision"),
+            (VLMModule, {"max_epochs": -1}, "max_steps"),
+            (VLMModule, {"strategy": MegatronStrategy(context_parallel_size=2)}, "devices"),
+            (AddsToTheLoss, {}, "objective="),
+            (OwnOptimizer, {}, r"optim\.\*"),
+            (OwnWeights, {}, "head.weight"),
+            (SkipsABatch, {}, "ended an epoch early"),
+        ]:
+            trainer = make_trainer(tmp_path, enable_checkpointing=False, **arguments)
+            with pytest.raises(UserError, match=message):
+                trainer.fit(module(config), VLMDataModule(config))
+        other = nemo_vlm.load_config(*Run(tmp_path).arguments("seed=1"))
+        with pytest.raises(UserError, match="seed"):
+            make_trainer(tmp_path).fit(VLMModule(config), VLMDataModule(other))
+        with pytest.raises(UserError, match="MegatronStrategy"):
+            make_trainer(tmp_path, strategy="auto").fit(VLMModule(config), VLMDataModule(config))
+        with pytest.raises(UserError, match="tensor_model_parallel_size"):
+            MegatronStrategy(tensor_model_paralel_size=2)
+
+    in_a_fork(script)
+
+
+NOTEBOOK = """
+import json, sys, torch, lightning as L, nemo_vlm
+
+torch.set_num_threads(2)
+torch.ones(999, 999) @ torch.ones(999, 999)
+settings, image = json.loads(sys.argv[1]), sys.argv[2]
+config = nemo_vlm.load_config(*settings)
+
+class Noting(nemo_vlm.VLMModule):
+    def on_train_batch_end(self, outputs, *_):
+        losses[-1].append(float(outputs["loss"]))
+
+class Stop(L.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.global_step == 2
+
+stop = "trainer.callbacks.stop._target_=__main__.Stop"
+result = nemo_vlm.train(nemo_vlm.load_config(*settings, stop, "trainer.devices=2"))
+model = nemo_vlm.load(result)
+answer = model.ask("Which?", image=image)
+
+losses, data = [], nemo_vlm.VLMDataModule(config)
+for devices in (2, 2, 1):
+    losses.append([])
+    trainer = L.Trainer(strategy=nemo_vlm.MegatronStrategy(), devices=devices)
+    trainer.fit(Noting(config), data)
+    assert model.ask("Which?", image=image) == answer
+json.dump([result.metrics, losses], open("outcome", "w"))
+"""
+
+
+def test_a_notebook_trains_again_and_again_on_one_process_or_two(tmp_path):
+    run = Run(tmp_path, dropout=False)
+    run.finish()
+    settings = [word for word in run.arguments("run_dir=notebook") if "devices" not in word]
+    python(tmp_path, "-", json.dumps(settings), run.data / "val-0.png", source=NOTEBOOK)
+    metrics, losses = json.loads((tmp_path / "outcome").read_text())
+    expected = run.column("train/loss")
+    assert metrics["step"] == 2 and "val/loss" in metrics
+    assert metrics["train/loss"] == pytest.approx(expected[1], rel=1e-5)
+    assert losses == [pytest.approx(expected, rel=1e-5)] * 3
+
+
+def test_train_raises_what_the_command_would_print(tmp_path):
+    (tmp_path / "config.yaml").touch()
+    with pytest.raises(UserError, match=r"^\S+ is not a training run's folder"):
+        nemo_vlm.train(f"run_dir={tmp_path}")
