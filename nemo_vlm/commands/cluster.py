@@ -94,7 +94,7 @@ def _is_slurm_task() -> bool:
 
 
 def _slurm_tasks() -> int:
-    """Those of this step, which may be fewer than the allocation's."""
+    """Counts this step's tasks, which may be fewer than the allocation's."""
     return int(_first_set("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1)
 
 
@@ -139,7 +139,7 @@ def _first_set(*names: str) -> str:
 
 
 def _port(job: str, step: str = "0") -> str:
-    """The same in all tasks of a step, and seldom in two steps or jobs that share a node."""
+    """Picks a port that a step's tasks agree on, and that another step seldom picks too."""
     return os.environ.get("MASTER_PORT") or str(15000 + (int(job) + 1009 * int(step)) % 10000)
 
 

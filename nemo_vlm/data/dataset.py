@@ -63,19 +63,19 @@ class Dataset:
 
     @property
     def files(self) -> dict[str, int]:
-        """How many usable records each has."""
+        """Maps each file to its number of usable records."""
         return {str(index.path): len(index.rows) for index in self._indexes}
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the records' contents and order, not of where or when they were saved."""
+        """Hashes the records' contents and order, but not where or when they were saved."""
         digest = hashlib.sha256(self._column("checksum").data)
         digest.update(self.media_groups.data)
         return digest.hexdigest()[:32]
 
     @property
     def sizes_fingerprint(self) -> str:
-        """Of each sample's tokens and patches. No pixels are read, so it tells only their sizes."""
+        """Hashes each sample's numbers of tokens and patches. No pixels are read."""
         return hashlib.sha256(np.stack([self.tokens, self.patches]).data).hexdigest()[:32]
 
     def _column(self, name: str) -> np.ndarray:
@@ -130,7 +130,7 @@ def open_cache(config: RunConfig) -> Cache:
 
 
 def source_files(data: DataConfig, cache: Cache) -> tuple[list[SourceFile], list[SourceFile]]:
-    """For training and for validation."""
+    """Returns the training files and the validation files."""
     val = find_files(data.val, "data.val")
     if data.train:
         return find_files(data.train, "data.train", leave_out=val), val

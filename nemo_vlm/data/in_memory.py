@@ -36,7 +36,7 @@ def check_records(records: Any, split: str) -> None:
 
 
 def write_records(records: Any, split: str, cache: Cache) -> Path:
-    """Returns the file that holds the records. Its line n is record n - 1."""
+    """Returns the file that holds the records. A record's line is its number, from 1."""
     # A Dataset's stored columns are copied without decoding, unless a transform changes them.
     is_stored = _is_dataset(records) and records.format["type"] != "custom"
     blocks, suffix = (_arrow_blocks, "arrow") if is_stored else (_json_lines, "jsonl")
@@ -71,7 +71,7 @@ def _arrow_blocks(dataset: Any) -> Iterator[Any]:
 
 
 def _json_lines(records: Records) -> Iterator[bytes]:
-    for number, record in enumerate(records):
+    for number, record in enumerate(records, start=1):
         try:
             if not isinstance(record, Mapping):
                 raise TypeError(f"it is a {type(record).__name__}, not a dict")

@@ -31,7 +31,7 @@ class RecordFiles:
         self._open: OrderedDict[Path, tuple[Container, RecordReader]] = OrderedDict()
 
     def read(self, path: Path, layout: Layout, start: int, size: int) -> tuple[Conversation, int]:
-        """With the record's checksum."""
+        """Returns the conversation and the record's checksum."""
         try:
             container, reader = self._open.get(path) or self._add(path, layout)
             entry = container.read(start, size)

@@ -42,7 +42,7 @@ def find_files(
 
 
 def warn_of_test_files(sources: Sequence[DataSource], files: Sequence[SourceFile]) -> None:
-    """A data set's folder often holds all its splits."""
+    """Warns of a test split among the training files, as one folder often holds them all."""
     named = {part for source in sources for part in _absolute(source.path).parts}
     for file in files:
         if any(_TEST_SPLIT.search(part) for part in file.path.parts if part not in named):

@@ -49,7 +49,7 @@ def make_loader(
     prompts: bool = False,
     limit: int | None = None,
 ) -> StepLoader:
-    """For this rank's place in the layout."""
+    """Returns a loader of this rank's share of each step."""
     groups = join(config)
     if not HAS_GPU and config.data.pack_length is None:
         config = replace(config, data=replace(config.data, pack_length=_cpu_pack_length(config)))

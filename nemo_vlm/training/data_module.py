@@ -142,7 +142,7 @@ class VLMDataModule(LightningDataModule):
 
     @cached_property
     def recurring(self) -> NDArray[np.bool_] | None:
-        """The training samples whose media the run will see again. None is all of them."""
+        """Marks the training samples whose media the run will see again. None means all."""
         if self.total_steps > self.steps_per_epoch:
             return None
         groups = self.train_set.media_groups

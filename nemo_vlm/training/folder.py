@@ -37,7 +37,7 @@ _PACKAGES_FOR_DATA = ("numpy", "pillow", "av", "pyarrow")
 
 
 class RunFolder:
-    """Only rank 0 changes it."""
+    """The folder that `run_dir` names. Only rank 0 changes it."""
 
     def __init__(self, run_dir: str) -> None:
         self.path = Path(run_dir)
@@ -76,7 +76,7 @@ class RunFolder:
         self._lock = None
 
     def record(self) -> dict[str, Any]:
-        """What run.json holds, if it is ours."""
+        """Returns what run.json holds, or nothing if another program wrote it."""
         try:
             record = json.loads(self._record.read_bytes())
         except (OSError, ValueError):

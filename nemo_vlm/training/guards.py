@@ -49,7 +49,7 @@ class Guards:
             )
 
     def note_bad(self, problems: Iterable[Problem]) -> None:
-        """Those that stop the run are not noted, so they no longer count once they are mended."""
+        """Counts bad samples. Those that stop the run are not kept, as the user may mend them."""
         found = {(problem.file, problem.line): problem for problem in (*self.found_bad, *problems)}
         bad, allowed = [*found.values(), *self.dataset.problems], self.config.data.max_bad_fraction
         if len(bad) > allowed * self.dataset.records:

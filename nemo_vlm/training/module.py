@@ -67,7 +67,7 @@ class VLMModule(LightningModule):
 
     @property
     def micro_batch(self) -> str | None:
-        """The size of the pack in flight."""
+        """Describes the size of the pack that is being computed, for an error message."""
         pack = self.model.in_flight if hasattr(self, "model") else None
         return f"{len(pack.tokens):,} tokens, {pack.patches:,} patches" if pack else None
 
@@ -99,7 +99,7 @@ class VLMModule(LightningModule):
         return batch
 
     def log(self, *arguments: Any, batch_size: int | None = None, **named: Any) -> None:  # type: ignore[override]
-        """Lightning's, where a mean over an epoch weighs each step by its samples."""
+        """Logs as Lightning does. A mean over an epoch weighs each step by its samples."""
         super().log(*arguments, batch_size=batch_size or self._batch_size, **named)  # type: ignore[misc]
 
     def lr_at(self, number: int) -> float:

@@ -78,7 +78,7 @@ def train(config: RunConfig) -> int:
 
 
 def _describe(config: RunConfig, data: DataModule, found: Found, finished: bool) -> dict[str, Any]:
-    """The run as its checkpoints record it, if that is the run that the folder holds."""
+    """Returns the run's record, and refuses a folder that holds another run."""
     record = describe_run(config, data, _base_fingerprint(config, found))
     if found.checkpoint:
         check_same_run(found.checkpoint, record, config, finished)

@@ -31,7 +31,7 @@ class Speedometer:
             cache.hits.clear()
 
     def read(self, step: Step, tokens: int) -> dict[str, float]:
-        """It does not wait for a GPU's update, which is thus timed with the next step."""
+        """Returns the step's metrics. A GPU's update is not awaited, so it counts in the next."""
         own = (self._flops(step), self.data.waited_s - self._waited, peak_memory_gb())
         flops, waits, memories = zip(*waiting.gather(own), strict=True)
         seconds = time.perf_counter() - self._started
@@ -46,7 +46,7 @@ class Speedometer:
         }
 
     def _warn_of_waiting(self, waited: float, seconds: float) -> None:
-        """Once. The first step is left out, as the workers have only just started."""
+        """Warns once. The first step is left out, as the workers have only just started."""
         self._recent.append((waited, seconds) if self._recent else (0.0, 0.0))
         waited, seconds = map(sum, zip(*self._recent, strict=True))
         if self._warned or waited < max(_LONG_WAIT_S, _LONG_WAIT_SHARE * seconds):
@@ -61,7 +61,7 @@ class Speedometer:
         )
 
     def _flops(self, step: Step) -> int:
-        """The model's own: what was shared, cached or skipped is not counted, nor recomputing."""
+        """Counts the model's FLOPs, without shared, cached, skipped or recomputed work."""
         run, total = self.model.run, 0
         for pack in step.packs:
             lengths = pack.boundaries.query_lengths, pack.boundaries.key_lengths

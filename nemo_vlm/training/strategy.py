@@ -1,6 +1,7 @@
 """The Lightning strategy that trains on megatron-core."""
 
 import os
+import signal
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -93,6 +94,9 @@ class MegatronStrategy(DDPStrategy):
         self.config = replace(self._module.config, strategy=layout, trainer=given.trainer)
         if not self.in_command:
             self.config = merge_arguments(self.config, trainer)
+            # After a Ctrl-C Lightning ignores that signal, until it restores these handlers.
+            handlers = {signal.SIGINT: signal.getsignal(signal.SIGINT)}
+            trainer._signal_connector._original_handlers = cast(Any, handlers)
         install_loops(trainer)
         if trainer.max_steps == -1 and trainer.max_epochs is None:
             trainer.fit_loop.epoch_loop.max_steps = self.config.trainer.max_steps or -1
@@ -222,7 +226,7 @@ class MegatronStrategy(DDPStrategy):
         return output
 
     def forward_backward(self, step: Step, lr: float) -> Totals:
-        """What the module's `training_step` calls. The optimizer's step then reads the loss."""
+        """Runs a step's schedule. Its loss stays on the device until the optimizer reads it."""
         self._optimizer.start_step(lr)
         totals = queue_loss(self._vlm, step, backward=True)
         self._optimizer.has_labels = totals.labels > 0
@@ -320,7 +324,7 @@ class MegatronStrategy(DDPStrategy):
         load_pieces(path, masters + moments)
 
     def _saved_weights(self) -> list[Piece]:
-        """With adapters, what the base model supplies unchanged is left to it."""
+        """Returns the weights to save. With LoRA, the base model's frozen ones are left out."""
         model = self._vlm
         if not self.config.peft:
             return model.pieces()

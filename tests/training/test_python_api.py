@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from PIL import Image
 import nemo_vlm
 from nemo_vlm import MegatronStrategy, UserError, VLMDataModule, VLMModule
 from tests.support.commands import RunningCommand
+from tests.support.ranks import run_ranks
 from tests.support.runs import STEPS, Run, digests, end_of
 
 pytestmark = pytest.mark.slow
@@ -187,6 +189,50 @@ def test_the_trainers_arguments_hold_and_a_module_trains_on(tmp_path):
     in_a_fork(script)
 
 
+def test_ranks_that_were_started_already_validate_and_fit_twice_as_one_process_does(tmp_path):
+    run = Run(tmp_path, dropout=False)
+
+    def scores(devices, **layout):
+        def script(_):
+            config = nemo_vlm.load_config(*run.arguments())
+            module, data, found = VLMModule(config), VLMDataModule(config), []
+            for call in ("validate", "fit", "fit"):
+                strategy = MegatronStrategy(**layout)
+                arguments = {"devices": devices, "max_steps": 2, "enable_checkpointing": False}
+                trainer = make_trainer(tmp_path, strategy=strategy, logger=False, **arguments)
+                getattr(trainer, call)(module, datamodule=data)
+                found.append(float(trainer.callback_metrics["val/loss"]))
+            if devices > 1:
+                own = with_pictures(run, "train")[trainer.global_rank :: 2]
+                with pytest.raises(UserError, match="different records"):
+                    trainer.fit(module, VLMDataModule(config, train=own))
+            return found
+
+        started = nemo_vlm.load_config(*run.arguments(f"trainer.devices={devices}"))
+        return run_ranks(started, script)[0]
+
+    alone = scores(1)
+    assert alone[0] > alone[1] > alone[2]
+    assert scores(2, use_distributed_optimizer=True) == pytest.approx(alone, rel=1e-5)
+    assert scores(2, pipeline_model_parallel_size=2) == pytest.approx(alone, rel=1e-5)
+
+
+class Interrupted(VLMModule):
+    def on_train_batch_end(self, *_):
+        raise KeyboardInterrupt
+
+
+def test_ctrl_c_still_works_after_it_has_ended_a_fit(tmp_path):
+    def script():
+        config = nemo_vlm.load_config(*Run(tmp_path).arguments())
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(SystemExit):
+            make_trainer(tmp_path).fit(Interrupted(config), VLMDataModule(config))
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+    in_a_fork(script)
+
+
 class AddsToTheLoss(VLMModule):
     def training_step(self, batch):
         loss = super().training_step(batch)
@@ -285,3 +331,23 @@ def test_train_raises_what_the_command_would_print(tmp_path):
     (tmp_path / "config.yaml").touch()
     with pytest.raises(UserError, match=r"^\S+ is not a training run's folder"):
         nemo_vlm.train(f"run_dir={tmp_path}")
+
+
+class InterruptsTheCaller(L.Callback):
+    def __init__(self, caller):
+        self.caller = caller
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 1:
+            os.kill(self.caller, signal.SIGINT)
+
+
+def test_an_interrupt_of_train_saves_the_step(tmp_path):
+    def script():
+        run = Run(tmp_path, "trainer.max_steps=10000", "checkpoint.every_n_steps=null")
+        target = f"_target_:{__name__}.InterruptsTheCaller,caller:{os.getpid()}"
+        with pytest.raises(KeyboardInterrupt, match="which is saved"):
+            nemo_vlm.train(*run.arguments(f"trainer.callbacks.mine={{{target}}}"))
+        assert run.checkpoint(run.column("step")[-1]).is_dir()
+
+    in_a_fork(script)

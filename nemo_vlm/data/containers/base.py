@@ -60,7 +60,7 @@ class Container(ABC):
 
 
 class ByteFile:
-    """Has no position of its own, so forked workers and threads can share it."""
+    """A file that is read by offset, so that forked workers and threads can share it."""
 
     def __init__(self, path: str | Path) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)

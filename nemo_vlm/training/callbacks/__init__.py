@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def reporting_callbacks(config: RunConfig, module: "VLMModule") -> list[Callback]:
-    """They go before checkpointing, so that no checkpoint is ahead of `metrics.jsonl`."""
+    """Put these before checkpointing, so that no checkpoint is ahead of `metrics.jsonl`."""
     return [
         MetricsWriter(config),
         SkippedWriter(config, module.data),

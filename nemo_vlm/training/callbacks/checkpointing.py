@@ -1,4 +1,4 @@
-"""When to save, and when to stop."""
+"""Decides when the command saves a checkpoint, and when it stops."""
 
 import contextlib
 import math
@@ -103,7 +103,7 @@ class Checkpointing(StepCallback):
         checkpoint["record"] = {"step": step, "metrics": scores(metrics), **self.record}
 
     def _agree(self, trainer: Trainer) -> tuple[bool, bool]:
-        """Whether on any rank the clock asks for a save, and a callback for a stop."""
+        """Returns whether any rank is due to save, and whether any has been asked to stop."""
         minutes = self.config.checkpoint.every_minutes
         overdue = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
         wishes = (overdue, bool(trainer.should_stop), self.request.signal)
@@ -121,7 +121,7 @@ class Checkpointing(StepCallback):
         self.saved_step, self._saved_at = report.step, time.monotonic()
 
     def _note_early_stop(self, report: StepReport) -> None:
-        """Noted before the save: the run is finished as soon as that checkpoint exists."""
+        """Call this before saving: the run counts as finished once that checkpoint exists."""
         stop = {"step": report.step, "of": report.total_steps}
         on_rank_zero(lambda: self.folder.note(stopped_early=stop))
 
