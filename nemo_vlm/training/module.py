@@ -184,10 +184,11 @@ class VLMModule(LightningModule):
             self.trainer.callback_metrics[name] = torch.tensor(value)
         if self._strategy.in_command:  # Its callbacks write the report to the loggers.
             return
+        # All ranks have the same values. The maximum keeps them exact, and Lightning quiet.
+        sync = not self.trainer.training
         for name, value in metrics.items():
-            # All ranks have the same value. The maximum keeps it exact, and Lightning quiet.
-            synced = {"sync_dist": not self.trainer.training, "reduce_fx": "max"}
-            self.log(name, float(value), prog_bar=name.endswith("/loss"), **synced)
+            shown = name.endswith("/loss")
+            self.log(name, float(value), prog_bar=shown, sync_dist=sync, reduce_fx="max")
 
     def _warn_of_skipped(self, problems: Sequence[Problem]) -> None:
         if problems and not self._strategy.in_command and self.trainer.is_global_zero:
