@@ -10,13 +10,13 @@ _REUSED_BYTES = 2**28
 
 
 def prefer_huge_pages() -> None:
-    """Products then miss fewer address translations. torch reads this at its first allocation."""
+    """Asks for huge pages, which speed up matrix products. Call it before torch allocates."""
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def reuse_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, which must fault in and zero each page again."""
+    """Stops glibc from returning large blocks to the kernel, which would zero them again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_THRESHOLD, _REUSED_BYTES)

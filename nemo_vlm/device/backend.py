@@ -1,4 +1,4 @@
-"""Which device runs the model. Import this before megatron-core."""
+"""Chooses the device that runs the model. Import this before megatron-core."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -14,6 +14,7 @@ _DTYPES = {"32": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.
 
 if not HAS_GPU:
     cpu.adapt_megatron()
+    cpu.start_autograd()
 
 
 def current_device() -> torch.device:
@@ -22,7 +23,7 @@ def current_device() -> torch.device:
 
 @cache
 def is_ampere_or_later() -> bool:
-    """Older GPUs have neither bf16 units nor the flash kernel."""
+    """Returns whether the GPU has bf16 units and can run the flash kernel."""
     return HAS_GPU and torch.cuda.get_device_capability() >= (8, 0)
 
 

@@ -9,7 +9,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, wraps
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
@@ -58,6 +58,7 @@ _TORCH = _StandIn(
         torch.cuda,
         current_device=torch.get_default_device,  # "meta" when a model is only being counted
         synchronize=_nothing,
+        current_stream=_nothing,
         empty_cache=_nothing,
         manual_seed=torch.default_generator.manual_seed,
         get_rng_state=_rng_state,
@@ -73,7 +74,7 @@ def _adapt(module: ModuleType) -> None:
         module.__dict__["HAVE_TE"] = False
     if module.__name__ == "megatron.core.tensor_parallel.random":
         module.__dict__.update(_get_cuda_rng_state=_rng_state, _set_cuda_rng_state=_set_rng_state)
-        # It warns when the CPU generator is used in its region, where here it is the only one.
+        # It warns whenever the CPU generator is used, but here that is the only generator.
         logging.getLogger(module.__name__).setLevel(logging.ERROR)
 
 
@@ -103,22 +104,34 @@ def adapt_megatron() -> None:
             _adapt(module)
 
 
-def allow_overlapped_products() -> None:
-    """A CPU runs torch's own plain forms of them: the collective, and then the product."""
-    from torch.distributed import _symmetric_memory as torch_forms
+def start_autograd() -> None:
+    """Starts the autograd engine while it sees no GPU, so that it needs no threads.
 
-    for name in "fused_all_gather_matmul", "fused_matmul_reduce_scatter":
-        torch.library.impl(f"symm_mem::{name}", "cpu", getattr(torch_forms, f"_{name}_fallback"))
+    In a CUDA build of torch, compiling registers a pretend GPU. An engine that starts later gives
+    that a thread, and then refuses to run in the ranks that this process forks.
+    """
+    with torch.inference_mode(False):
+        torch.ones((), device="cpu", requires_grad=True).backward()
+
+
+def allow_overlapped_products() -> None:
+    """Gives a CPU torch's plain forms of the operators that overlap a collective with a product."""
+    from torch.distributed import _symmetric_memory as plain
+
+    gather, scatter = "symm_mem::fused_all_gather_matmul", "symm_mem::fused_matmul_reduce_scatter"
+    torch.library.impl(gather, "cpu", plain._fused_all_gather_matmul_fallback)
+    torch.library.impl(scatter, "cpu", plain._fused_matmul_reduce_scatter_fallback)
 
 
 @cache
 def sum_any_length_with_one_kernel() -> None:
-    """Inductor compiles again past 4,096 rows, to sum them more finely. That suits fewer too."""
+    """Stops Inductor from compiling again when a sum's length crosses 4,096 rows."""
     from torch._inductor.codegen.cpp import CppKernel
     from torch._inductor.virtualized import V
 
     decide = CppKernel.need_use_acc_helper
 
+    @wraps(decide)
     def without_a_guard(*arguments: Any, **named: Any) -> bool:
         with V.graph.sizevars.shape_env.suppress_guards():
             return decide(*arguments, **named)
@@ -128,7 +141,7 @@ def sum_any_length_with_one_kernel() -> None:
 
 @contextmanager
 def cuda_type_names() -> Iterator[None]:
-    """The optimizers sort weights by `Tensor.type()`, a method that the stand-in cannot reach."""
+    """Makes `Tensor.type()` return CUDA's names, which megatron-core's optimizers insist on."""
     real = torch.Tensor.type
 
     def cuda_type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

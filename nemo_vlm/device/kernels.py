@@ -43,7 +43,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def lend_megatron_add_product() -> None:
-    """For `gradient_accumulation_fusion`, which otherwise needs Apex."""
+    """Lets `gradient_accumulation_fusion` use `add_product` in place of Apex's kernel."""
     from megatron.core.tensor_parallel import layers
 
     def accumulate(inputs: Tensor, gradient: Tensor, total: Tensor) -> None:

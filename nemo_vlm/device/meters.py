@@ -1,4 +1,4 @@
-"""What the device can do, and how much of it is in use."""
+"""Measures the device's speed and peak memory."""
 
 import resource
 import sys
@@ -15,7 +15,7 @@ def synchronize() -> None:
 
 
 def peak_memory_gb() -> float:
-    """This process's peak so far: tensors on a GPU, resident memory on a CPU."""
+    """Returns this process's peak so far: of tensors on a GPU, or of resident memory on a CPU."""
     if HAS_GPU:
         return torch.cuda.max_memory_allocated() / 1e9
     unit = 1 if sys.platform == "darwin" else 1024
@@ -23,7 +23,7 @@ def peak_memory_gb() -> float:
 
 
 def matmul_flops(dtype: torch.dtype, seconds: float = 0.05) -> float:
-    """The best rate, in FLOP/s, that this process reaches on a square matrix product."""
+    """Returns the best FLOP/s that this process reaches on a square matrix product."""
     # CPUs without half-precision units emulate them a hundred times more slowly.
     side = 8192 if HAS_GPU else 768 if dtype == torch.float32 else 192
     matrix = torch.ones(side, side, dtype=dtype, device=current_device())

@@ -10,7 +10,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module as MegatronFloat16Module
 from torch import Tensor, nn
 
-from nemo_vlm.device import backend  # noqa: F401  (adapts megatron-core to a CPU)
+from nemo_vlm.device.compat import NO_CUDA_GRAPHS
 
 _DTYPES = {
     "16": torch.float16,
@@ -35,10 +35,10 @@ class Float16Module(MegatronFloat16Module):
         config = TransformerConfig(
             num_layers=1,
             hidden_size=1,
-            cuda_graph_scope=[],
             num_attention_heads=1,
             fp16=dtype == torch.float16,
             bf16=dtype == torch.bfloat16,
+            **NO_CUDA_GRAPHS,
         )
         buffers = [(owner, dict(owner._buffers)) for owner in module.modules()]
         super().__init__(config, module)
@@ -61,13 +61,13 @@ class Float16Module(MegatronFloat16Module):
 
 
 def _add_wrapper_to_keys(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
-    """For loading through a module that holds the wrapper."""
+    """Adds `module.` to the keys when a parent module loads its state dict."""
     own = {key: state.pop(key) for key in list(state) if key.startswith(prefix)}
     state.update({f"{prefix}module.{key.removeprefix(prefix)}": own[key] for key in own})
 
 
 def _cast(value: Any, source: torch.dtype, target: torch.dtype) -> Any:
-    """`value` with its tensors of one dtype in another. What holds none is returned itself."""
+    """Casts the `source` tensors in `value` to `target`, and copies only what holds one."""
 
     def changes(items: Mapping[Any, Any]) -> dict[Any, Any]:
         return {

@@ -52,9 +52,16 @@ class FusedAdam(torch.optim.Optimizer):
     """Has Apex's signature, and like Apex's counts steps by group."""
 
     def __init__(
-        self, params, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, adam_w_mode=True, weight_decay=0
+        self,
+        params,
+        lr=1e-3,
+        betas=(0.9, 0.999),
+        eps=1e-8,
+        adam_w_mode=True,
+        weight_decay=0,
+        capturable=False,
     ):
-        assert adam_w_mode
+        assert adam_w_mode and not capturable
         super().__init__(
             params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         )
