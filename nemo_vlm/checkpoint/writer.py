@@ -1,0 +1,120 @@
+"""Writes tensors in megatron-core's `torch_dist` format, at once or in a forked process.
+
+megatron-core 0.21 has no background save unless nvidia-resiliency-ext is installed. So both
+releases save alike: megatron-core plans a rank's shards, and torch's writer stores them.
+"""
+
+import gc
+import multiprocessing
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nemo_vlm.device.backend  # noqa: F401
+
+# isort: split
+import torch
+import torch.distributed as dist
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
+from megatron.core.dist_checkpointing.strategies import torch as torch_dist
+from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter, WriteItem
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.progress import Advance
+from nemo_vlm.parallel.pieces import Piece
+from nemo_vlm.parallel.waiting import any_rank
+
+
+class ShardWriter(FileSystemWriter):
+    """Holds a copy of this rank's shards in host memory, so that training may go on."""
+
+    def __init__(self, folder: Path, pieces: Iterable[Piece], advance: Advance) -> None:
+        # Copying ahead would use CUDA, which a forked process cannot. The manifest syncs the files.
+        super().__init__(folder, sync_files=False, per_thread_copy_ahead=0)
+        shards: dict[str, list[ShardedTensor]] = {}
+        for piece in pieces:
+            if piece.replica == 0 and piece.data.numel():
+                shards.setdefault(piece.name, []).append(_copy(piece))
+        self.size = sum(shard.data.nbytes for named in shards.values() for shard in named)
+        self.planner = _CheckingPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self.planner.advance = advance
+        self.planner.set_up_planner(torch_dist.mcore_to_pyt_state_dict(shards))
+        # torch names each rank's file after the position of its plan.
+        plans = [self.planner.create_local_plan()] * dist.get_world_size()
+        self.plan = self.prepare_global_plan(plans)[dist.get_rank()]
+
+    def write(self) -> tuple[list[Any], list[Path]]:
+        """Returns torch's `WriteResult` for each shard, and the files that it wrote."""
+        results = self.write_data(self.plan, self.planner).wait() if self.plan.items else []
+        return results, list({Path(self.path, r.storage_data.relative_path) for r in results})
+
+    def write_metadata(self, plans: list[Any], results: list[list[Any]]) -> None:
+        """Rank 0 calls this with every rank's `plan` and the results of its `write`."""
+        _, metadata = DefaultSavePlanner(flatten_state_dict=False).create_global_plan(plans)
+        self.finish(metadata, results)
+        save_config(CheckpointingConfig("torch_dist", 1), str(self.path))
+
+    def storage_meta(self) -> None:
+        """torch's would record this machine's path."""
+
+
+class _CheckingPlanner(torch_dist.MCoreSavePlanner):
+    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
+        tensor = super().resolve_data(write_item)
+        if not tensor.isfinite().all():
+            raise UserError(f"{write_item.index.fqn} holds NaN or infinite values. Lower optim.lr")
+        self.advance(tensor.nbytes)
+        return tensor
+
+
+def _copy(piece: Piece) -> ShardedTensor:
+    data = piece.data.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    shape, offset = tuple(piece.shape), tuple(piece.offset)
+    # With no axis_fragmentations, blocks may have any sizes, and a rank several of one tensor.
+    return ShardedTensor(piece.name, data, data.dtype, tuple(data.shape), shape, offset, None)
+
+
+@dataclass
+class AsyncRequest:
+    """A save's writing, and what every rank calls once all of them have written."""
+
+    write: Callable[[], None]
+    finalize_fns: list[Callable[[], None]]
+
+    def add_finalize_fn(self, function: Callable[[], None]) -> None:
+        self.finalize_fns.append(function)
+
+    def execute_sync(self) -> None:
+        self.write()
+        self.finalize()
+
+    def finalize(self) -> None:
+        for function in self.finalize_fns:
+            function()
+
+
+class AsyncCallsQueue:
+    """Runs each request's writing in a forked process. All ranks call its methods together."""
+
+    def __init__(self) -> None:
+        self._calls: list[tuple[Any, AsyncRequest]] = []
+
+    def schedule_async_request(self, request: AsyncRequest) -> None:
+        process = multiprocessing.get_context("fork").Process(target=request.write)
+        collecting = gc.isenabled()
+        gc.disable()  # the fork inherits this, and must not free a GPU's tensors
+        try:
+            process.start()
+        finally:
+            if collecting:
+                gc.enable()
+        self._calls.append((process, request))
+
+    def maybe_finalize_async_calls(self) -> None:
+        while self._calls and not any_rank(self._calls[0][0].is_alive()):
+            self._calls.pop(0)[1].finalize()
+
+    def get_num_unfinalized_calls(self) -> int:
+        return len(self._calls)
