@@ -1,10 +1,14 @@
 # `make train ARGS="trainer.devices=2"` passes ARGS on; so do the test targets, `bench` and `gpu-check`.
+ifneq ($(filter test-current install-current,$(MAKECMDGOALS)),)
+PYTHON ?= python3.12
+VENV ?= .venv-current
+endif
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2
 
-.PHONY: train test test-quick test-all lint bench gpu-check install
+.PHONY: train test test-quick test-all test-current lint bench gpu-check install install-current
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py $(ARGS)
@@ -17,6 +21,10 @@ test-quick: $(VENV)/.installed-dev
 
 test-all: lint
 	$(PYTEST) $(ARGS)
+
+# The suite on megatron-core's current release, which needs Python 3.12, in an environment of its own.
+test-current: install-current
+	$(PYTEST) -m "not exhaustive" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -31,6 +39,16 @@ gpu-check: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 install: $(VENV)/.installed-dev
+
+install-current: $(VENV)/megatron-oldest $(VENV)/.installed-dev
+
+# Off the import path: a test moves a checkpoint between this release and the current one.
+$(VENV)/megatron-oldest: requirements.txt | $(BIN)/python
+	@$(BIN)/python -c 'import sys; sys.version_info >= (3, 12) or sys.exit( \
+		"$(VENV) has a Python older than 3.12. Set PYTHON to a newer one, and VENV to a new folder.")'
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
+		$(firstword $(shell grep -o '^megatron-core==[0-9.]*' requirements.txt))
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -24,7 +24,9 @@ from tests.support.commands import read_metrics
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DOCKERFILE = DockerfileParser(fileobj=(ROOT / "Dockerfile").open("rb")).structure
-PINS = dict(re.findall(r"^([\w-]+)==(\S+)", (ROOT / "requirements.txt").read_text(), re.MULTILINE))
+PINS = [
+    Requirement(line) for line in re.findall(r"(?m)^\w.*", (ROOT / "requirements.txt").read_text())
+]
 
 
 def instructions(name):
@@ -55,9 +57,14 @@ def source(tmp_path):
 def test_every_dependency_is_pinned_within_its_range():
     needed = map(Requirement, PROJECT["dependencies"] + PROJECT["optional-dependencies"]["dev"])
     ranges = {requirement.name: requirement.specifier for requirement in needed}
-    assert set(PINS) == set(ranges)
-    assert [name for name, version in PINS.items() if version not in ranges[name]] == []
-    assert not {"apex", "torchvision"} & set(PINS)
+    pins = [(pin.name, str(pin.specifier).removeprefix("==")) for pin in PINS]
+    assert [name for name, version in pins if version not in ranges[name]] == []
+    assert not {"apex", "torchvision"} & set(ranges)
+    for python in ("3.11", "3.12"):
+        here = [
+            p.name for p in PINS if not p.marker or p.marker.evaluate({"python_version": python})
+        ]
+        assert sorted(here) == sorted(ranges)
 
 
 def test_every_import_is_a_dependency():
