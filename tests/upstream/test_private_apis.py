@@ -1,0 +1,742 @@
+"""The inventory of the private APIs that the package patches or calls.
+
+Each test names them, says why the package needs them, and checks on the library itself the
+behaviour that the package counts on. When one fails after an upgrade, run
+`python -m tests.upstream.test_private_apis` to see the files that use its names.
+"""
+
+import atexit
+import inspect
+import io
+import multiprocessing
+import pickletools
+import signal
+import sys
+from itertools import chain
+from pathlib import Path
+from types import SimpleNamespace
+
+import nemo_vlm.device.backend  # noqa: F401  (adapts megatron-core to a CPU)
+
+# isort: split
+import lightning.pytorch as L
+import PIL.Image
+import PIL.PngImagePlugin
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from lightning.pytorch.demos.boring_classes import BoringModel
+from megatron.core import distributed, optimizer, parallel_state, tensor_parallel
+from megatron.core.transformer import TransformerConfig
+
+from nemo_vlm.device import cpu
+from nemo_vlm.device.compat import NO_CUDA_GRAPHS, grads_for_norm
+from tests.support.config import make_config
+from tests.support.ranks import run_ranks
+from tests.upstream.inventory import INVENTORY, is_entry_for, relies_on, users_of, uses, uses_in
+
+# The inventory is complete.
+
+
+def test_every_private_api_that_the_package_uses_is_listed():
+    unlisted = {
+        use: sorted(files)
+        for use, files in uses().items()
+        if not any(is_entry_for(entry, use) for entry in INVENTORY)
+    }
+    assert not unlisted, f"Use a public API, or add a test here with @relies_on: {unlisted}"
+
+
+def test_everything_that_is_listed_is_still_used():
+    assert [entry for entry in INVENTORY if not users_of(entry)] == []
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("from torch._C import Node as N\nN", {"torch._C.Node"}),
+        ("import torch\ntorch._dynamo.reset()", {"torch._dynamo.reset"}),
+        ("import torch.nn as nn\nnn.Linear = None", {"torch.nn.Linear"}),
+        ("import torch\nsetattr(torch.nn, 'Linear', None)", {"Linear"}),
+        ("trainer._results.clear()", {"_results"}),
+        ("getattr(tensor, '_version')", {"_version"}),
+        ("vars(module)['FLAG'] = 1; module.__dict__.update(OTHER=2)", {"FLAG", "OTHER"}),
+        ("trainer.fit_loop.__class__ = Ours", {"__class__"}),
+        ("load(_extensions=[])", {"_extensions"}),
+        ("import torch\nclass A(torch.nn.Linear):\n def _apply(self): ...", {"_apply"}),
+        ("import torch\nclass A(torch.nn.Linear):\n def f(self): self._modules = 1", {"_modules"}),
+        ("import torch\nclass A(torch.nn.Linear):\n def _own(self): other._own(torch.e)", set()),
+    ],
+)
+def test_each_kind_of_use_is_noticed(source, expected):
+    namespace = {"__name__": "example"}
+    if "class" in source:
+        exec(source, namespace)
+    assert uses_in(source, namespace) == expected
+
+
+# megatron-core
+
+
+def on_ranks(tmp_path, function, ranks=1, split=None):
+    """`function()` of each rank. They are data-parallel unless `split` says how else."""
+    layout = [f"strategy.{split}_model_parallel_size={ranks}"] if split else []
+    config = make_config(tmp_path, f"trainer.devices={ranks}", *layout)
+    return run_ranks(config, lambda _: function())
+
+
+def megatron_config(**settings):
+    sizes = {"num_layers": 2, "hidden_size": 2, "num_attention_heads": 2}
+    return TransformerConfig(**sizes, **NO_CUDA_GRAPHS, use_cpu_initialization=True, **settings)
+
+
+def in_ddp(module, kind=distributed.DistributedDataParallel, config=None, **settings):
+    settings = distributed.DistributedDataParallelConfig(grad_reduce_in_fp32=True, **settings)
+    return kind(config or megatron_config(), settings, module)
+
+
+def optimizer_of(wrapped, **settings):
+    sharded = wrapped.ddp_config.use_distributed_optimizer
+    config = optimizer.OptimizerConfig(lr=0.1, use_distributed_optimizer=sharded, **settings)
+    with cpu.cuda_type_names():
+        chained = optimizer.get_megatron_optimizer(config, [wrapped], use_gloo_process_groups=False)
+    return chained.chained_optimizers[0]
+
+
+def counting_layer(dtype=torch.float32):
+    """Its weights are 0, 1, 2 and so on, and the gradient of its summed output is its input."""
+    layer = torch.nn.Linear(200, 1, bias=False, dtype=dtype)
+    layer.weight.data.copy_(torch.arange(200))
+    return layer
+
+
+@relies_on("megatron.core.tensor_parallel.random", "_get_cuda_rng_state", "_set_cuda_rng_state")
+@relies_on("megatron.core.*", "torch")
+def test_megatron_reaches_cuda_through_names_that_we_can_rebind():
+    """On a CPU, its modules get a stand-in for `torch`, and its generators are the CPU's."""
+    tracker = tensor_parallel.random.CudaRNGStatesTracker()
+    with torch.random.fork_rng(devices=[]):
+        tracker.add("own", 7)
+        outside = torch.get_rng_state()
+        with tracker.fork("own"):
+            drawn = torch.rand(3)
+        assert torch.equal(torch.get_rng_state(), outside)
+    assert torch.equal(drawn, torch.rand(3, generator=torch.Generator().manual_seed(7)))
+
+
+@pytest.mark.slow
+@relies_on("megatron.core.tensor_parallel.layers", "fused_weight_gradient_mlp_cuda", "HAVE_TE")
+def test_a_linear_layer_adds_its_gradient_with_the_kernel_that_we_lend(tmp_path):
+    """Gradients go straight to DDP's buffer without Apex, and on a CPU without TE's CUDA dummy."""
+
+    def check():
+        layers, dummies = tensor_parallel.layers, []
+        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
+            wgrad_gemm_accum_fp32=lambda inputs, gradient, total: total.add_(gradient.T @ inputs)
+        )
+        layers.get_dummy_wgrad = lambda shape, *_, **__: dummies.append(shape)
+        layer = layers.ColumnParallelLinear(
+            2, 3, config=megatron_config(), init_method=torch.nn.init.ones_, bias=False
+        )
+        layer.gradient_accumulation_fusion = True
+        layer.weight.main_grad, layer.weight.grad_added_to_main_grad = torch.zeros(3, 2), False
+        for layers.HAVE_TE in (False, True):
+            layer(torch.tensor([[1.0, 2.0]]))[0].sum().backward()
+        return layer.weight.main_grad.tolist(), layer.weight.grad_added_to_main_grad, dummies
+
+    assert on_ranks(tmp_path, check) == [([[2, 4]] * 3, True, [[3, 2]])]
+
+
+@pytest.mark.slow
+@relies_on(
+    "megatron.core.pipeline_parallel.p2p_communication.P2PCommunicator", "_communicate_shapes"
+)
+def test_the_pipeline_receives_the_shape_that_the_communicator_names(tmp_path):
+    """Every stage knows every shape, so we answer in place of an exchange that waits for a GPU."""
+    from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+
+    def check():
+        asked = []
+
+        class Knowing(P2PCommunicator):
+            def _communicate_shapes(self, _next, _prev, recv_prev, recv_next, /):
+                asked.append((recv_prev, recv_next))
+                return (3, 1, 2) if recv_prev else None, None
+
+        config = megatron_config(
+            pipeline_dtype=torch.float32,
+            variable_seq_lengths=True,
+            moe_token_dispatcher_type="alltoall",
+            batch_p2p_comm=False,
+        )
+        communicator = Knowing(parallel_state.get_pipeline_model_parallel_group(), config)
+        if dist.get_rank() == 0:
+            return communicator.send_forward(torch.ones(3, 1, 2), False), asked
+        return communicator.recv_forward((1, 1, 1), False).tolist(), asked
+
+    sender, receiver = on_ranks(tmp_path, check, 2, "pipeline")
+    assert sender == (None, [(False, False)]) and receiver == ([[[1, 1]]] * 3, [(True, False)])
+
+
+@pytest.mark.slow
+@relies_on(
+    "megatron.core.distributed.DistributedDataParallel",
+    *("_make_backward_post_hook", "param_to_bucket_group", "force_all_reduce", "dp_cp_group"),
+)
+@relies_on("megatron.core.distributed.(bucket group)", "register_grad_ready")
+def test_ddp_takes_our_hook_for_a_finished_gradient(tmp_path):
+    """Its own hook refuses a gradient that went straight into the buffer."""
+
+    class Hooked(distributed.DistributedDataParallel):
+        def _make_backward_post_hook(self, weight):
+            def hook(*_):
+                weight.main_grad.add_(10 * weight.grad)
+                weight.grad = None
+                bucket = self.param_to_bucket_group[weight]
+                bucket.register_grad_ready(weight, self.force_all_reduce)
+
+            return hook
+
+    def check():
+        wrapped = in_ddp(counting_layer(), Hooked, overlap_grad_reduce=True)
+        for _ in range(2):  # only from the second step on does the hook start the sum
+            wrapped.zero_grad_buffer()
+            wrapped(torch.full((200,), 1.0 + dist.get_rank())).backward()
+            wrapped.finish_grad_sync()
+        return wrapped.module.weight.main_grad.unique().tolist(), wrapped.dp_cp_group.size()
+
+    assert on_ranks(tmp_path, check, 2) == [([15], 2)] * 2
+
+
+@pytest.mark.slow
+@relies_on(
+    "megatron.core.distributed.DistributedDataParallel",
+    *("enable_forward_pre_hook", "use_forward_hook", "bucket_groups"),
+)
+@relies_on("megatron.core.distributed.(bucket group)", "start_param_sync", "param_gather_handle")
+def test_a_bucket_gathers_its_weights_when_we_ask(tmp_path):
+    """Compiled code reads weights without calling their module, so we start and await gathers."""
+
+    class Unhooked(distributed.DistributedDataParallel):
+        def enable_forward_pre_hook(self):
+            self.was_asked = self.use_forward_hook
+
+    def check():
+        overlap = {"overlap_grad_reduce": True, "overlap_param_gather": True}
+        wrapped = in_ddp(counting_layer(), Unhooked, use_distributed_optimizer=True, **overlap)
+        (bucket,), weight = wrapped.bucket_groups, wrapped.module.weight
+        weight.data.fill_(dist.get_rank())
+        bucket.start_param_sync()
+        assert wrapped.was_asked and bucket.param_gather_handle is not None
+        bucket.start_param_sync(force_sync=True)
+        return weight[0, [0, -1]].tolist(), bucket.param_gather_handle
+
+    assert on_ranks(tmp_path, check, 2) == [([0, 1], None)] * 2
+
+
+@pytest.mark.slow
+@relies_on(
+    "megatron.core.(parameter)",
+    *("tensor_model_parallel", "sequence_parallel", "shared", "shared_embedding"),
+)
+@relies_on(
+    "megatron.core.optimizer.MegatronOptimizer",
+    *("get_main_grads_for_grad_norm", "get_grads_for_grad_norm"),
+)
+def test_megatron_reads_the_marks_on_a_parameter(tmp_path):
+    """They say which gradients are summed over tensor ranks, and which count in the norm."""
+    marks = ["tensor_model_parallel", "sequence_parallel", "shared", "shared_embedding"]
+
+    def check():
+        weights = torch.nn.ParameterList(torch.zeros(size) for size in (1, 2, 3, 4))
+        for weight, mark in zip(weights, marks, strict=True):
+            setattr(weight, mark, True)
+        config = megatron_config(tensor_model_parallel_size=2, sequence_parallel=True)
+        wrapped = in_ddp(weights, config=config, use_distributed_optimizer=True)
+        adam = optimizer_of(wrapped)
+        sum(weight.sum() for weight in weights).backward()
+        distributed.finalize_model_grads([wrapped])
+        adam.prepare_grads()
+        (bucket,) = (b for b in wrapped.buffers[0].buckets if weights[3] in b.params)
+        assert len(bucket.params) == 1, "a tied embedding's shards must match its copy's"
+        return sorted(gradient.tolist() for gradient in grads_for_norm(adam))
+
+    assert on_ranks(tmp_path, check, 2, "tensor") == [[[1], [1] * 4, [2, 2]], [[1]]]
+
+
+@pytest.mark.slow
+@relies_on("megatron.core.optimizer", "Adam", "distrib_optimizer.Adam", "USING_PYTORCH_OPTIMIZER")
+@relies_on("torch.Tensor", "type")
+def test_megatron_builds_the_adam_that_we_name(tmp_path):
+    """It would take Transformer Engine's wherever that is installed, and refuse CPU weights."""
+
+    class Named(torch.optim.SGD):
+        def __init__(self, params, adam_w_mode, **_):
+            super().__init__(params)
+
+    def check():
+        optimizer.Adam = optimizer.distrib_optimizer.Adam = Named
+        built = []
+        for optimizer.USING_PYTORCH_OPTIMIZER in (False, True):
+            wrapped = in_ddp(counting_layer(), use_distributed_optimizer=not built)
+            built.append(type(optimizer_of(wrapped).optimizer).__name__)
+        return built, torch.zeros(1).type()
+
+    assert on_ranks(tmp_path, check) == [(["Named", "AdamW"], "torch.FloatTensor")]
+
+
+@pytest.mark.slow
+@relies_on("megatron.core.optimizer.MixedPrecisionOptimizer", "_copy_model_grads_to_main_grads")
+@relies_on("megatron.core.(parameter)", "main_param")
+def test_fp16_gradients_reach_the_masters_still_scaled(tmp_path):
+    """Adam unscales them as it reads them, which saves a pass and a wait for the GPU."""
+
+    def check():
+        wrapped = in_ddp(counting_layer(torch.float16))
+        adam = optimizer_of(wrapped, fp16=True, initial_loss_scale=8)
+        adam.scale_loss(wrapped(torch.ones(200).half())).backward()
+        adam._copy_model_grads_to_main_grads()
+        return wrapped.module.weight.main_param.grad.unique().tolist()
+
+    assert on_ranks(tmp_path, check) == [[8]]
+
+
+@pytest.mark.slow
+@relies_on(
+    "megatron.core.optimizer.DistributedOptimizer",
+    *("_get_model_param_range_map", "model_fp32_groups", "model_float16_groups"),
+    *("shard_fp32_groups", "shard_fp32_from_float16_groups"),
+)
+def test_the_distributed_optimizer_says_where_its_shards_start(tmp_path):
+    """A checkpoint stores each shard at its place in the whole weight."""
+
+    def check():
+        shards = []
+        for dtype in (torch.float32, torch.bfloat16):
+            wrapped = in_ddp(counting_layer(dtype), use_distributed_optimizer=True)
+            adam = optimizer_of(wrapped, bf16=dtype == torch.bfloat16, params_dtype=dtype)
+            (weight,) = chain(*adam.model_fp32_groups, *adam.model_float16_groups)
+            (shard,) = chain(*adam.shard_fp32_groups, *adam.shard_fp32_from_float16_groups)
+            start = adam._get_model_param_range_map(weight)["param"].start
+            assert shard.tolist() == list(range(start, start + len(shard)))
+            shards.append(shard.tolist())
+        return shards
+
+    for first, second in zip(*on_ranks(tmp_path, check, 2), strict=True):
+        assert first and second and first + second == list(range(200))
+
+
+@relies_on(
+    "megatron.core.optimizer.grad_scaler.DynamicGradScaler",
+    *("_scale", "_growth_tracker", "_hysteresis_tracker"),
+)
+def test_the_loss_scale_is_three_attributes():
+    """We restore them ourselves, because its `load_state_dict` needs a GPU."""
+    scaler = optimizer.grad_scaler.DynamicGradScaler(2.0, 1.0, 2.0, 0.5, 10, 1)
+    scaler._scale, scaler._growth_tracker, scaler._hysteresis_tracker = torch.tensor([8.0]), 9, 3
+    state = {name: float(value) for name, value in scaler.state_dict().items()}
+    assert state == {"scale": 8, "growth_tracker": 9, "hysteresis_tracker": 3}
+    scaler.update(False)
+    assert scaler.scale.item() == 16
+
+
+@pytest.mark.slow
+@relies_on(
+    "megatron.core.dist_checkpointing.strategies.torch",
+    *("mcore_to_pyt_state_dict", "MCoreSavePlanner"),
+)
+def test_megatron_plans_uneven_shards_without_a_collective(tmp_path):
+    """Its background save differs between releases, so we hand its plan to torch's writer."""
+    from megatron.core.dist_checkpointing import ShardedTensor
+    from megatron.core.dist_checkpointing.strategies import torch as torch_dist
+
+    def check():
+        whole = torch.arange(5.0)
+        shards = [
+            ShardedTensor(
+                "w", whole[start:stop], whole.dtype, (stop - start,), (5,), (start,), None
+            )
+            for start, stop in ((0, 1), (3, 5))
+        ]
+        planner = torch_dist.MCoreSavePlanner(flatten_state_dict=False)
+        planner.set_up_planner(torch_dist.mcore_to_pyt_state_dict({"w": shards}))
+        return [
+            (item.index.fqn, *item.index.offset, planner.resolve_data(item).tolist())
+            for item in planner.create_local_plan().items
+        ]
+
+    assert on_ranks(tmp_path, check) == [[("w", 0, [0]), ("w", 3, [3, 4])]]
+
+
+@relies_on("megatron.core.dist_checkpointing.strategies.filesystem_async", "_results_queue")
+@relies_on(
+    "megatron.core.dist_checkpointing.strategies.torch.TorchDistSaveShardedStrategy",
+    "_get_save_and_finalize_callbacks",
+)
+def test_megatrons_save_takes_our_queue_and_our_ending(monkeypatch):
+    """Its own queue needs a process that outlives a kill, and its ending hangs on a full disk."""
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
+    from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
+
+    monkeypatch.setattr(filesystem_async, "_results_queue", queue := object())
+    assert filesystem_async._get_write_results_queue() is queue
+    called = TorchDistSaveShardedStrategy.async_save.__code__.co_names
+    assert "_get_save_and_finalize_callbacks" in called
+
+
+# torch
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@relies_on("torch.distributed.checkpoint", "filesystem._StorageInfo")
+@relies_on("torch.distributed.checkpoint", "metadata._MEM_FORMAT_ENCODING")
+@relies_on("torch.serialization", "_get_layout")
+def test_checkpoint_metadata_is_made_of_the_names_that_we_allow(tmp_path):
+    """We read it with an unpickler that runs no code, and then seek to each block."""
+    dcp.save({"w": torch.arange(3.0)}, checkpoint_id=tmp_path, no_dist=True)
+    words = [word for _, word, _ in pickletools.genops((tmp_path / ".metadata").read_bytes())]
+    private = {w for w in words if isinstance(w, str) and w[:1] == "_" and w[:2] != "__"}
+    assert private == {"_StorageInfo", "_MEM_FORMAT_ENCODING", "_get_layout"}
+    (place,) = dcp.FileSystemReader(tmp_path).read_metadata().storage_data.values()
+    block = (tmp_path / place.relative_path).read_bytes()[place.offset :][: place.length]
+    assert torch.load(io.BytesIO(block)).tolist() == [0, 1, 2]
+
+
+@relies_on("torch.nn.Module", "_buffers")
+def test_a_modules_buffers_can_be_put_back():
+    """megatron-core's `Float16Module` casts them down, and rotary frequencies must stay exact."""
+    module = torch.nn.Module()
+    module.register_buffer("frequencies", torch.tensor([1 / 3]), persistent=False)
+    own = dict(module._buffers)
+    module.half()._buffers.update(own)
+    assert module.frequencies == torch.tensor(1 / 3) and not module.state_dict()
+
+
+@relies_on("torch.Tensor", "_base")
+def test_a_view_names_its_weight():
+    """Offloading leaves views of weights on the device."""
+    weight = torch.nn.Parameter(torch.ones(2, 2))
+    assert weight.T[:1]._base is weight and weight._base is None and (weight * 2)._base is None
+
+
+@relies_on("torch.Tensor", "_backward_hooks")
+def test_a_weight_shows_its_hooks():
+    """A gradient may bypass autograd only if no user's hook would miss it."""
+    weight = torch.nn.Parameter(torch.ones(1))
+    assert not weight._backward_hooks
+    with weight.register_hook(print):
+        assert weight._backward_hooks
+    assert not weight._backward_hooks
+
+
+@relies_on("torch.optim.AdamW", "grad_scale")
+@relies_on("torch", "_foreach_div_")
+def test_gradients_are_divided_inside_fused_adam_or_in_one_call():
+    """Clipping and unscaling then take no pass of their own, or for Apex's Adam only one."""
+    weight = torch.nn.Parameter(torch.zeros(1))
+    weight.grad = torch.tensor([24.0])
+    torch._foreach_div_([weight.grad], 2)
+    adam = torch.optim.AdamW([weight], betas=(0.0, 0.0), fused=True)
+    adam.grad_scale = torch.tensor(4.0)
+    adam.step()
+    assert adam.state[weight]["exp_avg"].item() == 3
+
+
+@relies_on("torch", "_scaled_mm")
+def test_the_fp8_product_multiplies_by_both_scales():
+    """It is the product behind `model.decoder.fp8` on a GPU."""
+    left, right = (torch.full((16, 32), value).to(torch.float8_e4m3fn) for value in (1.0, 2.0))
+    scales = torch.tensor(0.5), torch.tensor(3.0)
+    result = torch._scaled_mm(left, right.T, *scales, out_dtype=torch.float32)
+    assert torch.equal(result, torch.full((16, 16), 32 * 2 * 0.5 * 3))
+
+
+@relies_on("torch.ops.aten", "_flash_attention_forward")
+def test_the_flash_operator_takes_packed_rows_and_a_window():
+    """The public `varlen_attn` refuses grouped keys before torch 2.13. Only a GPU runs it."""
+    schema = torch.ops.aten._flash_attention_forward.default._schema
+    names = [argument.name for argument in schema.arguments]
+    assert names[:7] == ["query", "key", "value", "cum_seq_q", "cum_seq_k", "max_q", "max_k"]
+    required = [argument.name for argument in schema.arguments if not argument.has_default_value()]
+    assert required[7:] == ["dropout_p", "is_causal", "return_debug_mask"]
+    assert {"scale", "window_size_left", "window_size_right"} <= set(names)
+    assert schema.returns[0].name == "output"
+
+
+@relies_on("torch.nn.attention.restore_flash_attention_impl", "_raise_warn")
+def test_the_stock_flash_kernel_is_restored_in_silence(caplog, monkeypatch):
+    """A kernel that fails its trial may never have been activated."""
+    monkeypatch.setattr("logging.Logger.handle", lambda _, record: caplog.handler.emit(record))
+    torch.nn.attention.restore_flash_attention_impl(_raise_warn=False)
+    assert not caplog.records
+    torch.nn.attention.restore_flash_attention_impl()
+    assert caplog.records
+
+
+@pytest.mark.slow
+@relies_on(
+    "torch.distributed._symmetric_memory",
+    *("_fused_all_gather_matmul_fallback", "_fused_matmul_reduce_scatter_fallback"),
+)
+@relies_on("torch.ops.symm_mem", "fused_all_gather_matmul", "fused_matmul_reduce_scatter")
+def test_the_overlapped_products_have_plain_forms(tmp_path):
+    """`tp_comm_overlap` calls the operators, and a CPU runs the plain forms in their place."""
+
+    def check():
+        rows, twice = torch.tensor([[1.0 + dist.get_rank()]]), torch.tensor([[2.0]])
+        name = dist.group.WORLD.group_name
+        whole, (product,) = torch.ops.symm_mem.fused_all_gather_matmul(rows, [twice], 0, name)
+        share = torch.ops.symm_mem.fused_matmul_reduce_scatter(whole, rows, "sum", 0, name)
+        return product.tolist(), share.tolist()
+
+    assert on_ranks(tmp_path, check, 2) == [([[2], [4]], [[3]]), ([[2], [4]], [[6]])]
+
+
+@relies_on("torch._dynamo", "mark_dynamic", "config.recompile_limit", "exc.TorchDynamoException")
+def test_dynamo_compiles_once_for_any_rows_and_raises_its_own_errors(monkeypatch):
+    """Packs differ in length, stacks need many graphs, and a failure must become one message."""
+    hints = []
+
+    def backend(graph, inputs):
+        hints.extend(size.node.hint for size in inputs if isinstance(size, torch.SymInt))
+        return graph
+
+    compiled = torch.compile(lambda x: x + 1, backend=backend, fullgraph=True, dynamic=False)
+    for rows in (3, 5):
+        torch._dynamo.mark_dynamic(tensor := torch.ones(rows), 0, hint_override=64)
+        compiled(tensor)
+    assert hints == [64]
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)
+    with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):
+        compiled(torch.ones(2, 2))
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException):
+        torch.compile(lambda x: x - 1, backend=lambda *_: 1 / 0)(tensor)
+
+
+@relies_on("torch._inductor.codegen.cpp.CppKernel", "need_use_acc_helper")
+@relies_on("torch._inductor.virtualized.V", "graph.sizevars.shape_env.suppress_guards")
+def test_inductor_guards_on_the_length_of_a_sum_unless_suppressed():
+    """Without that guard, a CPU compiles one kernel for short packs and long ones."""
+    from torch._dynamo.source import ConstantSource
+    from torch._inductor.codegen.cpp import CppKernel
+    from torch._inductor.sizevars import SizeVarAllocator
+    from torch._inductor.virtualized import V
+
+    decide, sizes = inspect.unwrap(CppKernel.need_use_acc_helper), SizeVarAllocator()
+    rows = sizes.shape_env.create_symbol(8192, ConstantSource("rows"))
+    kernel = SimpleNamespace(call_ranges=[rows], reduction_depth=0)
+    with V.set_graph_handler(SimpleNamespace(sizevars=sizes)):
+        with V.graph.sizevars.shape_env.suppress_guards():
+            assert decide(kernel, "sum", torch.float32, False)
+        assert not sizes.shape_env.guards
+        decide(kernel, "sum", torch.float32, False)
+        assert sizes.shape_env.guards
+
+
+# Lightning
+
+
+def quiet_trainer(**settings):
+    off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    return L.Trainer(accelerator="cpu", **dict.fromkeys(off, False), **settings)
+
+
+@relies_on("lightning.pytorch.loops", "_FitLoop", "_TrainingEpochLoop")
+@relies_on("lightning.pytorch.loops._FitLoop", "on_advance_start", "on_advance_end")
+@relies_on(
+    "lightning.pytorch.loops._TrainingEpochLoop",
+    *("reset", "advance", "on_advance_end", "_should_check_val_fx", "_batches_that_stepped"),
+)
+def test_lightning_runs_loops_that_we_start_at_a_step():
+    """Its own saved loop state can repeat or miss a validation, so ours follows from the step."""
+    from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
+
+    events = []
+
+    def noting(base, *names):
+        def noted(name):
+            def method(self, *arguments):
+                events.append(f"{base.__name__}.{name}")
+                getattr(base, name)(self, *arguments)
+
+            return method
+
+        return type("Noting", (base,), {name: noted(name) for name in names})
+
+    class Steps(noting(_TrainingEpochLoop, "reset", "advance", "on_advance_end")):
+        def _should_check_val_fx(self, data_fetcher):
+            return self.global_step == 6
+
+    class Model(BoringModel):
+        def on_validation_start(self):
+            events.append((self.global_step, self.current_epoch, steps._batches_that_stepped))
+
+    trainer = quiet_trainer(max_steps=7, limit_val_batches=1, num_sanity_val_steps=0)
+    trainer.fit_loop = noting(_FitLoop, "on_advance_start", "on_advance_end")(
+        trainer, max_epochs=-1
+    )
+    trainer.fit_loop.epoch_loop = steps = Steps(trainer, max_steps=7)
+    steps.automatic_optimization.optim_progress.optimizer.step.total.increment_by(5)
+    trainer.fit_loop.epoch_progress.increment_by(2)
+    steps._batches_that_stepped = 5
+    trainer.fit(Model())
+    step = ["_TrainingEpochLoop.advance", "_TrainingEpochLoop.on_advance_end"]
+    start = ["_FitLoop.on_advance_start", "_TrainingEpochLoop.reset"]
+    assert events == [*start, *step, (6, 2, 5), *step, "_FitLoop.on_advance_end"]
+    assert steps._batches_that_stepped == 7
+
+
+@relies_on("lightning.pytorch.Trainer", "_signal_connector.register_signal_handlers")
+@relies_on("lightning.pytorch.loops._TrainingEpochLoop", "_broadcast_sigterm_tensor")
+def test_lightnings_handling_of_sigterm_can_be_turned_off(monkeypatch):
+    """Its handler can hang a rank, and its broadcast at each step makes the host wait for a GPU."""
+    handlers, broadcasts, before = [], [], signal.getsignal(signal.SIGTERM)
+
+    class Model(BoringModel):
+        def on_train_start(self):
+            handlers.append(signal.getsignal(signal.SIGTERM))
+            self.trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: broadcasts.append(
+                1
+            )
+            self.trainer.strategy.world_size = 2
+            monkeypatch.setattr(dist, "is_initialized", lambda: True)
+
+        def on_train_batch_start(self, *_):
+            monkeypatch.undo()
+
+    stock, ours = (quiet_trainer(max_steps=1, limit_val_batches=0) for _ in range(2))
+    ours._signal_connector.register_signal_handlers = lambda: None
+    for trainer in (stock, ours):
+        trainer.fit(Model())
+    assert handlers[0] != before == handlers[1] and broadcasts == [1, 1]
+
+
+@relies_on("lightning.pytorch.utilities.rank_zero_only", "rank")
+@relies_on("lightning.fabric.loggers.logger", "_DummyExperiment")
+@relies_on("lightning.pytorch.loggers.WandbLogger", "_experiment", "_project")
+def test_the_wandb_logger_uses_the_run_that_we_give_it_on_rank_zero(tmp_path, monkeypatch):
+    """We start the run ourselves, and a forked rank has inherited its parent's rank."""
+    from lightning.fabric.loggers.logger import _DummyExperiment
+    from lightning.pytorch.utilities import rank_zero_only
+
+    logger = L.loggers.WandbLogger(save_dir=tmp_path, project="mine")
+    assert (logger._experiment, logger._project) == (None, "mine")
+    logger._experiment = run = object()
+    monkeypatch.setattr(rank_zero_only, "rank", 0)
+    assert logger.experiment is run
+    monkeypatch.setattr(rank_zero_only, "rank", 1)
+    assert isinstance(logger.experiment, _DummyExperiment)
+    assert logger.experiment.log({"loss": 1}) is None
+
+
+# Hydra
+
+
+@relies_on("hydra._internal.core_plugins.basic_sweeper.BasicSweeper", "split_arguments")
+def test_hydra_lists_a_sweeps_jobs_without_running_them():
+    """Every job's config is checked before the first one starts."""
+    from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+
+    overrides = OverridesParser.create().parse_overrides(["a=1,2", "b=x"])
+    assert BasicSweeper.split_arguments(overrides, None) == [[["a=1", "b=x"], ["a=2", "b=x"]]]
+
+
+@relies_on("hydra._internal.callbacks", "Callbacks")
+def test_hydras_context_takes_the_callbacks_of_a_config():
+    """A launcher needs a `HydraContext`, which has no public way to be made."""
+    from hydra._internal.callbacks import Callbacks
+    from hydra.types import HydraContext
+    from omegaconf import OmegaConf
+
+    plain, started = {"_target_": "hydra.experimental.callback.Callback"}, []
+    config = OmegaConf.create({"hydra": {"callbacks": {"plain": plain}}})
+    context = HydraContext(config_loader=None, callbacks=Callbacks(config))
+    context.callbacks.callbacks[0].on_job_start = lambda config, **_: started.append(config)
+    context.callbacks.on_job_start(config=config, task_function=print)
+    assert started == [config]
+
+
+# Other libraries
+
+
+@relies_on("wandb.sdk.data_types._private", "MEDIA_TMP.name")
+def test_wandb_stages_pictures_in_one_folder():
+    """A fork that ends removes that folder, so we make it again before we log a picture."""
+    import wandb
+    from wandb.sdk.data_types._private import MEDIA_TMP
+
+    Path(MEDIA_TMP.name).mkdir(mode=0o700, exist_ok=True)
+    before = set(Path(MEDIA_TMP.name).iterdir())
+    wandb.Image(PIL.Image.new("RGB", (2, 2)))
+    assert len(set(Path(MEDIA_TMP.name).iterdir()) - before) == 1
+
+
+@relies_on("wandb.sdk", "lib.wbauth.authenticate_session", "wandb_setup.singleton")
+def test_wandb_looks_for_a_key_without_a_prompt():
+    """A run with no key is logged offline, and never waits for somebody to type one."""
+    from wandb.sdk import wandb_setup
+    from wandb.sdk.lib import wbauth
+
+    inspect.signature(wandb_setup.singleton).bind()
+    call = inspect.signature(wbauth.authenticate_session).bind(host="", source="", prompt=False)
+    call.apply_defaults()
+    assert call.arguments["verify"] is False, "it would ask the server"
+
+
+@relies_on("transformers.utils.chat_template_utils", "render_jinja_template")
+def test_transformers_renders_a_template_without_a_tokenizer():
+    """Its tokenizer classes import torch, which data workers do without."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    template = "{{ bos }}{{ messages[0].content }}{{ tools[0].name }}{{ add_generation_prompt }}"
+    settings = {"chat_template": template, "add_generation_prompt": True, "bos": "<"}
+    texts, _ = render_jinja_template([[{"content": "a"}]], tools=[{"name": "b"}], **settings)
+    assert texts == ["<abTrue"]
+
+
+@pytest.mark.parametrize(
+    ("module", "limit"),
+    [
+        (PIL.Image, "MAX_IMAGE_PIXELS"),
+        (PIL.PngImagePlugin, "MAX_TEXT_CHUNK"),
+        (PIL.PngImagePlugin, "MAX_TEXT_MEMORY"),
+    ],
+)
+@relies_on("PIL.Image", "MAX_IMAGE_PIXELS")
+@relies_on("PIL.PngImagePlugin", "MAX_TEXT_CHUNK", "MAX_TEXT_MEMORY")
+def test_pillow_reads_its_limits_when_it_opens_a_file(monkeypatch, module, limit):
+    """We raise them, for large scans and for the long histories that Photoshop writes."""
+    file, text = io.BytesIO(), PIL.PngImagePlugin.PngInfo()
+    text.add_text("history", "x" * 100, zip=True)
+    PIL.Image.new("L", (10, 10)).save(file, "png", pnginfo=text)
+    assert PIL.Image.open(file).size == (10, 10)
+    monkeypatch.setattr(module, limit, 10)
+    with pytest.raises((ValueError, PIL.Image.DecompressionBombError)):
+        PIL.Image.open(file)
+
+
+@relies_on("atexit", "_clear", "_run_exitfuncs")
+def test_a_fork_can_run_its_own_exit_functions_alone():
+    """A rank must not run the launcher's, and it never reaches the interpreter's exit."""
+
+    def rank():
+        ran = []
+        atexit.register(ran.append, "inherited")
+        atexit._clear()
+        atexit.register(ran.append, "own")
+        atexit._run_exitfuncs()
+        sys.exit(ran != ["own"])
+
+    process = multiprocessing.get_context("fork").Process(target=rank)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+
+
+if __name__ == "__main__":
+    for test in dict.fromkeys(INVENTORY.values()):
+        print(f"\n{test.__name__}\n  {test.__doc__}")
+        for entry in (entry for entry in INVENTORY if INVENTORY[entry] is test):
+            print(f"  {entry}: {', '.join(users_of(entry))}")
