@@ -1,4 +1,4 @@
-"""Reading any block of a checkpoint's tensors, whatever layout saved them."""
+"""Reads any block of a checkpoint's tensors, whatever layout saved them."""
 
 import io
 import pickle
@@ -20,10 +20,10 @@ METADATA = ".metadata"
 
 
 class Reader:
-    """Needs no process group. Only the saved blocks that a read touches leave the disk."""
+    """Reads tensors without a process group, and loads only the blocks that a read touches."""
 
     def __init__(self, path: Path | str) -> None:
-        self.path = Path(path).resolve()  # `best` may move on while we read
+        self.path = Path(path).resolve()  # the link `best` may change while we read
         self._files = read_manifest(self.path)
         check_files(self.path, self._files, checksums=False)
         # The tensors' files are large, so they are checked block by block as they are read.
@@ -44,7 +44,7 @@ class Reader:
         self._recent: dict[MetadataIndex, Tensor] = {}  # of one tensor: pieces often share a block
 
     def read(self, name: str, region: tuple[slice, ...] | None = None) -> Tensor:
-        """A new tensor that holds `whole[region]`."""
+        """Returns a new tensor that holds `whole[region]`."""
         if name not in self.shapes:
             raise UserError(f"The checkpoint {self.path} has no tensor {name}.")
         shape = self.shapes[name]

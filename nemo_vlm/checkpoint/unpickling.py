@@ -1,4 +1,4 @@
-"""Reading the pickles in a checkpoint without running code from them."""
+"""Reads the pickles in a checkpoint without running code from them."""
 
 import io
 import pickle
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint import filesystem, metadata
 
-# All that torch's `.metadata` is made of. None of it does anything but hold values.
+# These are all the types in torch's `.metadata`. They only hold values.
 _METADATA_TYPES: dict[str, Any] = {
     "Metadata": metadata.Metadata,
     "MetadataIndex": metadata.MetadataIndex,
@@ -24,7 +24,7 @@ _METADATA_TYPES: dict[str, Any] = {
     **{name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
 }
 
-# What callbacks tend to keep besides tensors and plain Python values.
+# Callbacks tend to keep these, besides tensors and plain Python values.
 _STATE_TYPES: list[Any] = [
     bytes,
     PosixPath,

@@ -1,4 +1,4 @@
-"""Dropout that tensor-parallel ranks agree or differ on, as their activations do."""
+"""Dropout whose masks match on ranks that hold the same activations, and differ on others."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -11,14 +11,14 @@ from nemo_vlm.parallel.groups import Groups
 
 
 def seed_dropout(seed: int, groups: Groups) -> None:
-    """Ranks that hold the same activations draw the same masks, and all others their own."""
+    """Seeds megatron-core's generators from `seed` and this rank's place in the layout."""
     place = (groups.data.rank(), groups.pipeline.rank(), groups.rows.rank())
     # A CPU generator reads only 32 bits, and megatron-core adds small offsets.
     model_parallel_cuda_manual_seed(derived_seed(seed, *place) % 2**31)
 
 
 def own_randomness(groups: Groups) -> AbstractContextManager[None]:
-    """For activations that are divided among tensor-parallel ranks by head or by column."""
+    """Gives each tensor-parallel rank its own masks, for activations split by head or column."""
     return get_cuda_rng_tracker().fork() if groups.tensor.size() > 1 else nullcontext()
 
 

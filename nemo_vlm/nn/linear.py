@@ -20,7 +20,7 @@ from nemo_vlm.parallel.rows import enter_tensor_region, leave_tensor_region
 
 
 class ColumnLinear(ColumnParallelLinear):
-    """Several named layers on one input, in one product. Each rank has its share of each."""
+    """Fuses named layers that share an input. Each rank holds some columns of every one."""
 
     def __init__(
         self, inputs: int, outputs: dict[str, int], bias: bool, std: float, setup: Setup
@@ -48,7 +48,7 @@ class ColumnLinear(ColumnParallelLinear):
         )
 
     def forward(self, rows: Tensor) -> Tensor:
-        """`[rows, inputs]` to this rank's columns of each output, side by side."""
+        """Maps `[rows, inputs]` to this rank's columns of each output, side by side."""
         setup = self.setup
         if self.group.size() == 1 or _is_fp8(self):
             fused = _own_product(self, enter_tensor_region(rows, setup.groups), self.bias)
@@ -108,7 +108,7 @@ class RowLinear(RowParallelLinear):
         self.adapter = RowAdapter(inputs, outputs, setup) if is_adapted(name, setup) else None
 
     def forward(self, columns: Tensor) -> Tensor:
-        """`[rows, inputs / ranks]` to `[rows, outputs]`."""
+        """Maps `[rows, inputs / ranks]` to `[rows, outputs]`."""
         setup = self.setup
         if self.group.size() == 1:
             result = _own_product(self, columns, self.bias)
@@ -131,7 +131,7 @@ class RowLinear(RowParallelLinear):
 
 
 def _is_fp8(layer: ColumnLinear | RowLinear) -> bool:
-    """Validation and generation take the weights as an export has them."""
+    """Only training uses FP8, so that validation and generation match an exported model."""
     return layer.setup.fp8 and layer.training
 
 

@@ -17,7 +17,7 @@ cpu.allow_overlapped_products()  # importing torch's forms also defines the oper
 
 
 class GatherAndMultiply(torch.autograd.Function):
-    """All ranks' rows times this rank's columns of a weight. It keeps only its own rows."""
+    """Multiplies all ranks' rows by this rank's columns of a weight, and saves only its rows."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, group: Group) -> Tensor:
@@ -35,7 +35,7 @@ class GatherAndMultiply(torch.autograd.Function):
 
 
 class MultiplyAndScatter(torch.autograd.Function):
-    """This rank's rows of the sum of all ranks' products."""
+    """Computes this rank's rows of the sum of all ranks' products."""
 
     @staticmethod
     def forward(ctx: Any, columns: Tensor, weight: Tensor, group: Group) -> Tensor:

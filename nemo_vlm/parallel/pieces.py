@@ -1,4 +1,4 @@
-"""How a rank's tensors relate to the model's whole weights.
+"""Describes how a rank's tensors relate to the model's whole weights.
 
 Initial values, loading, checkpoints and gradient checks all go through pieces, so none of them
 knows how a layout fuses, pads or divides a weight.
@@ -52,7 +52,7 @@ class Placement:
 
     @property
     def name(self) -> str | None:
-        """Of its first block. A rank that holds only padding has none."""
+        """The name of its first block, or None if this rank holds only padding."""
         return self.blocks[0].name if self.blocks else None
 
     @classmethod
@@ -70,7 +70,7 @@ class Placement:
         group: Any,
         std: float | None = None,
     ) -> Self:
-        """This rank's shares of weights that have these `lengths` along `dim`, side by side."""
+        """Describes a parameter that joins this rank's shards of several weights along `dim`."""
 
         def along(value: int, others: Sequence[int]) -> tuple[int, ...]:
             return (*others[:dim], value, *others[dim + 1 :])
@@ -95,7 +95,7 @@ class Placement:
     def pieces(
         self, values: Tensor | None = None, first: int = 0, prefix: str = "", replica: int = 0
     ) -> Iterator[Piece]:
-        """The pieces of the parameter, or of `values` that go with its elements.
+        """Yields the pieces of the parameter, or of `values` that go with its elements.
 
         `values` may be any run of the flattened parameter, from element `first`. That is how the
         distributed optimizer holds its state.

@@ -57,8 +57,8 @@ def run_schedule(
 ) -> None:
     """Passes `count` micro-batches through each of this rank's chunks, each from its own iterator.
 
-    `shapes[i][m]` is that of what chunk i of the whole pipeline makes of micro-batch m. The last
-    chunk, which has no row there, makes the loss to differentiate, as it stands.
+    `shapes[i][m]` is the shape of the output of the pipeline's chunk i for micro-batch m. The last
+    chunk has no entry: it returns the loss, which the schedule differentiates without scaling it.
     """
 
     def forward_step(batch: Iterator[Any], chunk: nn.Module) -> tuple[Tensor, Callable[..., Any]]:

@@ -12,7 +12,7 @@ from nemo_vlm.parallel.groups import Group
 def scatter_heads(
     query: Tensor, key: Tensor, value: Tensor, group: Group
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`[rows / ranks, heads, head_size]` to `[rows, heads / ranks, head_size]`.
+    """Turns `[rows / ranks, heads, head_size]` into `[rows, heads / ranks, head_size]`.
 
     Heads that do not divide among the ranks are padded with zero heads.
     """
@@ -31,7 +31,7 @@ def scatter_heads(
 
 
 def gather_heads(attended: Tensor, heads: int, group: Group) -> Tensor:
-    """`[rows, heads / ranks, head_size]` back to `[rows / ranks, heads, head_size]`."""
+    """Turns `[rows, heads / ranks, head_size]` back into `[rows / ranks, heads, head_size]`."""
     by_rank = all_to_all(group, attended).unflatten(0, (group.size(), -1))
     return by_rank.transpose(0, 1).flatten(1, 2)[:, :heads]
 
