@@ -71,7 +71,7 @@ def test_everything_that_is_listed_is_still_used():
 )
 def test_each_kind_of_use_is_noticed(source, expected):
     namespace = {"__name__": "example"}
-    if "class" in source:
+    if "\nclass " in source:
         exec(source, namespace)
     assert uses_in(source, namespace) == expected
 
