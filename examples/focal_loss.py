@@ -11,7 +11,7 @@ short one. A record may have a `weight`.
 
 import torch
 
-from nemo_vlm.models.objective import Objective
+from nemo_vlm import Objective
 
 
 class FocalLoss(Objective):

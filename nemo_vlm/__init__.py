@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 # Imported on first use: torch and megatron-core take seconds, and `--help` needs neither.
 _HOMES = {
     "Float16Module": "nemo_vlm.nn.float16",
+    "Objective": "nemo_vlm.models.objective",
     "Perceiver": "nemo_vlm.models.connectors.perceiver",
     "PerceiverConfig": "nemo_vlm.config.model",
     "VisionConfig": "nemo_vlm.config.model",

@@ -13,12 +13,12 @@ import nemo_vlm.device.backend  # noqa: F401
 
 # isort: split
 from lightning.pytorch.plugins.io import CheckpointIO
-from megatron.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue
 
 from nemo_vlm.checkpoint import folders
 from nemo_vlm.checkpoint.manifest import DamagedCheckpoint, check_files, read_manifest
 from nemo_vlm.checkpoint.saving import Save
 from nemo_vlm.checkpoint.unpickling import can_be_restored, dumps, loads
+from nemo_vlm.checkpoint.writer import AsyncCallsQueue
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.progress import progress
 from nemo_vlm.parallel.waiting import on_rank_zero
@@ -67,7 +67,7 @@ class MegatronCheckpointIO(CheckpointIO):
 
     def poll(self) -> None:
         """Publish the checkpoint in the background, if every rank has written its part."""
-        self._queue.maybe_finalize_async_calls(blocking=False)
+        self._queue.maybe_finalize_async_calls()
 
     def wait(self) -> None:
         if not self._queue.get_num_unfinalized_calls():

@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from nemo_vlm.atomic import sync
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.progress import Advance, unseen
 
@@ -27,15 +27,6 @@ class DamagedCheckpoint(UserError):
 class Entry:
     size: int
     sha256: str
-
-
-def sync(path: Path) -> None:
-    """Return once a file's bytes, or a folder's names, are on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def describe(file: Path, advance: Advance = unseen) -> Entry:

@@ -80,7 +80,7 @@ class Command:
 
     def _parser(self) -> argparse.ArgumentParser:
         composer = Composer(self.name)
-        groups = ("model", "model/connector", "peft", "logger", "experiment")
+        groups = ("model", "model/connector", "peft", "objective", "logger", "experiment")
         lines = [f"  {group + '=':18}{', '.join(composer.options(group))}" for group in groups]
         choices = "\n".join(textwrap.fill(line, 100, subsequent_indent=" " * 20) for line in lines)
         parser = argparse.ArgumentParser(

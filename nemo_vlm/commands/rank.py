@@ -18,7 +18,7 @@ from nemo_vlm.commands.console import calm
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.parallel.environment import set_cuda_queues, set_gloo_interface
-from nemo_vlm.parallel.spawning import end_with_parent
+from nemo_vlm.processes import end_with_parent
 from nemo_vlm.training.interruptions import STOP_SIGNALS, Stopped, heeded_signals
 from nemo_vlm.training.shortages import explain_shortage
 

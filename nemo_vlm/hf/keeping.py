@@ -9,8 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nemo_vlm.atomic import atomic_write
 from nemo_vlm.checkpoint import folders
-from nemo_vlm.checkpoint.manifest import MANIFEST, read_manifest, sync
+from nemo_vlm.checkpoint.manifest import MANIFEST, read_manifest
 from nemo_vlm.config.model import PARTS, ModelConfig
 from nemo_vlm.config.progress import progress
 from nemo_vlm.families.lineage import (
@@ -81,25 +82,24 @@ def _needed(sources: Sources, checkpoints: Path) -> Iterator[tuple[Path, Source]
 
 
 def _copy(source: Source, copy: Path) -> None:
-    origin, partial = source.folder.resolve(), folders.partial(copy)
+    origin = source.folder.resolve()
     names = [file.name for file in origin.iterdir() if file.is_file()]
     if source.is_checkpoint:
         names = [MANIFEST, *read_manifest(origin)]
     sizes = {name: (origin / name).stat().st_size for name in names}
-    shutil.rmtree(partial, ignore_errors=True)
-    with progress("Keeping the base model", sum(sizes.values()), "bytes") as advance:
+    with (
+        progress("Keeping the base model", sum(sizes.values()), "bytes") as advance,
+        atomic_write(copy) as partial,
+    ):
         for name, size in sizes.items():
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             _link_or_copy((origin / name).resolve(), partial / name)
             advance(size)
-    record = read_json(partial / EXPORT_RECORD)
-    if source.base and source.base.is_transient and not record.get("base_fingerprint"):
-        # Another tool's adapter names only its base's place, and the copy is found by fingerprint.
-        record["base_fingerprint"] = fingerprint_sources(dict.fromkeys(PARTS, source.base))
-        write_json(partial / EXPORT_RECORD, record)
-    for path in (*partial.rglob("*"), partial):
-        sync(path)
-    folders.publish(copy)
+        record = read_json(partial / EXPORT_RECORD)
+        if source.base and source.base.is_transient and not record.get("base_fingerprint"):
+            # Another tool's adapter names only its base's place. A copy is found by fingerprint.
+            record["base_fingerprint"] = fingerprint_sources(dict.fromkeys(PARTS, source.base))
+            write_json(partial / EXPORT_RECORD, record)
 
 
 def _link_or_copy(file: Path, target: Path) -> None:

@@ -9,6 +9,7 @@ from megatron.core.transformer import TransformerConfig
 
 from nemo_vlm.config.model import AttentionBackend
 from nemo_vlm.config.run import LoraConfig
+from nemo_vlm.device.compat import NO_CUDA_GRAPHS
 from nemo_vlm.parallel.groups import Groups
 
 
@@ -45,7 +46,7 @@ class Setup:
             use_cpu_initialization=True,  # which in fact builds on torch's default device
             perform_initialization=False,  # see nn.weights.initialize
             gradient_accumulation_fusion=False,
-            cuda_graph_scope=[],  # the default warns that it is deprecated
+            **NO_CUDA_GRAPHS,
         )
 
     @cached_property

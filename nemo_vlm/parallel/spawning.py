@@ -4,14 +4,11 @@ Unlike a fork, this is safe after torch has started threads or CUDA. Unlike mult
 spawn, it does not import `__main__` again, so it works in a notebook and needs no main guard.
 """
 
-import ctypes
 import os
 import re
-import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -21,6 +18,7 @@ import cloudpickle
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.processes import end_with_parent
 
 
 def portable(function: Callable[..., Any], config: RunConfig) -> Callable[..., Any]:
@@ -78,21 +76,3 @@ def _main(parent: int) -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     sys.argv, function = cloudpickle.load(sys.stdin.buffer)
     function()
-
-
-def end_with_parent(parent: int) -> None:
-    """Ends the calling process when its parent ends, even if that is killed."""
-    # Linux signals a child when the thread that forked it ends, so only the main thread will do.
-    if sys.platform == "linux" and threading.current_thread().name == "MainThread":
-        set_parent_death_signal = 1
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-        if os.getppid() != parent:
-            os._exit(1)
-    else:
-        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
-
-
-def _watch(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)

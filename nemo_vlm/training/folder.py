@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from nemo_vlm import __version__
+from nemo_vlm.atomic import atomic_write
 from nemo_vlm.checkpoint.folders import RECORD
-from nemo_vlm.checkpoint.manifest import sync
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.training.secrets import command_line
@@ -85,12 +85,8 @@ class RunFolder:
 
     def note(self, **facts: Any) -> None:
         text = json.dumps({"tool": "nemo-vlm", **self.record(), **facts}, indent=1)
-        partial = self.path / ".run.json.partial"
-        with self.writing():
+        with self.writing(), atomic_write(self._record) as partial:
             partial.write_text(text + "\n")
-            sync(partial)
-            partial.replace(self._record)
-            sync(self.path)
 
     def note_start(self, config: RunConfig, step: int, fingerprints: dict[str, Any]) -> None:
         start = {

@@ -5,6 +5,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from megatron.core import distributed
 from megatron.core.tensor_parallel import layers
@@ -21,6 +22,10 @@ class _DataParallel(distributed.DistributedDataParallel):
     def finish_grad_sync(self, *arguments: Any, **named: Any) -> None:
         if self.dp_cp_group.size() > 1:  # even with nobody to sum with, gloo copies every gradient
             super().finish_grad_sync(*arguments, **named)
+
+    def scale_gradients(self, scaling_factor: float) -> None:
+        """megatron-core 0.21 takes only a tensor."""
+        super().scale_gradients(torch.tensor(scaling_factor, dtype=torch.float64))
 
     def _make_backward_post_hook(self, weight: Any) -> Callable[..., None]:
         """megatron-core's wants a stand-in for a gradient that went straight into the buffer."""
@@ -71,11 +76,12 @@ def _await(buckets: Iterable[Any], *_: Any) -> None:
 def wrap_in_ddp(model: Model) -> None:
     """Gives each chunk megatron-core's DDP, and tells the schedule how to finish a step."""
     strategy, replicated = model.run.strategy, model.groups.data_and_context.size() > 1
+    sharded = replicated and strategy.use_distributed_optimizer
     settings = distributed.DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
         overlap_grad_reduce=strategy.overlap_grad_reduce and replicated,
         use_distributed_optimizer=strategy.use_distributed_optimizer,
-        overlap_param_gather=strategy.overlap_param_gather and replicated,
+        overlap_param_gather=strategy.overlap_param_gather and sharded,
     )
     chunks = [
         _DataParallel(model.config, settings, chunk, disable_bucketing=index > 0)

@@ -126,7 +126,7 @@ class VLMModule(LightningModule):
         self.report = StepReport(
             step.number + 1, self.data.total_steps, metrics, False, list(totals.problems)
         )
-        self._step = step
+        self._step, self._totals = step, totals
         return self._strategy.note_loss(torch.as_tensor(totals.loss, dtype=torch.float32))
 
     def optimizer_step(self, *arguments: Any, **named: Any) -> None:
@@ -139,7 +139,8 @@ class VLMModule(LightningModule):
         scale = {"train/loss_scale": optimizer.loss_scale} if optimizer.scaler else {}
         speed = self.speedometer.read(self._step, int(report.metrics["train/tokens"]))
         read = {"train/loss": optimizer.loss, **scale, "train/grad_norm": optimizer.grad_norm}
-        self._report(report.metrics | read | speed)
+        terms = {f"train/{name}": float(mean) for name, mean in self._totals.metrics.items()}
+        self._report(report.metrics | read | speed | terms)
         if report.problems:
             self.guards.note_bad(report.problems)
             self._warn_of_skipped(report.problems)
@@ -169,7 +170,8 @@ class VLMModule(LightningModule):
     def on_validation_epoch_end(self) -> None:
         report, data = self.report, self.data
         report.problems += self._validation.problems
-        self._report({"val/loss": self._validation.loss})
+        means = {"loss": self._validation.loss, **self._validation.metrics}
+        self._report({f"val/{name}": mean for name, mean in means.items()})
         self._warn_of_skipped(self._validation.problems)
         if data.prompts and not self.trainer.sanity_checking:
             tokenizer, settings = data.encoder.tokenizer, self.config.generation

@@ -13,6 +13,7 @@ from torch import Tensor
 from nemo_vlm.config.model import PARTS
 from nemo_vlm.config.run import OptimConfig
 from nemo_vlm.device.backend import building_optimizer
+from nemo_vlm.device.compat import grads_for_norm
 from nemo_vlm.device.kernels import kernels
 from nemo_vlm.models.model import Model
 from nemo_vlm.parallel.pieces import Piece, Placement
@@ -96,7 +97,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _squared_norm(self) -> Tensor:
         """Without Apex, megatron-core's own makes the host wait for each weight in turn."""
-        norm = torch.nn.utils.get_total_norm(self.megatron.get_main_grads_for_grad_norm())
+        norm = torch.nn.utils.get_total_norm(grads_for_norm(self.megatron))
         square = norm.to(self.model.setup.device).square()  # with no gradients it is on the host
         dist.all_reduce(square, group=self.megatron.get_grad_stats_parallel_group())
         return square.double()

@@ -369,22 +369,6 @@ def test_megatron_plans_uneven_shards_without_a_collective(tmp_path):
     assert on_ranks(tmp_path, check) == [[("w", 0, [0]), ("w", 3, [3, 4])]]
 
 
-@relies_on("megatron.core.dist_checkpointing.strategies.filesystem_async", "_results_queue")
-@relies_on(
-    "megatron.core.dist_checkpointing.strategies.torch.TorchDistSaveShardedStrategy",
-    "_get_save_and_finalize_callbacks",
-)
-def test_megatrons_save_takes_our_queue_and_our_ending(monkeypatch):
-    """Its own queue needs a process that outlives a kill, and its ending hangs on a full disk."""
-    from megatron.core.dist_checkpointing.strategies import filesystem_async
-    from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
-
-    monkeypatch.setattr(filesystem_async, "_results_queue", queue := object())
-    assert filesystem_async._get_write_results_queue() is queue
-    called = TorchDistSaveShardedStrategy.async_save.__code__.co_names
-    assert "_get_save_and_finalize_callbacks" in called
-
-
 # torch
 
 
@@ -418,6 +402,15 @@ def test_a_view_names_its_weight():
     """Offloading leaves views of weights on the device."""
     weight = torch.nn.Parameter(torch.ones(2, 2))
     assert weight.T[:1]._base is weight and weight._base is None and (weight * 2)._base is None
+
+
+@relies_on("torch.Tensor", "_version")
+def test_a_tensor_counts_its_changes_in_place():
+    """We refuse a loss that was changed after its gradients were made, without reading it."""
+    loss = torch.ones(())
+    before = loss._version
+    assert (loss * 2).item() == 2 and loss._version == before
+    assert loss.mul_(2)._version != before
 
 
 @relies_on("torch.Tensor", "_backward_hooks")
@@ -630,17 +623,45 @@ def test_the_wandb_logger_uses_the_run_that_we_give_it_on_rank_zero(tmp_path, mo
     assert logger.experiment.log({"loss": 1}) is None
 
 
+@relies_on("lightning.pytorch.loops._FitLoop", "__class__", "_can_stop_early")
+@relies_on("lightning.pytorch.Trainer", "_val_check_time_interval")
+def test_a_trainers_loop_keeps_its_limits_in_another_class():
+    """A user's own Trainer gets our loops in place, and we read the limits that it was given."""
+    trainer, seen = quiet_trainer(min_steps=2, max_steps=3, limit_val_batches=0), []
+
+    class Loop(type(trainer.fit_loop)):
+        def advance(self):
+            seen.append(self._can_stop_early)
+            super().advance()
+            seen.append(self._can_stop_early)
+
+    trainer.fit_loop.__class__ = Loop
+    trainer.fit(BoringModel())
+    assert seen == [False, True] and trainer.global_step == 3
+    assert trainer._val_check_time_interval is None
+    assert quiet_trainer(val_check_interval={"minutes": 1})._val_check_time_interval == 60
+
+
+@relies_on(
+    "lightning.pytorch.strategies.launchers._SubprocessScriptLauncher",
+    *("launch", "is_interactive_compatible"),
+)
+def test_lightning_runs_the_script_again_for_each_other_rank(monkeypatch):
+    """Our launcher extends it with a file store, and with a way that works in a notebook."""
+    from lightning.pytorch.plugins.environments import LightningEnvironment
+    from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+
+    module, started = sys.modules[_SubprocessScriptLauncher.__module__], []
+    monkeypatch.setattr(module.os, "environ", {"OMP_NUM_THREADS": "1", "MASTER_PORT": "1"})
+    monkeypatch.setattr(module.subprocess, "Popen", lambda _, env, **__: started.append(env))
+    monkeypatch.setattr(module, "_launch_process_observer", lambda _: None)
+    launcher = _SubprocessScriptLauncher(LightningEnvironment(), num_processes=3, num_nodes=1)
+    assert launcher.launch(abs, -4, trainer=None) == 4 and not launcher.is_interactive_compatible
+    assert [env["LOCAL_RANK"] for env in started] == ["1", "2"]
+    assert all(env["OMP_NUM_THREADS"] == "1" for env in started)
+
+
 # Hydra
-
-
-@relies_on("hydra._internal.core_plugins.basic_sweeper.BasicSweeper", "split_arguments")
-def test_hydra_lists_a_sweeps_jobs_without_running_them():
-    """Every job's config is checked before the first one starts."""
-    from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-    from hydra.core.override_parser.overrides_parser import OverridesParser
-
-    overrides = OverridesParser.create().parse_overrides(["a=1,2", "b=x"])
-    assert BasicSweeper.split_arguments(overrides, None) == [[["a=1", "b=x"], ["a=2", "b=x"]]]
 
 
 @relies_on("hydra._internal.callbacks", "Callbacks")
