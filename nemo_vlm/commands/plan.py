@@ -12,7 +12,7 @@ from nemo_vlm.config.checks import check_config
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.model import CustomConnectorConfig
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.families.media import media_rules
+from nemo_vlm.families.registry import media_rules
 from nemo_vlm.planning.advice import remedies
 from nemo_vlm.planning.demand import Demand, worst_demand
 from nemo_vlm.planning.report import Findings, as_text, describe

@@ -25,8 +25,8 @@ from nemo_vlm.data.pixels import read_pictures
 from nemo_vlm.data.positions import sample_positions
 from nemo_vlm.data.sample import Sample, View
 from nemo_vlm.data.tokenizer import any_of, load_tokenizer
-from nemo_vlm.families.media import media_rules
 from nemo_vlm.families.media.layout import CountTokens, Layout
+from nemo_vlm.families.registry import media_rules
 from nemo_vlm.planning.costs import Costs
 
 _ORDINARY_TEXT = "Is there a fracture in the left arm? No, but the picture shows some swelling."

@@ -14,8 +14,8 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.pack import Ints
 from nemo_vlm.data.template import Template, chatml
-from nemo_vlm.families.media import RULES
 from nemo_vlm.families.media.rules import MediaRules
+from nemo_vlm.families.registry import RULES
 
 # Users type these on purpose, so they stay tokens even where a template writes them too.
 MARKUP = (

@@ -8,6 +8,7 @@ from typing import Any
 from nemo_vlm.config.model import ModelConfig, Part
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.families.fields import Fields
+from nemo_vlm.families.media.rules import MediaRules
 
 Settings = dict[str, Any]  # in the shape of the whole config: {"model": ..., "data": ...}
 Files = dict[str, dict[str, Any]]  # JSON files by name
@@ -39,6 +40,9 @@ class Architecture:
     patch_dimensions: int = 2  # of the convolution that their patch embedding is
     unused: tuple[str, ...] = ()  # patterns of stored tensors that take no part in our model
     writer: Writer | None = None
+    # A whole vision-language model also has these two, and a lone encoder or decoder neither.
+    family: str | None = None  # its `model.family`, and the name of its file in conf/family/
+    media_rules: type[MediaRules] | None = None  # how it resizes media and writes them in the text
 
     def roots_in(self, stored: Collection[str]) -> dict[str, str]:
         """The prefixes that these tensor names use: the longest that occurs, else the hub's."""

@@ -8,7 +8,6 @@ from nemo_vlm.families import text
 from nemo_vlm.families.architecture import Files, within
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.images import read_pixels, write_pixels
-from nemo_vlm.families.media import media_rules
 from nemo_vlm.families.media.qwen import Qwen2Rules, pixel_range
 
 ROOTS: dict[str, tuple[str, ...]] = {
@@ -158,6 +157,8 @@ def budgets(model: ModelConfig, data: DataConfig) -> dict[str, dict[str, Any]]:
     """`do_sample_frames` is left as it is. Off in Qwen2-VL's and Qwen2.5-VL's, it must stay off:
     vLLM and SGLang hand these frames that they have sampled, on which sampling again fails.
     """
+    from nemo_vlm.families.registry import media_rules  # which imports this module
+
     rules = media_rules(model, data)
     assert isinstance(rules, Qwen2Rules)
     token = rules.multiple**2

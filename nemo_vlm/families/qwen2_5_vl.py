@@ -6,6 +6,7 @@ from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.families import qwen, qwen2_vl, text
 from nemo_vlm.families.architecture import Architecture, Settings, Writer, within
 from nemo_vlm.families.fields import Fields
+from nemo_vlm.families.media.qwen import Qwen25Rules
 
 _VISION_DEFAULTS = qwen.VISION_DEFAULTS | {
     "hidden_size": 3584,
@@ -55,6 +56,8 @@ def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
 
 
 QWEN2_5_VL = Architecture(
+    family="qwen2_5_vl",
+    media_rules=Qwen25Rules,
     parts=("vision", "connector", "decoder"),
     read=_read,
     names={

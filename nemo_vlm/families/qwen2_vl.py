@@ -7,6 +7,7 @@ from nemo_vlm.families import qwen, text
 from nemo_vlm.families.architecture import Architecture, Settings, Writer, within
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.images import ACTIVATIONS
+from nemo_vlm.families.media.qwen import Qwen2Rules
 
 MERGER_NAMES = within(
     "connector", "{vision}merger", {"norm": "ln_q", "mlp.up": "mlp.0", "mlp.down": "mlp.2"}
@@ -67,6 +68,8 @@ def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
 
 
 QWEN2_VL = Architecture(
+    family="qwen2_vl",
+    media_rules=Qwen2Rules,
     parts=("vision", "connector", "decoder"),
     read=_read,
     names={

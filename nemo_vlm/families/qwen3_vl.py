@@ -8,6 +8,7 @@ from nemo_vlm.families import qwen, text
 from nemo_vlm.families.architecture import Architecture, Settings, Writer, within
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.images import ACTIVATIONS
+from nemo_vlm.families.media.qwen import Qwen3Rules
 
 _VISION_DEFAULTS = qwen.VISION_DEFAULTS | {
     "depth": 27,
@@ -70,6 +71,8 @@ def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
 
 
 QWEN3_VL = Architecture(
+    family="qwen3_vl",
+    media_rules=Qwen3Rules,
     parts=("vision", "connector", "decoder"),
     read=_read,
     names={

@@ -1,8 +1,12 @@
 """The architectures that we read, by the `model_type` in config.json."""
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.model import ModelConfig
+from nemo_vlm.config.run import DataConfig
 from nemo_vlm.families.architecture import Architecture
 from nemo_vlm.families.fields import Fields
+from nemo_vlm.families.media.layout import CountTokens
+from nemo_vlm.families.media.rules import MediaRules
 from nemo_vlm.families.qwen2_5_vl import QWEN2_5_VL
 from nemo_vlm.families.qwen2_vl import QWEN2_VL
 from nemo_vlm.families.qwen3_vl import QWEN3_VL
@@ -23,10 +27,21 @@ ARCHITECTURES = {
     "qwen2": QWEN2,
     "qwen3": QWEN3,
 }
+_FAMILIES = {record.family: record for record in ARCHITECTURES.values() if record.family}
+RULES = {"composed": MediaRules} | {
+    family: record.media_rules for family, record in _FAMILIES.items() if record.media_rules
+}
 
 
 def family_architecture(family: str) -> Architecture:
-    return ARCHITECTURES["idefics3" if family == "smolvlm" else family]
+    return _FAMILIES[family]
+
+
+def media_rules(
+    model: ModelConfig, data: DataConfig, count_tokens: CountTokens | None = None
+) -> MediaRules:
+    """Returns the family's rules. Refuses a budget that the family cannot honour."""
+    return RULES[model.family](model, data, count_tokens)
 
 
 def find_architecture(config: Fields) -> Architecture:

@@ -19,7 +19,7 @@ from nemo_vlm.config.schema import Settings, build, check_given
 from nemo_vlm.config.spellings import normalize, section
 from nemo_vlm.families.agreement import check_agreement, check_identity
 from nemo_vlm.families.lineage import pin_base
-from nemo_vlm.families.media import RULES, media_rules
+from nemo_vlm.families.registry import RULES, media_rules
 from nemo_vlm.families.settings import lora_settings, source_settings, started_with
 from nemo_vlm.families.sources import (
     MissingSource,

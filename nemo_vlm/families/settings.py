@@ -13,8 +13,7 @@ from nemo_vlm.families.adapters import AdapterFolder
 from nemo_vlm.families.architecture import Settings
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.images import image_processor
-from nemo_vlm.families.media import RULES
-from nemo_vlm.families.registry import COMPOSED_TYPE, find_architecture
+from nemo_vlm.families.registry import COMPOSED_TYPE, RULES, find_architecture
 from nemo_vlm.families.sources import EXPORT_RECORD, Source, locate, read_json
 
 _PIXEL_BUDGETS = ("min_pixels", "max_pixels", "video_max_pixels")

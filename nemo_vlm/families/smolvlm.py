@@ -8,7 +8,7 @@ from nemo_vlm.families import siglip, text
 from nemo_vlm.families.architecture import Architecture, Files, Settings, Writer
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.images import ACTIVATIONS, read_pixels, write_pixels
-from nemo_vlm.families.media.smolvlm import longest_side
+from nemo_vlm.families.media.smolvlm import SmolVLMRules, longest_side
 
 _VISION_DEFAULTS = siglip.DEFAULTS | {
     "hidden_size": 1152,
@@ -90,6 +90,8 @@ def _budgets(model: ModelConfig, data: DataConfig) -> dict[str, dict[str, Any]]:
 
 
 SMOLVLM = Architecture(
+    family="smolvlm",
+    media_rules=SmolVLMRules,
     parts=("vision", "connector", "decoder"),
     read=_read,
     names={

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.run import DataConfig
-from nemo_vlm.families.media import RULES, media_rules
 from nemo_vlm.families.media.qwen import Qwen2Rules
+from nemo_vlm.families.registry import RULES, media_rules
 from nemo_vlm.hf.rounding import Survival
 
 

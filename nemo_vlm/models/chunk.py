@@ -11,7 +11,7 @@ from megatron.core.enums import ModelType
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 
-from nemo_vlm.config.model import PARTS, Part
+from nemo_vlm.config.model import PARTS
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.pack import Pack
 from nemo_vlm.models.connectors.build import build_connector
@@ -62,19 +62,21 @@ class ModelChunk(MegatronModule):
         self.feature_cache: FeatureCache | None = None
         self._received: Tensor | None = None
 
-        def setup_of(part: Part) -> Setup:
-            lora = run.peft if run.peft and part in run.peft.parts else None
-            return replace(setup, lora=lora, fp8=part == "decoder" and model.decoder.fp8)
-
         vision = replace(model.vision, deepstack_layers=model.taps)
         self.vision = (
-            VisionEncoder(vision, setup_of("vision"), chunk) if "vision" in chunk.parts else None
+            VisionEncoder(vision, setup.for_part("vision"), chunk)
+            if "vision" in chunk.parts
+            else None
         )
         self.connector = (
-            build_connector(model, run.seed, setup_of("connector")) if chunk.has_connector else None
+            build_connector(model, run.seed, setup.for_part("connector"))
+            if chunk.has_connector
+            else None
         )
         self.decoder = (
-            Decoder(model.decoder, setup_of("decoder"), chunk) if "decoder" in chunk.parts else None
+            Decoder(model.decoder, setup.for_part("decoder"), chunk)
+            if "decoder" in chunk.parts
+            else None
         )
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:

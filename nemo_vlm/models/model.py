@@ -8,35 +8,25 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from megatron.core.transformer import TransformerConfig
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from nemo_vlm.config.errors import require
-from nemo_vlm.config.model import PARTS
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.pack import Pack
-from nemo_vlm.device.backend import chosen_precision, current_device, weights_dtype
-from nemo_vlm.models.chunk import ModelChunk, Outcome, PackLoss
+from nemo_vlm.device.backend import current_device
+from nemo_vlm.models.chunk import Outcome, PackLoss
 from nemo_vlm.models.decoder import Decoder
 from nemo_vlm.models.fillers import FILLER, with_an_image
 from nemo_vlm.models.handoff import bundle_shape
 from nemo_vlm.models.objective import SFT, Objective
+from nemo_vlm.models.parallelize import parallelize
 from nemo_vlm.models.vision.cache import FeatureCache
-from nemo_vlm.nn.attention_backends import choose_backend
-from nemo_vlm.nn.compiled import prepare_compiler
-from nemo_vlm.nn.float16 import Float16Module
 from nemo_vlm.nn.kv_cache import KVCache
-from nemo_vlm.nn.lora import is_adapter
-from nemo_vlm.nn.setup import Setup
-from nemo_vlm.nn.weights import placements
 from nemo_vlm.parallel.groups import Groups
 from nemo_vlm.parallel.pieces import Piece, Placement
 from nemo_vlm.parallel.schedule import run_schedule
 from nemo_vlm.planning.costs import Costs
 from nemo_vlm.planning.stages import Workload, plan_stages
-
-TIED = "decoder.embedding.weight"
 
 
 class Model(nn.Module):
@@ -52,20 +42,10 @@ class Model(nn.Module):
         super().__init__()
         self.run, self.groups = config, groups
         self.plan = plan_stages(config, workload)
-        precision = chosen_precision(config.trainer.precision)
-        self.setup, self.attention_note = _setup(config, groups, device or current_device())
-        self.config = _schedule_config(config, self.setup)
-        own = range(groups.pipeline.rank(), len(self.plan), groups.pipeline.size())
-        with self.setup.device:
-            self.bare_chunks = [
-                ModelChunk(config, self.plan, i, self.setup, self.config) for i in own
-            ]
-        # What the schedule calls. Training wraps each once more, in megatron-core's DDP.
-        self.chunks = nn.ModuleList(
-            chunk if precision == "32" else Float16Module(chunk, precision)
-            for chunk in self.bare_chunks
-        )
-        self.placements = [placed for chunk in self.bare_chunks for placed in self._place(chunk)]
+        built = parallelize(config, self.plan, groups, device or current_device())
+        self.setup, self.attention_note = built.setup, built.attention_note
+        self.config, self.placements = built.megatron_config, built.placements
+        self.bare_chunks, self.chunks = built.bare_chunks, built.chunks
         self.in_flight: Pack | None = None
         # The distributed optimizer may still be gathering the last step's weights.
         self.await_weights: Callable[[], None] = lambda: None
@@ -76,28 +56,6 @@ class Model(nn.Module):
         """Builds the objective on first use, so that generating imports none of a user's code."""
         settings = self.run.objective
         return SFT() if settings.type == "sft" else settings.build()
-
-    def _place(self, chunk: ModelChunk) -> Iterator[Placement]:
-        """Marks each parameter with what megatron-core's DDP and optimizer read from it."""
-        for part in PARTS:
-            for placement in placements(module, part) if (module := getattr(chunk, part)) else ():
-                parameter = placement.parameter
-                if part not in self.run.trained_in_full and not is_adapter(placement):
-                    parameter.requires_grad_(False)
-                is_tied = (
-                    chunk.decoder is not None and chunk.decoder.tied and placement.name == TIED
-                )
-                parameter.__dict__.update(
-                    part=part,
-                    tensor_model_parallel=placement.divided,
-                    # Each rank applies a whole weight to its own rows, so their gradients add up.
-                    sequence_parallel=not placement.divided,
-                    shared_embedding=is_tied
-                    and not (chunk.chunk.has_embedding and chunk.chunk.is_last),
-                    shared=is_tied
-                    and not chunk.chunk.has_embedding,  # a copy, counted and saved once
-                )
-                yield placement
 
     def pieces(self, weights: Iterable[Placement] | None = None) -> list[Piece]:
         """Returns the checkpoint shards of `weights`, or by default of all this rank's weights."""
@@ -181,47 +139,3 @@ class Model(nn.Module):
         if group.size() > 1:
             dist.broadcast(values, group=group, group_src=group.size() - 1)
         return values
-
-
-def _setup(config: RunConfig, groups: Groups, device: torch.device) -> tuple[Setup, str]:
-    """Returns the layers' shared settings, and a log line on the chosen attention kernel."""
-    model, dtype = config.model, weights_dtype(config.trainer.precision)
-    if device.type == "meta":  # it is only being counted
-        return Setup(groups, dtype, device), ""
-    if compiles := device.type == "cuda" if model.compile == "auto" else model.compile:
-        prepare_compiler(config.cache_dir)
-    require(
-        not model.decoder.fp8
-        or device.type == "cpu"
-        or torch.cuda.get_device_capability() >= (8, 9),
-        "model.decoder.fp8 needs a GPU of the Ada or Hopper generation, or later. Turn it off.",
-    )
-    attention = choose_backend(model.attention_backend, model.stacks.values(), dtype, device)
-    setup = Setup(
-        groups,
-        dtype,
-        device,
-        compiles=compiles,
-        attention_backend=attention.backend,
-        tp_comm_overlap=config.strategy.tp_comm_overlap,
-    )
-    return setup, attention.note
-
-
-def _schedule_config(config: RunConfig, setup: Setup) -> TransformerConfig:
-    strategy = config.strategy
-    stages = strategy.pipeline_model_parallel_size
-    virtual = strategy.virtual_pipeline_model_parallel_size
-    fp32_residual = any(stack.fp32_residual_connection for stack in config.model.stacks.values())
-    return setup.megatron_config(
-        num_layers=stages * (virtual or 1),
-        pipeline_model_parallel_size=stages,
-        virtual_pipeline_model_parallel_size=virtual,
-        context_parallel_size=strategy.context_parallel_size,
-        pipeline_dtype=torch.float32 if fp32_residual else setup.dtype,
-        variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",  # variable lengths insist on it, with no experts too
-        batch_p2p_comm=False,  # batched, two virtual stages swap each other's tensors
-        calculate_per_token_loss=True,  # leaves the loss and the gradients' sum unscaled
-        qk_layernorm=True,  # sums the gradients of any Q and K norms over tensor-parallel ranks
-    )

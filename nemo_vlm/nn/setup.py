@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from megatron.core.transformer import TransformerConfig
 
-from nemo_vlm.config.model import AttentionBackend
+from nemo_vlm.config.model import AttentionBackend, Part
 from nemo_vlm.config.run import LoraConfig
 from nemo_vlm.device.compat import NO_CUDA_GRAPHS
 from nemo_vlm.parallel.groups import Groups
@@ -30,6 +30,11 @@ class Setup:
     def factory(self) -> dict[str, Any]:
         """Keyword arguments for torch's tensor factories and modules."""
         return {"dtype": self.dtype, "device": self.device}
+
+    def for_part(self, part: Part) -> Self:
+        """Keeps the adapters only for a part that `peft.parts` names, and FP8 for the decoder."""
+        lora = self.lora if self.lora and part in self.lora.parts else None
+        return replace(self, lora=lora, fp8=self.fp8 and part == "decoder")
 
     def replicated(self) -> Self:
         """Returns the setup for a layer that every tensor-parallel rank holds in full."""

@@ -8,8 +8,8 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import CustomConnectorConfig, MergerConfig, MLPConfig
-from nemo_vlm.families.media import media_rules
 from nemo_vlm.families.media.sampling import count_frames, pick_frames
+from nemo_vlm.families.registry import media_rules
 from tests.support.config import make_config
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.tokenizer import load_tokenizer
-from nemo_vlm.families.media import media_rules
+from nemo_vlm.families.registry import media_rules
 from nemo_vlm.families.sources import locate
 from nemo_vlm.hf import files
 from nemo_vlm.hf.assets import write_assets

@@ -1,0 +1,131 @@
+"""Applies parallelism, adapters, compilation, recompute and precision to a model, in order.
+
+megatron-core's layers are sharded as they are built, so that no rank ever holds a whole model.
+The first steps therefore fill in the `Setup` that every layer is built with.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from megatron.core.transformer import TransformerConfig
+from torch import nn
+
+from nemo_vlm.config.errors import require
+from nemo_vlm.config.model import PARTS
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.device.backend import chosen_precision, weights_dtype
+from nemo_vlm.models.chunk import ModelChunk
+from nemo_vlm.nn.attention_backends import choose_backend
+from nemo_vlm.nn.compiled import prepare_compiler
+from nemo_vlm.nn.float16 import Float16Module
+from nemo_vlm.nn.lora import is_adapter
+from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.weights import placements
+from nemo_vlm.parallel.groups import Groups
+from nemo_vlm.parallel.pieces import Placement
+from nemo_vlm.planning.stages import Chunk
+
+TIED = "decoder.embedding.weight"
+
+
+class Parallelized(NamedTuple):
+    """Holds this rank's share of a model."""
+
+    setup: Setup
+    megatron_config: TransformerConfig
+    bare_chunks: list[ModelChunk]
+    chunks: nn.ModuleList  # as the schedule calls them
+    placements: list[Placement]
+    attention_note: str  # a line on the chosen kernel, for the start of a run
+
+
+def parallelize(
+    config: RunConfig, plan: list[Chunk], groups: Groups, device: torch.device
+) -> Parallelized:
+    """Builds this rank's chunks of `plan`. Training adds data parallelism, in `wrap_in_ddp`."""
+    model, precision, note = config.model, chosen_precision(config.trainer.precision), ""
+
+    # 1. Tensor, sequence and context parallelism.
+    dtype, overlap = weights_dtype(config.trainer.precision), config.strategy.tp_comm_overlap
+    setup = Setup(groups, dtype, device, tp_comm_overlap=overlap)
+
+    # 2. Adapters, which are sharded like the layers that they adapt.
+    setup = replace(setup, lora=config.peft)
+
+    # 3. Compilation, FP8 and the attention kernel. A model on the meta device is only counted.
+    if device.type != "meta":
+        attention, note = choose_backend(
+            model.attention_backend, model.stacks.values(), dtype, device
+        )
+        compiles, fp8 = _prepare_compilation(config, device), _checked_fp8(config, device)
+        setup = replace(setup, compiles=compiles, fp8=fp8, attention_backend=attention)
+
+    # 4. Pipeline parallelism. Each chunk's stacks group their own layers for recompute.
+    megatron_config = _schedule_config(config, setup)
+    own = range(groups.pipeline.rank(), len(plan), groups.pipeline.size())
+    with device:
+        bare = [ModelChunk(config, plan, index, setup, megatron_config) for index in own]
+
+    # 5. Half precision.
+    chunks = nn.ModuleList(c if precision == "32" else Float16Module(c, precision) for c in bare)
+
+    # 6. Freezing, and what DDP and the optimizer must know of each parameter.
+    marked = [placement for chunk in bare for placement in _mark_parameters(chunk, config)]
+    return Parallelized(setup, megatron_config, bare, chunks, marked, note)
+
+
+def _prepare_compilation(config: RunConfig, device: torch.device) -> bool:
+    wanted = config.model.compile
+    if compiles := device.type == "cuda" if wanted == "auto" else wanted:
+        prepare_compiler(config.cache_dir)
+    return compiles
+
+
+def _checked_fp8(config: RunConfig, device: torch.device) -> bool:
+    fp8 = config.model.decoder.fp8
+    require(
+        not fp8 or device.type == "cpu" or torch.cuda.get_device_capability() >= (8, 9),
+        "model.decoder.fp8 needs a GPU of the Ada or Hopper generation, or later. Turn it off.",
+    )
+    return fp8
+
+
+def _mark_parameters(chunk: ModelChunk, config: RunConfig) -> Iterator[Placement]:
+    """Sets the attributes that megatron-core reads from a parameter."""
+    holds = chunk.chunk
+    for part in PARTS:
+        for placement in placements(module, part) if (module := getattr(chunk, part)) else ():
+            parameter = placement.parameter
+            if part not in config.trained_in_full and not is_adapter(placement):
+                parameter.requires_grad_(False)
+            is_tied = chunk.decoder is not None and chunk.decoder.tied and placement.name == TIED
+            parameter.__dict__.update(
+                part=part,
+                tensor_model_parallel=placement.divided,
+                # Each rank applies a replicated weight to its own rows, so the gradients add up.
+                sequence_parallel=not placement.divided,
+                shared_embedding=is_tied and not (holds.has_embedding and holds.is_last),
+                shared=is_tied and not holds.has_embedding,  # a copy, counted and saved once
+            )
+            yield placement
+
+
+def _schedule_config(config: RunConfig, setup: Setup) -> TransformerConfig:
+    strategy = config.strategy
+    stages = strategy.pipeline_model_parallel_size
+    virtual = strategy.virtual_pipeline_model_parallel_size
+    fp32_residual = any(stack.fp32_residual_connection for stack in config.model.stacks.values())
+    return setup.megatron_config(
+        num_layers=stages * (virtual or 1),
+        pipeline_model_parallel_size=stages,
+        virtual_pipeline_model_parallel_size=virtual,
+        context_parallel_size=strategy.context_parallel_size,
+        pipeline_dtype=torch.float32 if fp32_residual else setup.dtype,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # variable lengths insist on it, with no experts too
+        batch_p2p_comm=False,  # batched, two virtual stages swap each other's tensors
+        calculate_per_token_loss=True,  # leaves the loss and the gradients' sum unscaled
+        qk_layernorm=True,  # sums the gradients of any Q and K norms over tensor-parallel ranks
+    )
