@@ -13,16 +13,16 @@ import numpy as np
 
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.dataset import Dataset, open_datasets
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.packing import pack, shares_prefixes
 from nemo_vlm.data.steps import Steps
-from nemo_vlm.families.resolve import load_config
 from nemo_vlm.planning.costs import Costs
+from nemo_vlm.resolve import load_config
 
 
 def rank_flops(config: RunConfig, dataset: Dataset, ranks: int, count: int) -> np.ndarray:
     """`[count, ranks]`, over full steps: an epoch's smaller last step is left out."""
-    encoder, costs = Encoder(config), Costs(config.model)
+    encoder, costs = SampleEncoder(config), Costs(config.model)
     encode = cache(lambda index: encoder.encode(dataset[index]))
     steps = Steps(dataset, config, shuffle=True, ranks=ranks)
     full_steps = len(dataset) // config.data.global_batch_size
@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=8, help="for each rank")
     arguments = parser.parse_args()
     config = load_config([f"data.train={arguments.data}", *arguments.overrides])
-    dataset, _ = open_datasets(config, Encoder(config))
+    dataset, _ = open_datasets(config, SampleEncoder(config))
 
     print("| Order | Ranks | Busiest over the mean | In the worst step | Busiest, forward TFLOPs |")
     print("|---|---|---|---|---|")

@@ -27,11 +27,11 @@ import psutil
 
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.dataset import open_datasets
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.loader import StepLoader
 from nemo_vlm.data.media.decode import read_frames
 from nemo_vlm.data.media.headers import open_video
-from nemo_vlm.families.resolve import load_config
+from nemo_vlm.resolve import load_config
 
 FRAME = (1280, 720)
 
@@ -60,7 +60,7 @@ def measure(work: Callable[[], object]) -> tuple[float, float]:
 
 
 def first_step(config: RunConfig) -> None:
-    encoder = Encoder(config)
+    encoder = SampleEncoder(config)
     dataset, _ = open_datasets(config, encoder)
     loader = StepLoader(
         dataset, encoder, config, rank=0, ranks=1, pixel_shard=(0, 1), training=True

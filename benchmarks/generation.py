@@ -20,11 +20,11 @@ import torch
 import transformers
 from contest.inputs import batch
 
-from nemo_vlm.commands.console import calm
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.conversation import Conversation
-from nemo_vlm.families.resolve import load_config
 from nemo_vlm.inference.api import pose
+from nemo_vlm.launcher.console import calm
+from nemo_vlm.resolve import load_config
 
 Answers = list[list[int]]  # tokens, without the one that ended each
 

@@ -11,9 +11,9 @@ import argparse
 import psutil
 
 from nemo_vlm.data.dataset import open_datasets
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.loader import StepLoader
-from nemo_vlm.families.resolve import load_config
+from nemo_vlm.resolve import load_config
 
 
 def main() -> None:
@@ -24,7 +24,7 @@ def main() -> None:
     arguments = parser.parse_args()
     settings = "data.num_workers=1", "data.global_batch_size=32", "data.share_prefixes=false"
     config = load_config([f"data.train={arguments.data}", *settings, *arguments.overrides])
-    encoder = Encoder(config)
+    encoder = SampleEncoder(config)
     dataset, _ = open_datasets(config, encoder)
     loader = StepLoader(
         dataset, encoder, config, rank=0, ranks=1, pixel_shard=(0, 1), training=True

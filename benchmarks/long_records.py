@@ -22,8 +22,8 @@ import numpy as np
 import PIL.Image
 
 from nemo_vlm.data.dataset import open_datasets
-from nemo_vlm.data.encoder import Encoder
-from nemo_vlm.families.resolve import load_config
+from nemo_vlm.data.encoder import SampleEncoder
+from nemo_vlm.resolve import load_config
 
 SENTENCE = "The door on the left is red, and the one beside it is green. "
 
@@ -37,7 +37,7 @@ def encoding_timer(path: Path, turns: int, images: bool, settings: list[str]) ->
     question = "<image>" * images + "Which door is open?"
     write_record(path, [question, SENTENCE] * (turns // 2), turns // 2 * images)
     config = load_config([*settings, f"data.train={path}", "data.seq_length=1000000"])
-    encoder = Encoder(config)
+    encoder = SampleEncoder(config)
     dataset, _ = open_datasets(config, encoder)
     return timeit.Timer(lambda: encoder.encode(dataset[0]), timer=time.process_time)
 

@@ -22,15 +22,15 @@ from lightning.pytorch import Callback
 from torch._C._profiler import _EventType
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from nemo_vlm.commands.launch import launch
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.data.demand import measure_demand
-from nemo_vlm.data.encoder import Encoder
-from nemo_vlm.families.resolve import load_config
-from nemo_vlm.parallel.groups import join
+from nemo_vlm.data.encoder import SampleEncoder
+from nemo_vlm.data.sample_sizes import measure_sample_sizes
+from nemo_vlm.launcher.launch import launch
+from nemo_vlm.parallel.groups import initialize_model_parallel
 from nemo_vlm.planning.memory import Memory, estimate_memory
 from nemo_vlm.planning.parameters import stage_parameters
 from nemo_vlm.planning.stages import plan_stages
+from nemo_vlm.resolve import load_config
 from nemo_vlm.training.data_module import DataModule
 from nemo_vlm.training.module import VLMModule
 from nemo_vlm.training.trainer import make_trainer
@@ -146,9 +146,9 @@ def configure(case: str, folder: Path) -> RunConfig:
 
 
 def estimate(config: RunConfig) -> list[Memory]:
-    demand = measure_demand(config, Encoder(config))
-    chunks = plan_stages(config, demand.workload)
-    return estimate_memory(config, demand, chunks, stage_parameters(config, chunks), "cpu")
+    sample_sizes = measure_sample_sizes(config, SampleEncoder(config))
+    chunks = plan_stages(config, sample_sizes.workload)
+    return estimate_memory(config, sample_sizes, chunks, stage_parameters(config, chunks), "cpu")
 
 
 def measure(config: RunConfig) -> list[Measured]:
@@ -177,7 +177,7 @@ class _Marks(Callback):
 
 
 def _train(config: RunConfig) -> None:
-    groups, data = join(config), DataModule(config, validates=False)
+    groups, data = initialize_model_parallel(config), DataModule(config, validates=False)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         trainer = make_trainer(config, data, callbacks=[_Marks()], logger=False, checkpoint_io=None)
         trainer.fit(VLMModule(config, data), datamodule=data)

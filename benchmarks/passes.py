@@ -19,12 +19,12 @@ from torch.utils._pytree import tree_leaves
 
 from nemo_vlm.config.model import StackConfig
 from nemo_vlm.data.pack import Boundaries
-from nemo_vlm.families.resolve import load_config
 from nemo_vlm.nn import attention
 from nemo_vlm.nn.compiled import prepare_compiler
 from nemo_vlm.nn.layer import Layer
 from nemo_vlm.nn.rotary import Rotation
 from nemo_vlm.nn.setup import Setup
+from nemo_vlm.resolve import load_config
 
 _PRODUCTS = ("mm", "addmm", "addmm_")
 _FREE = ("empty", "new_empty", "_unsafe_view", "_reinterpret_tensor")
@@ -98,14 +98,14 @@ def measure(stack: StackConfig, rows: int, compiles: bool, counts: list[Count]) 
     for weight in layer.parameters():
         weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
     rotation = Rotation.of(torch.zeros(rows, 1), np.ones(stack.head_size // 2))
-    sight = attention.Sight(Boundaries.of([rows]), rotation)
+    metadata = attention.AttentionMetadata(Boundaries.of([rows]), rotation)
     hidden = torch.zeros(rows, stack.hidden_size, dtype=torch.bfloat16, requires_grad=True)
     for _ in range(2):  # the first compiles
         counts.append(Count())
         hidden.grad = None
         layer.zero_grad()
         with counts[-1]:
-            layer(hidden, sight).backward(hidden.detach())
+            layer(hidden, metadata).backward(hidden.detach())
     return counts[-1]
 
 

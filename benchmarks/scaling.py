@@ -26,9 +26,9 @@ from PIL import Image
 
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.dataset import open_datasets
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.loader import StepLoader
-from nemo_vlm.families.resolve import load_config
+from nemo_vlm.resolve import load_config
 
 TIMED_STEPS = 5
 MOST_TIME = 12  # tenfold, and room for noise
@@ -59,7 +59,7 @@ def report_steps(folder: Path, samples: int, threads: int) -> None:
     # A budget that both steps fill. The default would let only the larger decode further ahead.
     overrides = [*write_data(folder, records), "data.prefetch_mb=8"]
     config = load_config(overrides)
-    encoder = Encoder(config)
+    encoder = SampleEncoder(config)
     length = len(encoder.encode(open_datasets(config, encoder)[0][0]))
 
     def measure(in_step: int, in_pack: int) -> tuple[float, float]:
@@ -102,7 +102,7 @@ def write_video(file: Path, frames: int) -> str:
 
 def read_as_rank(config: RunConfig, rank: int, step_ended: Barrier) -> None:
     """A context-parallel rank's data path, with a pause in place of the model."""
-    encoder, shard = Encoder(config), (rank, config.strategy.context_parallel_size)
+    encoder, shard = SampleEncoder(config), (rank, config.strategy.context_parallel_size)
     dataset, _ = open_datasets(config, encoder)
     loader = StepLoader(dataset, encoder, config, rank=0, ranks=1, pixel_shard=shard, training=True)
     steps = loader.steps(0, 100)
@@ -119,7 +119,7 @@ def data_path_peak(overrides: list[str], ranks: int, workers: int) -> float:
     """In MB, over all ranks and their workers, with a shared page counted once."""
     layout = [f"trainer.devices={ranks}", f"strategy.context_parallel_size={ranks}"]
     config = load_config([*overrides, *layout, f"data.num_workers={workers}"])
-    open_datasets(config, Encoder(config))  # the ranks find its index in the cache
+    open_datasets(config, SampleEncoder(config))  # the ranks find its index in the cache
     fork = multiprocessing.get_context("fork")
     step_ended = fork.Barrier(ranks, timeout=120)
     readers = [

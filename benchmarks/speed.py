@@ -35,7 +35,7 @@ from contest.workloads import COMMON, WORKLOADS, Workload, prepare
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.device.meters import matmul_flops
-from nemo_vlm.families.resolve import load_config
+from nemo_vlm.resolve import load_config
 
 HAS_GPU = torch.cuda.is_available()
 PRECISION = "bf16-mixed" if HAS_GPU else "32"

@@ -9,7 +9,7 @@ Tensor and pipeline parallelism, LoRA, checkpoints and `nemo-vlm-plan` all follo
 from dataclasses import dataclass
 
 from nemo_vlm.config.errors import require
-from nemo_vlm.config.layers import MixerSpec, Use, Weight, linear
+from nemo_vlm.config.layers import MemoryUsage, MixerSpec, Weight, linear
 
 INPUTS = ("in_gate", "out_gate", "value")
 
@@ -34,11 +34,11 @@ class ShortConvSpec(MixerSpec):
 
     def activations(self, sizes, pack):
         rows, width = pack.rows, self.stack.hidden_size
-        channels = sizes.divided(rows, width)
-        kept = sizes.linear(INPUTS, sizes.whole(rows, width), rows)
+        channels = sizes.sharded(rows, width)
+        kept = sizes.linear(INPUTS, sizes.replicated(rows, width), rows)
         kept += (len(INPUTS) + 1 + self.kernel_size * sizes.trained) * channels
         kept += sizes.linear(["out"], channels, rows)
-        return Use(kept, peak=kept + len(INPUTS) * channels)
+        return MemoryUsage(kept, peak=kept + len(INPUTS) * channels)
 
     def build(self, setup):
         # Imported here, so that checking a config and planning need no torch.
@@ -46,8 +46,8 @@ class ShortConvSpec(MixerSpec):
         import torch
 
         from nemo_vlm.nn.linear import ColumnLinear, RowLinear
-        from nemo_vlm.parallel.pieces import Placement
-        from nemo_vlm.parallel.rows import to_device
+        from nemo_vlm.parallel.mappings import to_device
+        from nemo_vlm.parallel.sharding import ShardedParameter
 
         stack, width, taps = self.stack, self.stack.hidden_size, self.kernel_size
 
@@ -66,10 +66,12 @@ class ShortConvSpec(MixerSpec):
                 shifted = (x.roll(lag, 0) * (position >= lag)[:, None] for lag in range(taps))
                 return sum(past * self.weight[:, -1 - lag] for lag, past in enumerate(shifted))
 
-            def place(self, path):
+            def sharded_parameters(self, path):
                 """Says how ranks split the weight, and gives its initial standard deviation."""
                 lengths = {f"{path}.weight": width}
-                yield Placement.shared(self.weight, lengths, 0, setup.groups.tensor, taps**-0.5)
+                yield ShardedParameter.split(
+                    self.weight, lengths, 0, setup.groups.tensor, taps**-0.5
+                )
 
         class ShortConv(torch.nn.Module):
             def __init__(self):
@@ -79,9 +81,9 @@ class ShortConvSpec(MixerSpec):
                 self.conv = Conv(channels=self.inputs.widths[0])
                 self.out = RowLinear("out", width, width, False, stack.output_std, setup)
 
-            def forward(self, rows, sight):
+            def forward(self, rows, metadata):
                 in_gate, out_gate, value = self.inputs.split(self.inputs(rows))
-                mixed = self.conv(in_gate * value, sight.boundaries.cu_seqlens_q)
+                mixed = self.conv(in_gate * value, metadata.boundaries.cu_seqlens_q)
                 return self.out(out_gate * mixed)
 
         return ShortConv()

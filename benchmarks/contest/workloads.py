@@ -12,7 +12,7 @@ from contest.inputs import batch
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.conversation import Conversation
 from nemo_vlm.data.dataset import open_datasets
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.loader import worker_count
 from nemo_vlm.data.packing import pack
 from nemo_vlm.data.sample import Sample
@@ -62,7 +62,7 @@ def prepare(
     config: RunConfig, steps: int, micro_batches: Sequence[int], folder: Path
 ) -> dict[str, list[int]]:
     """Writes the peers' `job.json` and what it names. Gives each step's tokens and FLOPs."""
-    encoder = Encoder(config)
+    encoder = SampleEncoder(config)
     dataset, _ = open_datasets(config, encoder)
     order = Steps(dataset, config, shuffle=config.data.shuffle, ranks=1)
     conversations = [

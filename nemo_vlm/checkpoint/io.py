@@ -21,7 +21,7 @@ from nemo_vlm.checkpoint.unpickling import can_be_restored, dumps, loads
 from nemo_vlm.checkpoint.writer import AsyncCallsQueue
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.progress import progress
-from nemo_vlm.parallel.waiting import on_rank_zero
+from nemo_vlm.parallel.collectives import on_rank_zero
 
 COMMON = "common.pt"
 _SAVING = "Saving the checkpoint"
@@ -30,7 +30,7 @@ _SAVING = "Saving the checkpoint"
 class MegatronCheckpointIO(CheckpointIO):
     """Every rank calls `save_checkpoint`, `poll` and `wait` together.
 
-    A checkpoint's "state_dict" is a list of pieces, and its "record" is kept as JSON. The rest is
+    A checkpoint's "state_dict" is a list of shards, and its "record" is kept as JSON. The rest is
     small, and rank 0's is saved. Each checkpoint gets a copy of what the folder `extras` holds,
     and `after_save` runs on rank 0 once it has its name.
     """
@@ -83,7 +83,7 @@ class MegatronCheckpointIO(CheckpointIO):
     def load_checkpoint(
         self, path: Path | str, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """All but the tensors, which `tensors.load_pieces` reads."""
+        """All but the tensors, which `tensors.load_shards` reads."""
         folder = Path(path)
         entries = read_manifest(folder)
         check_files(folder, {name: entry for name, entry in entries.items() if name == COMMON})

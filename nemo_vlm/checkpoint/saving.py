@@ -21,8 +21,8 @@ from nemo_vlm.checkpoint.tensors import METADATA
 from nemo_vlm.checkpoint.writer import AsyncRequest, ShardWriter
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.progress import Advance, unseen
-from nemo_vlm.parallel.pieces import Piece
-from nemo_vlm.parallel.waiting import gather, on_rank_zero
+from nemo_vlm.parallel.collectives import gather, on_rank_zero
+from nemo_vlm.parallel.sharding import Shard
 
 
 @dataclass
@@ -44,10 +44,10 @@ class Save:
         self.size = 0  # of this rank's tensors, in bytes
         self.advance: Advance = unseen  # a byte counts half once written, and half once hashed
 
-    def request(self, pieces: Iterable[Piece]) -> AsyncRequest:
-        """Copy the pieces, so that training may go on, and plan their writing."""
+    def request(self, shards: Iterable[Shard]) -> AsyncRequest:
+        """Copy the shards, so that training may go on, and plan their writing."""
         on_rank_zero(self._begin)
-        self.writer = ShardWriter(self.folder, pieces, self._half_done)
+        self.writer = ShardWriter(self.folder, shards, self._half_done)
         self.size, blocks = self.writer.size, len(self.writer.plan.items)
         self.mailbox = mmap.mmap(-1, 2**20 + 2**10 * blocks)  # shared with a forked writer
         self.owner = os.getpid()

@@ -14,7 +14,7 @@ from nemo_vlm.checkpoint.manifest import DamagedCheckpoint, check_files, read_ma
 from nemo_vlm.checkpoint.unpickling import load_metadata
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.progress import progress
-from nemo_vlm.parallel.pieces import Piece
+from nemo_vlm.parallel.sharding import Shard
 
 METADATA = ".metadata"
 
@@ -41,7 +41,7 @@ class Reader:
         }
         self.shapes = {name: tuple(tensor.size) for name, tensor in self._tensors.items()}
         self.dtypes = {name: tensor.properties.dtype for name, tensor in self._tensors.items()}
-        self._recent: dict[MetadataIndex, Tensor] = {}  # of one tensor: pieces often share a block
+        self._recent: dict[MetadataIndex, Tensor] = {}  # of one tensor: shards often share a block
 
     def read(self, name: str, region: tuple[slice, ...] | None = None) -> Tensor:
         """Returns a new tensor that holds `whole[region]`."""
@@ -90,17 +90,17 @@ class Reader:
 
 
 @torch.no_grad()
-def load_pieces(path: Path | str, pieces: Iterable[Piece]) -> None:
-    """Fill each piece from the checkpoint. Ranks need not call this together."""
-    reader, ordered = Reader(path), sorted(pieces, key=lambda piece: piece.name)
-    size = sum(piece.data.nbytes for piece in ordered)
+def load_shards(path: Path | str, shards: Iterable[Shard]) -> None:
+    """Fill each shard from the checkpoint. Ranks need not call this together."""
+    reader, ordered = Reader(path), sorted(shards, key=lambda shard: shard.name)
+    size = sum(shard.data.nbytes for shard in ordered)
     with progress("Reading the checkpoint", size, "bytes") as advance:
-        for piece in ordered:
-            saved = reader.shapes.get(piece.name, piece.shape)
-            if saved != tuple(piece.shape):
+        for shard in ordered:
+            saved = reader.shapes.get(shard.name, shard.shape)
+            if saved != tuple(shard.shape):
                 raise UserError(
-                    f"{piece.name} has the shape {saved} in the checkpoint {path}, "
-                    f"and {piece.shape} in this model."
+                    f"{shard.name} has the shape {saved} in the checkpoint {path}, "
+                    f"and {shard.shape} in this model."
                 )
-            piece.data.copy_(reader.read(piece.name, piece.region))
-            advance(piece.data.nbytes)
+            shard.data.copy_(reader.read(shard.name, shard.region))
+            advance(shard.data.nbytes)

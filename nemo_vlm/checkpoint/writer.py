@@ -23,24 +23,24 @@ from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter, W
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.progress import Advance
-from nemo_vlm.parallel.pieces import Piece
-from nemo_vlm.parallel.waiting import any_rank
+from nemo_vlm.parallel.collectives import any_rank
+from nemo_vlm.parallel.sharding import Shard
 
 
 class ShardWriter(FileSystemWriter):
     """Holds a copy of this rank's shards in host memory, so that training may go on."""
 
-    def __init__(self, folder: Path, pieces: Iterable[Piece], advance: Advance) -> None:
+    def __init__(self, folder: Path, shards: Iterable[Shard], advance: Advance) -> None:
         # Copying ahead would use CUDA, which a forked process cannot. The manifest syncs the files.
         super().__init__(folder, sync_files=False, per_thread_copy_ahead=0)
-        shards: dict[str, list[ShardedTensor]] = {}
-        for piece in pieces:
-            if piece.replica == 0 and piece.data.numel():
-                shards.setdefault(piece.name, []).append(_copy(piece))
-        self.size = sum(shard.data.nbytes for named in shards.values() for shard in named)
+        tensors: dict[str, list[ShardedTensor]] = {}
+        for shard in shards:
+            if shard.replica == 0 and shard.data.numel():
+                tensors.setdefault(shard.name, []).append(_copy(shard))
+        self.size = sum(copy.data.nbytes for named in tensors.values() for copy in named)
         self.planner = _CheckingPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         self.planner.advance = advance
-        self.planner.set_up_planner(torch_dist.mcore_to_pyt_state_dict(shards))
+        self.planner.set_up_planner(torch_dist.mcore_to_pyt_state_dict(tensors))
         # torch names each rank's file after the position of its plan.
         plans = [self.planner.create_local_plan()] * dist.get_world_size()
         self.plan = self.prepare_global_plan(plans)[dist.get_rank()]
@@ -69,11 +69,11 @@ class _CheckingPlanner(torch_dist.MCoreSavePlanner):
         return tensor
 
 
-def _copy(piece: Piece) -> ShardedTensor:
-    data = piece.data.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    shape, offset = tuple(piece.shape), tuple(piece.offset)
+def _copy(shard: Shard) -> ShardedTensor:
+    data = shard.data.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    shape, offset = tuple(shard.shape), tuple(shard.offset)
     # With no axis_fragmentations, blocks may have any sizes, and a rank several of one tensor.
-    return ShardedTensor(piece.name, data, data.dtype, tuple(data.shape), shape, offset, None)
+    return ShardedTensor(shard.name, data, data.dtype, tuple(data.shape), shape, offset, None)
 
 
 @dataclass

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from nemo_vlm.commands.console import calm
-from nemo_vlm.commands.launch import handling_signals, launch
-from nemo_vlm.commands.rank import Job
+from nemo_vlm import resolve
 from nemo_vlm.commands.status import INTERRUPTED
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.families import resolve
+from nemo_vlm.launcher.console import calm
+from nemo_vlm.launcher.launch import handling_signals, launch
+from nemo_vlm.launcher.rank import Job
 from nemo_vlm.parallel.spawning import portable, spawn
-from nemo_vlm.training.folder import check_folder_is_free
+from nemo_vlm.run_folder.folder import check_folder_is_free
 from nemo_vlm.training.interruptions import STOP_SIGNALS
 
 
@@ -85,9 +85,9 @@ def _launch(config: RunConfig, job: Job, failure: Path) -> None:
 
 
 def _train(result: Path, config: RunConfig) -> None:
-    from nemo_vlm.parallel.waiting import on_rank_zero
+    from nemo_vlm.parallel.collectives import on_rank_zero
+    from nemo_vlm.run_folder.jsonl import JsonLines
     from nemo_vlm.training import run
-    from nemo_vlm.training.rows import JsonLines
 
     def summarize() -> str:
         rows = list(JsonLines(Path(config.run_dir, "metrics.jsonl")).read())

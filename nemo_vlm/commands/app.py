@@ -10,14 +10,14 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
-from nemo_vlm.commands.console import calm
 from nemo_vlm.commands.status import exit_status
 from nemo_vlm.config.compose import Composer
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import CONF, to_yaml
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.config.schema import build, check_names
-from nemo_vlm.families.resolve import resolve
+from nemo_vlm.launcher.console import calm
+from nemo_vlm.resolve import resolve
 
 Run = Callable[..., int | None]
 
@@ -70,7 +70,6 @@ class Command:
     def _arguments(self, composer: Composer, overrides: Sequence[str]) -> tuple[Any, ...]:
         """Returns what `run` is called with: the config, and the command's extras if it has any."""
         settings = composer.settings(overrides)
-        settings.pop("optimized_metric", None)  # it is the sweep's, and no part of a run
         if not self.extras_type:
             return (resolve(settings, self.name),)
         names = [field.name for field in fields(self.extras_type)]

@@ -9,10 +9,10 @@ from nemo_vlm.commands.app import command
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.model import CustomConnectorConfig
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.training.printable import printable
+from nemo_vlm.printable import printable
 
 if TYPE_CHECKING:
-    from nemo_vlm.data.encoder import Encoder
+    from nemo_vlm.data.encoder import SampleEncoder
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,15 @@ def main(config: RunConfig, options: CheckOptions) -> int:
     return 0 if len(found.good) and not found.problems else 1
 
 
-def make_encoder(config: RunConfig) -> "Encoder":
+def make_encoder(config: RunConfig) -> "SampleEncoder":
     """Builds the encoder. Only a custom connector needs torch, to count its visual tokens."""
     if isinstance(config.model.connector, CustomConnectorConfig):
-        from nemo_vlm.inference.loading import make_encoder
+        from nemo_vlm.building import make_encoder
 
         return make_encoder(config)
-    from nemo_vlm.data.encoder import Encoder
+    from nemo_vlm.data.encoder import SampleEncoder
 
-    return Encoder(config)
+    return SampleEncoder(config)
 
 
 def write_output(key: str, path: Path, text: str) -> None:

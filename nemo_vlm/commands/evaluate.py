@@ -4,11 +4,11 @@ import shlex
 from pathlib import Path
 
 from nemo_vlm.commands.app import command
-from nemo_vlm.commands.launch import launch
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.files import read_config
 from nemo_vlm.config.run import DataConfig, DataSource, RunConfig
 from nemo_vlm.families.sources import locate
+from nemo_vlm.launcher.launch import launch
 
 _OF_A_TRAINING_RUN = ("run.json", "config.yaml", "checkpoints", ".lock")
 

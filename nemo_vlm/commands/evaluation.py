@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from nemo_vlm.building import make_encoder
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.files import as_dict
 from nemo_vlm.config.progress import progress
@@ -13,24 +14,23 @@ from nemo_vlm.data.dataset import Dataset, open_datasets, open_validation
 from nemo_vlm.data.faults import first_causes
 from nemo_vlm.inference.answers import Answer
 from nemo_vlm.inference.examples import Example
-from nemo_vlm.inference.loading import make_encoder
 from nemo_vlm.inference.metrics import scores
 from nemo_vlm.inference.page import answers_page
 from nemo_vlm.inference.session import Session
-from nemo_vlm.parallel.groups import join
-from nemo_vlm.parallel.waiting import on_rank_zero
-from nemo_vlm.training.callbacks.answers import TABLE_ROWS
-from nemo_vlm.training.callbacks.terminal import say, sync_hint
-from nemo_vlm.training.loggers import make_logger
-from nemo_vlm.training.rows import JsonLines, SkippedSamples, replacing, writing
-from nemo_vlm.training.secrets import without_secrets
-from nemo_vlm.training.wandb_logger import SafeWandbLogger
+from nemo_vlm.parallel.collectives import on_rank_zero
+from nemo_vlm.parallel.groups import initialize_model_parallel
+from nemo_vlm.reporting.answers import TABLE_ROWS
+from nemo_vlm.reporting.loggers import make_logger
+from nemo_vlm.reporting.terminal import say, sync_hint
+from nemo_vlm.reporting.wandb_logger import SafeWandbLogger
+from nemo_vlm.run_folder.jsonl import JsonLines, SkippedSamples, replacing, writing
+from nemo_vlm.run_folder.secrets import without_secrets
 
 log = logging.getLogger(__name__)
 
 
 def evaluate(config: RunConfig) -> None:
-    join(config)
+    initialize_model_parallel(config)
     dataset = _open(config)
     session = Session(config)
     log.info("Computing the loss of %s samples.", f"{len(dataset):,}")

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Literal
 
 from nemo_vlm.commands.app import command
-from nemo_vlm.commands.console import announce_imports
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.families.settings import trained_with
 from nemo_vlm.families.sources import locate
+from nemo_vlm.launcher.console import announce_imports
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from nemo_vlm.commands.app import command
-from nemo_vlm.commands.launch import launch
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.training.printable import Forgiving, printable
+from nemo_vlm.launcher.launch import launch
+from nemo_vlm.printable import Forgiving, printable
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from nemo_vlm.config.model import CustomConnectorConfig
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.families.registry import media_rules
 from nemo_vlm.planning.advice import remedies
-from nemo_vlm.planning.demand import Demand, worst_demand
 from nemo_vlm.planning.report import Findings, as_text, describe
+from nemo_vlm.planning.sample_sizes import SampleSizes, worst_sample_sizes
 from nemo_vlm.planning.search import Planner, on_gpus
 from nemo_vlm.planning.step_time import Speeds
 
@@ -61,7 +61,7 @@ def plan(given: RunConfig, settings: PlanConfig) -> Findings:
     room = settings.gpu_memory_gb * (1 - settings.headroom) * 1e9
 
     def planner_of(run: RunConfig) -> Planner:
-        return Planner(run, _demand(run), speeds, room)
+        return Planner(run, _sample_sizes(run), speeds, room)
 
     planner = planner_of(config)
     ranked = planner.layouts(config)
@@ -80,7 +80,7 @@ def plan(given: RunConfig, settings: PlanConfig) -> Findings:
         "gpus": config.trainer.world_size,
         "gpu_memory_gb": settings.gpu_memory_gb,
         "room_gb": room / 1e9,
-        "assumptions": list(_assumptions(config, planner.demand, settings)),
+        "assumptions": list(_assumptions(config, planner.sample_sizes, settings)),
         "given": verdict,
         "layouts": [describe(each, planner, given) for each in ranked if planner.fits(each)],
     }
@@ -98,31 +98,34 @@ def _check(settings: PlanConfig) -> None:
         require(number is None or 0 < number < inf, f"plan.{key} is {number}. Set it above 0.")
 
 
-def _demand(config: RunConfig) -> Demand:
+def _sample_sizes(config: RunConfig) -> SampleSizes:
     if config.data.train:
-        from nemo_vlm.data.demand import measure_demand
+        from nemo_vlm.data.sample_sizes import measure_sample_sizes
 
-        return measure_demand(config, make_encoder(config))
+        return measure_sample_sizes(config, make_encoder(config))
     if isinstance(config.model.connector, CustomConnectorConfig):
-        return worst_demand(config, make_encoder(config).rules)
-    return worst_demand(config, media_rules(config.model, config.data))
+        return worst_sample_sizes(config, make_encoder(config).rules)
+    return worst_sample_sizes(config, media_rules(config.model, config.data))
 
 
-def _assumptions(config: RunConfig, demand: Demand, settings: PlanConfig) -> Iterator[str]:
+def _assumptions(
+    config: RunConfig, sample_sizes: SampleSizes, settings: PlanConfig
+) -> Iterator[str]:
     model, data = config.model, config.data
     if model.pretrained and model.tokenizer == "bytes":
         yield "The model's own tokenizer is not used: each byte of text counts as a token."
     if data.train:
         yield (
-            f"Of {len(demand.tokens):,} samples the largest have {demand.tokens[0]:,} tokens and "
-            f"{demand.patches[0]:,} patches. At worst, one replica gets the largest in one step."
+            f"Of {len(sample_sizes.tokens):,} samples the largest have "
+            f"{sample_sizes.tokens[0]:,} tokens and {sample_sizes.patches[0]:,} patches. "
+            "At worst, one replica gets the largest in one step."
         )
     else:
         yield (
             f"No data.train, so the worst case: every sample has {data.seq_length:,} tokens, all "
             "of them from images and all with a loss."
         )
-    if demand.keys_per_token > 1:
+    if sample_sizes.keys_per_token > 1:
         yield "Samples share their beginnings, so activations are only an upper bound."
     if isinstance(model.connector, CustomConnectorConfig):
         yield "The custom connector's weights and inner activations are unknown, and left out."

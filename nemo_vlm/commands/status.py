@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.training.printable import printable
+from nemo_vlm.printable import printable
 
 INTERRUPTED = 130
 

@@ -25,13 +25,13 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 from submitit.core.utils import FailedSubmissionError, UncompletedJobError
 
-from nemo_vlm.commands.console import calm
 from nemo_vlm.commands.status import exit_status
 from nemo_vlm.config.compose import Composer
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.overrides import parse, quote
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.training.rows import JsonLines
+from nemo_vlm.launcher.console import calm
+from nemo_vlm.run_folder.jsonl import JsonLines
 
 logger = logging.getLogger(__name__)
 

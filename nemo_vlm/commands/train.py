@@ -1,9 +1,9 @@
 """nemo-vlm-train"""
 
 from nemo_vlm.commands.app import command
-from nemo_vlm.commands.launch import launch
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.training.folder import check_folder_is_free
+from nemo_vlm.launcher.launch import launch
+from nemo_vlm.run_folder.folder import check_folder_is_free
 
 
 @command("train")

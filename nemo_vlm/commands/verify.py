@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from nemo_vlm.commands.app import command
-from nemo_vlm.commands.cluster import count_gpus, place
-from nemo_vlm.commands.launch import launch
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.model import PARTS, PartConfig
 from nemo_vlm.config.run import PipelineLayers, RunConfig
+from nemo_vlm.launcher.cluster import count_gpus, local_ranks
+from nemo_vlm.launcher.launch import launch
 from nemo_vlm.planning.miniature import scaled_down
 from nemo_vlm.planning.shapes import weight_shapes
-from nemo_vlm.training.comparison import Comparison, compare
+from nemo_vlm.verification.comparison import Comparison, compare
 
 _WORST_SHOWN = 5
 _MOST_RANKS = 8  # past this, data parallelism shrinks to two replicas
@@ -120,7 +120,7 @@ def _on_this_machine(config: RunConfig, settings: VerifyConfig) -> RunConfig:
         print(f"Checking 2 data-parallel replicas in place of {config.data_parallel_size}.")
     config = replace(config, trainer=replace(config.trainer, devices=ranks, num_nodes=1))
     require(
-        place(config.trainer).master is None,
+        local_ranks(config.trainer).master is None,
         "nemo-vlm-verify starts its own processes. Run it once, without torchrun or srun.",
     )
     if 0 < count_gpus() < ranks:
@@ -138,7 +138,7 @@ def _on_this_machine(config: RunConfig, settings: VerifyConfig) -> RunConfig:
 
 
 def _trace(config: RunConfig) -> None:
-    from nemo_vlm.training.tracing import trace  # here, as importing torch takes seconds
+    from nemo_vlm.verification.tracing import trace  # here, as importing torch takes seconds
 
     trace(config)
 

@@ -87,6 +87,7 @@ class Composer:
         with self.hydra():
             composed = hydra.compose(self.config_name, list(overrides))
             settings = _resolve(composed)
+        settings.pop("optimized_metric", None)  # it is a sweep's, and no part of a run
         if "experiment" in settings:
             raise UserError("The experiment's file must start with the line: # @package _global_")
         if "trainer.max_epochs" in given and "trainer.max_steps" not in given:

@@ -53,7 +53,7 @@ def linear_flops(weights: Iterable[Weight]) -> int:
 
 
 @dataclass(frozen=True)
-class Use:
+class MemoryUsage:
     """The bytes of activations that a stretch of the model takes on one rank."""
 
     kept: float = 0  # from its forward pass until its backward pass
@@ -87,7 +87,7 @@ class SublayerSpec(ABC):
         """Returns the module's weights, under the names that checkpoints store."""
 
     @abstractmethod
-    def activations(self, sizes: "Layers", pack: LayerInput) -> Use:
+    def activations(self, sizes: "Layers", pack: LayerInput) -> MemoryUsage:
         """Returns the bytes that the module saves for its backward pass, and its peak."""
 
     def inference_bytes(self, sizes: "Layers", pack: LayerInput) -> float:
@@ -123,11 +123,11 @@ class FeedForwardSpec(SublayerSpec):
 
 
 class MixerSpec(SublayerSpec):
-    """Describes a module through which tokens see each other, called as `module(rows, sight)`."""
+    """Describes a module that mixes tokens, called as `module(rows, metadata)`."""
 
     supports_context_parallel: ClassVar[bool] = False  # it exchanges rows among those ranks
-    can_share_prefix: ClassVar[bool] = False  # it follows `sight.boundaries.key_rows`
-    can_generate: ClassVar[bool] = False  # it keeps what later tokens need in `sight.cache`
+    can_share_prefix: ClassVar[bool] = False  # it follows `metadata.boundaries.key_rows`
+    can_generate: ClassVar[bool] = False  # it keeps what later tokens need in `metadata.cache`
 
     def flops_per_pair(self) -> int:
         """Counts the work for one token and one that it sees. Linear-time mixers have none."""
@@ -162,14 +162,14 @@ class AttentionSpec(MixerSpec):
             weights |= norm("output_norm", width, stack.normalization)
         return weights
 
-    def activations(self, sizes: "Layers", pack: LayerInput) -> Use:
+    def activations(self, sizes: "Layers", pack: LayerInput) -> MemoryUsage:
         stack, (rows, keys, reach, rotary) = self.stack, pack
-        hidden = sizes.whole(rows, stack.hidden_size)
+        hidden = sizes.replicated(rows, stack.hidden_size)
         heads = stack.num_attention_heads // sizes.tensor
         kv_heads = max(stack.kv_heads // sizes.tensor, 1)
         head = rows / sizes.context * stack.head_size * sizes.size
         query, key = heads * head, kv_heads * head
-        fused = query + 2 * sizes.divided(rows, stack.kv_heads * stack.head_size)
+        fused = query + 2 * sizes.sharded(rows, stack.kv_heads * stack.head_size)
         # The Ulysses exchange pads the heads, and copies KV heads that several ranks need.
         own_heads = ceil(heads / sizes.context)
         own_query = own_heads * head * sizes.context
@@ -193,7 +193,7 @@ class AttentionSpec(MixerSpec):
         output += query * stack.headscale + hidden * (stack.transformer_block_type == "normformer")
         before = sizes.linear("qkv", hidden, rows)
         kept = before + (fused if selective else core) + output
-        return Use(kept, before + core + fused * selective + gradients)
+        return MemoryUsage(kept, before + core + fused * selective + gradients)
 
     def inference_bytes(self, sizes: "Layers", pack: LayerInput) -> float:
         return 0
@@ -245,10 +245,13 @@ class MLPSpec(FeedForwardSpec):
             weights |= norm("inner_norm", inner, stack.normalization, split=0)
         return weights | linear("down", inner, outputs or width, stack.bias, split=1)
 
-    def activations(self, sizes: "Layers", pack: LayerInput) -> Use:
+    def activations(self, sizes: "Layers", pack: LayerInput) -> MemoryUsage:
         stack, rows = self.stack, pack.rows
         names = ("gate", "up") if stack.gated else ("up",)
-        hidden, inner = sizes.whole(rows, stack.hidden_size), sizes.divided(rows, stack.ffn_size)
+        hidden, inner = (
+            sizes.replicated(rows, stack.hidden_size),
+            sizes.sharded(rows, stack.ffn_size),
+        )
         raised = len(names) * inner
         # The activation saves so many tensors of the inner width, its input included.
         saves = {"quick_gelu": 2, "swiglu": 2, "geglu": 3, "reglu": 3}.get(stack.activation, 1)
@@ -260,10 +263,10 @@ class MLPSpec(FeedForwardSpec):
         gradient = sizes.weight_gradient(stack.hidden_size, stack.ffn_size)
         peak = max(saved + inner + max(product + gradient, raised), raised + len(names) * gradient)
         kept = raised if stack.recompute_granularity == "selective" else saved + product
-        return Use(before + kept, before + peak)
+        return MemoryUsage(before + kept, before + peak)
 
     def inference_bytes(self, sizes: "Layers", pack: LayerInput) -> float:
-        return (4 if self.stack.gated else 2) * sizes.divided(pack.rows, self.stack.ffn_size)
+        return (4 if self.stack.gated else 2) * sizes.sharded(pack.rows, self.stack.ffn_size)
 
     def fp8_widths(self, ranks: int) -> dict[str, float]:
         return {"ffn_hidden_size": ceil(self.stack.ffn_size / ranks)}

@@ -182,7 +182,7 @@ class MLPConfig(PartConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class CustomConnectorConfig(PartConfig):
-    """A user's `nn.Module`, called as `module(features [patches, width], grids [views, 3])`."""
+    """A user's `nn.Module`, called as `module(features [patches, width], grids [inputs, 3])`."""
 
     type: Literal["custom"] = "custom"
     _target_: str

@@ -13,7 +13,7 @@ from nemo_vlm.config.run import DataConfig, RunConfig
 from nemo_vlm.data import digits, faults, mixing
 from nemo_vlm.data.cache import Cache
 from nemo_vlm.data.conversation import BadSample, Conversation, Problem
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.index import index_files
 from nemo_vlm.data.index_cache import FileIndex
 from nemo_vlm.data.mixing import Ints
@@ -87,7 +87,7 @@ class Dataset:
         return self._indexes[file], self._indexes[file].rows[record - self._starts[file]]
 
 
-def open_datasets(config: RunConfig, encoder: Encoder) -> tuple[Dataset, Dataset | None]:
+def open_datasets(config: RunConfig, encoder: SampleEncoder) -> tuple[Dataset, Dataset | None]:
     """The training data, and the validation data if there is any."""
     cache = open_cache(config)
     train_files, val_files = source_files(config.data, cache)
@@ -98,7 +98,7 @@ def open_datasets(config: RunConfig, encoder: Encoder) -> tuple[Dataset, Dataset
     return train, _validation(val_files, config, encoder, cache) if val_files else held_out
 
 
-def open_validation(config: RunConfig, encoder: Encoder) -> Dataset:
+def open_validation(config: RunConfig, encoder: SampleEncoder) -> Dataset:
     """`data.val` alone, or the held-out digits if no data is set."""
     cache = open_cache(config)
     if config.data.val:
@@ -147,14 +147,14 @@ def _speaks() -> bool:
 
 
 def _validation(
-    files: list[SourceFile], config: RunConfig, encoder: Encoder, cache: Cache
+    files: list[SourceFile], config: RunConfig, encoder: SampleEncoder, cache: Cache
 ) -> Dataset:
     indexes = _checked("data.val", files, config, encoder, cache)
     return mix(files, indexes, config.data)[0]
 
 
 def _checked(
-    key: str, files: list[SourceFile], config: RunConfig, encoder: Encoder, cache: Cache
+    key: str, files: list[SourceFile], config: RunConfig, encoder: SampleEncoder, cache: Cache
 ) -> list[FileIndex]:
     paths = [file.path for file in files]
     indexes = index_files(paths, config.data, encoder, cache, quiet=not _speaks())

@@ -1,4 +1,4 @@
-"""From a conversation to a sample: tokens, positions, labels and views."""
+"""From a conversation to a sample: tokens, positions, labels and vision inputs."""
 
 import hashlib
 import re
@@ -23,7 +23,7 @@ from nemo_vlm.data.own_settings import own_rules, video_layout
 from nemo_vlm.data.pack import Ints
 from nemo_vlm.data.pixels import read_pictures
 from nemo_vlm.data.positions import sample_positions
-from nemo_vlm.data.sample import Sample, View
+from nemo_vlm.data.sample import Sample, VisionInput
 from nemo_vlm.data.tokenizer import any_of, load_tokenizer
 from nemo_vlm.families.media.layout import CountTokens, Layout
 from nemo_vlm.families.registry import media_rules
@@ -57,7 +57,7 @@ class _Tokens:
         return len(self.ids) + sum(layout.tokens - len(layout.runs) for layout in self.layouts)
 
 
-class Encoder:
+class SampleEncoder:
     def __init__(self, config: RunConfig, count_tokens: CountTokens | None = None) -> None:
         """`count_tokens` gives a custom connector's tokens for one grid of patches."""
         self._model, self._data, self._objective = config.model, config.data, config.objective
@@ -71,7 +71,7 @@ class Encoder:
         self._video_id = self.tokenizer.token_id(self.rules.video_token)
         self._image = lru_cache(maxsize=16384)(self._measure_image)
         self._count_once = lru_cache(maxsize=1024)(self._count)
-        self._view_cost = lru_cache(maxsize=16384)(
+        self._vision_cost = lru_cache(maxsize=16384)(
             lambda grid: self._costs.vision(grid) + self._costs.connector(grid)
         )
 
@@ -159,7 +159,7 @@ class Encoder:
             return
         sizes = {(m.width, m.height, m.settings) for m in conversation.media if type(m) is Image}
         for width, height, own in sizes:
-            shown = self._image(width, height, own).layout.cuts[0].sizes[-1]
+            shown = self._image(width, height, own).layout.transforms[0].sizes[-1]
             if boxes.may_be_stale(corners, (width, height), shown, own_rules(self.rules, own)):
                 yield (
                     "a box is typed into the text, and the image is shrunk. Typed numbers are not "
@@ -201,9 +201,9 @@ class Encoder:
             reference=self._chat.plain_text(turns[answers[-1]]) if answers else None,
         )
 
-    def pictures(self, view: View) -> list[PIL.Image.Image]:
-        """Decodes a view as the vision encoder sees it: one picture, or a video's frames."""
-        return list(read_pictures(view.media, [view.cut], self._model.vision))
+    def pictures(self, vision_input: VisionInput) -> list[PIL.Image.Image]:
+        """Decodes a vision input as the model sees it: one picture, or a video's frames."""
+        return list(read_pictures(vision_input.media, [vision_input.transform], self._model.vision))
 
     def _count(self, text: str) -> int:
         return len(self.tokenizer.encode(text)[0])
@@ -211,19 +211,23 @@ class Encoder:
     def _measure_image(self, width: int, height: int, own: Settings | None) -> _ImageMeasure:
         layout = own_rules(self.rules, own).image((width, height))
         around = self._count_once(self.rules.opening + layout.text + self.rules.closing)
-        cost = sum(self._view_cost(cut.grid) for cut in layout.cuts)
+        cost = sum(self._vision_cost(transform.grid) for transform in layout.transforms)
         return _ImageMeasure(layout, layout.tokens + around - len(layout.runs), cost)
 
     def _measure_exactly(self, conversation: Conversation) -> Measure:
         sample = self.encode(conversation)
-        costs = [self._view_cost(view.cut.grid) for view in sample.views]
+        costs = [
+            self._vision_cost(vision_input.transform.grid) for vision_input in sample.vision_inputs
+        ]
         media_cost = 0
-        if sample.views and _begins_with_media(conversation):
-            first = [i for i, view in enumerate(sample.views) if view.place == 0]
-            tokens = sum(sample.views[i].cut.tokens for i in first)
+        if sample.vision_inputs and _begins_with_media(conversation):
+            first = [
+                i for i, vision_input in enumerate(sample.vision_inputs) if vision_input.place == 0
+            ]
+            tokens = sum(sample.vision_inputs[i].transform.tokens for i in first)
             media_cost = sum(costs[i] for i in first) + self._costs.decoder(tokens)
         cost = self._costs.decoder(len(sample)) + self._costs.output_head(len(sample.targets))
-        patches = sum(view.cut.patches for view in sample.views)
+        patches = sum(vision_input.transform.patches for vision_input in sample.vision_inputs)
         return Measure(len(sample), patches, cost + sum(costs), media_cost)
 
     def _check_length(self, tokens: _Tokens) -> None:
@@ -268,19 +272,21 @@ class Encoder:
         repeats[is_placeholder] = [run.tokens for run in runs]
         starts = (repeats.cumsum() - repeats)[is_placeholder].tolist()
         ids = tokens.ids.repeat(repeats)
-        views = tuple(
-            View(media[place], place, cut)
+        vision_inputs = tuple(
+            VisionInput(media[place], place, transform)
             for place, layout in enumerate(tokens.layouts)
-            for cut in layout.cuts
+            for transform in layout.transforms
         )
         visual_rows = is_placeholder.repeat(repeats).nonzero()[0]
-        edges = accumulate((view.cut.tokens for view in views), initial=0)
+        edges = accumulate(
+            (vision_input.transform.tokens for vision_input in vision_inputs), initial=0
+        )
         label_rows = (tokens.supervised & ~is_placeholder).repeat(repeats)[1:].nonzero()[0]
         return Sample(
             tokens=ids,
             positions=sample_positions(len(ids), zip(starts, runs, strict=True)),
-            views=views,
-            view_rows=tuple(visual_rows[start:stop] for start, stop in pairwise(edges)),
+            vision_inputs=vision_inputs,
+            vision_rows=tuple(visual_rows[start:stop] for start, stop in pairwise(edges)),
             label_rows=label_rows,
             targets=ids[label_rows + 1],
         )
@@ -301,18 +307,18 @@ def _begins_with_media(conversation: Conversation) -> bool:
 
 def _truncate(sample: Sample, length: int) -> Sample:
     """Cuts a sample to `length`. An image or video that would be cut is dropped whole."""
-    kept = sum(rows[-1] < length for rows in sample.view_rows)
-    if kept < len(sample.views):
-        views = sample.views
-        while kept and views[kept - 1].place == views[kept].place:
+    kept = sum(rows[-1] < length for rows in sample.vision_rows)
+    if kept < len(sample.vision_inputs):
+        vision_inputs = sample.vision_inputs
+        while kept and vision_inputs[kept - 1].place == vision_inputs[kept].place:
             kept -= 1
-        length = min(length, int(sample.view_rows[kept][0]))
+        length = min(length, int(sample.vision_rows[kept][0]))
     labelled = sample.label_rows < length - 1
     return Sample(
         tokens=sample.tokens[:length],
         positions=sample.positions[:, :length],
-        views=sample.views[:kept],
-        view_rows=sample.view_rows[:kept],
+        vision_inputs=sample.vision_inputs[:kept],
+        vision_rows=sample.vision_rows[:kept],
         label_rows=sample.label_rows[labelled],
         targets=sample.targets[labelled],
     )

@@ -17,7 +17,7 @@ from nemo_vlm.data import containers
 from nemo_vlm.data.cache import Cache
 from nemo_vlm.data.containers.base import BadFile, Layout, Located
 from nemo_vlm.data.conversation import BadSample, File
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.index_cache import LINK, ROW, FileIndex, IndexCache, MediaStamps
 from nemo_vlm.data.notices import Notices
 from nemo_vlm.data.parallel_map import parallel_map, split_work
@@ -38,7 +38,7 @@ class _Findings:
 def index_files(
     paths: Sequence[Path],
     data: DataConfig,
-    encoder: Encoder,
+    encoder: SampleEncoder,
     cache: Cache,
     *,
     quiet: bool,
@@ -61,7 +61,7 @@ def index_files(
 def _index(
     paths: Sequence[Path],
     data: DataConfig,
-    encoder: Encoder,
+    encoder: SampleEncoder,
     cache: Cache,
     quiet: bool,
     refresh: bool,
@@ -104,7 +104,7 @@ def _index(
 
 
 def _measure(
-    files: RecordFiles, encoder: Encoder, path: Path, layout: Layout, spans: NDArray[np.int64]
+    files: RecordFiles, encoder: SampleEncoder, path: Path, layout: Layout, spans: NDArray[np.int64]
 ) -> _Findings:
     rows: list[tuple] = []
     links, problems = [], []

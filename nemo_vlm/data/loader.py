@@ -11,7 +11,7 @@ from itertools import islice
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.conversation import BadSample, Problem
 from nemo_vlm.data.dataset import Dataset
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.pack import Pack, shard_rows
 from nemo_vlm.data.packing import pack, shares_prefixes
 from nemo_vlm.data.pixels import Source, Uncut, decode_uncut, list_sources
@@ -45,7 +45,7 @@ class _Work:
     """Holds the two jobs of a worker: planning a step's packs, and decoding their media."""
 
     dataset: Dataset
-    encoder: Encoder
+    encoder: SampleEncoder
     config: RunConfig
     steps: Steps
     rank: int
@@ -88,7 +88,7 @@ class StepLoader:
     def __init__(
         self,
         dataset: Dataset,
-        encoder: Encoder,
+        encoder: SampleEncoder,
         config: RunConfig,
         *,
         rank: int,

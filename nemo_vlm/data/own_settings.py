@@ -49,5 +49,8 @@ def video_layout(rules: MediaRules, video: Video, budget: int) -> Layout:
         budget,
         is_file=not isinstance(video.file, tuple),
     )
-    cuts = (replace(cut, frames=tuple(window[n] for n in cut.frames)) for cut in layout.cuts)
-    return replace(layout, cuts=tuple(cuts))
+    transforms = (
+        replace(transform, frames=tuple(window[n] for n in transform.frames))
+        for transform in layout.transforms
+    )
+    return replace(layout, transforms=tuple(transforms))

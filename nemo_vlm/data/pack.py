@@ -72,15 +72,15 @@ class Pack:
     boundaries: Boundaries
     visual_sources: Ints  # [tokens]: the row of the connector's output that goes here, or -1
 
-    # A view is what the vision encoder takes as one input: an image, a tile or a video.
-    grids: Ints  # [views, 3]: temporal slices, rows and columns of patches
-    view_samples: Ints  # [views]: a sample that shows it, as an index into `samples`
+    # A vision input is what the vision encoder takes as one input: an image, a tile or a video.
+    grids: Ints  # [inputs, 3]: temporal slices, rows and columns of patches
+    grid_samples: Ints  # [inputs]: a sample that shows it, as an index into `samples`
 
     label_rows: Ints  # [labels]: the rows that predict a token; shared rows may repeat
     targets: Ints  # [labels]
     label_samples: Ints  # [labels]: an index into `samples`
 
-    # Only the first pipeline stage decodes media. Patches run over all views in natural order
+    # Only the first pipeline stage decodes media. Patches run over all inputs in natural order
     # (slice, row, column), and each rank holds `shard_rows` of them.
     pixels: NDArray[np.uint8] | None = None  # [patches, channel * frame * row * column]
     decoded: NDArray[np.bool_] | None = None  # [samples]: False if its media failed on this rank

@@ -55,7 +55,7 @@ def _alone(index: int, samples: Mapping[int, Sample]) -> _Bundle:
 def _bundles(samples: Mapping[int, Sample], pack_length: int, seq_length: int) -> list[_Bundle]:
     by_media: dict[Hashable, list[int]] = defaultdict(list)
     for index, sample in samples.items():
-        by_media[_through_first_view(sample) if sample.views else index].append(index)
+        by_media[_through_first_input(sample) if sample.vision_inputs else index].append(index)
     bundles: list[_Bundle] = []
     by_text: dict[Hashable, list[int]] = defaultdict(list)
     for indexes in by_media.values():
@@ -63,7 +63,7 @@ def _bundles(samples: Mapping[int, Sample], pack_length: int, seq_length: int) -
             bundles += _split(indexes, samples, seq_length)
             continue
         sample = samples[indexes[0]]
-        text = sample.view_rows[0][0] if sample.views else len(sample)
+        text = sample.vision_rows[0][0] if sample.vision_inputs else len(sample)
         key = sample.tokens[:LONG_PREFIX].tobytes() if text >= LONG_PREFIX else indexes[0]
         by_text[key] += indexes
     for indexes in by_text.values():
@@ -71,11 +71,13 @@ def _bundles(samples: Mapping[int, Sample], pack_length: int, seq_length: int) -
     return bundles
 
 
-def _through_first_view(sample: Sample) -> Hashable:
+def _through_first_input(sample: Sample) -> Hashable:
     """Returns a key shared by samples that agree up to the end of their first image or video."""
-    first = [view.cut for view in sample.views if view.place == 0]
-    end = sample.view_rows[len(first) - 1][-1] + 1
-    return sample.views[0].media, *first, sample.tokens[:end].tobytes()
+    first = [
+        vision_input.transform for vision_input in sample.vision_inputs if vision_input.place == 0
+    ]
+    end = sample.vision_rows[len(first) - 1][-1] + 1
+    return sample.vision_inputs[0].media, *first, sample.tokens[:end].tobytes()
 
 
 def _split(indexes: list[int], samples: Mapping[int, Sample], limit: int) -> Iterator[_Bundle]:
@@ -101,10 +103,12 @@ def _common_length(one: Sample, other: Sample) -> int:
     length = int(differences[0]) if len(differences) else length
     for sample, twin in (one, other), (other, one):
         place, start = None, 0
-        for number, (view, rows) in enumerate(zip(sample.views, sample.view_rows, strict=True)):
-            if view.place != place:
-                place, start = view.place, int(rows[0])
-            if rows[-1] >= length or twin.views[number : number + 1] != (view,):
+        for number, (vision_input, rows) in enumerate(
+            zip(sample.vision_inputs, sample.vision_rows, strict=True)
+        ):
+            if vision_input.place != place:
+                place, start = vision_input.place, int(rows[0])
+            if rows[-1] >= length or twin.vision_inputs[number : number + 1] != (vision_input,):
                 length = min(length, start)
                 break
     return length
@@ -149,15 +153,15 @@ def _join(bundles: list[_Bundle], samples: Mapping[int, Sample]) -> Pack:
     tokens = np.empty(length, dtype=np.int64)
     positions = np.empty((3, length), dtype=np.int64)
     is_visual = np.zeros(length, dtype=bool)
-    grids, view_samples = [], []
+    grids, grid_samples = [], []
     members = [samples[member.index] for member in packed]
     for number, (member, sample) in enumerate(zip(packed, members, strict=True)):
         tokens[member.rows], positions[:, member.rows] = sample.tokens, sample.positions
-        for view, rows in zip(sample.views, sample.view_rows, strict=True):
+        for vision_input, rows in zip(sample.vision_inputs, sample.vision_rows, strict=True):
             if not is_visual[member.rows[rows[0]]]:
                 is_visual[member.rows[rows]] = True
-                grids.append(view.cut.grid)
-                view_samples.append(number)
+                grids.append(vision_input.transform.grid)
+                grid_samples.append(number)
     label_rows = [m.rows[sample.label_rows] for m, sample in zip(packed, members, strict=True)]
     return Pack(
         samples=tuple(packed),
@@ -166,7 +170,7 @@ def _join(bundles: list[_Bundle], samples: Mapping[int, Sample]) -> Pack:
         boundaries=Boundaries.of(queries, key_lengths, key_rows),
         visual_sources=np.where(is_visual, is_visual.cumsum() - 1, -1),
         grids=np.array(grids, dtype=np.int64).reshape(-1, 3),
-        view_samples=np.array(view_samples, dtype=np.int64),
+        grid_samples=np.array(grid_samples, dtype=np.int64),
         label_rows=np.concatenate(label_rows),
         targets=np.concatenate([sample.targets for sample in members]),
         label_samples=np.arange(len(packed)).repeat([len(rows) for rows in label_rows]),

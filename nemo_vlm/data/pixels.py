@@ -1,4 +1,4 @@
-"""Decodes a pack's views into pictures, and only those whose patches one rank holds."""
+"""Decodes a pack's vision inputs into pictures, and only those whose patches one rank holds."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ from nemo_vlm.data.conversation import BadSample, Image, Media
 from nemo_vlm.data.media.decode import read_frames, read_image
 from nemo_vlm.data.pack import Pack, Picture, shard_rows
 from nemo_vlm.data.sample import Sample
-from nemo_vlm.families.media.layout import Cut, Size
+from nemo_vlm.families.media.layout import Size, VisionTransform
 
 Pixels = NDArray[np.uint8]  # [patches, channel * frame * row * column]
 
@@ -32,7 +32,7 @@ class Source:
     index: int  # of a sample that shows it, in its dataset
     place: int  # among that sample's media
     first_row: int  # of its patches, which are consecutive
-    cuts: list[Cut] = field(default_factory=list)
+    transforms: list[VisionTransform] = field(default_factory=list)
     samples: list[int] = field(default_factory=list)  # all that show it, as places in the pack
 
     def lightened(self) -> Self:
@@ -64,9 +64,9 @@ class Uncut:
         return replace(pack, pictures=self.pictures, decoded=_usable(pack, self.causes))
 
     def fill(self, pack: Pack) -> Pack:
-        return self.cut().fill(pack)
+        return self.patchify().fill(pack)
 
-    def cut(self) -> Decoded:
+    def patchify(self) -> Decoded:
         """On the host, for a caller who wants to look at the patches."""
         side, frames = self.vision.patch_size, self.vision.temporal_patch_size
         pixels = np.zeros((self.rows, 3, frames, side, side), dtype=np.uint8)
@@ -93,7 +93,9 @@ def with_pixels(
         list_sources(pack, samples),
         shard_rows(pack.patches, *shard),
         vision,
-        lambda index: {view.place: view.media for view in samples[index].views},
+        lambda index: {
+            vision_input.place: vision_input.media for vision_input in samples[index].vision_inputs
+        },
     )
     for cause in decoded.causes.values():
         raise BadSample(cause)
@@ -104,18 +106,18 @@ def list_sources(pack: Pack, samples: Sequence[Sample] | Mapping[int, Sample]) -
     sources: dict[int, Source] = {}  # by the row of their first token
     for number, packed in enumerate(pack.samples):
         sample, place = samples[packed.index], None
-        for view, rows in zip(sample.views, sample.view_rows, strict=True):
-            if view.place != place:
-                place = view.place
-                new = Source(view.media, packed.index, place, first_row=0)
+        for vision_input, rows in zip(sample.vision_inputs, sample.vision_rows, strict=True):
+            if vision_input.place != place:
+                place = vision_input.place
+                new = Source(vision_input.media, packed.index, place, first_row=0)
                 source = sources.setdefault(packed.rows[rows[0]], new)
                 source.samples.append(number)
             if source.samples[0] == number:
-                source.cuts.append(view.cut)
+                source.transforms.append(vision_input.transform)
     listed, row = [], 0
     for _, source in sorted(sources.items()):
         listed.append(replace(source, first_row=row))
-        row += sum(cut.patches for cut in source.cuts)
+        row += sum(transform.patches for transform in source.transforms)
     return listed
 
 
@@ -126,7 +128,7 @@ def decode(
     read_media: Callable[[int], Sequence[Media] | Mapping[int, Media]],
 ) -> Decoded:
     """These rows of a pack's patches. A file that fails leaves zeros, and its cause."""
-    return decode_uncut(sources, rows, vision, read_media).cut()
+    return decode_uncut(sources, rows, vision, read_media).patchify()
 
 
 def decode_uncut(
@@ -144,17 +146,20 @@ def decode_uncut(
     causes: dict[int, str] = {}
     for source in sources:
         wanted = [
-            (row - rows.start, cut)
-            for row, cut in _slices(source, vision.temporal_patch_size)
-            if max(row, rows.start) < min(row + cut.patches, rows.stop)
+            (row - rows.start, transform)
+            for row, transform in _slices(source, vision.temporal_patch_size)
+            if max(row, rows.start) < min(row + transform.patches, rows.stop)
         ]
         if not wanted:
             continue
         try:
             media = source.media or read_media(source.index)[source.place]
-            frames = _read(media, [cut for _, cut in wanted], vision, _in_fewest_channels)
+            frames = _read(
+                media, [transform for _, transform in wanted], vision, _in_fewest_channels
+            )
             slices = [
-                _stacked(list(islice(frames, len(cut.frames) or 1)), vision) for _, cut in wanted
+                _stacked(list(islice(frames, len(transform.frames) or 1)), vision)
+                for _, transform in wanted
             ]
         except BadSample as error:
             causes = dict.fromkeys(source.samples, str(error)) | causes
@@ -167,43 +172,52 @@ def decode_uncut(
 
 
 def read_pictures(
-    media: Media, cuts: Sequence[Cut], vision: VisionConfig
+    media: Media, transforms: Sequence[VisionTransform], vision: VisionConfig
 ) -> Iterator[PIL.Image.Image]:
     """Each cut's picture, or its frames one by one, reading the file once."""
-    return _read(media, cuts, vision, lambda image: image)
+    return _read(media, transforms, vision, lambda image: image)
 
 
 def _read(
     media: Media,
-    cuts: Sequence[Cut],
+    transforms: Sequence[VisionTransform],
     vision: VisionConfig,
     prepare: Callable[[PIL.Image.Image], PIL.Image.Image],
 ) -> Iterator[PIL.Image.Image]:
     resample = PIL.Image.Resampling[vision.resample.upper()]
     if isinstance(media, Image):
         resized: dict[tuple[Size, ...], PIL.Image.Image] = {(): prepare(read_image(media))}
-        for cut in cuts:
-            for done, size in enumerate(cut.sizes):
-                if (sizes := cut.sizes[: done + 1]) not in resized:
+        for transform in transforms:
+            for done, size in enumerate(transform.sizes):
+                if (sizes := transform.sizes[: done + 1]) not in resized:
                     resized[sizes] = resized[sizes[:-1]].resize(size, resample)
-            yield resized[cut.sizes].crop(cut.crop) if cut.crop else resized[cut.sizes]
+            yield (
+                resized[transform.sizes].crop(transform.crop)
+                if transform.crop
+                else resized[transform.sizes]
+            )
     else:
-        first, *later = cuts[0].sizes
-        frames = [frame for cut in cuts for frame in cut.frames]
+        first, *later = transforms[0].sizes
+        frames = [frame for transform in transforms for frame in transform.frames]
         for picture in read_frames(media, frames, first, resample):
             for size in later:
                 picture = picture.resize(size, resample)
             yield picture
 
 
-def _slices(source: Source, depth: int) -> Iterator[tuple[int, Cut]]:
+def _slices(source: Source, depth: int) -> Iterator[tuple[int, VisionTransform]]:
     """Each temporal slice as a cut of its own, with the row of its first patch."""
     row = source.first_row
-    for cut in source.cuts:
-        slices, rows, columns = cut.grid
+    for transform in source.transforms:
+        slices, rows, columns = transform.grid
         for number in range(slices):
-            frames = cut.frames[number * depth : (number + 1) * depth]
-            yield row, replace(cut, grid=(1, rows, columns), frames=frames) if slices > 1 else cut
+            frames = transform.frames[number * depth : (number + 1) * depth]
+            yield (
+                row,
+                replace(transform, grid=(1, rows, columns), frames=frames)
+                if slices > 1
+                else transform,
+            )
             row += rows * columns
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from nemo_vlm.data.pack import Ints
-from nemo_vlm.families.media.layout import Run
+from nemo_vlm.families.media.layout import VisualTokenRun
 
 
-def sample_positions(length: int, runs: Iterable[tuple[int, Run]]) -> Ints:
+def sample_positions(length: int, runs: Iterable[tuple[int, VisualTokenRun]]) -> Ints:
     """`[3, length]`, given each run of visual tokens and the row where it starts.
 
     Text counts up. Whatever comes next starts at one more than the largest position so far.

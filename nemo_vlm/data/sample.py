@@ -7,24 +7,24 @@ import numpy as np
 
 from nemo_vlm.data.conversation import Media
 from nemo_vlm.data.pack import Ints
-from nemo_vlm.families.media.layout import Cut
+from nemo_vlm.families.media.layout import VisionTransform
 
 
 @dataclass(frozen=True)
-class View:
-    """What the vision encoder takes as one input. Equal views have equal pixels."""
+class VisionInput:
+    """What the vision encoder takes as one input. Equal vision inputs have equal pixels."""
 
     media: Media
     place: int  # of that among the conversation's media
-    cut: Cut
+    transform: VisionTransform
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
     tokens: Ints  # [tokens]
     positions: Ints  # [3, tokens]: time, height, width
-    views: tuple[View, ...]
-    view_rows: tuple[Ints, ...]  # where each view's tokens go
+    vision_inputs: tuple[VisionInput, ...]
+    vision_rows: tuple[Ints, ...]  # where each vision input's tokens go
     label_rows: Ints  # [labels]: the rows that predict a token
     targets: Ints  # [labels]; a prompt has one label row, whose target means nothing
     reference: str | None = None  # a prompt's answer in the data

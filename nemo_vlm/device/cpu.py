@@ -114,7 +114,7 @@ def start_autograd() -> None:
         torch.ones((), device="cpu", requires_grad=True).backward()
 
 
-def allow_overlapped_products() -> None:
+def allow_overlapped_matmuls() -> None:
     """Gives a CPU torch's plain forms of the operators that overlap a collective with a product."""
     from torch.distributed import _symmetric_memory as plain
 

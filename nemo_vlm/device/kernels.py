@@ -32,7 +32,7 @@ def kernels() -> Kernels:
     return Kernels(FusedAdam, FusedLayerNorm, FusedRMSNorm)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, in fp32. On a GPU the product is neither stored nor rounded."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
@@ -42,11 +42,11 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.add_(left @ right)
 
 
-def lend_megatron_add_product() -> None:
-    """Lets `gradient_accumulation_fusion` use `add_product` in place of Apex's kernel."""
+def lend_megatron_add_matmul() -> None:
+    """Lets `gradient_accumulation_fusion` use `add_matmul` in place of Apex's kernel."""
     from megatron.core.tensor_parallel import layers
 
     def accumulate(inputs: Tensor, gradient: Tensor, total: Tensor) -> None:
-        add_product(total, gradient.T, inputs)
+        add_matmul(total, gradient.T, inputs)
 
     layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=accumulate)

@@ -11,39 +11,39 @@ from nemo_vlm.config.run import LoraConfig
 from nemo_vlm.families.lineage import references
 from nemo_vlm.hf.tuned import Adapter, TunedWeights, Weights, part_of
 from nemo_vlm.hf.weights import find_sources, fingerprint_sources, open_sources
-from nemo_vlm.parallel.pieces import Piece
+from nemo_vlm.parallel.sharding import Shard
 from nemo_vlm.planning.shapes import Shapes, adapter_shapes, weight_shapes
 
 
 @torch.no_grad()
 def load_weights(
-    model: ModelConfig, pieces: Iterable[Piece], lora: LoraConfig | None = None
+    model: ModelConfig, shards: Iterable[Shard], lora: LoraConfig | None = None
 ) -> None:
-    """Fills the pieces. New adapters, and parts with no source, keep their initial values.
+    """Fills the shards. New adapters, and parts with no source, keep their initial values.
 
     A source's own adapters are merged into its weights, so new ones of any rank start from
     exactly the model that was trained. If `lora` goes on with them, they fill its own instead.
     """
     sources = open_sources(model, find_sources(model))
-    sourced = sorted((p for p in pieces if part_of(p.name) in sources), key=lambda p: p.name)
+    sourced = sorted((p for p in shards if part_of(p.name) in sources), key=lambda p: p.name)
     _check_shapes(model, sources, {p.name: tuple(p.shape) for p in sourced if not _is_adapter(p)})
     continued = _continued(model, sources, lora)
 
-    def fill(piece: Piece) -> None:
-        source, (layer, _, kind) = sources[part_of(piece.name)], piece.name.rpartition(".")
+    def fill(shard: Shard) -> None:
+        source, (layer, _, kind) = sources[part_of(shard.name)], shard.name.rpartition(".")
         if layer in continued and kind != "bias":
             assert lora and isinstance(source, TunedWeights)
-            if _is_adapter(piece):
-                _take_over(piece, source.adapter(layer), lora)
+            if _is_adapter(shard):
+                _take_over(shard, source.adapter(layer), lora)
             else:
-                piece.data.copy_(source.read_unadapted(piece.name, piece.region))
-        elif not _is_adapter(piece):
-            piece.data.copy_(source.read(piece.name, piece.region))
+                shard.data.copy_(source.read_unadapted(shard.name, shard.region))
+        elif not _is_adapter(shard):
+            shard.data.copy_(source.read(shard.name, shard.region))
 
     with progress("Loading the weights", sum(p.data.nbytes for p in sourced), "bytes") as advance:
-        for piece in filter(lambda piece: piece.data.numel(), sourced):
-            fill(piece)
-            advance(piece.data.nbytes)
+        for shard in filter(lambda shard: shard.data.numel(), sourced):
+            fill(shard)
+            advance(shard.data.nbytes)
 
 
 def check_weights(model: ModelConfig, lora: LoraConfig | None = None) -> None:
@@ -68,8 +68,8 @@ def fingerprint(model: ModelConfig) -> str:
     return fingerprint_sources(find_sources(model))
 
 
-def _is_adapter(piece: Piece) -> bool:
-    return piece.name.endswith((".lora_a", ".lora_b"))
+def _is_adapter(shard: Shard) -> bool:
+    return shard.name.endswith((".lora_a", ".lora_b"))
 
 
 def _continued(
@@ -83,13 +83,13 @@ def _continued(
     return {layer: source for layer in source.adapted if f"{layer}.lora_a" in own}
 
 
-def _take_over(piece: Piece, adapter: Adapter, lora: LoraConfig) -> None:
+def _take_over(shard: Shard, adapter: Adapter, lora: LoraConfig) -> None:
     """Ranks beyond the adapter's keep their initial values, and so add nothing yet."""
-    (rows, columns), rank = piece.region, len(adapter.down)
-    if piece.name.endswith(".lora_a"):
-        piece.data[:rank] = adapter.down[:, columns]
+    (rows, columns), rank = shard.region, len(adapter.down)
+    if shard.name.endswith(".lora_a"):
+        shard.data[:rank] = adapter.down[:, columns]
     else:
-        piece.data[:, :rank] = adapter.up[rows] * (adapter.scale / (lora.alpha / lora.rank))
+        shard.data[:, :rank] = adapter.up[rows] * (adapter.scale / (lora.alpha / lora.rank))
 
 
 def _check_shapes(model: ModelConfig, sources: dict[Part, Weights], shapes: Shapes) -> None:

@@ -12,7 +12,7 @@ from nemo_vlm.inference.answers import Answer
 from nemo_vlm.inference.generation import Prompts, generate_all
 from nemo_vlm.models.loss import all_problems
 from nemo_vlm.models.model import Model
-from nemo_vlm.parallel import waiting
+from nemo_vlm.parallel import collectives
 
 WITHOUT_REFERENCE = 256  # new tokens
 _SLACK = 8  # for what a template puts around an answer, and for one worded a little longer
@@ -41,7 +41,7 @@ def answer_all(
             prediction = tokenizer.decode(made.tokens).strip()
             answers.append(Answer(made.index, prediction, references[made.index], not made.ended))
             advance(replicas)  # the others keep about the same pace
-    by_index = {a.index: a for own in waiting.gather(answers, patient=True) for a in own}
+    by_index = {a.index: a for own in collectives.gather(answers, patient=True) for a in own}
     return [by_index[index] for index in sorted(by_index)], all_problems(problems)
 
 
@@ -52,4 +52,4 @@ def _enough_tokens(prompts: StepLoader, tokenizer: Tokenizer) -> int:
         return len(tokenizer.encode(tokenizer.escape(reference))[0]) + _SLACK
 
     longest = max(map(needed, prompts.references()), default=1)
-    return max(waiting.gather(longest, patient=True))
+    return max(collectives.gather(longest, patient=True))

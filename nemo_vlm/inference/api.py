@@ -19,8 +19,8 @@ from nemo_vlm.data.conversation import BadSample, Conversation
 from nemo_vlm.data.formats import question
 from nemo_vlm.data.in_memory import image_bytes
 from nemo_vlm.data.media.files import MediaFiles
-from nemo_vlm.families.resolve import load_config
 from nemo_vlm.parallel.environment import set_cuda_queues
+from nemo_vlm.resolve import load_config
 
 Input = str | os.PathLike[str] | bytes | Picture
 Inputs = Input | Sequence[Input] | None

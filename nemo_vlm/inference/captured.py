@@ -10,11 +10,11 @@ from torch import Tensor
 from nemo_vlm.data.pack import Pack
 from nemo_vlm.models.fillers import FILLER
 from nemo_vlm.models.model import Model
-from nemo_vlm.nn.attention import Sight
+from nemo_vlm.nn.attention import AttentionMetadata
 from nemo_vlm.nn.kv_cache import KVCache, Newest
 from nemo_vlm.nn.packed_attention import padded_keys
 from nemo_vlm.nn.rotary import Rotation, text_rotation
-from nemo_vlm.parallel.rows import to_device
+from nemo_vlm.parallel.mappings import to_device
 
 _KEYS_STEP = 256
 _MOST_GRAPHS = 8  # each holds the memory of its step
@@ -59,10 +59,10 @@ class CapturedSteps:
         return self._graphs[shape](*inputs)[:count]
 
     def _step(self, cos: Tensor, sin: Tensor, tokens: Tensor, *newest: Tensor) -> Tensor:
-        sight = Sight(
+        metadata = AttentionMetadata(
             FILLER.boundaries, Rotation(cos, sin), True, None, self.cache, Newest(*newest)
         )
-        return self.decoder.step(tokens, sight)
+        return self.decoder.step(tokens, metadata)
 
 
 def capture(function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Callable[..., Tensor]:

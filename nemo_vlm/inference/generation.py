@@ -10,12 +10,12 @@ from torch import Tensor
 from nemo_vlm.config.run import GenerationConfig
 from nemo_vlm.data.pack import Boundaries, Ints, Pack, PackedSample
 from nemo_vlm.inference.captured import CapturedSteps, can_capture
-from nemo_vlm.models.chunk import Outcome
+from nemo_vlm.models.chunk import ModelOutput
 from nemo_vlm.models.fillers import FILLER
 from nemo_vlm.models.model import Model
 from nemo_vlm.nn.kv_cache import KVCache
 from nemo_vlm.nn.weights import derived_seed
-from nemo_vlm.parallel.rows import to_device
+from nemo_vlm.parallel.mappings import to_device
 
 _UNREADABLE = -1  # in place of the first token, for a prompt whose media did not decode
 
@@ -148,14 +148,14 @@ def _next_tokens(
     chosen = torch.zeros(len(running), dtype=torch.int64, device=model.setup.device)
     done = 0
 
-    def finish(pack: Pack, outcome: Outcome) -> Tensor:
+    def finish(pack: Pack, output: ModelOutput) -> Tensor:
         nonlocal done
         own = slice(done, done := done + len(pack.samples))
         if pack.samples:
-            logits = outcome.values[np.argsort(pack.label_samples)]
+            logits = output.values[np.argsort(pack.label_samples)]
             seeds = _seeds(model, running[own])
-            chosen[own] = choose(logits, settings, seeds).where(outcome.usable > 0, _UNREADABLE)
-        return outcome.values
+            chosen[own] = choose(logits, settings, seeds).where(output.usable > 0, _UNREADABLE)
+        return output.values
 
     model.run_packs(packs, loaded, finish, cache=cache)
     return model.from_last_stage(chosen).tolist()

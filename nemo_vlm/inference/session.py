@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
+from nemo_vlm.building import load_model, make_encoder, make_loader
 from nemo_vlm.config.progress import progress
 from nemo_vlm.config.run import GenerationConfig, RunConfig
 from nemo_vlm.data.conversation import Conversation, Problem
@@ -14,9 +15,8 @@ from nemo_vlm.hf.load import check_weights
 from nemo_vlm.inference.answering import WITHOUT_REFERENCE, answer_all
 from nemo_vlm.inference.answers import Answer
 from nemo_vlm.inference.generation import generate
-from nemo_vlm.inference.loading import load_model, make_encoder, make_loader
 from nemo_vlm.models.loss import Totals, step_loss
-from nemo_vlm.parallel.groups import join
+from nemo_vlm.parallel.groups import initialize_model_parallel
 
 
 class Session:
@@ -51,7 +51,9 @@ class Session:
         self, conversations: Sequence[Conversation], generation: GenerationConfig
     ) -> list[Answer]:
         """Raises BadSample for a conversation that cannot be read."""
-        join(self.config)  # A Trainer in this process may have used other groups since.
+        initialize_model_parallel(
+            self.config
+        )  # A Trainer in this process may have used other groups since.
         config, tokenizer, shard = (
             self.config,
             self.encoder.tokenizer,

@@ -22,14 +22,14 @@ from nemo_vlm.models.vision.encoder import VisionEncoder
 from nemo_vlm.models.vision.pictures import cut_patches
 from nemo_vlm.nn.kv_cache import KVCache
 from nemo_vlm.nn.setup import Setup
-from nemo_vlm.parallel.rows import gather_rows, padded_length, take_rows, to_device
+from nemo_vlm.parallel.mappings import gather_rows, padded_length, take_rows, to_device
 from nemo_vlm.planning.stages import Chunk
 
 # From the decoder, its hidden state, the pack and its usable samples, to the pack's sums.
 PackLoss = Callable[[Decoder, Tensor, Pack, Tensor], Tensor]
 
 
-class Outcome(NamedTuple):
+class ModelOutput(NamedTuple):
     """Holds the last chunk's output for one pack."""
 
     values: Tensor  # what the `PackLoss` returns, or with a cache the logits
@@ -84,7 +84,7 @@ class ModelChunk(MegatronModule):
 
     def forward(
         self, pack: Pack, cache: KVCache | None = None, loss: PackLoss = Decoder.loss
-    ) -> Tensor | Outcome:
+    ) -> Tensor | ModelOutput:
         chunk = self.chunk
         tensors: list[Tensor] = []
         if chunk.is_first:
@@ -103,9 +103,9 @@ class ModelChunk(MegatronModule):
                 tensors = self.decoder.embed(tensors, pack)
             tensors = self.decoder.decode(tensors, pack, cache)
             if chunk.is_last and cache:
-                return Outcome(self.decoder.logits(tensors[0], pack), usable)
+                return ModelOutput(self.decoder.logits(tensors[0], pack), usable)
             if chunk.is_last:
-                return Outcome(loss(self.decoder, tensors[0], pack, usable), usable)
+                return ModelOutput(loss(self.decoder, tensors[0], pack, usable), usable)
         joined = bundle(tensors, usable, self.config.pipeline_dtype)
         assert joined.shape == bundle_shape(self.model, chunk, pack, self.setup.groups)
         return joined

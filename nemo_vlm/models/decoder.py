@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from nemo_vlm.config.model import DecoderConfig
 from nemo_vlm.data.pack import Pack
-from nemo_vlm.nn.attention import Sight
+from nemo_vlm.nn.attention import AttentionMetadata
+from nemo_vlm.nn.embedding import PerToken, VocabParallelEmbedding
 from nemo_vlm.nn.kv_cache import KVCache
 from nemo_vlm.nn.layer import Layer
 from nemo_vlm.nn.norms import build_norm
@@ -17,8 +18,7 @@ from nemo_vlm.nn.recompute import State
 from nemo_vlm.nn.rotary import text_rotation
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.nn.stack import LayerStack
-from nemo_vlm.nn.vocabulary import PerToken, Vocabulary
-from nemo_vlm.parallel.rows import gather_rows, share, take_rows, to_device
+from nemo_vlm.parallel.mappings import gather_rows, share, take_rows, to_device
 from nemo_vlm.planning.stages import Chunk
 
 
@@ -26,7 +26,9 @@ class Decoder(nn.Module):
     def __init__(self, decoder: DecoderConfig, setup: Setup, chunk: Chunk) -> None:
         super().__init__()
         self.decoder, self.groups, width = decoder, setup.groups, decoder.hidden_size
-        table = partial(Vocabulary, decoder.vocab_size, width, decoder.init_method_std, setup)
+        table = partial(
+            VocabParallelEmbedding, decoder.vocab_size, width, decoder.init_method_std, setup
+        )
         self.tied = decoder.share_embeddings_and_output_weights
         if chunk.has_embedding or (chunk.is_last and self.tied):  # the last stage's is a copy
             self.embedding = table()
@@ -60,12 +62,12 @@ class Decoder(nn.Module):
         hidden, *taps = tensors
         positions = share(pack.positions.T, groups, groups.context)
         rotation = text_rotation(positions, decoder, hidden.device)
-        full = Sight(pack.boundaries, rotation, causal=True, cache=cache)
+        full = AttentionMetadata(pack.boundaries, rotation, causal=True, cache=cache)
         labelled = partial(take_rows, index=pack.label_rows, groups=groups)
 
         def step(layer: Layer, state: State) -> State:
             keep = labelled if layer.index == decoder.depth - 1 else None
-            hidden = layer(state["hidden"], self._sight_of(layer.index, full), keep=keep)
+            hidden = layer(state["hidden"], self._attention_metadata(layer.index, full), keep=keep)
             if (tap := state.get(f"tap {layer.index}")) is not None:
                 hidden = hidden + (keep(tap) if keep else tap).to(hidden.dtype)
             return {"hidden": hidden}
@@ -74,17 +76,17 @@ class Decoder(nn.Module):
         left = taps[len(indexes) : decoder.depth - indexes.start]
         return [self.layers({"hidden": hidden} | due, step)["hidden"], *left]
 
-    def step(self, tokens: Tensor, sight: Sight) -> Tensor:
+    def step(self, tokens: Tensor, metadata: AttentionMetadata) -> Tensor:
         """Returns the logits after one more token of each answer. It needs the whole decoder.
 
         It reads nothing from the host, so a GPU can replay it.
         """
         hidden = self.embedding(tokens)
         for layer in self.layers:
-            hidden = layer(hidden, self._sight_of(layer.index, sight))
+            hidden = layer(hidden, self._attention_metadata(layer.index, metadata))
         return self._head.logits(self._normed(hidden))
 
-    def _sight_of(self, index: int, full: Sight) -> Sight:
+    def _attention_metadata(self, index: int, full: AttentionMetadata) -> AttentionMetadata:
         slides = index in self.decoder.sliding_window_layers
         return replace(full, window=self.decoder.sliding_window) if slides else full
 
@@ -113,7 +115,7 @@ class Decoder(nn.Module):
         return gather_rows(own, self.groups.context)[: len(pack.label_rows)]
 
     @property
-    def _head(self) -> Vocabulary:
+    def _head(self) -> VocabParallelEmbedding:
         return self.embedding if self.tied else self.output
 
     def _normed(self, hidden: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ FILLER = Pack(
     boundaries=Boundaries.of([1]),
     visual_sources=np.full(1, -1),
     grids=_NONE.reshape(0, 3),
-    view_samples=_NONE,
+    grid_samples=_NONE,
     label_rows=_NONE,
     targets=_NONE,
     label_samples=_NONE,
@@ -36,5 +36,5 @@ def with_an_image(pack: Pack, model: ModelConfig, pixel_shard: tuple[int, int] |
     rows = len(shard_rows(side * side, *pixel_shard)) if pixel_shard else 0
     pixels = np.zeros((rows, vision.patch_values), dtype=np.uint8)
     return replace(
-        pack, grids=np.array([[1, side, side]]), view_samples=np.full(1, -1), pixels=pixels
+        pack, grids=np.array([[1, side, side]]), grid_samples=np.full(1, -1), pixels=pixels
     )

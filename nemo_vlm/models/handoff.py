@@ -11,7 +11,7 @@ from torch import Tensor
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.data.pack import Pack
 from nemo_vlm.parallel.groups import Groups
-from nemo_vlm.parallel.rows import padded_length
+from nemo_vlm.parallel.mappings import padded_length
 from nemo_vlm.parallel.schedule import Shape
 from nemo_vlm.planning.stages import Chunk
 

@@ -17,11 +17,11 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.conversation import Problem
 from nemo_vlm.data.loader import Step
 from nemo_vlm.data.pack import Pack
-from nemo_vlm.models.chunk import Outcome
+from nemo_vlm.models.chunk import ModelOutput
 from nemo_vlm.models.decoder import Decoder
 from nemo_vlm.models.model import Model
 from nemo_vlm.models.objective import SFT, Objective, Record
-from nemo_vlm.parallel import waiting
+from nemo_vlm.parallel import collectives
 
 
 class Term(NamedTuple):
@@ -83,10 +83,10 @@ def queue_loss(model: Model, step: Step, backward: bool = False) -> Totals:
     def run(divisors: list[float]) -> Any:
         sums = torch.zeros(len(names), dtype=torch.float64, device=model.setup.device)
 
-        def finish(pack: Pack, outcome: Outcome) -> Tensor:
-            usable[pack.samples] = outcome.usable
-            sums.add_(outcome.values.detach()[: len(names)] * (groups.tensor.rank() == 0))
-            return sum(outcome.values[i] / (divisors[i] or math.inf) for i in range(losses))  # type: ignore[return-value]
+        def finish(pack: Pack, output: ModelOutput) -> Tensor:
+            usable[pack.samples] = output.usable
+            sums.add_(output.values.detach()[: len(names)] * (groups.tensor.rank() == 0))
+            return sum(output.values[i] / (divisors[i] or math.inf) for i in range(losses))  # type: ignore[return-value]
 
         model.run_packs(step.packs, step.decoded(), finish, backward=backward, loss=loss)
         if dist.get_world_size() > 1:
@@ -94,11 +94,13 @@ def queue_loss(model: Model, step: Step, backward: bool = False) -> Totals:
         return sums
 
     own = sum((each.sum(axis=0) for each in counts.values()), nothing)
-    found = planned = [n / model.run.strategy.ranks_per_replica for n in waiting.summed([*own])]
+    found = planned = [n / model.run.strategy.ranks_per_replica for n in collectives.summed([*own])]
     sums, problems = run(planned), []
-    if waiting.any_rank(bool(step.problems)):  # only the device knows which samples were left out
+    if collectives.any_rank(
+        bool(step.problems)
+    ):  # only the device knows which samples were left out
         own = sum((usable[k].cpu().numpy() @ counts[k] for k in counts if k in usable), nothing)
-        found = [n / groups.tensor_and_context.size() for n in waiting.summed([*own])]
+        found = [n / groups.tensor_and_context.size() for n in collectives.summed([*own])]
         problems = all_problems(step.problems)
     if backward and 0 < found[-1] < planned[-1]:  # some media failed only when they were decoded
         chunks: Any = model.chunks
@@ -115,7 +117,7 @@ def queue_loss(model: Model, step: Step, backward: bool = False) -> Totals:
 
 def all_problems(own: list[Problem]) -> list[Problem]:
     """Returns the problems of all ranks, each once."""
-    return list(dict.fromkeys(problem for found in waiting.gather(own) for problem in found))
+    return list(dict.fromkeys(problem for found in collectives.gather(own) for problem in found))
 
 
 def _records(pack: Pack) -> list[Record]:

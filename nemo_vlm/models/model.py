@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.pack import Pack
 from nemo_vlm.device.backend import current_device
-from nemo_vlm.models.chunk import Outcome, PackLoss
+from nemo_vlm.models.chunk import ModelOutput, PackLoss
 from nemo_vlm.models.decoder import Decoder
 from nemo_vlm.models.fillers import FILLER, with_an_image
 from nemo_vlm.models.handoff import bundle_shape
@@ -23,8 +23,8 @@ from nemo_vlm.models.parallelize import parallelize
 from nemo_vlm.models.vision.cache import FeatureCache
 from nemo_vlm.nn.kv_cache import KVCache
 from nemo_vlm.parallel.groups import Groups
-from nemo_vlm.parallel.pieces import Piece, Placement
 from nemo_vlm.parallel.schedule import run_schedule
+from nemo_vlm.parallel.sharding import Shard, ShardedParameter
 from nemo_vlm.planning.costs import Costs
 from nemo_vlm.planning.stages import Workload, plan_stages
 
@@ -44,7 +44,7 @@ class Model(nn.Module):
         self.plan = plan_stages(config, workload)
         built = parallelize(config, self.plan, groups, device or current_device())
         self.setup, self.attention_note = built.setup, built.attention_note
-        self.config, self.placements = built.megatron_config, built.placements
+        self.config, self.sharded_parameters = built.megatron_config, built.sharded_parameters
         self.bare_chunks, self.chunks = built.bare_chunks, built.chunks
         self.in_flight: Pack | None = None
         # The distributed optimizer may still be gathering the last step's weights.
@@ -57,27 +57,27 @@ class Model(nn.Module):
         settings = self.run.objective
         return SFT() if settings.type == "sft" else settings.build()
 
-    def pieces(self, weights: Iterable[Placement] | None = None) -> list[Piece]:
+    def shards(self, weights: Iterable[ShardedParameter] | None = None) -> list[Shard]:
         """Returns the checkpoint shards of `weights`, or by default of all this rank's weights."""
         self.await_weights()
         return [
-            piece
-            for placement in (self.placements if weights is None else weights)
-            for piece in placement.pieces(replica=self.replica(placement))
+            shard
+            for sharded in (self.sharded_parameters if weights is None else weights)
+            for shard in sharded.shards(replica=self.replica(sharded))
         ]
 
-    def replica(self, placement: Placement, divided_by_data: bool = False) -> int:
+    def replica(self, sharded: ShardedParameter, sharded_by_data: bool = False) -> int:
         """Returns this rank's replica id among the ranks that hold the same shard, from 0."""
         groups = self.groups
-        data = 0 if divided_by_data else groups.data_and_context.rank()
-        tensor = 0 if placement.divided else groups.tensor.rank()
-        return (data * groups.tensor.size() + tensor) * 2 + placement.parameter.__dict__["shared"]
+        data = 0 if sharded_by_data else groups.data_and_context.rank()
+        tensor = 0 if sharded.tensor_parallel else groups.tensor.rank()
+        return (data * groups.tensor.size() + tensor) * 2 + sharded.parameter.__dict__["shared"]
 
     def run_packs(
         self,
         packs: Sequence[Pack],
         loaded: Iterator[Pack],
-        finish: Callable[[Pack, Outcome], Tensor],
+        finish: Callable[[Pack, ModelOutput], Tensor],
         *,
         backward: bool = False,
         cache: KVCache | None = None,
@@ -85,7 +85,7 @@ class Model(nn.Module):
     ) -> None:
         """Runs the schedule over `packs`; the first chunk takes them from `loaded`, with pixels.
 
-        On the last stage `finish` gets each outcome, and returns what is to be differentiated.
+        On the last stage `finish` gets each output, and returns what is to be differentiated.
         """
         model, groups = self.run.model, self.groups
         stages = groups.pipeline.size() if len(self.chunks) > 1 else 1
@@ -101,7 +101,7 @@ class Model(nn.Module):
             self.in_flight = pack
             # A filler's keys stay out of the cache, but it too must give logits.
             result = chunk(pack, cache if pack.samples or not cache else KVCache(capacity=1), loss)
-            return finish(pack, result) if isinstance(result, Outcome) else result
+            return finish(pack, result) if isinstance(result, ModelOutput) else result
 
         batches = [completed(loaded if c.chunk.is_first else packs) for c in self.bare_chunks]
         shapes = [

@@ -22,9 +22,9 @@ from nemo_vlm.nn.compiled import prepare_compiler
 from nemo_vlm.nn.float16 import Float16Module
 from nemo_vlm.nn.lora import is_adapter
 from nemo_vlm.nn.setup import Setup
-from nemo_vlm.nn.weights import placements
+from nemo_vlm.nn.weights import sharded_parameters
 from nemo_vlm.parallel.groups import Groups
-from nemo_vlm.parallel.pieces import Placement
+from nemo_vlm.parallel.sharding import ShardedParameter
 from nemo_vlm.planning.stages import Chunk
 
 TIED = "decoder.embedding.weight"
@@ -37,7 +37,7 @@ class Parallelized(NamedTuple):
     megatron_config: TransformerConfig
     bare_chunks: list[ModelChunk]
     chunks: nn.ModuleList  # as the schedule calls them
-    placements: list[Placement]
+    sharded_parameters: list[ShardedParameter]
     attention_note: str  # a line on the chosen kernel, for the start of a run
 
 
@@ -72,7 +72,7 @@ def parallelize(
     chunks = nn.ModuleList(c if precision == "32" else Float16Module(c, precision) for c in bare)
 
     # 6. Freezing, and what DDP and the optimizer must know of each parameter.
-    marked = [placement for chunk in bare for placement in _mark_parameters(chunk, config)]
+    marked = [sharded for chunk in bare for sharded in _mark_parameters(chunk, config)]
     return Parallelized(setup, megatron_config, bare, chunks, marked, note)
 
 
@@ -92,24 +92,24 @@ def _checked_fp8(config: RunConfig, device: torch.device) -> bool:
     return fp8
 
 
-def _mark_parameters(chunk: ModelChunk, config: RunConfig) -> Iterator[Placement]:
+def _mark_parameters(chunk: ModelChunk, config: RunConfig) -> Iterator[ShardedParameter]:
     """Sets the attributes that megatron-core reads from a parameter."""
     holds = chunk.chunk
     for part in PARTS:
-        for placement in placements(module, part) if (module := getattr(chunk, part)) else ():
-            parameter = placement.parameter
-            if part not in config.trained_in_full and not is_adapter(placement):
+        for sharded in sharded_parameters(module, part) if (module := getattr(chunk, part)) else ():
+            parameter = sharded.parameter
+            if part not in config.trained_in_full and not is_adapter(sharded):
                 parameter.requires_grad_(False)
-            is_tied = chunk.decoder is not None and chunk.decoder.tied and placement.name == TIED
+            is_tied = chunk.decoder is not None and chunk.decoder.tied and sharded.name == TIED
             parameter.__dict__.update(
                 part=part,
-                tensor_model_parallel=placement.divided,
+                tensor_model_parallel=sharded.tensor_parallel,
                 # Each rank applies a replicated weight to its own rows, so the gradients add up.
-                sequence_parallel=not placement.divided,
+                sequence_parallel=not sharded.tensor_parallel,
                 shared_embedding=is_tied and not (holds.has_embedding and holds.is_last),
                 shared=is_tied and not holds.has_embedding,  # a copy, counted and saved once
             )
-            yield placement
+            yield sharded
 
 
 def _schedule_config(config: RunConfig, setup: Setup) -> TransformerConfig:

@@ -22,11 +22,11 @@ from nemo_vlm.nn.packed_attention import attend, attend_newest
 from nemo_vlm.nn.rotary import Rotation
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel import ulysses
-from nemo_vlm.parallel.pieces import Placement
+from nemo_vlm.parallel.sharding import ShardedParameter
 
 
 @dataclass(frozen=True, eq=False)
-class Sight:
+class AttentionMetadata:
     """Tells a token mixer which rows of a pack each row sees, and where they are."""
 
     boundaries: Boundaries
@@ -68,14 +68,16 @@ class Attention(nn.Module):
             nn.Parameter(torch.ones(heads, **setup.factory)) if stack.headscale else None
         )
 
-    def forward(self, rows: Tensor, sight: Sight, context: Tensor | None = None) -> Tensor:
+    def forward(
+        self, rows: Tensor, metadata: AttentionMetadata, context: Tensor | None = None
+    ) -> Tensor:
         """Maps `[rows, width]` to the same shape."""
         projected = [self.from_rows(rows)]
         if self.from_context:
             projected += self.from_context.split(self.from_context(context))
         elif self.groups.tensor.size() > self.stack.kv_heads:
             projected = list(self.from_rows.split(*projected))
-        core = partial(self._core, sight)
+        core = partial(self._core, metadata)
         selective = self.stack.recompute_granularity == "selective"
         if selective and any(tensor.requires_grad for tensor in projected):
             attended = tensor_parallel.checkpoint(core, False, *projected)
@@ -86,17 +88,21 @@ class Attention(nn.Module):
         output = self.o(attended.flatten(1))
         return self.output_norm(output) if self.output_norm else output
 
-    def _core(self, sight: Sight, columns: Tensor, *keys_and_values: Tensor) -> Tensor:
+    def _core(
+        self, metadata: AttentionMetadata, columns: Tensor, *keys_and_values: Tensor
+    ) -> Tensor:
         """Returns `[rows, heads, head_size]`. `columns` holds q, and k and v unless given."""
-        tables = (sight.rotation.cos, sight.rotation.sin) if sight.rotation else (None, None)
-        compiles = self.setup.compiles and bool(sight.rotation or self.q_layernorm)
+        tables = (
+            (metadata.rotation.cos, metadata.rotation.sin) if metadata.rotation else (None, None)
+        )
+        compiles = self.setup.compiles and bool(metadata.rotation or self.q_layernorm)
         query, key, value = region(_heads, compiles)(
             self, *tables, columns, *map(self._own_kv_heads, keys_and_values)
         )
         heads, context = query.shape[1], self.groups.context
         if context.size() > 1:
             query, key, value = ulysses.scatter_heads(query, key, value, context)
-        attended = self._attend(sight, query, key, value)
+        attended = self._attend(metadata, query, key, value)
         return ulysses.gather_heads(attended, heads, context) if context.size() > 1 else attended
 
     def _own_kv_heads(self, columns: Tensor) -> Tensor:
@@ -108,18 +114,20 @@ class Attention(nn.Module):
         head = group.rank() * kv_heads // group.size()
         return whole.chunk(kv_heads, dim=1)[head]
 
-    def _attend(self, sight: Sight, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend(
+        self, metadata: AttentionMetadata, query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
         """Sets aside the rows that only make the pack divide among ranks."""
         scale = None if self.stack.normalize_attention_scores else 1.0
-        if sight.cache and (newest := sight.newest):
-            key, value = sight.cache.write(self, newest.rows, key, value)
-            return attend_newest(query, key, value, *newest.within(sight.window), scale)
-        boundaries = sight.boundaries
+        if metadata.cache and (newest := metadata.newest):
+            key, value = metadata.cache.write(self, newest.rows, key, value)
+            return attend_newest(query, key, value, *newest.within(metadata.window), scale)
+        boundaries = metadata.boundaries
         queries = int(boundaries.cu_seqlens_q[-1])
         keys = int(boundaries.cu_seqlens_k[-1]) if boundaries.key_rows is None else queries
         key, value = _first(key, keys), _first(value, keys)
-        if sight.cache:
-            key, value = sight.cache.extend(self, key, value)
+        if metadata.cache:
+            key, value = metadata.cache.extend(self, key, value)
         dropout = self.stack.attention_dropout if self.training else 0.0
         with own_randomness(self.groups) if dropout else nullcontext():
             attended = attend(
@@ -127,8 +135,8 @@ class Attention(nn.Module):
                 key,
                 value,
                 boundaries,
-                causal=sight.causal,
-                window=sight.window,
+                causal=metadata.causal,
+                window=metadata.window,
                 scale=scale,
                 dropout=dropout,
                 backend=self.setup.attention_backend,
@@ -136,10 +144,10 @@ class Attention(nn.Module):
         padding = len(query) - queries
         return F.pad(attended, (0, 0, 0, 0, 0, padding)) if padding else attended
 
-    def place(self, path: str) -> Iterator[Placement]:
+    def sharded_parameters(self, path: str) -> Iterator[ShardedParameter]:
         if self.head_scale is not None:
             lengths = {f"{path}.head_scale": self.stack.num_attention_heads}
-            yield Placement.shared(self.head_scale, lengths, 0, self.groups.tensor)
+            yield ShardedParameter.split(self.head_scale, lengths, 0, self.groups.tensor)
 
 
 def _heads(

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_vlm.device.kernels import add_product
+from nemo_vlm.device.kernels import add_matmul
 from nemo_vlm.nn.compiled import region
-from nemo_vlm.nn.product import weight_gradient
+from nemo_vlm.nn.matmul import weight_gradient
 from nemo_vlm.parallel.groups import Group
-from nemo_vlm.parallel.rows import gather_rows
+from nemo_vlm.parallel.mappings import gather_rows
 
 
 class SummedCrossEntropy(torch.autograd.Function):
@@ -38,7 +38,7 @@ class SummedCrossEntropy(torch.autograd.Function):
             of_table = torch.zeros_like(table, dtype=torch.float32)
         for start in range(0, len(rows), at_once):
             if of_table is not None and of_logits is not None:
-                add_product(of_table[:size], of_logits.T, rows[last])
+                add_matmul(of_table[:size], of_logits.T, rows[last])
             last, of_logits = slice(start, start + at_once), None  # which frees the earlier ones
             losses, of_logits = _losses(
                 rows[last] @ table[:size].T, targets[last], weights[last], group, compiles

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nemo_vlm.data.pack import Boundaries
-from nemo_vlm.parallel.rows import to_device
+from nemo_vlm.parallel.mappings import to_device
 
 LONG = 768  # rows; on shorter segments its lead over FlashAttention 2 does not repay the rounding
 _FEWEST_SEGMENTS = 32

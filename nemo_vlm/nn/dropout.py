@@ -22,7 +22,7 @@ def own_randomness(groups: Groups) -> AbstractContextManager[None]:
     return get_cuda_rng_tracker().fork() if groups.tensor.size() > 1 else nullcontext()
 
 
-def divided_dropout(columns: Tensor, rate: float, training: bool, groups: Groups) -> Tensor:
+def tensor_parallel_dropout(columns: Tensor, rate: float, training: bool, groups: Groups) -> Tensor:
     if not (rate and training):
         return columns
     with own_randomness(groups):

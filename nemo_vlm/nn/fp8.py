@@ -31,7 +31,7 @@ def rounded(tensor: Tensor, dtype: torch.dtype) -> Rounded:
     return Rounded(values, values.T.contiguous(), scale)
 
 
-def scaled_product(
+def scaled_matmul(
     left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """`left @ right.T`. A CPU multiplies the same rounded values in fp32."""
@@ -40,7 +40,7 @@ def scaled_product(
     return (left.float() @ right.float().T).mul_(left_scale * right_scale).to(dtype)
 
 
-class FP8Product(torch.autograd.Function):
+class FP8Linear(torch.autograd.Function):
     """`rows @ weight.T`."""
 
     @staticmethod
@@ -51,7 +51,7 @@ class FP8Product(torch.autograd.Function):
         weights = ctx.round(weight.detach(), FORWARD)
         kept = inputs.transposed if weight.requires_grad else None
         ctx.save_for_backward(kept, inputs.scale, weight)
-        result = scaled_product(
+        result = scaled_matmul(
             inputs.values, weights.values, inputs.scale, weights.scale, rows.dtype
         )
         return result if len(result) == len(rows) else result[: len(rows)].clone()
@@ -63,12 +63,12 @@ class FP8Product(torch.autograd.Function):
             ctx.round(_padded(gradient), BACKWARD),
             ctx.round(weight.detach(), FORWARD),
         )
-        of_rows = scaled_product(
+        of_rows = scaled_matmul(
             outputs.values, weights.transposed, outputs.scale, weights.scale, gradient.dtype
         )
         of_weight = None
         if inputs is not None:
-            of_weight = scaled_product(
+            of_weight = scaled_matmul(
                 outputs.transposed, inputs, outputs.scale, inputs_scale, weight.dtype
             )
         return of_rows[: len(gradient)], of_weight, None

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.layers import SublayerSpec
 from nemo_vlm.config.model import StackConfig
-from nemo_vlm.nn.attention import Attention, Sight
+from nemo_vlm.nn.attention import Attention, AttentionMetadata
 from nemo_vlm.nn.compiled import region
 from nemo_vlm.nn.norms import build_norm
 from nemo_vlm.nn.setup import Setup
-from nemo_vlm.nn.weights import placements
+from nemo_vlm.nn.weights import sharded_parameters
 
 
 class Layer(TransformerLayer):
@@ -63,14 +63,14 @@ class Layer(TransformerLayer):
     def forward(
         self,
         hidden: Tensor,
-        sight: Sight,
-        context: tuple[Sight, Tensor] | None = None,
+        metadata: AttentionMetadata,
+        context: tuple[AttentionMetadata, Tensor] | None = None,
         keep: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
         """Maps `[rows, width]` to the same. Only the rows that `keep` picks go through the MLP."""
-        if sight.cache and not self.can_generate:
+        if metadata.cache and not self.can_generate:
             raise UserError(f"{self.stack.key}.mixer cannot generate, as it keeps no cache.")
-        stream = self._branch(hidden, None, self.input_layernorm, self.self_attention, sight)
+        stream = self._branch(hidden, None, self.input_layernorm, self.self_attention, metadata)
         if self.crosses:
             assert context is not None
             norm = self.pre_cross_attn_layernorm
@@ -118,7 +118,7 @@ def _built(spec: SublayerSpec, setup: Setup) -> nn.Module:
     """Builds a spec's module, and refuses one whose weights are not those that it describes."""
     module = spec.build(setup)
     if setup.groups.tensor.rank() == 0:  # a later rank may have only padding of a small weight
-        blocks = [block for placed in placements(module, "") for block in placed.blocks]
+        blocks = [block for placed in sharded_parameters(module, "") for block in placed.blocks]
         built = {(b.name[1:], b.shape) for b in blocks if ".lora_" not in b.name}
         described = {(name, weight.shape) for name, weight in spec.weights().items()}
         require(

@@ -10,13 +10,13 @@ import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor, nn
 
-from nemo_vlm.nn.fp8 import FP8Product
+from nemo_vlm.nn.fp8 import FP8Linear
 from nemo_vlm.nn.lora import ColumnAdapter, RowAdapter, is_adapted
+from nemo_vlm.nn.matmul import linear
 from nemo_vlm.nn.overlap import GatherAndMultiply, MultiplyAndScatter
-from nemo_vlm.nn.product import product
 from nemo_vlm.nn.setup import Setup
-from nemo_vlm.parallel.pieces import Placement
-from nemo_vlm.parallel.rows import enter_tensor_region, leave_tensor_region
+from nemo_vlm.parallel.mappings import enter_tensor_region, leave_tensor_region
+from nemo_vlm.parallel.sharding import ShardedParameter
 
 
 class ColumnLinear(ColumnParallelLinear):
@@ -51,7 +51,7 @@ class ColumnLinear(ColumnParallelLinear):
         """Maps `[rows, inputs]` to this rank's columns of each output, side by side."""
         setup = self.setup
         if self.group.size() == 1 or _is_fp8(self):
-            fused = _own_product(self, enter_tensor_region(rows, setup.groups), self.bias)
+            fused = _local_linear(self, enter_tensor_region(rows, setup.groups), self.bias)
         elif setup.tp_comm_overlap:
             fused = _plus(GatherAndMultiply.apply(rows, self.weight, self.group), self.bias)
         else:
@@ -76,14 +76,14 @@ class ColumnLinear(ColumnParallelLinear):
     def split(self, fused: Tensor) -> tuple[Tensor, ...]:
         return fused.split(self.widths, dim=1)
 
-    def place(self, path: str) -> Iterator[Placement]:
+    def sharded_parameters(self, path: str) -> Iterator[ShardedParameter]:
         parent = path.rpartition(".")[0]
         for kind, parameter in self.named_parameters(recurse=False):
             lengths = {f"{parent}.{name}.{kind}": width for name, width in self.outputs.items()}
             std = self.std if kind == "weight" else None
-            yield Placement.shared(parameter, lengths, 0, self.group, std)
+            yield ShardedParameter.split(parameter, lengths, 0, self.group, std)
         for name, adapter in self.adapters.items():
-            yield from adapter.place(f"{parent}.{name}")  # type: ignore[operator]
+            yield from adapter.sharded_parameters(f"{parent}.{name}")  # type: ignore[operator]
 
 
 class RowLinear(RowParallelLinear):
@@ -111,10 +111,10 @@ class RowLinear(RowParallelLinear):
         """Maps `[rows, inputs / ranks]` to `[rows, outputs]`."""
         setup = self.setup
         if self.group.size() == 1:
-            result = _own_product(self, columns, self.bias)
+            result = _local_linear(self, columns, self.bias)
         elif _is_fp8(self):
             result = _plus(
-                leave_tensor_region(_own_product(self, columns), setup.groups), self.bias
+                leave_tensor_region(_local_linear(self, columns), setup.groups), self.bias
             )
         elif setup.tp_comm_overlap:
             result = _plus(MultiplyAndScatter.apply(columns, self.weight, self.group), self.bias)
@@ -122,12 +122,12 @@ class RowLinear(RowParallelLinear):
             result = super().forward(columns)[0]
         return self.adapter(columns, result) if self.adapter else result
 
-    def place(self, path: str) -> Iterator[Placement]:
-        yield Placement.shared(
+    def sharded_parameters(self, path: str) -> Iterator[ShardedParameter]:
+        yield ShardedParameter.split(
             self.weight, {f"{path}.weight": self.inputs}, 1, self.group, self.std
         )
         if self.adapter:
-            yield from self.adapter.place(path)
+            yield from self.adapter.sharded_parameters(path)
 
 
 def _is_fp8(layer: ColumnLinear | RowLinear) -> bool:
@@ -135,12 +135,12 @@ def _is_fp8(layer: ColumnLinear | RowLinear) -> bool:
     return layer.setup.fp8 and layer.training
 
 
-def _own_product(
+def _local_linear(
     layer: ColumnLinear | RowLinear, rows: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     if _is_fp8(layer):
-        return _plus(FP8Product.apply(rows, layer.weight, layer.setup.compiles), bias)
-    return product(rows, layer.weight, bias)
+        return _plus(FP8Linear.apply(rows, layer.weight, layer.setup.compiles), bias)
+    return linear(rows, layer.weight, bias)
 
 
 def _plus(result: Tensor, bias: Tensor | None) -> Tensor:

@@ -7,18 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nemo_vlm.nn.dropout import divided_dropout
+from nemo_vlm.nn.dropout import tensor_parallel_dropout
 from nemo_vlm.nn.setup import Setup
-from nemo_vlm.parallel.pieces import Placement
-from nemo_vlm.parallel.rows import enter_tensor_region, leave_tensor_region
+from nemo_vlm.parallel.mappings import enter_tensor_region, leave_tensor_region
+from nemo_vlm.parallel.sharding import ShardedParameter
 
 
 def is_adapted(name: str, setup: Setup) -> bool:
     return setup.lora is not None and name in (setup.lora.modules or (name,))
 
 
-def is_adapter(placement: Placement) -> bool:
-    return getattr(placement.parameter, "is_adapter", False)
+def is_adapter(sharded: ShardedParameter) -> bool:
+    return getattr(sharded.parameter, "is_adapter", False)
 
 
 class _Adapter(nn.Module):
@@ -51,9 +51,11 @@ class ColumnAdapter(_Adapter):
         """Returns `A x` for this rank's rows."""
         return F.linear(F.dropout(rows, self.dropout, self.training), self.lora_a)
 
-    def place(self, path: str) -> Iterator[Placement]:
-        yield Placement.whole(f"{path}.lora_a", self.lora_a, self.std)
-        yield Placement.shared(self.lora_b, {f"{path}.lora_b": self.outputs}, 0, self.groups.tensor)
+    def sharded_parameters(self, path: str) -> Iterator[ShardedParameter]:
+        yield ShardedParameter.replicated(f"{path}.lora_a", self.lora_a, self.std)
+        yield ShardedParameter.split(
+            self.lora_b, {f"{path}.lora_b": self.outputs}, 0, self.groups.tensor
+        )
 
 
 class RowAdapter(_Adapter):
@@ -64,11 +66,11 @@ class RowAdapter(_Adapter):
         self.inputs = inputs
 
     def forward(self, columns: Tensor, result: Tensor) -> Tensor:
-        columns = divided_dropout(columns, self.dropout, self.training, self.groups)
+        columns = tensor_parallel_dropout(columns, self.dropout, self.training, self.groups)
         low = leave_tensor_region(F.linear(columns, self.lora_a), self.groups)
         return result.addmm(low, self.lora_b.T, alpha=self.scale)
 
-    def place(self, path: str) -> Iterator[Placement]:
+    def sharded_parameters(self, path: str) -> Iterator[ShardedParameter]:
         lengths = {f"{path}.lora_a": self.inputs}
-        yield Placement.shared(self.lora_a, lengths, 1, self.groups.tensor, self.std)
-        yield Placement.whole(f"{path}.lora_b", self.lora_b)
+        yield ShardedParameter.split(self.lora_a, lengths, 1, self.groups.tensor, self.std)
+        yield ShardedParameter.replicated(f"{path}.lora_b", self.lora_b)

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from nemo_vlm.config.model import Activation, StackConfig
 from nemo_vlm.nn.compiled import region
-from nemo_vlm.nn.dropout import divided_dropout
+from nemo_vlm.nn.dropout import tensor_parallel_dropout
 from nemo_vlm.nn.fused import SwiGLU
 from nemo_vlm.nn.linear import ColumnLinear, RowLinear
-from nemo_vlm.nn.norms import DividedNorm
+from nemo_vlm.nn.norms import TensorParallelNorm
 from nemo_vlm.nn.setup import Setup
 
 
@@ -46,7 +46,7 @@ class MLP(nn.Module):
         names = dict.fromkeys(("gate", "up") if stack.gated else ("up",), inner)
         self.up = ColumnLinear(width, names, stack.bias, stack.init_method_std, setup)
         self.inner_norm = (
-            DividedNorm(inner, stack.normalization, stack.layernorm_epsilon, setup)
+            TensorParallelNorm(inner, stack.normalization, stack.layernorm_epsilon, setup)
             if stack.transformer_block_type == "normformer"
             else None
         )
@@ -64,5 +64,5 @@ class MLP(nn.Module):
 
     def _activate(self, raised: Tensor) -> Tensor:
         inner = region(_activated, self.compiles)(raised, self.stack.activation)
-        inner = divided_dropout(inner, self.stack.ffn_dropout, self.training, self.groups)
+        inner = tensor_parallel_dropout(inner, self.stack.ffn_dropout, self.training, self.groups)
         return self.inner_norm(inner) if self.inner_norm else inner

@@ -12,7 +12,7 @@ from nemo_vlm.data.pack import shard_rows
 from nemo_vlm.device.kernels import Kernels, kernels
 from nemo_vlm.nn import fused
 from nemo_vlm.nn.setup import Setup
-from nemo_vlm.parallel.pieces import Placement
+from nemo_vlm.parallel.sharding import ShardedParameter
 
 
 class RMSNorm(nn.RMSNorm):
@@ -28,7 +28,7 @@ def build_norm(width: int, kind: Normalization, epsilon: float, setup: Setup) ->
     return (RMSNorm if norm is nn.RMSNorm else norm)(width, eps=epsilon).to(**setup.factory)
 
 
-class DividedNorm(nn.Module):
+class TensorParallelNorm(nn.Module):
     """A norm over columns that are divided among tensor-parallel ranks, and perhaps padded."""
 
     def __init__(self, width: int, kind: Normalization, epsilon: float, setup: Setup) -> None:
@@ -54,6 +54,6 @@ class DividedNorm(nn.Module):
             total = tensor_parallel.copy_to_tensor_model_parallel_region(total, self.group)
         return total / self.width
 
-    def place(self, path: str) -> Iterator[Placement]:
+    def sharded_parameters(self, path: str) -> Iterator[ShardedParameter]:
         for name, parameter in self.named_parameters():
-            yield Placement.shared(parameter, {f"{path}.{name}": self.width}, 0, self.group)
+            yield ShardedParameter.split(parameter, {f"{path}.{name}": self.width}, 0, self.group)

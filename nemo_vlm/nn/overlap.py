@@ -10,10 +10,10 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
 from nemo_vlm.device import cpu
-from nemo_vlm.nn.product import weight_gradient
+from nemo_vlm.nn.matmul import weight_gradient
 from nemo_vlm.parallel.groups import Group
 
-cpu.allow_overlapped_products()  # importing torch's forms also defines the operators for a GPU
+cpu.allow_overlapped_matmuls()  # importing torch's forms also defines the operators for a GPU
 
 
 class GatherAndMultiply(torch.autograd.Function):
@@ -23,7 +23,7 @@ class GatherAndMultiply(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: Tensor, group: Group) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None)
         ctx.weight, ctx.group = weight, group
-        return _gathered_product(rows, weight.T, group)[1]
+        return _gathered_matmul(rows, weight.T, group)[1]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
@@ -31,7 +31,7 @@ class GatherAndMultiply(torch.autograd.Function):
         if rows is not None:
             whole = gather_from_sequence_parallel_region(rows, group=ctx.group)
             of_weight = weight_gradient(weight, gradient, whole)
-        return _scattered_product(gradient, weight, ctx.group), of_weight, None
+        return _scattered_matmul(gradient, weight, ctx.group), of_weight, None
 
 
 class MultiplyAndScatter(torch.autograd.Function):
@@ -41,24 +41,24 @@ class MultiplyAndScatter(torch.autograd.Function):
     def forward(ctx: Any, columns: Tensor, weight: Tensor, group: Group) -> Tensor:
         ctx.save_for_backward(columns if weight.requires_grad else None)
         ctx.weight, ctx.group = weight, group
-        return _scattered_product(columns, weight.T, group)
+        return _scattered_matmul(columns, weight.T, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         (columns,), weight = ctx.saved_tensors, ctx.weight
-        whole, of_columns = _gathered_product(gradient, weight, ctx.group)
+        whole, of_columns = _gathered_matmul(gradient, weight, ctx.group)
         of_weight = None if columns is None else weight_gradient(weight, whole, columns)
         return of_columns, of_weight, None
 
 
-def _gathered_product(rows: Tensor, right: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+def _gathered_matmul(rows: Tensor, right: Tensor, group: Group) -> tuple[Tensor, Tensor]:
     whole, (result,) = torch.ops.symm_mem.fused_all_gather_matmul(
         rows.contiguous(), [right], 0, group.group_name
     )
     return whole, result
 
 
-def _scattered_product(left: Tensor, right: Tensor, group: Group) -> Tensor:
+def _scattered_matmul(left: Tensor, right: Tensor, group: Group) -> Tensor:
     return torch.ops.symm_mem.fused_matmul_reduce_scatter(
         left.contiguous(), right, "sum", 0, group.group_name
     )

@@ -14,7 +14,7 @@ from nemo_vlm.config.model import AttentionBackend
 from nemo_vlm.data.pack import Boundaries, Ints
 from nemo_vlm.device.backend import is_ampere_or_later
 from nemo_vlm.nn.cudnn_attention import cudnn_attend, suits_cudnn
-from nemo_vlm.parallel.rows import to_device
+from nemo_vlm.parallel.mappings import to_device
 
 _MASKED_BLOCK = 512  # queries under one explicit mask
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from nemo_vlm.config.model import DecoderConfig, RopeScaling
 from nemo_vlm.data.pack import Ints
 from nemo_vlm.nn.fused import Rotate
-from nemo_vlm.parallel.rows import to_device
+from nemo_vlm.parallel.mappings import to_device
 
 
 @dataclass(frozen=True, eq=False)

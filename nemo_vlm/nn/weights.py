@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 
-from nemo_vlm.parallel.pieces import Placement
+from nemo_vlm.parallel.sharding import ShardedParameter
 
 # megatron-core's attribute names, and ours.
 _NAMES = {
@@ -20,17 +20,17 @@ _NAMES = {
 _BAND = 256  # rows drawn from one seed, so that a rank draws little more than its own share
 
 
-def placements(module: nn.Module, path: str) -> Iterator[Placement]:
+def sharded_parameters(module: nn.Module, path: str) -> Iterator[ShardedParameter]:
     """Yields those of `module` and its children. Any that no `place` names are replicated."""
-    placed = list(module.place(path)) if hasattr(module, "place") else []  # type: ignore[operator]
+    placed = list(module.sharded_parameters(path)) if hasattr(module, "sharded_parameters") else []  # type: ignore[operator]
     yield from placed
-    known = {id(placement.parameter) for placement in placed}
+    known = {id(sharded.parameter) for sharded in placed}
     for name, parameter in module.named_parameters(recurse=False):
         if id(parameter) not in known:
-            yield Placement.whole(f"{path}.{name}", parameter)
+            yield ShardedParameter.replicated(f"{path}.{name}", parameter)
     for name, child in module.named_children():
         if not any(id(parameter) in known for parameter in child.parameters()):
-            yield from placements(child, f"{path}.{_NAMES.get(name, name)}")
+            yield from sharded_parameters(child, f"{path}.{_NAMES.get(name, name)}")
 
 
 def derived_seed(*parts: object) -> int:
@@ -38,22 +38,22 @@ def derived_seed(*parts: object) -> int:
 
 
 @torch.no_grad()
-def initialize(weights: Iterable[Placement], seed: int) -> None:
+def initialize(weights: Iterable[ShardedParameter], seed: int) -> None:
     """Draws each random weight from the seed and its name alone."""
-    for placement in weights:
-        if placement.std is None or placement.parameter.is_meta:
+    for sharded in weights:
+        if sharded.std is None or sharded.parameter.is_meta:
             continue
-        for piece in placement.pieces():
-            rows, *columns = piece.region
+        for shard in sharded.shards():
+            rows, *columns = shard.region
             for band in range(rows.start // _BAND * _BAND, rows.stop, _BAND):
-                generator = torch.Generator().manual_seed(derived_seed(seed, piece.name, band))
-                height = min(_BAND, piece.shape[0] - band)
-                values = torch.randn(height, *piece.shape[1:], generator=generator, device="cpu")
+                generator = torch.Generator().manual_seed(derived_seed(seed, shard.name, band))
+                height = min(_BAND, shard.shape[0] - band)
+                values = torch.randn(height, *shard.shape[1:], generator=generator, device="cpu")
                 first, last = max(rows.start, band), min(rows.stop, band + _BAND)
-                values = values[first - band : last - band, *columns] * placement.std
-                piece.data[first - rows.start : last - rows.start] = values
+                values = values[first - band : last - band, *columns] * sharded.std
+                shard.data[first - rows.start : last - rows.start] = values
 
 
 def initialize_alone(module: nn.Module) -> None:
     """Initializes a part that is used on its own from `torch.manual_seed`, like any module."""
-    initialize(placements(module, "part"), int(torch.randint(2**31, (), device="cpu")))
+    initialize(sharded_parameters(module, "part"), int(torch.randint(2**31, (), device="cpu")))

@@ -12,7 +12,7 @@ from megatron.core import parallel_state
 
 from nemo_vlm.config.run import RunConfig, StrategyConfig
 from nemo_vlm.device.backend import DISTRIBUTED_BACKEND, HAS_GPU
-from nemo_vlm.parallel import waiting
+from nemo_vlm.parallel import collectives
 from nemo_vlm.parallel.environment import set_cuda_queues, set_gloo_interface
 
 Group = Any  # a ProcessGroup, or ALONE
@@ -56,15 +56,15 @@ class Groups:
         return self.tensor_and_context.rank(), self.tensor_and_context.size()
 
 
-def join(config: RunConfig) -> Groups:
+def initialize_model_parallel(config: RunConfig) -> Groups:
     """Meets the other ranks that the environment names, if any. Later calls reuse the groups."""
     return _join(config.strategy)
 
 
-def leave() -> None:
+def destroy_model_parallel() -> None:
     """Destroys this process's groups, so that it can join another set of ranks."""
     _join.cache_clear()
-    waiting.disconnect()
+    collectives.disconnect()
     parallel_state.destroy_model_parallel()
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -76,7 +76,7 @@ def _join(strategy: StrategyConfig) -> Groups:
     set_cuda_queues(strategy)
     if not dist.is_initialized():
         _meet(timeout)
-    waiting.connect(timeout)
+    collectives.connect(timeout)
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=strategy.tensor_model_parallel_size,

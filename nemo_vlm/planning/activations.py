@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from nemo_vlm.config.layers import AttentionSpec, LayerInput, Use
+from nemo_vlm.config.layers import AttentionSpec, LayerInput, MemoryUsage
 from nemo_vlm.config.model import PARTS, MergerConfig, Part, PerceiverConfig, StackConfig
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.planning.demand import PackSize
 from nemo_vlm.planning.layers import Layers, in_turn
 from nemo_vlm.planning.recompute import layer_groups
+from nemo_vlm.planning.sample_sizes import PackSize
 from nemo_vlm.planning.shapes import connector_mlp
 from nemo_vlm.planning.stages import Chunk
 
@@ -23,15 +23,17 @@ class Activations:
         self.config, self.model, self.pack = config, config.model, pack
         self.layers = {part: Layers(config, part, device) for part in PARTS}
 
-    def of(self, chunk: Chunk) -> dict[str, Use]:
+    def of(self, chunk: Chunk) -> dict[str, MemoryUsage]:
         """Returns each part's memory, in the order of the forward pass."""
         return {
             "vision": in_turn(self._vision(chunk)),
-            "connector": self._connector() if chunk.has_connector else Use(),
+            "connector": self._connector() if chunk.has_connector else MemoryUsage(),
             "decoder": in_turn(self._decoder(chunk)),
-            "loss": self._loss() if chunk.is_last else Use(),
+            "loss": self._loss() if chunk.is_last else MemoryUsage(),
             # The schedule holds what a chunk sent until it receives the gradient of it.
-            "handoff": Use() if chunk.is_last else Use(sent := self.handoff(chunk), 2 * sent),
+            "handoff": MemoryUsage()
+            if chunk.is_last
+            else MemoryUsage(sent := self.handoff(chunk), 2 * sent),
         }
 
     def handoff(self, chunk: Chunk) -> float:
@@ -43,94 +45,98 @@ class Activations:
         taps = len(model.taps[chunk.decoder.stop :])
         return (1 + taps) * layers.hidden(model.decoder, self.pack.tokens)
 
-    def _vision(self, chunk: Chunk) -> Iterator[Use]:
+    def _vision(self, chunk: Chunk) -> Iterator[MemoryUsage]:
         vision, layers, patches = self.model.vision, self.layers["vision"], self.pack.patches
-        hidden = layers.whole(patches, vision.hidden_size)
+        hidden = layers.replicated(patches, vision.hidden_size)
         if chunk.is_first:
-            pixels = layers.whole(patches, vision.patch_values)
-            yield Use(pixels * layers.trained, pixels * (1 + 4 / layers.size) + hidden)
+            pixels = layers.replicated(patches, vision.patch_values)
+            yield MemoryUsage(pixels * layers.trained, pixels * (1 + 4 / layers.size) + hidden)
         if not chunk.vision:
             return
         if not has_gradient(self.config, "vision"):
             taps = sum(layer < chunk.vision.stop for layer in self.model.taps)
-            yield Use(0, layers.forward_only(vision, patches).peak + taps * hidden)
+            yield MemoryUsage(0, layers.forward_only(vision, patches).peak + taps * hidden)
             return
         rotary = bool(vision.rotary_base)
-        yield Use(rotary * self._rotary_tables(vision, patches))
+        yield MemoryUsage(rotary * self._rotary_tables(vision, patches))
         image = self.pack.largest_image
         window = (vision.window_size // vision.patch_size) ** 2 if vision.window_size else image
         measure = cache(layers.layer)
 
-        def layer(index: int) -> Use:
+        def layer(index: int) -> MemoryUsage:
             reach = image if index in vision.full_attention_layers else window
             return measure(vision.layers[index], LayerInput(patches, patches, reach, rotary))
 
         yield from self._stack("vision", chunk.vision, patches, layer)
         if chunk.has_connector and vision.final_norm:
-            yield Use(hidden)
+            yield MemoryUsage(hidden)
 
-    def _connector(self) -> Use:
+    def _connector(self) -> MemoryUsage:
         model, layers, pack = self.model, self.layers["connector"], self.pack
         connector, outputs = model.connector, model.decoder.hidden_size
         features, streams = (
-            layers.whole(pack.patches, model.vision.hidden_size),
+            layers.replicated(pack.patches, model.vision.hidden_size),
             len(model.taps) + 1,
         )
         if not has_gradient(self.config, "connector"):
-            return Use(0, streams * (features + layers.whole(pack.tokens, outputs)) + 3 * features)
+            return MemoryUsage(
+                0, streams * (features + layers.replicated(pack.tokens, outputs)) + 3 * features
+            )
         if isinstance(connector, PerceiverConfig):
-            return in_turn([Use(features), *self._perceiver(connector)])
+            return in_turn([MemoryUsage(features), *self._perceiver(connector)])
         if not (mlp := connector_mlp(model)):
-            use = Use(layers.linear(["projection"], features, pack.visual), 3 * features)
+            use = MemoryUsage(layers.linear(["projection"], features, pack.visual), 3 * features)
         elif isinstance(connector, MergerConfig):
-            use = in_turn([Use(features), layers.sublayer(mlp, LayerInput(pack.visual))] * streams)
+            use = in_turn(
+                [MemoryUsage(features), layers.sublayer(mlp, LayerInput(pack.visual))] * streams
+            )
         else:
             use = layers.sublayer(mlp, LayerInput(pack.patches))
         if connector.recompute_granularity == "full":
-            use = Use(streams * features, use.peak)
-        return Use(0, use.peak) if connector.cpu_offloading and not layers.on_cpu else use
+            use = MemoryUsage(streams * features, use.peak)
+        return MemoryUsage(0, use.peak) if connector.cpu_offloading and not layers.on_cpu else use
 
-    def _perceiver(self, stack: PerceiverConfig) -> Iterator[Use]:
+    def _perceiver(self, stack: PerceiverConfig) -> Iterator[MemoryUsage]:
         layers, pack = self.layers["connector"], self.pack
         latents = LayerInput(pack.visual, pack.visual, stack.hidden_steps)
         patches = LayerInput(pack.visual, pack.patches, pack.largest_image)
-        norm = Use(layers.hidden(stack, pack.visual))
+        norm = MemoryUsage(layers.hidden(stack, pack.visual))
         cross = [norm, layers.sublayer(AttentionSpec(stack=stack), patches)]
 
-        def layer(index: int) -> Use:
+        def layer(index: int) -> MemoryUsage:
             own = layers.layer(stack.layers[index], latents)
             return own if index % (stack.depth // stack.num_layers) else in_turn([*cross, own])
 
         yield from self._stack("connector", range(stack.depth), pack.visual, layer)
         yield norm
 
-    def _decoder(self, chunk: Chunk) -> Iterator[Use]:
+    def _decoder(self, chunk: Chunk) -> Iterator[MemoryUsage]:
         decoder, layers, pack = self.model.decoder, self.layers["decoder"], self.pack
         if not chunk.decoder:
             return
         hidden = layers.hidden(decoder, pack.tokens)
         if chunk.has_embedding:
-            yield Use(0, 2 * hidden)
+            yield MemoryUsage(0, 2 * hidden)
         taps = len(self.model.taps[chunk.decoder.start :])
-        yield Use(self._rotary_tables(decoder, pack.tokens) + taps * hidden)
+        yield MemoryUsage(self._rotary_tables(decoder, pack.tokens) + taps * hidden)
         inputs = LayerInput(pack.tokens, pack.keys, pack.longest_sample, rotary=True)
         measure = cache(layers.layer)
 
-        def layer(index: int) -> Use:
+        def layer(index: int) -> MemoryUsage:
             mlp_rows = pack.labels if index == decoder.depth - 1 else None
             return measure(decoder.layers[index], inputs, mlp_rows)
 
         yield from self._stack("decoder", chunk.decoder, pack.tokens, layer)
 
-    def _loss(self) -> Use:
+    def _loss(self) -> MemoryUsage:
         decoder, layers, labels = self.model.decoder, self.layers["decoder"], self.pack.labels
-        norm = layers.whole(labels, decoder.hidden_size)
+        norm = layers.replicated(labels, decoder.hidden_size)
         loss = layers.loss(decoder.hidden_size, decoder.vocab_size, labels)
-        return Use(norm + loss.kept, norm + loss.peak)
+        return MemoryUsage(norm + loss.kept, norm + loss.peak)
 
     def _stack(
-        self, part: Part, indexes: range, rows: int, layer: Callable[[int], Use]
-    ) -> Iterator[Use]:
+        self, part: Part, indexes: range, rows: int, layer: Callable[[int], MemoryUsage]
+    ) -> Iterator[MemoryUsage]:
         stack, layers = self.model.stacks[part], self.layers[part]
         hidden = layers.hidden(stack, rows)
         offloaded = stack.cpu_offloading and not layers.on_cpu
@@ -138,8 +144,8 @@ class Activations:
             uses = [layer(index) for index in group]
             if again:
                 kept = hidden / (layers.tensor if stack.distribute_saved_activations else 1)
-                uses = [Use(kept, in_turn(uses).peak + hidden)]
-            yield from (Use(0, use.peak) if offloaded else use for use in uses)
+                uses = [MemoryUsage(kept, in_turn(uses).peak + hidden)]
+            yield from (MemoryUsage(0, use.peak) if offloaded else use for use in uses)
 
     def _rotary_tables(self, stack: StackConfig, rows: int) -> float:
         return 4 * stack.head_size * rows / self.config.strategy.context_parallel_size

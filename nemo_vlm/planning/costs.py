@@ -78,16 +78,16 @@ class Costs:
     def pack(
         self, grids: Iterable[Grid], queries: Iterable[int], keys: Iterable[int], labels: int
     ) -> dict[Part, int]:
-        """Counts each part's work on a pack, from its views and the lengths of its segments."""
-        views = [[int(side) for side in grid] for grid in grids]
+        """Counts each part's work on a pack, from its grids and the lengths of its segments."""
+        vision_inputs = [[int(side) for side in grid] for grid in grids]
         # A segment after a shared prefix is the end of a sample whose beginning is already done.
         layers = sum(
             self.decoder(int(seen)) - self.decoder(int(seen - own))
             for own, seen in zip(queries, keys, strict=True)
         )
         return {
-            "vision": sum(map(self.vision, views)),
-            "connector": sum(map(self.connector, views)),
+            "vision": sum(map(self.vision, vision_inputs)),
+            "connector": sum(map(self.connector, vision_inputs)),
             "decoder": layers + self.output_head(labels),
         }
 

@@ -3,20 +3,20 @@
 from collections.abc import Iterable
 from math import ceil
 
-from nemo_vlm.config.layers import FeedForwardSpec, LayerInput, LayerSpec, SublayerSpec, Use
+from nemo_vlm.config.layers import FeedForwardSpec, LayerInput, LayerSpec, MemoryUsage, SublayerSpec
 from nemo_vlm.config.model import Part, StackConfig
 from nemo_vlm.config.run import RunConfig
 
 LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**28}
 
 
-def in_turn(uses: Iterable[Use]) -> Use:
+def in_turn(uses: Iterable[MemoryUsage]) -> MemoryUsage:
     """Adds up consecutive stretches. While one works, those before it hold what they kept."""
     kept = peak = 0.0
     for use in uses:
         peak = max(peak, kept + use.peak, kept + use.kept)
         kept += use.kept
-    return Use(kept, peak)
+    return MemoryUsage(kept, peak)
 
 
 def element_bytes(config: RunConfig, device: str) -> int:
@@ -39,18 +39,18 @@ class Layers:
         self.drops = part in config.trained_parts
         self.lora = config.peft if config.peft and part in config.peft.parts else None
 
-    def whole(self, rows: float, width: float) -> float:
+    def replicated(self, rows: float, width: float) -> float:
         """Sizes a tensor of which a rank has all columns."""
         return rows / self.context / self.sequence * width * self.size
 
-    def divided(self, rows: float, width: float) -> float:
+    def sharded(self, rows: float, width: float) -> float:
         """Sizes a tensor whose columns are split among tensor-parallel ranks."""
         return rows / self.context * ceil(width / self.tensor) * self.size
 
     def hidden(self, stack: StackConfig, rows: float) -> float:
         """Sizes the residual stream."""
         widened = 4 / self.size if stack.fp32_residual_connection else 1
-        return self.whole(rows, stack.hidden_size) * widened
+        return self.replicated(rows, stack.hidden_size) * widened
 
     def linear(self, names: Iterable[str], inputs: float, rows: float) -> float:
         """Sizes what linear layers save of their one input: nothing, if they are frozen."""
@@ -69,27 +69,37 @@ class Layers:
         """Dropout saves a byte an element on a GPU, and a whole tensor on a CPU."""
         return (tensor if self.on_cpu else tensor / self.size) if rate and self.drops else 0
 
-    def sublayer(self, spec: SublayerSpec, pack: LayerInput) -> Use:
+    def sublayer(self, spec: SublayerSpec, pack: LayerInput) -> MemoryUsage:
         """Adds the hidden dropout's mask, and the gradients of the residual and of the branch."""
-        use, branch = spec.activations(self, pack), self.whole(pack.rows, spec.stack.hidden_size)
+        use, branch = (
+            spec.activations(self, pack),
+            self.replicated(pack.rows, spec.stack.hidden_size),
+        )
         mask = self.mask(branch, spec.stack.hidden_dropout)
         gradients = self.hidden(spec.stack, pack.rows) + branch * self.sequence
-        return Use(use.kept + mask, use.peak + gradients + mask * isinstance(spec, FeedForwardSpec))
+        return MemoryUsage(
+            use.kept + mask, use.peak + gradients + mask * isinstance(spec, FeedForwardSpec)
+        )
 
-    def layer(self, spec: LayerSpec, pack: LayerInput, mlp_rows: float | None = None) -> Use:
+    def layer(
+        self, spec: LayerSpec, pack: LayerInput, mlp_rows: float | None = None
+    ) -> MemoryUsage:
         """Adds the input that each branch's norm saves."""
         uses, late = [], pack if mlp_rows is None else LayerInput(mlp_rows)
         for each, own in (spec.mixer, pack), (spec.feed_forward, late):
-            uses += [Use(self.whole(own.rows, each.stack.hidden_size)), self.sublayer(each, own)]
+            uses += [
+                MemoryUsage(self.replicated(own.rows, each.stack.hidden_size)),
+                self.sublayer(each, own),
+            ]
         return in_turn(uses)
 
-    def forward_only(self, stack: StackConfig, rows: float) -> Use:
+    def forward_only(self, stack: StackConfig, rows: float) -> MemoryUsage:
         """A layer that no gradient reaches keeps nothing."""
         pack = LayerInput(rows, rows, rows)
         inner = max(spec.inference_bytes(self, pack) for spec in stack.sublayers)
-        return Use(0, 4 * self.hidden(stack, rows) + inner)
+        return MemoryUsage(0, 4 * self.hidden(stack, rows) + inner)
 
-    def loss(self, width: int, vocabulary: int, labels: float) -> Use:
+    def loss(self, width: int, vocabulary: int, labels: float) -> MemoryUsage:
         """The loss takes one chunk of labels at a time, and keeps the last chunk's gradient."""
         columns, rows = ceil(vocabulary / self.tensor), labels / self.context
         at_once = max(LOGITS_AT_ONCE[self.device] // columns, 1)
@@ -99,7 +109,7 @@ class Layers:
         kept = inputs + (inputs + self.size * logits) * self.trained + earlier
         working = (self.size + 4 + 4 * (self.size < 4)) * logits
         table = self.size * logits + self.weight_gradient(width, vocabulary)
-        return Use(kept, 2 * inputs + earlier + max(working, table))
+        return MemoryUsage(kept, 2 * inputs + earlier + max(working, table))
 
     def _adapted(self, names: Iterable[str]) -> int:
         return sum(name in (self.lora.modules or (name,)) for name in names) if self.lora else 0

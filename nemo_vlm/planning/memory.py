@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nemo_vlm.config.layers import Use
+from nemo_vlm.config.layers import MemoryUsage
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.planning.activations import Activations
-from nemo_vlm.planning.demand import Demand
 from nemo_vlm.planning.layers import element_bytes, in_turn
 from nemo_vlm.planning.parameters import Parameters
+from nemo_vlm.planning.sample_sizes import SampleSizes
 from nemo_vlm.planning.stages import Chunk
 
 
@@ -35,7 +35,7 @@ class Memory:
 
 def estimate_memory(
     config: RunConfig,
-    demand: Demand,
+    sample_sizes: SampleSizes,
     chunks: list[Chunk],
     parameters: list[Parameters],
     device: str = "cuda",
@@ -43,7 +43,7 @@ def estimate_memory(
     """Returns each pipeline stage's memory. The ranks of one stage are alike."""
     strategy, size = config.strategy, element_bytes(config, device)
     stages = strategy.pipeline_model_parallel_size
-    pack, packs = demand.fullest_pack(config)
+    pack, packs = sample_sizes.fullest_pack(config)
     activations = Activations(config, pack, device)
     copies = config.data_parallel_size * strategy.context_parallel_size
     sharers = copies if strategy.use_distributed_optimizer else 1
@@ -96,7 +96,7 @@ def _backward_passes(
 
 
 def _at_peak(
-    uses: list[dict[str, Use]], waiting: tuple[int, ...], running: int
+    uses: list[dict[str, MemoryUsage]], waiting: tuple[int, ...], running: int
 ) -> tuple[float, float, float]:
     """Returns the vision side's activations, the decoder's, and the working memory."""
     held = dict.fromkeys(uses[0], 0.0)

@@ -30,7 +30,7 @@ def describe(estimate: Estimate, planner: Planner, given: RunConfig) -> Findings
         },
         "step_s": estimate.seconds,
         "peak_gb": estimate.peak / 1e9,
-        "fullest_pack": asdict(planner.demand.fullest_pack(config)[0]),
+        "fullest_pack": asdict(planner.sample_sizes.fullest_pack(config)[0]),
         "stages": [
             {f"{kind}_gb": getattr(stage, kind) / 1e9 for kind in (*_KINDS, "activations")}
             | {"in_flight": stage.in_flight}

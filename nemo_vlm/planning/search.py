@@ -8,9 +8,9 @@ from typing import Any
 from nemo_vlm.config.layout_checks import tensor_parallel_sizes
 from nemo_vlm.config.run import PipelineLayers, RunConfig
 from nemo_vlm.planning.activations import has_gradient
-from nemo_vlm.planning.demand import Demand
 from nemo_vlm.planning.memory import Memory, estimate_memory
 from nemo_vlm.planning.parameters import stage_parameters
+from nemo_vlm.planning.sample_sizes import SampleSizes
 from nemo_vlm.planning.stages import Chunk, plan_stages
 from nemo_vlm.planning.step_time import Speeds, StepTimer
 
@@ -32,9 +32,11 @@ class Estimate:
 class Planner:
     """Ranks layouts for one model and its data. Tensors may take `room` bytes of a GPU."""
 
-    def __init__(self, config: RunConfig, demand: Demand, speeds: Speeds, room: float) -> None:
-        self.config, self.demand, self.room = config, demand, room
-        self._timer = StepTimer(config, demand, speeds)
+    def __init__(
+        self, config: RunConfig, sample_sizes: SampleSizes, speeds: Speeds, room: float
+    ) -> None:
+        self.config, self.sample_sizes, self.room = config, sample_sizes, room
+        self._timer = StepTimer(config, sample_sizes, speeds)
         self._chunks: dict[object, list[Chunk]] = {}  # balancing many stages is slow
 
     def fits(self, estimate: Estimate) -> bool:
@@ -57,7 +59,7 @@ class Planner:
         parameters = stage_parameters(variants[0], chunks)
 
         def memory(config: RunConfig) -> list[Memory]:
-            return estimate_memory(config, self.demand, chunks, parameters)
+            return estimate_memory(config, self.sample_sizes, chunks, parameters)
 
         def seconds(config: RunConfig) -> float:
             return self._timer.seconds(config, chunks, parameters)
@@ -76,7 +78,7 @@ class Planner:
             config.peft,
         )
         if key not in self._chunks:
-            self._chunks[key] = plan_stages(config, self.demand.workload)
+            self._chunks[key] = plan_stages(config, self.sample_sizes.workload)
         return self._chunks[key]
 
 

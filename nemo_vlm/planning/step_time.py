@@ -8,10 +8,10 @@ from nemo_vlm.config.model import Part
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.planning.activations import has_gradient
 from nemo_vlm.planning.costs import Costs, layer_flops
-from nemo_vlm.planning.demand import Demand, samples_per_replica
 from nemo_vlm.planning.layers import element_bytes
 from nemo_vlm.planning.parameters import Parameters
 from nemo_vlm.planning.recompute import layer_groups
+from nemo_vlm.planning.sample_sizes import SampleSizes, samples_per_replica
 from nemo_vlm.planning.stages import Chunk
 
 
@@ -25,10 +25,13 @@ class Speeds:
 class StepTimer:
     """Works out the mean sample's forward FLOPs once, for any number of layouts."""
 
-    def __init__(self, config: RunConfig, demand: Demand, speeds: Speeds) -> None:
-        self.demand, self.speeds = demand, speeds
-        model, costs, examples = config.model, Costs(config.model), demand.typical
-        grids, count = [cut.grid for example in examples for cut in example.cuts], len(examples)
+    def __init__(self, config: RunConfig, sample_sizes: SampleSizes, speeds: Speeds) -> None:
+        self.sample_sizes, self.speeds = sample_sizes, speeds
+        model, costs, examples = config.model, Costs(config.model), sample_sizes.typical
+        grids, count = (
+            [transform.grid for example in examples for transform in example.transforms],
+            len(examples),
+        )
         self.rows: dict[Part, float] = {
             "vision": sum(example.patches for example in examples) / count,
             "decoder": sum(example.tokens for example in examples) / count,
@@ -58,7 +61,7 @@ class StepTimer:
             for stage in range(stages)
         ]
         # The busiest stage never rests, once the first pack has filled the pipeline.
-        turns = self.demand.usual_packs(config) * len(chunks) / stages
+        turns = self.sample_sizes.usual_packs(config) * len(chunks) / stages
         pipeline = samples_per_replica(config) * (max(work) + (sum(work) - max(work)) / turns)
         return pipeline + self._gradient_sum(config, max(stage.trained for stage in parameters))
 

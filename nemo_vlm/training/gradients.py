@@ -11,10 +11,10 @@ from megatron.core import distributed
 from megatron.core.tensor_parallel import layers
 from torch import nn
 
-from nemo_vlm.device.kernels import lend_megatron_add_product
+from nemo_vlm.device.kernels import lend_megatron_add_matmul
 from nemo_vlm.models.model import Model
 from nemo_vlm.nn.layer import Layer
-from nemo_vlm.parallel import waiting
+from nemo_vlm.parallel import collectives
 from nemo_vlm.parallel.groups import Group
 
 
@@ -89,7 +89,7 @@ def wrap_in_ddp(model: Model) -> None:
     ]
     model.chunks = nn.ModuleList(chunks)
     model.await_weights = partial(_await, [b for chunk in chunks for b in chunk.bucket_groups])
-    lend_megatron_add_product()
+    lend_megatron_add_matmul()
     for layer in model.modules():
         if isinstance(layer, layers.ColumnParallelLinear | layers.RowParallelLinear):
             # Now that DDP has given it a buffer, its product can add the weight's gradient there.
@@ -118,6 +118,6 @@ def _tied_group(model: Model) -> Group:
     if holder == stages - 1 or not model.run.model.decoder.share_embeddings_and_output_weights:
         return None
     ranks = dist.get_process_group_ranks(model.groups.pipeline)
-    pairs = sorted(set(waiting.gather((ranks[holder], ranks[-1]))))
+    pairs = sorted(set(collectives.gather((ranks[holder], ranks[-1]))))
     timeout = timedelta(minutes=model.run.strategy.timeout_minutes)
     return dist.new_subgroups_by_enumeration([list(pair) for pair in pairs], timeout)[0]

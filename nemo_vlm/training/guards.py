@@ -10,7 +10,7 @@ from nemo_vlm.data.conversation import Problem
 from nemo_vlm.data.dataset import Dataset
 from nemo_vlm.data.faults import first_causes
 from nemo_vlm.data.loader import Step
-from nemo_vlm.parallel import waiting
+from nemo_vlm.parallel import collectives
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Guards:
 
     def name_samples(self, step: Step) -> None:
         own = [sample.index for pack in step.packs for sample in pack.samples]
-        indexes = sorted({index for found in waiting.gather(own) for index in found})
+        indexes = sorted({index for found in collectives.gather(own) for index in found})
         places = (self.dataset.problem(index, "") for index in indexes[:_SAMPLES_NAMED])
         lines: dict[str, list[str]] = {}
         for place in places:

@@ -6,8 +6,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.parallel.waiting import any_rank
-from nemo_vlm.training.reports import StepCallback
+from nemo_vlm.parallel.collectives import any_rank
+from nemo_vlm.reporting.reports import StepCallback
 
 if TYPE_CHECKING:
     from nemo_vlm.training.module import VLMModule

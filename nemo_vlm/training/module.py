@@ -10,22 +10,22 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 
+from nemo_vlm.building import load_model
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.conversation import Problem
 from nemo_vlm.data.faults import first_causes
 from nemo_vlm.data.loader import Step
 from nemo_vlm.inference.answering import answer_all
-from nemo_vlm.inference.loading import load_model
 from nemo_vlm.inference.metrics import exact_match
 from nemo_vlm.models.loss import Totals, step_loss
 from nemo_vlm.models.model import Model
 from nemo_vlm.nn.dropout import seed_dropout
 from nemo_vlm.nn.weights import derived_seed
+from nemo_vlm.reporting.reports import StepReport
 from nemo_vlm.training.data_module import VLMDataModule
 from nemo_vlm.training.guards import Guards
 from nemo_vlm.training.optimizer import Optimizer, learning_rate
-from nemo_vlm.training.reports import StepReport
 from nemo_vlm.training.speed import Speedometer
 from nemo_vlm.training.strategy import MegatronStrategy
 from nemo_vlm.training.summary import summarize

@@ -16,7 +16,7 @@ from nemo_vlm.device.backend import building_optimizer
 from nemo_vlm.device.compat import grads_for_norm
 from nemo_vlm.device.kernels import kernels
 from nemo_vlm.models.model import Model
-from nemo_vlm.parallel.pieces import Piece, Placement
+from nemo_vlm.parallel.sharding import Shard, ShardedParameter
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -116,7 +116,7 @@ class Optimizer(torch.optim.Optimizer):
         self.updates += 1
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the tensors, which are `pieces`."""
+        """All but the tensors, which are `shards`."""
         scaler = self.scaler.state_dict() if self.scaler else {}
         return {"updates": self.updates, "scaler": {k: float(v) for k, v in scaler.items()}}
 
@@ -136,23 +136,25 @@ class Optimizer(torch.optim.Optimizer):
             else:
                 group["step"] = self.updates
 
-    def pieces(self, kind: str) -> list[Piece]:
+    def shards(self, kind: str) -> list[Shard]:
         """Of a moment, the `master` weights or the `gradient`, as `optimizer.<kind>.<weight>`."""
-        divided = self.model.run.strategy.use_distributed_optimizer
+        tensor_parallel = self.model.run.strategy.use_distributed_optimizer
         return [
-            piece
-            for placement, master, first in self._masters()
-            for piece in placement.pieces(
+            shard
+            for sharded, master, first in self._masters()
+            for shard in sharded.shards(
                 {"master": master, "gradient": master.grad, **self.adam.state[master]}[kind],
                 first,
                 prefix=f"optimizer.{kind}.",
-                replica=self.model.replica(placement, divided),
+                replica=self.model.replica(sharded, tensor_parallel),
             )
         ]
 
-    def _masters(self) -> Iterator[tuple[Placement, Tensor, int]]:
+    def _masters(self) -> Iterator[tuple[ShardedParameter, Tensor, int]]:
         """The fp32 values that this rank updates of each weight, and the element they start at."""
-        trained = {p.parameter: p for p in self.model.placements if p.parameter.requires_grad}
+        trained = {
+            p.parameter: p for p in self.model.sharded_parameters if p.parameter.requires_grad
+        }
         inner = self.megatron
         if not self.model.run.strategy.use_distributed_optimizer:
             yield from (

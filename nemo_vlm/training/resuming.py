@@ -13,10 +13,10 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.progress import progress
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.families.lineage import REPLACEABLE
-from nemo_vlm.parallel.waiting import gather, on_rank_zero
-from nemo_vlm.training import identity
+from nemo_vlm.parallel.collectives import gather, on_rank_zero
+from nemo_vlm.run_folder import identity
+from nemo_vlm.run_folder.folder import RunFolder
 from nemo_vlm.training.data_module import VLMDataModule
-from nemo_vlm.training.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -22,18 +22,19 @@ from nemo_vlm.hf.keeping import keep_bases
 from nemo_vlm.hf.load import check_weights, fingerprint
 from nemo_vlm.hf.serving import video_advice
 from nemo_vlm.hf.weights import describe_origin, find_sources
-from nemo_vlm.parallel.groups import join
-from nemo_vlm.parallel.waiting import gather, on_rank_zero
-from nemo_vlm.training.callbacks import reporting_callbacks, terminal
+from nemo_vlm.parallel.collectives import gather, on_rank_zero
+from nemo_vlm.parallel.groups import initialize_model_parallel
+from nemo_vlm.reporting import terminal
+from nemo_vlm.reporting.loggers import make_logger
+from nemo_vlm.run_folder.folder import RunFolder
+from nemo_vlm.run_folder.identity import BASE
+from nemo_vlm.run_folder.secrets import check_nothing_is_hidden, resumable
+from nemo_vlm.training.callbacks import reporting_callbacks
 from nemo_vlm.training.callbacks.checkpointing import Checkpointing
 from nemo_vlm.training.data_module import DataModule
-from nemo_vlm.training.folder import RunFolder
-from nemo_vlm.training.identity import BASE
 from nemo_vlm.training.interruptions import Stopped
-from nemo_vlm.training.loggers import make_logger
 from nemo_vlm.training.module import VLMModule
 from nemo_vlm.training.resuming import Found, check_same_run, describe_run, find_checkpoint
-from nemo_vlm.training.secrets import check_nothing_is_hidden, resumable
 from nemo_vlm.training.shortages import explain_shortage
 from nemo_vlm.training.trainer import make_trainer
 
@@ -49,7 +50,7 @@ class _Base(NamedTuple):
 
 def train(config: RunConfig) -> int:
     """Train, or resume. Raises `Stopped` after a signal, once the step is saved."""
-    join(config)
+    initialize_model_parallel(config)
     # A default run_dir is named after the time, and under torchrun each rank has chosen its own.
     config = dataclasses.replace(config, run_dir=on_rank_zero(lambda: config.run_dir))
     folder = RunFolder(config.run_dir)

@@ -7,7 +7,7 @@ from collections import deque
 from nemo_vlm.data.loader import Step, worker_count
 from nemo_vlm.device.meters import matmul_flops, peak_memory_gb
 from nemo_vlm.models.model import Model
-from nemo_vlm.parallel import waiting
+from nemo_vlm.parallel import collectives
 from nemo_vlm.planning.costs import Costs, training_flops
 from nemo_vlm.training.data_module import VLMDataModule
 
@@ -19,7 +19,7 @@ _LONG_WAIT_S, _LONG_WAIT_SHARE = 10, 0.2
 class Speedometer:
     def __init__(self, model: Model, data: VLMDataModule) -> None:
         self.model, self.data, self.costs = model, data, Costs(model.run.model)
-        (self.peak_flops,) = waiting.summed([matmul_flops(model.setup.dtype)])
+        (self.peak_flops,) = collectives.summed([matmul_flops(model.setup.dtype)])
         self._recent: deque[tuple[float, float]] = deque(maxlen=200)  # steps' waits and times
         self._warned = model.run.data.num_workers == 0  # whoever asks for none means to wait
         self.restart()
@@ -33,7 +33,7 @@ class Speedometer:
     def read(self, step: Step, tokens: int) -> dict[str, float]:
         """Returns the step's metrics. A GPU's update is not awaited, so it counts in the next."""
         own = (self._flops(step), self.data.waited_s - self._waited, peak_memory_gb())
-        flops, waits, memories = zip(*waiting.gather(own), strict=True)
+        flops, waits, memories = zip(*collectives.gather(own), strict=True)
         seconds = time.perf_counter() - self._started
         self._warn_of_waiting(max(waits), seconds)
         work = sum(flops) / self.model.run.strategy.ranks_per_replica

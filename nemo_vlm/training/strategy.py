@@ -14,8 +14,9 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 
+from nemo_vlm.building import unsourced
 from nemo_vlm.checkpoint.io import MegatronCheckpointIO
-from nemo_vlm.checkpoint.tensors import Reader, load_pieces
+from nemo_vlm.checkpoint.tensors import Reader, load_shards
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.files import as_dict, write_config
 from nemo_vlm.config.run import RunConfig, StrategyConfig
@@ -25,22 +26,21 @@ from nemo_vlm.data.loader import Step
 from nemo_vlm.device.backend import current_device
 from nemo_vlm.hf.assets import write_assets
 from nemo_vlm.hf.load import check_weights, fingerprint
-from nemo_vlm.inference.loading import unsourced
 from nemo_vlm.models.loss import Totals, queue_loss
 from nemo_vlm.models.model import Model
-from nemo_vlm.parallel.groups import join
-from nemo_vlm.parallel.pieces import Piece
-from nemo_vlm.parallel.waiting import on_rank_zero
+from nemo_vlm.parallel.collectives import on_rank_zero
+from nemo_vlm.parallel.groups import initialize_model_parallel
+from nemo_vlm.parallel.sharding import Shard
+from nemo_vlm.reporting.reports import scores
+from nemo_vlm.run_folder.identity import differences, identity
+from nemo_vlm.run_folder.secrets import resumable
 from nemo_vlm.training.arguments import merge_arguments
 from nemo_vlm.training.data_module import VLMDataModule
 from nemo_vlm.training.gradients import wrap_in_ddp
-from nemo_vlm.training.identity import differences, identity
-from nemo_vlm.training.launcher import Launcher
 from nemo_vlm.training.loops import has_own_validation_schedule, install_loops
 from nemo_vlm.training.optimizer import MOMENTS, Optimizer
-from nemo_vlm.training.reports import scores
 from nemo_vlm.training.resuming import check_same_run, describe_run
-from nemo_vlm.training.secrets import resumable
+from nemo_vlm.training.subprocesses import Launcher
 
 
 class _StartedRanks(TorchElasticEnvironment):
@@ -112,7 +112,7 @@ class MegatronStrategy(DDPStrategy):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        data = join(self.config).data
+        data = initialize_model_parallel(self.config).data
         return {"num_replicas": data.size(), "rank": data.rank()}
 
     @property
@@ -143,7 +143,9 @@ class MegatronStrategy(DDPStrategy):
             f"{started} rank(s) are running, but this Trainer has devices × num_nodes = "
             f"{wanted.world_size}. Give every Trainer of a script the number that was started.",
         )
-        if started > 1 and not dist.is_initialized():  # `join` reads torchrun's variables.
+        if (
+            started > 1 and not dist.is_initialized()
+        ):  # `initialize_model_parallel` reads torchrun's variables.
             assert cluster is not None
             place = {"RANK": self.global_rank, "LOCAL_RANK": self.local_rank}
             place |= {"WORLD_SIZE": started, "LOCAL_WORLD_SIZE": wanted.devices}
@@ -151,7 +153,7 @@ class MegatronStrategy(DDPStrategy):
             if "NEMO_VLM_STORE" not in os.environ:
                 os.environ["MASTER_ADDR"] = cluster.main_address
                 os.environ["MASTER_PORT"] = str(cluster.main_port)
-        join(self.config)
+        initialize_model_parallel(self.config)
 
     def open_data(self) -> None:
         """Opens the Trainer's data for this layout, and gives it to the module."""
@@ -241,15 +243,15 @@ class MegatronStrategy(DDPStrategy):
         """Does nothing, as megatron-core's schedule has run the backward pass."""
         return closure_loss
 
-    def lightning_module_state_dict(self) -> list[Piece]:  # type: ignore[override]
+    def lightning_module_state_dict(self) -> list[Shard]:  # type: ignore[override]
         kinds = MOMENTS if self._vlm.setup.dtype == torch.float32 else (*MOMENTS, "master")
-        state = [piece for each in self.optimizers for kind in kinds for piece in each.pieces(kind)]  # type: ignore[attr-defined]
+        state = [shard for each in self.optimizers for kind in kinds for shard in each.shards(kind)]  # type: ignore[attr-defined]
         return self._saved_weights() + state
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        """Every rank writes its own pieces, to the folder that rank 0 names."""
+        """Every rank writes its own shards, to the folder that rank 0 names."""
         require(
             dist.is_initialized() and dist.get_world_size() == self.config.trainer.world_size,
             "The other ranks have ended, and their weights with them. Outside a script, save "
@@ -298,7 +300,7 @@ class MegatronStrategy(DDPStrategy):
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
         if self._module.trainer.state.fn == "fit":
             self._resume(checkpoint)
-        load_pieces(checkpoint["state_dict"], self._saved_weights())
+        load_shards(checkpoint["state_dict"], self._saved_weights())
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
         """Restores all that training needs but the weights."""
@@ -317,19 +319,21 @@ class MegatronStrategy(DDPStrategy):
         trainer.fit_loop.epoch_loop.start_at(checkpoint["global_step"])
         saved = Reader(path).shapes
         masters = [  # an fp32 run saves none: its weights are its masters
-            piece if piece.name in saved else replace(piece, name=piece.name.split(".", 2)[2])
-            for piece in optimizer.pieces("master")
+            shard if shard.name in saved else replace(shard, name=shard.name.split(".", 2)[2])
+            for shard in optimizer.shards("master")
         ]
-        moments = [piece for kind in MOMENTS for piece in optimizer.pieces(kind)]
-        load_pieces(path, masters + moments)
+        moments = [shard for kind in MOMENTS for shard in optimizer.shards(kind)]
+        load_shards(path, masters + moments)
 
-    def _saved_weights(self) -> list[Piece]:
+    def _saved_weights(self) -> list[Shard]:
         """Returns the weights to save. With LoRA, the base model's frozen ones are left out."""
         model = self._vlm
         if not self.config.peft:
-            return model.pieces()
+            return model.shards()
         own = set(unsourced(model))
-        return model.pieces(p for p in model.placements if p.parameter.requires_grad or p in own)
+        return model.shards(
+            p for p in model.sharded_parameters if p.parameter.requires_grad or p in own
+        )
 
     def teardown(self) -> None:
         """Leaves the model on its device. The host may have no room for it."""

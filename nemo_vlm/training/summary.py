@@ -7,7 +7,7 @@ from nemo_vlm.config.model import PARTS, Part
 from nemo_vlm.device.backend import chosen_precision
 from nemo_vlm.device.kernels import kernels
 from nemo_vlm.models.model import Model
-from nemo_vlm.parallel import waiting
+from nemo_vlm.parallel import collectives
 from nemo_vlm.training.optimizer import Optimizer
 
 
@@ -24,12 +24,12 @@ class Summary:
 def summarize(model: Model, optimizer: Optimizer) -> Summary:
     own_weights = {
         block.name: (vars(p.parameter)["part"], math.prod(block.shape), p.parameter.requires_grad)
-        for p in model.placements
+        for p in model.sharded_parameters
         for block in p.blocks
     }
     norms = (kernels().layer_norm, kernels().rms_norm)
     own_norms = {_name(norm) for norm in norms if any(isinstance(m, norm) for m in model.modules())}
-    by_rank = waiting.gather((own_weights, own_norms))
+    by_rank = collectives.gather((own_weights, own_norms))
     weights = {name: weight for found, _ in by_rank for name, weight in found.items()}.values()
     return Summary(
         parameters={

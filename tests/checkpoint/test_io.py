@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 
 from nemo_vlm.checkpoint.io import MegatronCheckpointIO
 from nemo_vlm.checkpoint.manifest import DamagedCheckpoint, check_files, describe, read_manifest
-from nemo_vlm.checkpoint.tensors import Reader, load_pieces
-from nemo_vlm.commands.launch import launch
+from nemo_vlm.checkpoint.tensors import Reader, load_shards
 from nemo_vlm.config import progress
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.parallel.groups import join
-from nemo_vlm.parallel.pieces import Piece
-from nemo_vlm.training.folder import RunFolder
+from nemo_vlm.launcher.launch import launch
+from nemo_vlm.parallel.groups import initialize_model_parallel
+from nemo_vlm.parallel.sharding import Shard
+from nemo_vlm.run_folder.folder import RunFolder
 from nemo_vlm.training.resuming import find_checkpoint
 from tests.support.commands import RunningCommand
 from tests.support.config import make_config
@@ -31,10 +31,10 @@ BIAS = torch.arange(3, dtype=torch.bfloat16)
 
 def block(rows, columns, replica=0, source=WHOLE):
     data = source[slice(*rows), slice(*columns)]
-    return Piece("weight", (5, 7), (rows[0], columns[0]), data, replica)
+    return Shard("weight", (5, 7), (rows[0], columns[0]), data, replica)
 
 
-def pieces_of(rank):
+def shards_of(rank):
     """Uneven, strided blocks; a replica with wrong values; an empty block; a rank with nothing."""
     weight = WHOLE.clone()
     return [
@@ -44,7 +44,7 @@ def pieces_of(rank):
             block((2, 4), (0, 7), source=weight),
             block((4, 5), (0, 7), replica=1, source=-weight),
             block((4, 4), (0, 7), source=weight),
-            Piece("bias", (3,), (0,), BIAS.clone()),
+            Shard("bias", (3,), (0,), BIAS.clone()),
         ],
         [],
     ][rank]
@@ -54,7 +54,7 @@ def on_ranks(tmp_path, ranks, job):
     config = make_config(tmp_path, f"trainer.devices={ranks}")
 
     def joined(config):
-        join(config)
+        initialize_model_parallel(config)
         job()
 
     return RunningCommand(lambda: launch(config, joined), []).wait()
@@ -68,10 +68,10 @@ def saved(tmp_path_factory):
 
     def job():
         io = MegatronCheckpointIO(background=True, extras=folder / "extras")
-        pieces, state = pieces_of(dist.get_rank()), {"best": np.float64(0.5), "seen": [1]}
-        io.save_checkpoint({"state_dict": pieces, "callbacks": {"mine": state}}, folder / "step-1")
-        for piece in pieces:  # training goes on
-            piece.data.zero_()
+        shards, state = shards_of(dist.get_rank()), {"best": np.float64(0.5), "seen": [1]}
+        io.save_checkpoint({"state_dict": shards, "callbacks": {"mine": state}}, folder / "step-1")
+        for shard in shards:  # training goes on
+            shard.data.zero_()
         state["seen"].append(2)
         assert not (folder / "step-1").exists()
         io.wait()
@@ -126,17 +126,17 @@ def span(size):
 @given(rows=span(5), columns=span(7))
 def test_any_block_loads_into_a_view(saved, rows, columns):
     target, expected = torch.zeros(5, 7), torch.zeros(5, 7)
-    piece = block(rows, columns, source=target)
-    load_pieces(saved, [piece])
-    expected[piece.region] = WHOLE[piece.region]
+    shard = block(rows, columns, source=target)
+    load_shards(saved, [shard])
+    expected[shard.region] = WHOLE[shard.region]
     assert torch.equal(target, expected)
 
 
 def test_a_missing_or_misshapen_tensor_is_named(saved):
     with pytest.raises(UserError, match="no tensor other"):
-        load_pieces(saved, [Piece("other", (1,), (0,), torch.zeros(1))])
+        load_shards(saved, [Shard("other", (1,), (0,), torch.zeros(1))])
     with pytest.raises(UserError, match=r"bias has the shape \(3,\).*\(2,\)"):
-        load_pieces(saved, [Piece("bias", (2,), (0,), torch.zeros(2))])
+        load_shards(saved, [Shard("bias", (2,), (0,), torch.zeros(2))])
 
 
 def test_a_flipped_bit_in_a_tensor_is_found_as_it_is_read(copy):
@@ -200,11 +200,11 @@ def test_saving_checking_and_reading_count_to_their_ends(tmp_path, monkeypatch, 
     folder = RunFolder(tmp_path)
 
     def job():
-        pieces = [Piece(name, (10**6,), (0,), torch.ones(10**6)) for name in "ab"]
+        shards = [Shard(name, (10**6,), (0,), torch.ones(10**6)) for name in "ab"]
         io = MegatronCheckpointIO(background=background)
-        io.save_checkpoint({"state_dict": pieces}, folder.checkpoints / "step-1")
+        io.save_checkpoint({"state_dict": shards}, folder.checkpoints / "step-1")
         io.wait()
-        load_pieces(find_checkpoint(folder).checkpoint, pieces)
+        load_shards(find_checkpoint(folder).checkpoint, shards)
 
     result = on_ranks(tmp_path, 1, job)
     assert result.code == 0, result.err

@@ -21,10 +21,10 @@ def test_a_gradient_bug_that_leaves_the_loss_right_is_named(monkeypatch):
     place = Model._place
 
     def forget_to_sum_one_norm(self, chunk):
-        for placement in place(self, chunk):
-            if placement.name == "decoder.layers.2.mlp_norm.weight":
-                placement.parameter.sequence_parallel = False
-            yield placement
+        for sharded in place(self, chunk):
+            if sharded.name == "decoder.layers.2.mlp_norm.weight":
+                sharded.parameter.sequence_parallel = False
+            yield sharded
 
     monkeypatch.setattr(Model, "_place", forget_to_sum_one_norm)
     result = verify("tp=2 sp")

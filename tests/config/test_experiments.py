@@ -3,7 +3,7 @@ from omegaconf import OmegaConf
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import write_config
-from nemo_vlm.families.resolve import load_config
+from nemo_vlm.resolve import load_config
 from tests.support.commands import run_command
 from tests.support.config import make_config
 

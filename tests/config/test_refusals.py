@@ -8,7 +8,7 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.other_tools import ADVICE
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.config.schema import key_types
-from nemo_vlm.families.resolve import load_config
+from nemo_vlm.resolve import load_config
 from tests.support.config import make_config
 
 TP, PP = "strategy.tensor_model_parallel_size", "strategy.pipeline_model_parallel_size"

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import read_config, write_config
 from nemo_vlm.config.run import DataSource
-from nemo_vlm.families.resolve import load_config
+from nemo_vlm.resolve import load_config
 from tests.support.config import make_config
 
 PIECES = [*"\\$ {}[]'\",=:?#*~()\n\té\x85\u2028", "${", "???", "null", "1e3", "oc.env:HOME"]

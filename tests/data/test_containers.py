@@ -195,8 +195,8 @@ def read_or_reported(path):
         return "refused"
     for index in range(len(dataset)):
         try:
-            for view in r.encoder().encode(dataset[index]).views:
-                r.encoder().pictures(view)
+            for vision_input in r.encoder().encode(dataset[index]).vision_inputs:
+                r.encoder().pictures(vision_input)
         except BadSample:
             return "reported"
     return "reported" if dataset.problems else "read"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.conversation import BadSample, Box, Conversation, Image, Reference, Turn
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from tests.support.config import make_config
 from tests.support.published import edit_json, tiny_checkpoint
 from tests.support.samples import (
@@ -52,7 +52,7 @@ def smolvlm(published):
 
 @pytest.fixture(scope="module", params=["config", "qwen", "smolvlm"])
 def encoder(request):
-    return Encoder(request.getfixturevalue(request.param))
+    return SampleEncoder(request.getfixturevalue(request.param))
 
 
 LOOKALIKES = [
@@ -88,7 +88,7 @@ def test_typed_text_stays_text_and_only_answers_are_supervised(
 
 
 def test_markup_stays_tokens(qwen):
-    encoder = Encoder(qwen)
+    encoder = SampleEncoder(qwen)
     markup = ["<think>", "</think>", "<|box_start|>", "<tool_call>"]
     sample = encoder.encode(chat("Go", "".join(markup)))
     assert sample.targets[:-1].tolist() == [encoder.tokenizer.token_id(token) for token in markup]
@@ -109,7 +109,7 @@ def test_tool_calls_are_supervised_and_their_results_are_not(config):
         Turn("tool", ("Rain",)),
         Turn("assistant", ("Wet",), True),
     )
-    encoder = Encoder(config)
+    encoder = SampleEncoder(config)
     sample = encoder.encode(Conversation(turns, tools=({"name": "look"},)))
     expected = f"<tool_call>\n{json.dumps(call)}\n</tool_call><|im_end|>Wet<|im_end|>"
     assert supervised_text(encoder, sample) == expected
@@ -132,7 +132,7 @@ TEXT_PARTS_ONLY = template("{% for p in m.content %}{{ p.text }}{% endfor %}")
 
 @pytest.mark.parametrize("source", [STRINGS_ONLY, PARTS_ONLY, TEXT_PARTS_ONLY])
 def test_templates_get_content_in_the_form_that_they_take(config, source):
-    encoder = Encoder(with_data(config, chat_template=source))
+    encoder = SampleEncoder(with_data(config, chat_template=source))
     sample = encoder.encode(chat(("See ", IMAGE), "Yes"))
     expected = f"[user]\nSee {'<image>' * 8}<|im_end|>\n[assistant]\nYes<|im_end|>\n"
     assert whole_text(encoder, sample) == expected
@@ -141,7 +141,7 @@ def test_templates_get_content_in_the_form_that_they_take(config, source):
 
 def test_a_template_may_trim_and_drop_earlier_reasoning(config):
     content = "{{ (m.content if loop.last else m.content.split('</think>')[-1]) | trim }}"
-    encoder = Encoder(with_data(config, chat_template=template(content)))
+    encoder = SampleEncoder(with_data(config, chat_template=template(content)))
     sample = encoder.encode(chat("A", "<think>x</think> one ", " B", " <think>y</think>two\n"))
     assert supervised_text(encoder, sample) == "one<|im_end|><think>y</think>two<|im_end|>"
 
@@ -150,7 +150,7 @@ def test_a_template_may_trim_and_drop_earlier_reasoning(config):
 def test_a_prompt_that_opens_the_reasoning_takes_nothing_from_an_earlier_answer(qwen, answer):
     source = template("{{ '<think>\\n' if loop.last and loop.index > 3 }}{{ m.content }}")
     source = source.replace("[assistant]\n{% endif", "[assistant]\n<think>\n{% endif")
-    encoder = Encoder(with_data(qwen, chat_template=source))
+    encoder = SampleEncoder(with_data(qwen, chat_template=source))
     sample = encoder.encode(chat("A", answer, "B", "C"))
     expected = encoder.tokenizer.encode(f"{answer}<|im_end|>C<|im_end|>")[0]
     assert sample.targets.tolist() == expected.tolist()
@@ -158,7 +158,7 @@ def test_a_prompt_that_opens_the_reasoning_takes_nothing_from_an_earlier_answer(
 
 def test_what_a_template_would_drop_is_a_bad_sample(config):
     source = template("{{ m.content }}", turn="m.role != 'system'")
-    encoder = Encoder(with_data(config, chat_template=source))
+    encoder = SampleEncoder(with_data(config, chat_template=source))
     with pytest.raises(BadSample, match="system turn"):
         encoder.encode(chat("A", "B", system="C"))
     calling = Turn("assistant", ("B",), True, ({"name": "look"},))
@@ -176,11 +176,11 @@ def test_what_a_template_would_drop_is_a_bad_sample(config):
 )
 def test_an_unusable_template_is_refused(config, source, cause):
     with pytest.raises(UserError, match=cause):
-        Encoder(with_data(config, chat_template=source))
+        SampleEncoder(with_data(config, chat_template=source))
 
 
 def test_the_byte_tokenizer_reloads_in_transformers(config, tmp_path):
-    encoder = Encoder(config)
+    encoder = SampleEncoder(config)
     encoder.tokenizer.save(tmp_path)
     reloaded = transformers.AutoTokenizer.from_pretrained(tmp_path)
     messages = [
@@ -199,13 +199,15 @@ def test_the_byte_tokenizer_reloads_in_transformers(config, tmp_path):
     assert text.startswith("<|im_start|>user\n<image>Größe?<|im_end|>\n")
     assert encoder.tokenizer.stop_ids == (reloaded.eos_token_id,)
 
-    from_files = Encoder(replace(config, model=replace(config.model, tokenizer=str(tmp_path))))
+    from_files = SampleEncoder(
+        replace(config, model=replace(config.model, tokenizer=str(tmp_path)))
+    )
     assert from_files.prompt(conversation).tokens.tolist() == expected
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "smolvlm"])
 def test_the_byte_tokenizer_has_any_familys_tokens_within_320(config, family):
-    encoder = Encoder(replace(config, model=replace(config.model, family=family)))
+    encoder = SampleEncoder(replace(config, model=replace(config.model, family=family)))
     assert len(encoder.tokenizer) <= 320
     assert encoder.tokenizer.decode(encoder.encode(chat((IMAGE,), "B")).tokens).split() == [
         *("user", "assistant", "B")
@@ -220,11 +222,13 @@ def test_a_base_decoder_gets_chatml_that_ends_with_its_own_token(config, tmp_pat
     edit_json(folder / "tokenizer_config.json", eos_token="</s>")
     model = replace(config.model, tokenizer=str(folder))
     with pytest.raises(UserError, match="vocab_size"):
-        Encoder(replace(config, model=replace(model, decoder=replace(model.decoder, vocab_size=9))))
+        SampleEncoder(
+            replace(config, model=replace(model, decoder=replace(model.decoder, vocab_size=9)))
+        )
     with pytest.raises(UserError, match="lacks"):
-        Encoder(replace(config, model=replace(model, family="qwen2_vl")))
+        SampleEncoder(replace(config, model=replace(model, family="qwen2_vl")))
 
-    encoder = Encoder(replace(config, model=model))
+    encoder = SampleEncoder(replace(config, model=model))
     sample = encoder.encode(chat("A", "B"))
     assert whole_text(encoder, sample) == "<|im_start|>user\nA</s>\n<|im_start|>assistant\nB</s>\n"
     assert supervised_text(encoder, sample) == "B</s>"
@@ -243,23 +247,26 @@ def test_boxes_are_written_in_the_familys_way(config, qwen, published):
         (in_pixels, "cat[20, 28, 196, 56]"),  # of 196 x 112 pixels
         (with_data(in_pixels, box_format="markup"), marked.format("(20,28),(196,56)")),
     ]:
-        encoder = Encoder(settings_)
+        encoder = SampleEncoder(settings_)
         assert encoder.tokenizer.decode(encoder.encode(conversation).targets) == expected
         assert encoder.prompt(conversation).reference == expected
 
 
 def test_truncation_keeps_images_whole_and_needs_a_label(smolvlm):
     conversation = chat((IMAGE, "One"), "First answer", ("Two", IMAGE, IMAGE), "Second")
-    whole = Encoder(smolvlm).encode(conversation)
-    tiles = len(whole.views) // 3
+    whole = SampleEncoder(smolvlm).encode(conversation)
+    tiles = len(whole.vision_inputs) // 3
     spans = [
-        (whole.view_rows[i * tiles][0], whole.view_rows[(i + 1) * tiles - 1][-1]) for i in (1, 2)
+        (whole.vision_rows[i * tiles][0], whole.vision_rows[(i + 1) * tiles - 1][-1])
+        for i in (1, 2)
     ]
     first_label = whole.label_rows[0]
     with pytest.raises(BadSample, match=f"{len(whole)} tokens"):
-        Encoder(with_data(smolvlm, seq_length=len(whole) - 1)).measure(conversation)
+        SampleEncoder(with_data(smolvlm, seq_length=len(whole) - 1)).measure(conversation)
     with pytest.raises(BadSample, match="no answer"):
-        Encoder(with_data(smolvlm, seq_length=first_label + 1, truncate=True)).measure(conversation)
+        SampleEncoder(with_data(smolvlm, seq_length=first_label + 1, truncate=True)).measure(
+            conversation
+        )
 
     for limit, length, images in [
         (first_label + 2, first_label + 2, 1),
@@ -268,15 +275,17 @@ def test_truncation_keeps_images_whole_and_needs_a_label(smolvlm):
         (spans[1][1], spans[1][0], 2),
         (len(whole) - 2, len(whole) - 2, 3),
     ]:
-        sample = Encoder(with_data(smolvlm, seq_length=limit, truncate=True)).encode(conversation)
-        assert (len(sample), len(sample.views)) == (length, images * tiles)
+        sample = SampleEncoder(with_data(smolvlm, seq_length=limit, truncate=True)).encode(
+            conversation
+        )
+        assert (len(sample), len(sample.vision_inputs)) == (length, images * tiles)
         np.testing.assert_array_equal(sample.tokens, whole.tokens[:length])
         np.testing.assert_array_equal(sample.targets, sample.tokens[sample.label_rows + 1])
 
 
 @pytest.fixture(scope="module", params=["config", "qwen", "smolvlm"])
 def short(request):
-    return Encoder(with_data(request.getfixturevalue(request.param), seq_length=150))
+    return SampleEncoder(with_data(request.getfixturevalue(request.param), seq_length=150))
 
 
 @seeded
@@ -291,7 +300,9 @@ def test_measure_rejects_exactly_the_samples_that_are_too_long(short, texts, sys
         with pytest.raises(BadSample):
             short.measure(conversation)
     else:
-        assert short.measure(conversation).patches == sum(v.cut.patches for v in sample.views)
+        assert short.measure(conversation).patches == sum(
+            v.transform.patches for v in sample.vision_inputs
+        )
 
 
 def test_measure_estimates_lengths_and_what_can_be_shared(encoder):
@@ -304,7 +315,7 @@ def test_measure_estimates_lengths_and_what_can_be_shared(encoder):
 
 @pytest.mark.parametrize("name", ["config", "qwen", "smolvlm"])
 def test_videos_fit_in_what_seq_length_leaves_and_span_the_clip(request, name):
-    encoder = Encoder(with_data(request.getfixturevalue(name), seq_length=1000))
+    encoder = SampleEncoder(with_data(request.getfixturevalue(name), seq_length=1000))
     videos = unread_video(640, 360, frames=3000, fps=25), unread_video(90, 160, frames=900, fps=30)
     conversation = chat((*videos, IMAGE, "What happens? " * 9), "Nothing")
     sample = encoder.encode(conversation)
@@ -312,12 +323,17 @@ def test_videos_fit_in_what_seq_length_leaves_and_span_the_clip(request, name):
     assert encoder.measure(conversation).tokens == len(sample)
     for video in videos:
         frames = [
-            frame for view in sample.views if view.media is video for frame in view.cut.frames
+            frame
+            for vision_input in sample.vision_inputs
+            if vision_input.media is video
+            for frame in vision_input.transform.frames
         ]
         assert (frames[0], frames[-1]) == (0, len(video.times) - 1)
 
 
 def test_identity_follows_budgets_and_templates(config):
     changes = [{}, {"seq_length": 99}, {"fps": 1.0}, {"chat_template": STRINGS_ONLY}]
-    assert len({Encoder(with_data(config, **change)).identity for change in changes}) == 4
-    assert Encoder(with_data(config, num_workers=7)).identity == Encoder(config).identity
+    assert len({SampleEncoder(with_data(config, **change)).identity for change in changes}) == 4
+    assert (
+        SampleEncoder(with_data(config, num_workers=7)).identity == SampleEncoder(config).identity
+    )

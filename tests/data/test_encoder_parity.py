@@ -12,7 +12,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from transformers.video_utils import VideoMetadata
 
 from nemo_vlm.data.conversation import Image, Video
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.packing import pack
 from nemo_vlm.data.pixels import with_pixels
 from tests.support.config import make_config
@@ -34,7 +34,7 @@ SIZES = [(100, 70), (33, 190), (5, 3), (64, 64), (401, 300), (390, 2)]
 
 def load(tmp_path, folder, *overrides):
     config = make_config(tmp_path, "model=auto", f"model.pretrained={folder}", *overrides)
-    return config, Encoder(config)
+    return config, SampleEncoder(config)
 
 
 def pixels_of(sample, config):
@@ -133,9 +133,13 @@ def test_positions_equal_get_rope_index(qwen, first, second):
 
     ids, config = torch.tensor(sample.tokens)[None], qwen.model.config
     grids = {Image: [], Video: []}
-    for view in sample.views:
-        grids[type(view.media)].append(view.cut.grid)
-    videos = [view.media for view in sample.views if isinstance(view.media, Video)]
+    for vision_input in sample.vision_inputs:
+        grids[type(vision_input.media)].append(vision_input.transform.grid)
+    videos = [
+        vision_input.media
+        for vision_input in sample.vision_inputs
+        if isinstance(vision_input.media, Video)
+    ]
     sampled = [metadata(each, len(each.times) / each.duration, 2).sampled_fps for each in videos]
     expected, _ = qwen.model.get_rope_index(
         ids,
@@ -148,7 +152,7 @@ def test_positions_equal_get_rope_index(qwen, first, second):
 
 
 def check_smolvlm(config, processor, conversation, messages, pictures):
-    encoder = Encoder(config)
+    encoder = SampleEncoder(config)
     sample = encoder.encode(conversation)
     text = processor.apply_chat_template(messages)
     expected = processor(text=text, images=[pictures], return_tensors="np", **RAW)
@@ -214,7 +218,7 @@ def test_the_real_smolvlm(hub, tmp_path):
 def test_the_real_smollm2_gets_an_image_token_past_its_table(hub, tmp_path):
     folder = hub("HuggingFaceTB/SmolLM2-135M-Instruct")
     config = make_config(tmp_path, f"model.tokenizer={folder}", "model.decoder.vocab_size=49152")
-    encoder = Encoder(config)
+    encoder = SampleEncoder(config)
     sample = encoder.encode(chat((noise(8, 8), "Is it 2024?"), "No, 1999."))
 
     encoder.tokenizer.save(tmp_path / "saved")
@@ -224,5 +228,5 @@ def test_the_real_smollm2_gets_an_image_token_past_its_table(hub, tmp_path):
         {"role": "assistant", "content": "No, 1999."},
     ]
     assert sample.tokens.tolist() == reloaded.apply_chat_template(messages)["input_ids"]
-    assert set(sample.tokens[sample.view_rows[0]]) == {49152}
+    assert set(sample.tokens[sample.vision_rows[0]]) == {49152}
     assert supervised_text(encoder, sample) == "No, 1999.<|im_end|>"

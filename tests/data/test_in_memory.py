@@ -9,7 +9,7 @@ from PIL import Image
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import DataSource
 from nemo_vlm.data.dataset import open_cache, open_datasets
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.in_memory import check_records, image_bytes, write_records
 from tests.support.config import make_config
 
@@ -21,7 +21,7 @@ def read_back(tmp_path, records):
     check_records(records, "train")
     source = DataSource(path=str(write_records(records, "train", open_cache(config))))
     config = replace(config, data=replace(config.data, train=(source,)))
-    dataset, _ = open_datasets(config, Encoder(config))
+    dataset, _ = open_datasets(config, SampleEncoder(config))
     return [dataset[number] for number in range(len(dataset))]
 
 

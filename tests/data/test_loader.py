@@ -17,10 +17,10 @@ from nemo_vlm.config.model import VisionConfig
 from nemo_vlm.data import pixels
 from nemo_vlm.data.conversation import Image
 from nemo_vlm.data.dataset import open_datasets
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.loader import StepLoader, worker_count
 from nemo_vlm.data.workers import Workers
-from nemo_vlm.families.media.layout import Cut
+from nemo_vlm.families.media.layout import VisionTransform
 from nemo_vlm.models.vision.pictures import cut_patches
 from tests.support.config import make_config
 from tests.support.samples import noise, with_data
@@ -41,7 +41,7 @@ def load(tmp_path):
             messages = [{"role": role, "content": text} for role, text in turns]
             print(json.dumps({"messages": messages} | media[number // 2]), file=file)
     config = make_config(tmp_path, f"data.train={tmp_path / 'data.jsonl'}")
-    encoder = Encoder(config)
+    encoder = SampleEncoder(config)
     dataset, _ = open_datasets(config, encoder)
     loaders = []
 
@@ -98,8 +98,8 @@ def test_grey_travels_as_one_channel_and_one_frame_but_a_single_tinted_pixel_cou
     values[0, 1, 2] += tint
     PIL.Image.fromarray(values).save(tmp_path / "scan.png")
     vision = VisionConfig(patch_size=14, temporal_patch_size=2, resample="bicubic")
-    cut = Cut(grid=(1, 4, 2), tokens=2, sizes=((28, 56),))
-    source = pixels.Source(Image(tmp_path / "scan.png", 70, 90), 0, 0, 0, [cut], [0])
+    transform = VisionTransform(grid=(1, 4, 2), tokens=2, sizes=((28, 56),))
+    source = pixels.Source(Image(tmp_path / "scan.png", 70, 90), 0, 0, 0, [transform], [0])
     (picture,) = pixels.decode_uncut([source], range(8), vision, None).pictures
     expected = PIL.Image.fromarray(values).resize((28, 56), PIL.Image.BICUBIC)
     assert picture.values.shape == (1, 56, 28, channels)
@@ -145,7 +145,7 @@ def test_a_corrupt_file_fails_every_sample_that_shows_it(load, tmp_path, num_wor
 
     assert sorted(problem.line for problem in step.problems) == lines
     assert [member.index + 1 not in lines for member in pack.samples] == pack.decoded.tolist()
-    kept = pack.decoded[pack.view_samples].repeat(pack.grids.prod(axis=1))
+    kept = pack.decoded[pack.grid_samples].repeat(pack.grids.prod(axis=1))
     np.testing.assert_array_equal(pack.pixels, good.pixels * kept[:, None])
 
 
@@ -238,7 +238,7 @@ def test_a_planned_step_does_not_hold_large_embedded_files(tmp_path):
     messages = [{"role": "user", "content": question}, {"role": "assistant", "content": "Noise"}]
     (tmp_path / "data.jsonl").write_text(json.dumps({"messages": messages}))
     config = make_config(tmp_path, f"data.train={tmp_path / 'data.jsonl'}", "data.num_workers=0")
-    encoder = Encoder(config)
+    encoder = SampleEncoder(config)
     dataset, _ = open_datasets(config, encoder)
     place = {"rank": 0, "ranks": 1, "pixel_shard": (0, 1)}
     (step,) = StepLoader(dataset, encoder, config, **place, training=True).steps(0, 1)

@@ -8,7 +8,7 @@ import transformers
 
 from nemo_vlm.data.conversation import BadSample
 from nemo_vlm.data.dataset import open_datasets
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from tests.support import records as r
 from tests.support.config import make_config
 from tests.support.published import tiny_checkpoint
@@ -49,10 +49,12 @@ def encode(folder, configs):
         """Through start-up, so that its warnings are given."""
         train = r.config_for(folder, write_lines(folder / "a.jsonl", [record])).data.train
         config = with_data(configs[family], train=train, **data)
-        encoder = Encoder(config)
+        encoder = SampleEncoder(config)
         dataset, _ = open_datasets(config, encoder)
         sample = encoder.encode(dataset[0])
-        assert dataset.patches[0] == sum(view.cut.patches for view in sample.views)
+        assert dataset.patches[0] == sum(
+            vision_input.transform.patches for vision_input in sample.vision_inputs
+        )
         return encoder, sample
 
     return encoded
@@ -99,9 +101,9 @@ def showing(**part):
 )
 def test_a_video_is_sampled_as_it_asks(encode, record, frames):
     encoder, sample = encode(record)
-    (view,) = sample.views
-    assert view.cut.frames == frames
-    greys = [picture.getpixel((50, 40))[0] for picture in encoder.pictures(view)]
+    (vision_input,) = sample.vision_inputs
+    assert vision_input.transform.frames == frames
+    greys = [picture.getpixel((50, 40))[0] for picture in encoder.pictures(vision_input)]
     assert greys == pytest.approx([r.frame_grey(frame) for frame in frames], abs=4)
     assert f"<{(frames[0] + frames[1]) / 20:.1f} seconds>" in whole_text(encoder, sample)
 
@@ -122,7 +124,7 @@ def test_sample_fps_times_a_list_of_frames(encode):
     ],
 )
 def test_a_picture_is_sized_as_it_asks(encode, part, size):
-    assert encode(showing(**part))[1].views[0].cut.sizes == (size,)
+    assert encode(showing(**part))[1].vision_inputs[0].transform.sizes == (size,)
 
 
 def test_a_size_that_the_model_cannot_show_is_refused(folder):
@@ -140,7 +142,7 @@ def test_a_special_token_that_the_user_added_is_taught(configs, folder):
         "'<|im_start|>' + turn.role", "'<|' + turn.role + '|>'"
     )
     source = source.replace("<|im_start|>assistant", "<|assistant|>")
-    encoder = Encoder(with_data(replace(config, model=model), chat_template=source))
+    encoder = SampleEncoder(with_data(replace(config, model=model), chat_template=source))
 
     sample = encoder.encode(chat("Mask it.", "<|seg|>"))
     assert sample.targets.tolist() == published.encode("<|seg|><|im_end|>")
@@ -194,7 +196,7 @@ NUMBERED = (
 
 @pytest.mark.parametrize("template", [None, THINKING, NUMBERED])
 def test_every_answer_of_a_long_conversation_is_found(configs, template):
-    encoder = Encoder(with_data(configs["qwen2_5_vl"], chat_template=template))
+    encoder = SampleEncoder(with_data(configs["qwen2_5_vl"], chat_template=template))
     turns = list(chat(*(f"t{n}" for n in range(120)), system="s").turns)
     turns[30:70] = [replace(turn, supervised=False) for turn in turns[30:70]]
     turns.insert(75, turns[75])  # two questions in a row
@@ -204,7 +206,7 @@ def test_every_answer_of_a_long_conversation_is_found(configs, template):
 
 
 def test_the_turns_that_are_rendered_grow_as_the_conversation_does(configs, monkeypatch):
-    encoder = Encoder(with_data(configs["qwen3_vl"], seq_length=100_000))
+    encoder = SampleEncoder(with_data(configs["qwen3_vl"], seq_length=100_000))
     template, counts = encoder.tokenizer.template, []
     render = template.render
 
@@ -234,7 +236,7 @@ LONG = "It is a red square. " * 100_000
 )
 def test_an_overlong_text_is_never_tokenized_whole(monkeypatch, conversation):
     config = r.config_for("unused")
-    refusing, cutting = Encoder(config), Encoder(with_data(config, truncate=True))
+    refusing, cutting = SampleEncoder(config), SampleEncoder(with_data(config, truncate=True))
     encode = type(refusing.tokenizer).encode
 
     def short_only(tokenizer, text):
@@ -252,6 +254,6 @@ def test_an_overlong_text_is_never_tokenized_whole(monkeypatch, conversation):
 
 
 def test_long_reasoning_that_the_template_drops_does_not_count():
-    encoder = Encoder(with_data(r.config_for("unused"), chat_template=THINKING))
+    encoder = SampleEncoder(with_data(r.config_for("unused"), chat_template=THINKING))
     sample = encoder.encode(chat("q", f"<think>{LONG}</think>a", "q", "b"))
     assert supervised_text(encoder, sample) == "a<|im_end|>b<|im_end|>"

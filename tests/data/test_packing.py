@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.packing import KEYS_PER_TOKEN, LONG_PREFIX, pack, shares_prefixes
 from nemo_vlm.data.pixels import with_pixels
 from tests.support.config import make_config
@@ -22,7 +22,7 @@ def config(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def encoder(config):
-    return Encoder(config)
+    return SampleEncoder(config)
 
 
 def seen_rows(packed, row):
@@ -87,7 +87,7 @@ def test_each_sample_can_be_rebuilt_from_its_pack(
 def test_questions_on_one_image_keep_it_once_beyond_pack_length(config, encoder):
     samples = [encoder.encode(chat((A, question), "y")) for question in "abc"]
     (packed,) = pack(samples, with_data(config, pack_length=10).data, share=True)
-    prefix = samples[0].view_rows[0][-1] + 1
+    prefix = samples[0].vision_rows[0][-1] + 1
     own = len(samples[0]) - prefix
     assert packed.boundaries.query_lengths.tolist() == [prefix, own, own, own]
     assert packed.grids.tolist() == [[1, 2, 2]]

@@ -18,13 +18,13 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import read_config, write_config
 from nemo_vlm.config.layers import FeedForwardSpec, LayerInput, MLPSpec, Weight
 from nemo_vlm.data.dataset import open_datasets
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.pack import Boundaries
 from nemo_vlm.data.packing import shares_prefixes
 from nemo_vlm.families.sources import locate
 from nemo_vlm.hf.weights import open_source
 from nemo_vlm.models.model import Model
-from nemo_vlm.nn.attention import Sight
+from nemo_vlm.nn.attention import AttentionMetadata
 from nemo_vlm.nn.kv_cache import KVCache
 from nemo_vlm.nn.layer import Layer
 from nemo_vlm.nn.setup import Setup
@@ -147,7 +147,7 @@ def test_a_pack_in_a_layout_has_the_gradients_of_transformers_lfm2(tmp_path):
         )
     )
     reference.load_state_dict(as_lfm2(whole(folder / "weights")))
-    encoder = Encoder(config)
+    encoder = SampleEncoder(config)
     dataset, _ = open_datasets(config, encoder)
     samples = [encoder.encode(dataset[index]) for index in range(len(texts))]
     logits = [reference(torch.tensor(s.tokens)[None]).logits[0, s.label_rows] for s in samples]
@@ -192,7 +192,7 @@ def test_its_flops_and_saved_bytes_are_what_torch_finds(tmp_path):
         torch.autograd.graph.saved_tensors_hooks(note, lambda t: t),
         FlopCounterMode(display=False) as flops,
     ):
-        module(torch.ones(50, 64, requires_grad=True), Sight(Boundaries.of([20, 30])))
+        module(torch.ones(50, 64, requires_grad=True), AttentionMetadata(Boundaries.of([20, 30])))
     assert spec.activations(Layers(config, "decoder", "cpu"), LayerInput(50)).kept == sum(
         saved.values()
     )
@@ -205,7 +205,7 @@ def test_every_stack_may_mix_kinds_and_adapt_them(tmp_path):
     kinds = [s for part in ("vision", "connector", "decoder") for s in own_width(part, 10, [1])]
     config = make_config(tmp_path, *MIXED, *kinds, "peft=lora", "peft.parts=[vision,decoder]")
     shapes = weight_shapes(config.model) | adapter_shapes(config.model, config.peft)
-    assert {piece.name: piece.shape for piece in Model(config, Groups()).pieces()} == shapes
+    assert {shard.name: shard.shape for shard in Model(config, Groups()).shards()} == shapes
     widths = [shapes[f"decoder.layers.{index}.mlp.up.weight"][0] for index in range(3)]
     assert widths == [256, 10, 256] and "decoder.layers.2.attention.out.lora_a" in shapes
     assert weight_shapes(scaled_down(config).model)["vision.layers.1.mlp.up.bias"] == (8,)
@@ -241,7 +241,9 @@ def test_a_mistake_is_named(tmp_path, overrides, expected):
 def test_a_layer_refuses_wrong_weights_and_a_cache_that_it_cannot_fill(tmp_path):
     decoder = make_config(tmp_path, *MIXED).model.decoder
     with pytest.raises(UserError, match="cannot generate"):
-        Layer(decoder, 0, Setup())(torch.ones(2, 64), Sight(Boundaries.of([2]), cache=KVCache(2)))
+        Layer(decoder, 0, Setup())(
+            torch.ones(2, 64), AttentionMetadata(Boundaries.of([2]), cache=KVCache(2))
+        )
     with pytest.raises(UserError, match=r"lists \[\('conv.weight', \(1, 1\)\)\]"):
         Layer(replace(decoder, mixer={"_target_": f"{__name__}.Misdescribed"}), 0, Setup())
 

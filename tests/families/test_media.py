@@ -38,7 +38,7 @@ def test_qwen_sizes_are_the_processors_and_thinner_images_stay_in_budget(
     if max(width, height) > 200 * min(width, height):
         assert 1 <= layout.tokens <= most // 28**2
     else:
-        assert layout.cuts[0].sizes == (smart_resize(height, width, 28, 3136, most)[::-1],)
+        assert layout.transforms[0].sizes == (smart_resize(height, width, 28, 3136, most)[::-1],)
 
 
 @seeded
@@ -48,7 +48,7 @@ def test_smolvlm_has_the_processors_number_of_tiles(configs, width, height):
         size={"longest_edge": 2048}, max_image_size={"longest_edge": 512}
     )
     tiles, _, _ = processor.get_number_of_image_patches(height, width, {})
-    assert len(rules_of(configs["smolvlm_256m"]).image((width, height)).cuts) == tiles
+    assert len(rules_of(configs["smolvlm_256m"]).image((width, height)).transforms) == tiles
 
 
 @pytest.mark.parametrize(
@@ -69,10 +69,14 @@ def test_frames_are_even_in_time_when_the_rate_varies():
 def test_frames_shrink_to_the_budget_before_any_is_dropped(configs, width, height, frames, budget):
     times = [frame / 2 for frame in range(frames)]
     layout = rules_of(configs["qwen2_vl_2b"]).video((width, height), times, frames / 2, budget)
-    (cut,) = layout.cuts
+    (transform,) = layout.transforms
     assert layout.tokens <= budget
-    assert cut.grid[0] == min(-(-frames // 2), budget)
-    assert (cut.frames[0], cut.frames[-1], len(cut.frames)) == (0, frames - 1, 2 * cut.grid[0])
+    assert transform.grid[0] == min(-(-frames // 2), budget)
+    assert (transform.frames[0], transform.frames[-1], len(transform.frames)) == (
+        0,
+        frames - 1,
+        2 * transform.grid[0],
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,7 +98,7 @@ def test_a_composed_model_follows_its_connector(configs, connector, size, tokens
     )
     rules = media_rules(model, config.data, count_tokens=lambda grid: grid[0] * grid[1])
     layout = rules.video((50, 30), [0, 0.5, 1, 1.5], 2, budget=1000)
-    assert (layout.cuts[0].sizes, layout.tokens, layout.runs[0].grid) == (
+    assert (layout.transforms[0].sizes, layout.tokens, layout.runs[0].grid) == (
         (size,),
         tokens,
         positions,

@@ -53,7 +53,7 @@ def test_a_preset_has_the_published_size_here_and_in_transformers(tmp_path, pres
     assert sum(map(math.prod, weight_shapes(config.model).values())) == PARAMETERS[preset]
     assert theirs.num_parameters() == PARAMETERS[preset]
     assert sum(parameter.numel() for parameter in ours.parameters()) == PARAMETERS[preset]
-    assert {piece.name: piece.shape for piece in ours.pieces()} == weight_shapes(config.model)
+    assert {shard.name: shard.shape for shard in ours.shards()} == weight_shapes(config.model)
     # The preset does not contradict the config.json that describes it.
     make_config(tmp_path, f"model={preset}", f"model.pretrained={tmp_path / 'assets'}")
 

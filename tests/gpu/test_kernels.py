@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 from nemo_vlm.config.model import DecoderConfig
 from nemo_vlm.device.backend import HAS_GPU, is_ampere_or_later, weights_dtype
-from nemo_vlm.device.kernels import add_product
+from nemo_vlm.device.kernels import add_matmul
 from nemo_vlm.nn import attention_backends
-from nemo_vlm.nn.fp8 import FP8Product
+from nemo_vlm.nn.fp8 import FP8Linear
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
 
@@ -42,7 +42,7 @@ def test_a_weight_gradient_reaches_its_buffer_unrounded(rows):
     )
     total = torch.randn(96, 200, device="cuda")
     expected = total.double() + gradient.double().T @ inputs.double()
-    add_product(total, gradient.T, inputs)
+    add_matmul(total, gradient.T, inputs)
     assert (total - expected).norm() < 1e-5 * expected.norm()  # bf16 would be off by 2e-3
 
 
@@ -53,7 +53,7 @@ def test_fp8_products_equal_their_emulation(compiles):
 
     def results(device, compiles):
         leaves = [tensor.to(device).requires_grad_() for tensor in (rows.clone(), weight.clone())]
-        result = FP8Product.apply(*leaves, compiles)
+        result = FP8Linear.apply(*leaves, compiles)
         return [result, *torch.autograd.grad(result, leaves, direction.to(device))]
 
     torch.manual_seed(0)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from nemo_vlm.device.backend import HAS_GPU
-from nemo_vlm.training.comparison import compare
+from nemo_vlm.verification.comparison import compare
 from tests.support.answers import answers, transformers_answers
 from tests.support.layouts import (
     MODELS,

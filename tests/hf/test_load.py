@@ -4,7 +4,7 @@ from safetensors.torch import save_file
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.hf.load import check_weights, fingerprint, load_weights
-from nemo_vlm.parallel.pieces import Piece
+from nemo_vlm.parallel.sharding import Shard
 from nemo_vlm.planning.shapes import weight_shapes
 from tests.support.config import make_config
 from tests.support.published import tiny_checkpoint
@@ -18,12 +18,12 @@ def model_of(tmp_path, source):
 
 
 def loaded(model, block=lambda shape: ((0,) * len(shape), shape)):
-    pieces = []
+    shards = []
     for name, shape in weight_shapes(model).items():
         offset, size = block(shape)
-        pieces.append(Piece(name, shape, offset, torch.full(size, torch.nan)))
-    load_weights(model, pieces)
-    return {piece.name: piece for piece in pieces}
+        shards.append(Shard(name, shape, offset, torch.full(size, torch.nan)))
+    load_weights(model, shards)
+    return {shard.name: shard for shard in shards}
 
 
 def rewrite(source, change):
@@ -39,8 +39,8 @@ def test_a_piece_gets_its_block_of_a_sharded_checkpoint(tmp_path):
     whole = loaded(model)
     middles = loaded(model, lambda shape: ([n // 4 for n in shape], [n // 2 for n in shape]))
 
-    for name, piece in middles.items():
-        assert torch.equal(piece.data, whole[name].data[piece.region]), name
+    for name, shard in middles.items():
+        assert torch.equal(shard.data, whole[name].data[shard.region]), name
     key = whole["vision.layers.2.attention.k.weight"].data
     assert torch.equal(key, theirs["visual.blocks.2.attn.qkv.weight"][32:64])
 
@@ -66,8 +66,8 @@ def test_a_composed_model_loads_its_parts_and_keeps_its_new_connector(tmp_path, 
         f"model.vision.image_size={side}",
         f"model.decoder.pretrained={tiny_checkpoint('qwen3', tmp_path / 'qwen3')}",
     ).model
-    for name, piece in loaded(model).items():
-        assert piece.data.isnan().unique().tolist() == [name.startswith("connector.")], name
+    for name, shard in loaded(model).items():
+        assert shard.data.isnan().unique().tolist() == [name.startswith("connector.")], name
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.hf.assets import write_assets
 from nemo_vlm.hf.export import export
 from nemo_vlm.hf.serving import video_advice
@@ -45,7 +45,7 @@ CLIPS = [
 
 def exported_assets(tmp_path, source, *overrides):
     config = make_config(tmp_path, "model=auto", f"model.pretrained={source}", *overrides)
-    encoder = Encoder(config)
+    encoder = SampleEncoder(config)
     write_assets(config, encoder.tokenizer, tmp_path / "assets")
     return config, encoder, tmp_path / "assets"
 
@@ -114,7 +114,7 @@ def test_smolvlm_without_splitting_has_its_processors_pixels(tmp_path):
         raw = {"do_rescale": False, "do_normalize": False, "return_tensors": "np"}
         theirs = processor(text=text, images=[opened(image.file)], **raw)
         assert sample.tokens.tolist() == theirs["input_ids"][0].tolist()
-        [picture] = encoder.pictures(*sample.views)
+        [picture] = encoder.pictures(*sample.vision_inputs)
         np.testing.assert_array_equal(picture, theirs["pixel_values"][0, 0].transpose(1, 2, 0))
 
 

@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 
+from nemo_vlm.building import make_encoder
 from nemo_vlm.checkpoint.manifest import read_manifest, seal, write_manifest
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import read_config
@@ -16,8 +17,7 @@ from nemo_vlm.families.sources import locate
 from nemo_vlm.hf.export import export, export_folder
 from nemo_vlm.hf.load import check_weights
 from nemo_vlm.hf.serving import video_advice
-from nemo_vlm.inference.loading import make_encoder
-from nemo_vlm.training.overview import inherited
+from nemo_vlm.reporting.overview import inherited
 from tests.support.config import make_config
 from tests.support.published import edit_json, tiny_checkpoint
 from tests.support.reference import (

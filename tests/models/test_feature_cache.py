@@ -42,7 +42,7 @@ def images(*seeds):
         FILLER,
         samples=tuple(PackedSample(seed, np.zeros(0)) for seed in seeds),
         grids=np.array([[1, 2, 2]] * len(seeds)),
-        view_samples=np.arange(len(seeds)),
+        grid_samples=np.arange(len(seeds)),
         pixels=np.concatenate(pixels),
     )
 

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from nemo_vlm.models.model import Model
-from nemo_vlm.nn import vocabulary
+from nemo_vlm.nn import embedding
 from nemo_vlm.nn.setup import Setup
-from nemo_vlm.parallel.groups import Groups, join
+from nemo_vlm.parallel.groups import Groups, initialize_model_parallel
 from nemo_vlm.planning.shapes import adapter_shapes, weight_shapes
 from tests.support.config import make_config
 from tests.support.layouts import MODELS, layout, tiny_config
@@ -19,41 +19,44 @@ from tests.support.ranks import run_ranks
 def test_it_has_the_weights_and_adapters_that_planning_lists(tmp_path, name):
     config = tiny_config(tmp_path, name, "peft=lora peft.parts=[vision,connector,decoder]")
     model, adapters = Model(config, Groups()), adapter_shapes(config.model, config.peft)
-    assert {p.name: p.shape for p in model.pieces()} == weight_shapes(config.model) | adapters
-    trained = model.pieces(p for p in model.placements if p.parameter.requires_grad)
-    assert {piece.name for piece in trained} == set(adapters)
-    assert len(model.placements) == len(list(model.parameters()))
+    assert {p.name: p.shape for p in model.shards()} == weight_shapes(config.model) | adapters
+    trained = model.shards(p for p in model.sharded_parameters if p.parameter.requires_grad)
+    assert {shard.name for shard in trained} == set(adapters)
+    assert len(model.sharded_parameters) == len(list(model.parameters()))
 
 
 @pytest.mark.slow
 def test_each_rank_builds_only_its_share(tmp_path):
     config = tiny_config(tmp_path, "qwen2_vl", "tp=2 pp=2")
     whole = sum(p.numel() for p in Model(tiny_config(tmp_path, "qwen2_vl"), Groups()).parameters())
-    shares = run_ranks(config, lambda c: sum(p.numel() for p in Model(c, join(c)).parameters()))
+    shares = run_ranks(
+        config,
+        lambda c: sum(p.numel() for p in Model(c, initialize_model_parallel(c)).parameters()),
+    )
     assert max(shares) < whole / 2 and sum(shares) < 1.2 * whole
 
 
 @pytest.mark.slow
 def test_the_loss_in_chunks_is_torchs_cross_entropy(tmp_path, monkeypatch):
-    monkeypatch.setitem(vocabulary.LOGITS_AT_ONCE, "cpu", 3 * 6)
+    monkeypatch.setitem(embedding.LOGITS_AT_ONCE, "cpu", 3 * 6)
 
     def check(config):
         torch.manual_seed(0)
         whole, rows = (torch.randn(size, 4, requires_grad=True) for size in (11, 8))
         targets, table = (
             torch.randint(11, (8,)),
-            vocabulary.Vocabulary(11, 4, 1.0, Setup(join(config))),
+            embedding.VocabParallelEmbedding(11, 4, 1.0, Setup(initialize_model_parallel(config))),
         )
-        (placement,) = table.place("table")
-        (piece,) = placement.pieces()
-        piece.data.copy_(whole.detach()[piece.region])
+        (sharded,) = table.sharded_parameters("table")
+        (shard,) = sharded.shards()
+        shard.data.copy_(whole.detach()[shard.region])
         ours, expected = (
             table.losses(rows, targets),
             F.cross_entropy(rows @ whole.T, targets, reduction="none"),
         )
         of_rows, of_table = torch.autograd.grad(ours.sum(), [rows, table.weight])
         wanted_rows, wanted = torch.autograd.grad(expected.sum(), [rows, whole])
-        padded = F.pad(wanted, (0, 0, 0, 1))[piece.offset[0] :][:6]
+        padded = F.pad(wanted, (0, 0, 0, 1))[shard.offset[0] :][:6]
         torch.testing.assert_close([ours, of_rows, of_table], [expected, wanted_rows, padded])
         return type(ours.grad_fn).__name__
 

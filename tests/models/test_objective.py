@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from nemo_vlm.building import load_model, make_loader
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.dataset import open_datasets
-from nemo_vlm.data.encoder import Encoder
-from nemo_vlm.inference.loading import load_model, make_loader
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.models.loss import Totals, _in_order, step_loss
 from nemo_vlm.models.objective import SFT
-from nemo_vlm.nn import vocabulary
+from nemo_vlm.nn import embedding
 from tests.support import reference
 from tests.support.commands import run_command
 from tests.support.config import make_config
@@ -66,7 +66,7 @@ def data(path, records):
 
 @pytest.fixture(autouse=True)
 def _few_logits_at_once(monkeypatch):
-    monkeypatch.setitem(vocabulary.LOGITS_AT_ONCE, "cpu", 2000)
+    monkeypatch.setitem(embedding.LOGITS_AT_ONCE, "cpu", 2000)
 
 
 def plain_terms(model, batch):
@@ -116,7 +116,7 @@ def test_the_example_trains_as_its_plain_form_in_transformers(tmp_path):
 @pytest.mark.slow
 def test_validation_divides_each_term_by_its_count_over_all_steps(tmp_path):
     def validate(config):
-        encoder, model = Encoder(config), load_model(config)
+        encoder, model = SampleEncoder(config), load_model(config)
         with closing(make_loader(open_datasets(config, encoder)[0], encoder, config)) as loader:
             totals = sum((step_loss(model, step) for step in loader.steps(0, 3)), Totals())
         return totals.metrics | {"loss": totals.loss}
@@ -171,7 +171,7 @@ def test_declared_fields_count_as_read_and_a_record_without_a_sound_one_is_bad(t
 
     def opened(*overrides):
         config = make_config(tmp_path, f"data.train={table}", "data.max_bad_fraction=1", *overrides)
-        encoder = Encoder(config)
+        encoder = SampleEncoder(config)
         return encoder, open_datasets(config, encoder)[0]
 
     with pytest.raises(UserError, match=r"keys are not read:\n  weight"):

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from nemo_vlm import Float16Module, Perceiver, PerceiverConfig
-from nemo_vlm.nn.weights import placements
+from nemo_vlm.nn.weights import sharded_parameters
 from tests.support.plain_perceiver import ACTIVATIONS, plain_perceiver
 
 BASE = PerceiverConfig(hidden_size=16, num_attention_heads=4, hidden_steps=3, init_method_std=0.2)
@@ -26,9 +26,9 @@ def build(config=BASE, **options):
 
 def named(perceiver, of=lambda parameter: parameter):
     return {
-        piece.name.removeprefix("p."): piece.data
-        for placement in placements(perceiver, "p")
-        for piece in placement.pieces(of(placement.parameter))
+        shard.name.removeprefix("p."): shard.data
+        for sharded in sharded_parameters(perceiver, "p")
+        for shard in sharded.shards(of(sharded.parameter))
     }
 
 

@@ -12,7 +12,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from nemo_vlm.data.pack import Boundaries
-from nemo_vlm.nn.attention import Sight
+from nemo_vlm.nn.attention import AttentionMetadata
 from nemo_vlm.nn.compiled import prepare_compiler
 from nemo_vlm.nn.layer import Layer
 from nemo_vlm.nn.rotary import text_rotation
@@ -73,7 +73,9 @@ def test_layers_share_their_graphs_and_no_new_length_compiles_again(tmp_path):
             hidden = torch.randn(rows, decoder.hidden_size, requires_grad=True)
             rotation = text_rotation(np.zeros((rows, 3), int), decoder, hidden.device)
             for layer in layers:
-                hidden = layer(hidden, Sight(Boundaries.of([rows]), rotation, causal=True))
+                hidden = layer(
+                    hidden, AttentionMetadata(Boundaries.of([rows]), rotation, causal=True)
+                )
             hidden.sum().backward()
             made.append(counters["stats"]["unique_graphs"])
         return made, dict(counters["graph_break"])

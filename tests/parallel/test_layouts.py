@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from nemo_vlm.data.dataset import open_datasets
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.packing import pack, shares_prefixes
 from tests.support.layouts import (
     MODELS,
@@ -149,7 +149,7 @@ def test_shared_prefixes_give_the_gradients_of_each_sample_alone(tmp_path, model
 
 
 def shares_rows(config):
-    encoder = Encoder(config)
+    encoder = SampleEncoder(config)
     dataset, _ = open_datasets(config, encoder)
     samples = [encoder.encode(dataset[index]) for index in range(4)]
     packs = pack(samples, config.data, shares_prefixes(config, training=True))

@@ -5,7 +5,7 @@ import torch
 
 from benchmarks import memory as benchmark
 from nemo_vlm.models.model import Model
-from nemo_vlm.parallel.groups import join
+from nemo_vlm.parallel.groups import initialize_model_parallel
 from nemo_vlm.planning.parameters import Parameters, stage_parameters
 from nemo_vlm.planning.stages import plan_stages
 from tests.support.config import make_config
@@ -62,7 +62,7 @@ def test_each_stage_holds_exactly_the_parameters_that_are_counted(tmp_path):
     config = make_config(tmp_path, *layout(f"tp=2 pp=2 {awkward}"))
 
     def count(config):
-        weights = list(Model(config, join(config)).parameters())
+        weights = list(Model(config, initialize_model_parallel(config)).parameters())
         trained = [weight for weight in weights if weight.requires_grad]
         return Parameters(sum(map(torch.numel, weights)), sum(map(torch.numel, trained)))
 

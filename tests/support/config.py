@@ -1,4 +1,4 @@
-from nemo_vlm.families.resolve import load_config
+from nemo_vlm.resolve import load_config
 
 
 def make_config(tmp_path, *overrides, command="train"):

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch.distributed as dist
 
 import nemo_vlm.training.run  # noqa: F401  (imported once, for all the forks)
-from nemo_vlm.commands.launch import launch
-from nemo_vlm.parallel.groups import join
-from nemo_vlm.parallel.waiting import gather
+from nemo_vlm.launcher.launch import launch
+from nemo_vlm.parallel.collectives import gather
+from nemo_vlm.parallel.groups import initialize_model_parallel
 
 
 def run_ranks(config, function):
@@ -26,7 +26,7 @@ def run_ranks(config, function):
 
 
 def _job(function, results, config):
-    join(config)
+    initialize_model_parallel(config)
     everyones = gather(function(config), patient=True)
     if dist.get_rank() == 0:
         results.write_bytes(pickle.dumps(everyones))

@@ -20,14 +20,14 @@ import pyarrow.parquet as pq
 from nemo_vlm.config.run import DataSource
 from nemo_vlm.data.conversation import Image, Video
 from nemo_vlm.data.dataset import open_datasets
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from tests.support.config import make_config
 
 
 @cache
 def _base():
     config = make_config(Path("/unused"), f"data.train={__file__}", "data.seq_length=512")
-    return config, Encoder(config)
+    return config, SampleEncoder(config)
 
 
 def encoder():

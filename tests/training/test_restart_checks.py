@@ -6,10 +6,10 @@ import shutil
 import pytest
 from PIL import Image
 
+from nemo_vlm.building import make_encoder
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.dataset import open_datasets
-from nemo_vlm.inference.loading import make_encoder
-from nemo_vlm.training import identity
+from nemo_vlm.run_folder import identity
 from tests.support.config import make_config
 from tests.support.published import tiny_checkpoint
 from tests.support.runs import write_data

@@ -16,7 +16,9 @@ from tests.support.config import make_config
 @pytest.fixture
 def meter(tmp_path, monkeypatch):
     """Of one rank, with no process group."""
-    monkeypatch.setattr(speed, "waiting", SimpleNamespace(summed=list, gather=lambda own: [own]))
+    monkeypatch.setattr(
+        speed, "collectives", SimpleNamespace(summed=list, gather=lambda own: [own])
+    )
     model = SimpleNamespace(
         run=make_config(tmp_path, "data.num_workers=2"),
         setup=SimpleNamespace(dtype=torch.float32),

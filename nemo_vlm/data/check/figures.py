@@ -8,7 +8,7 @@ import numpy as np
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.conversation import BadSample
 from nemo_vlm.data.dataset import Dataset
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.packing import pack, shares_prefixes
 from nemo_vlm.data.steps import Steps
 
@@ -41,7 +41,7 @@ def spread(values: np.ndarray) -> Spread:
     return Spread(*(round(float(figure), 2) for figure in figures))
 
 
-def simulate_packing(dataset: Dataset, encoder: Encoder, config: RunConfig) -> Packing | None:
+def simulate_packing(dataset: Dataset, encoder: SampleEncoder, config: RunConfig) -> Packing | None:
     """Packs the first steps just as training will."""
     data, ranks = config.data, max(config.data_parallel_size, 1)
     steps = Steps(dataset, config, shuffle=data.shuffle, ranks=ranks)

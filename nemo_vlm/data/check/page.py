@@ -12,9 +12,9 @@ from nemo_vlm.config.run import DataConfig
 from nemo_vlm.data.check import report
 from nemo_vlm.data.check.survey import Survey
 from nemo_vlm.data.conversation import Box
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.html import data_uri, render_page
-from nemo_vlm.data.sample import Sample, View
+from nemo_vlm.data.sample import Sample, VisionInput
 
 _PROBLEMS_SHOWN = 200
 _FRAMES_SHOWN = 8
@@ -86,20 +86,24 @@ def _card(survey: Survey, index: int) -> dict[str, Any]:
     conversation, encoder = survey.dataset[index], survey.encoder
     sample = encoder.encode(conversation)
     boxes = [part for turn in conversation.turns for part in turn.parts if isinstance(part, Box)]
-    longest = 480 if len(sample.views) < 3 else 200
+    longest = 480 if len(sample.vision_inputs) < 3 else 200
     return {
         "place": survey.dataset.problem(index, ""),
         "tokens": len(sample),
         "supervised": len(sample.targets),
-        "pictures": [p for view in sample.views for p in _pictures(view, boxes, encoder, longest)],
+        "pictures": [
+            p
+            for vision_input in sample.vision_inputs
+            for p in _pictures(vision_input, boxes, encoder, longest)
+        ],
         "runs": list(_runs(sample, encoder)),
     }
 
 
-def _runs(sample: Sample, encoder: Encoder) -> Iterator[tuple[str, str]]:
+def _runs(sample: Sample, encoder: SampleEncoder) -> Iterator[tuple[str, str]]:
     kinds = np.full(len(sample), "plain", dtype=object)
     kinds[sample.label_rows + 1] = "supervised"
-    for rows in sample.view_rows:
+    for rows in sample.vision_rows:
         kinds[rows] = "visual"
     for kind, pairs in groupby(zip(kinds, sample.tokens, strict=True), key=lambda pair: pair[0]):
         ids = [token for _, token in pairs]
@@ -109,19 +113,21 @@ def _runs(sample: Sample, encoder: Encoder) -> Iterator[tuple[str, str]]:
             yield kind, encoder.tokenizer.decode(ids, control_tokens=True)
 
 
-def _pictures(view: View, boxes: list[Box], encoder: Encoder, longest: int) -> Iterator[dict]:
-    times = getattr(view.media, "times", None)
-    pictures = encoder.pictures(view)
+def _pictures(
+    vision_input: VisionInput, boxes: list[Box], encoder: SampleEncoder, longest: int
+) -> Iterator[dict]:
+    times = getattr(vision_input.media, "times", None)
+    pictures = encoder.pictures(vision_input)
     shown = np.unique(np.linspace(0, len(pictures) - 1, _FRAMES_SHOWN).round().astype(int))
     for place in shown:
         picture = pictures[place]
         caption = f"{picture.width}×{picture.height}"
         if times:
-            caption += f" at {times[view.cut.frames[place]]:.2f} s"
+            caption += f" at {times[vision_input.transform.frames[place]]:.2f} s"
             longest = 240
         for box in boxes:
-            if box.image == view.media:
-                _draw(box, view, picture)
+            if box.image == vision_input.media:
+                _draw(box, vision_input, picture)
         side = max(picture.size)
         yield {
             "uri": data_uri(picture, 2 * longest),
@@ -131,9 +137,12 @@ def _pictures(view: View, boxes: list[Box], encoder: Encoder, longest: int) -> I
         }
 
 
-def _draw(box: Box, view: View, picture: PIL.Image.Image) -> None:
+def _draw(box: Box, vision_input: VisionInput, picture: PIL.Image.Image) -> None:
     """Draws a box or a point on the resized picture, or on a tile that was cut from it."""
-    (width, height), (left, top, *_) = view.cut.sizes[-1], view.cut.crop or (0, 0, 0, 0)
+    (width, height), (left, top, *_) = (
+        vision_input.transform.sizes[-1],
+        vision_input.transform.crop or (0, 0, 0, 0),
+    )
     xs = [x * width / box.image.width - left for x in box.coordinates[::2]]
     ys = [y * height / box.image.height - top for y in box.coordinates[1::2]]
     line = max(max(picture.size) // 200, 1)

@@ -12,14 +12,14 @@ from nemo_vlm.data import faults
 from nemo_vlm.data.check.figures import Packing, Spread, simulate_packing, spread
 from nemo_vlm.data.conversation import BadSample, Image, Media, Problem
 from nemo_vlm.data.dataset import Dataset, mix, open_cache, source_files
-from nemo_vlm.data.encoder import Encoder
+from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.index import index_files
 from nemo_vlm.data.index_cache import FileIndex
 from nemo_vlm.data.notices import Notices
 from nemo_vlm.data.pack import Ints
 from nemo_vlm.data.parallel_map import parallel_map, split_work
 from nemo_vlm.data.pixels import read_pictures
-from nemo_vlm.families.media.layout import Cut
+from nemo_vlm.families.media.layout import VisionTransform
 
 UNCONFIRMED = "no sample of its file has media, and a key is not read (see data.ignore)"
 _MEASURES = (
@@ -35,7 +35,7 @@ _MEASURES = (
 
 @dataclass(frozen=True)
 class Survey:
-    encoder: Encoder
+    encoder: SampleEncoder
     files: list[FileIndex]
     dataset: Dataset  # each record that start-up accepts, once
     good: Ints  # those of them that also decode
@@ -60,7 +60,7 @@ class _Inspection:
     truncated: int
 
 
-def survey(config: RunConfig, make_encoder: Callable[[RunConfig], Encoder]) -> Survey:
+def survey(config: RunConfig, make_encoder: Callable[[RunConfig], SampleEncoder]) -> Survey:
     data, encoder, cache = config.data, make_encoder(config), open_cache(config)
     train, val = source_files(data, cache)
     train_indexes, val_indexes = (
@@ -111,15 +111,15 @@ class _Inspector:
         self,
         dataset: Dataset,
         config: RunConfig,
-        encoder: Encoder,
-        make_encoder: Callable[[RunConfig], Encoder],
+        encoder: SampleEncoder,
+        make_encoder: Callable[[RunConfig], SampleEncoder],
     ) -> None:
         self.dataset, self.config, self.encoder = dataset, config, encoder
         self._make_encoder = make_encoder
         self._failure = lru_cache(maxsize=16)(self._decode)
 
     @cached_property
-    def _without_truncation(self) -> Encoder:
+    def _without_truncation(self) -> SampleEncoder:
         data = replace(self.config.data, truncate=False)
         return self._make_encoder(replace(self.config, data=data))
 
@@ -133,13 +133,18 @@ class _Inspector:
                 found: list[tuple[str, float]] = [
                     ("tokens", len(sample)),
                     ("supervised_tokens", len(sample.targets)),
-                    ("visual_tokens", sum(view.cut.tokens for view in sample.views)),
+                    (
+                        "visual_tokens",
+                        sum(vision_input.transform.tokens for vision_input in sample.vision_inputs),
+                    ),
                 ]
-                for (_, media), views in groupby(sample.views, lambda v: (v.place, v.media)):
-                    cuts = tuple(view.cut for view in views)
-                    if cause := self._failure(media, cuts):
+                for (_, media), vision_inputs in groupby(
+                    sample.vision_inputs, lambda v: (v.place, v.media)
+                ):
+                    transforms = tuple(vision_input.transform for vision_input in vision_inputs)
+                    if cause := self._failure(media, transforms):
                         raise BadSample(cause)
-                    found += _media_measures(media, cuts)
+                    found += _media_measures(media, transforms)
             except BadSample as error:
                 causes[index] = str(error)
                 continue
@@ -153,17 +158,17 @@ class _Inspector:
         arrays = {name: np.array(values, np.float32) for name, values in measures.items()}
         return _Inspection(causes, arrays, truncated)
 
-    def _decode(self, media: Media, cuts: Sequence[Cut]) -> str | None:
+    def _decode(self, media: Media, transforms: Sequence[VisionTransform]) -> str | None:
         try:
-            for _ in read_pictures(media, cuts, self.config.model.vision):
+            for _ in read_pictures(media, transforms, self.config.model.vision):
                 pass
         except BadSample as error:
             return str(error)
         return None
 
 
-def _media_measures(media: Media, cuts: Sequence[Cut]) -> list[tuple[str, float]]:
+def _media_measures(media: Media, transforms: Sequence[VisionTransform]) -> list[tuple[str, float]]:
     if isinstance(media, Image):
         return [("image_width", media.width), ("image_height", media.height)]
-    frames = {frame for cut in cuts for frame in cut.frames}
+    frames = {frame for transform in transforms for frame in transform.frames}
     return [("video_seconds", media.window_seconds), ("video_frames", len(frames))]

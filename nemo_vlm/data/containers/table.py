@@ -28,7 +28,7 @@ from nemo_vlm.data.containers.base import (
 )
 from nemo_vlm.data.containers.table_lists import ListColumns, value_of
 from nemo_vlm.data.conversation import BadSample
-from nemo_vlm.data.formats.rows import ANSWER_KEYS, columns_fault, known_columns
+from nemo_vlm.data.formats.flat import ANSWER_KEYS, columns_fault, known_columns
 from nemo_vlm.data.formats.values import plain_name
 
 _DELIMITERS = ",\t;|"

@@ -43,7 +43,7 @@ class Message:
     reasoning: str = ""
 
 
-def read_messages(turns: Any, path: str, ledger: Ledger) -> list[Message]:
+def parse_messages(turns: Any, path: str, ledger: Ledger) -> list[Message]:
     """Reads a list of turns. `path` prefixes their keys in the ledger, as `messages.` does."""
     turns = unpacked(turns, ledger.nesting)
     if isinstance(turns, dict) and all(isinstance(column, list) for column in turns.values()):

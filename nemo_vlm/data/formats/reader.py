@@ -7,19 +7,19 @@ from typing import Any
 
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.data.conversation import BadSample, Conversation, Media, Video
-from nemo_vlm.data.formats import rows
+from nemo_vlm.data.formats import flat
 from nemo_vlm.data.formats.ledger import Ledger
 from nemo_vlm.data.formats.messages import (
     TURN_KEYS,
     MediaPart,
     Message,
-    read_messages,
+    parse_messages,
     read_source,
     read_tools,
     whole_answers,
 )
 from nemo_vlm.data.formats.settings import WINDOW_KEYS, with_settings
-from nemo_vlm.data.formats.turns import assemble, read_inline_images
+from nemo_vlm.data.formats.turns import assemble_turns, read_inline_images
 from nemo_vlm.data.formats.values import (
     Record,
     as_list,
@@ -49,7 +49,7 @@ class RecordReader:
         self.nesting = data.limits.nesting
         self._ignored = frozenset(map(plain_name, data.ignore))
         named = (*(data.columns.image or ()), *(data.columns.video or ()))
-        self._media_keys = {*rows.IMAGE_KEYS, *rows.VIDEO_KEYS, *map(plain_name, named)}
+        self._media_keys = {*flat.IMAGE_KEYS, *flat.VIDEO_KEYS, *map(plain_name, named)}
 
     def read(self, raw: Any, members: Members | None = None) -> Conversation:
         ledger, columns = Ledger(self._ignored, self.nesting), self.data.columns
@@ -60,15 +60,15 @@ class RecordReader:
             names.pop(key, None)
         identifier = record.get("id")
         # A column may be both a file's name and an answer, so it is taken out last.
-        image_keys, images = self._sources(record, columns.image, rows.IMAGE_KEYS, ledger)
-        video_keys, videos = self._sources(record, columns.video, rows.VIDEO_KEYS, ledger)
+        image_keys, images = self._sources(record, columns.image, flat.IMAGE_KEYS, ledger)
+        video_keys, videos = self._sources(record, columns.video, flat.VIDEO_KEYS, ledger)
         messages = self._turns(record, ledger)
         is_flat = messages is None
         tools = () if is_flat else read_tools(record.pop("tools", None), self.nesting)
         if messages is None:
             if "input" in image_keys or "input" in video_keys:
                 del record["input"]
-            messages = rows.row_messages(record, names, self.data, ledger)
+            messages = flat.flat_messages(record, names, self.data, ledger)
         for key in ("id", *image_keys, *video_keys):
             record.pop(key, None)
         for key in (*TURN_KEYS, *image_keys, *video_keys):  # they may be large
@@ -76,7 +76,7 @@ class RecordReader:
         messages = whole_answers(messages)
         read_inline_images(messages)
         if self._media_keys.isdisjoint(names) and not (members or _naming_parts(messages)):
-            images, videos = _pop_file(record, is_flat, names, ledger)
+            images, videos = pop_file(record, is_flat, names, ledger)
         _check_purpose(record)
         _check_answers(messages)
         if len(videos) > 1 and all(map(_is_frame, videos)):
@@ -88,7 +88,7 @@ class RecordReader:
             "video": self._videos(videos, record),
         }
         open_part = partial(self._part, record.copy(), record)
-        turns = assemble(messages, listed, open_part, record, self.data, ledger)
+        turns = assemble_turns(messages, listed, open_part, record, self.data, ledger)
         if identifier is not None and not isinstance(identifier, int):
             identifier = identifier.hex() if isinstance(identifier, bytes) else as_text(identifier)
         return Conversation(turns, identifier, tools, ledger.unread(), fields)
@@ -100,12 +100,12 @@ class RecordReader:
             return None
         for key in TURN_KEYS:
             if record.get(key):
-                return read_messages(record.pop(key), f"{key}.", ledger)
+                return parse_messages(record.pop(key), f"{key}.", ledger)
         if isinstance(record.get("prompt"), list) and isinstance(record.get("completion"), list):
-            prompt = rows.prompt_messages(record.pop("prompt"), "prompt.", ledger)
-            return prompt + read_messages(record.pop("completion"), "completion.", ledger)
+            prompt = flat.prompt_messages(record.pop("prompt"), "prompt.", ledger)
+            return prompt + parse_messages(record.pop("completion"), "completion.", ledger)
         keys = record.keys()
-        return [] if keys & TURN_KEYS and keys.isdisjoint(rows.ANSWER_KEYS) else None
+        return [] if keys & TURN_KEYS and keys.isdisjoint(flat.ANSWER_KEYS) else None
 
     def _sources(
         self, record: Record, named: Sequence[str] | None, usual: Sequence[str], ledger: Ledger
@@ -175,12 +175,12 @@ def _entry(key: str, value: Any, place: int) -> Any:
     return value if is_one_videos else value[place]
 
 
-def _pop_file(
+def pop_file(
     record: Record, is_flat: bool, names: Collection[str], ledger: Ledger
 ) -> tuple[list, list]:
     """Pops the images and the videos of a record that has none of the usual media columns."""
     # Sets of captions from the web, such as LAION, have only an address.
-    for key in (*rows.FILE_KEYS, "url") if is_flat and "caption" in names else rows.FILE_KEYS:
+    for key in (*flat.FILE_KEYS, "url") if is_flat and "caption" in names else flat.FILE_KEYS:
         name = plain_name(str(record.get(key, "")))
         if name.endswith(VIDEO_SUFFIXES):
             return [], [record.pop(key)]

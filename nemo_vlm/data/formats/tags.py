@@ -84,7 +84,7 @@ def _place_numbered(drafts: Sequence[Draft], images: Sequence[Media]) -> list[Me
     return list(waiting.values())
 
 
-def place_objects(drafts: Sequence[Draft], record: Record, ledger: Ledger) -> None:
+def fill_objects(drafts: Sequence[Draft], record: Record, ledger: Ledger) -> None:
     """Fills in ms-swift's grounding tags. Without tags, the key `objects` is left unread."""
     if not count(drafts, "<bbox>") and not count(drafts, "<ref-object>"):
         return

@@ -26,7 +26,7 @@ def read_inline_images(messages: list[Message]) -> None:
                 break
 
 
-def assemble(
+def assemble_turns(
     messages: list[Message],
     listed: dict[str, Sequence[Media]],
     open_part: Callable[[MediaPart], Media],
@@ -51,7 +51,7 @@ def assemble(
         raise ledger.lacking(f"{count} <image> tag(s), but the record names no image")
     if all(map(is_empty, first_user)):
         raise ledger.lacking("no question and no media; data.prompt gives such records a question")
-    tags.place_objects(drafts, record, ledger)
+    tags.fill_objects(drafts, record, ledger)
 
     turns = [
         Turn(

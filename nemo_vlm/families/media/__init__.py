@@ -1,1 +1,1 @@
-"""How each family cuts images and videos into views, and writes them into the text."""
+"""How each family cuts images and videos into vision inputs, and writes them into the text."""

@@ -11,8 +11,8 @@ CountTokens = Callable[[Grid], int]
 
 
 @dataclass(frozen=True)
-class Cut:
-    """How one view, the vision encoder's input, is made from its file."""
+class VisionTransform:
+    """How one vision input, the vision encoder's input, is made from its file."""
 
     grid: Grid  # of patches
     tokens: int  # that the connector makes of it
@@ -26,7 +26,7 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class Run:
+class VisualTokenRun:
     """Consecutive visual tokens."""
 
     tokens: int
@@ -37,13 +37,13 @@ class Run:
 @dataclass(frozen=True)
 class Layout:
     text: str  # with one placeholder token for each run
-    runs: tuple[Run, ...]  # together they hold the tokens of the cuts, in order
-    cuts: tuple[Cut, ...]
+    runs: tuple[VisualTokenRun, ...]  # together they hold the tokens of the cuts, in order
+    transforms: tuple[VisionTransform, ...]
 
     @cached_property
     def tokens(self) -> int:
-        return sum(cut.tokens for cut in self.cuts)
+        return sum(transform.tokens for transform in self.transforms)
 
     @cached_property
     def patches(self) -> int:
-        return sum(cut.patches for cut in self.cuts)
+        return sum(transform.patches for transform in self.transforms)

@@ -111,7 +111,7 @@ class Qwen25Rules(Qwen2Rules):
         return float(np.float32(self.model.tokens_per_second) * np.float32(seconds_per_slice))
 
     def box_extent(self, size: Size) -> Size:
-        return self.image(size).cuts[0].sizes[-1]
+        return self.image(size).transforms[0].sizes[-1]
 
 
 class Qwen3Rules(Qwen2Rules):
@@ -162,13 +162,13 @@ class Qwen3Rules(Qwen2Rules):
         times: Sequence[float],
         seconds_per_slice: float,
     ) -> Layout:
-        cut, depth = self.cut(sizes, frames=frames), self.vision.temporal_patch_size
-        slices, rows, columns = cut.grid
+        transform, depth = self.transform(sizes, frames=frames), self.vision.temporal_patch_size
+        slices, rows, columns = transform.grid
         text = "".join(
             f"<{(first + last) / 2:.1f} seconds>{self.opening}{self.video_token}{self.closing}"
             for first, last in zip(times[::depth], times[depth - 1 :: depth], strict=True)
         )
-        return Layout(text, (self.run((1, rows, columns)),) * slices, (cut,))
+        return Layout(text, (self.run((1, rows, columns)),) * slices, (transform,))
 
 
 def pixel_range(least: int, most: int) -> dict[str, Any]:

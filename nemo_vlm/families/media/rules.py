@@ -7,7 +7,14 @@ from math import lcm
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import CustomConnectorConfig, ModelConfig, PerceiverConfig
 from nemo_vlm.config.run import DataConfig
-from nemo_vlm.families.media.layout import CountTokens, Cut, Grid, Layout, Run, Size
+from nemo_vlm.families.media.layout import (
+    CountTokens,
+    Grid,
+    Layout,
+    Size,
+    VisionTransform,
+    VisualTokenRun,
+)
 from nemo_vlm.families.media.sampling import cap_area, count_frames, fit_size, pick_frames
 
 # Published processors refuse thinner images, so there is no token count to agree with.
@@ -15,7 +22,7 @@ MAX_ASPECT_RATIO = 200
 
 
 class MediaRules:
-    """An image or a video is one view, and one run of placeholders with nothing around it."""
+    """Makes each image or video one vision input, and one bare run of placeholders."""
 
     image_token = video_token = "<image>"  # the placeholders
     opening = closing = ""  # the tokens that chat templates put around a placeholder
@@ -71,8 +78,8 @@ class MediaRules:
         fitted = self.fit(size, self.data.max_pixels)
         if self.data.max_pixels and max(size) > MAX_ASPECT_RATIO * min(size):
             fitted = cap_area(fitted, self.multiple, self.data.max_pixels)
-        cut = self.cut((fitted,))
-        return Layout(self.image_token, (self.run(cut.grid),), (cut,))
+        transform = self.transform((fitted,))
+        return Layout(self.image_token, (self.run(transform.grid),), (transform,))
 
     def video(
         self,
@@ -124,9 +131,9 @@ class MediaRules:
         times: Sequence[float],
         seconds_per_slice: float,
     ) -> Layout:
-        cut = self.cut(sizes, frames=frames)
-        run = self.run(cut.grid, self.time_step(seconds_per_slice))
-        return Layout(self.video_token, (run,), (cut,))
+        transform = self.transform(sizes, frames=frames)
+        run = self.run(transform.grid, self.time_step(seconds_per_slice))
+        return Layout(self.video_token, (run,), (transform,))
 
     def time_step(self, seconds_per_slice: float) -> float:
         return 1.0
@@ -152,16 +159,16 @@ class MediaRules:
         min_pixels = self.data.min_pixels or 0
         return fit_size(size, self.multiple, min(min_pixels, max_pixels or min_pixels), max_pixels)
 
-    def cut(self, sizes: tuple[Size, ...], frames: tuple[int, ...] = ()) -> Cut:
+    def transform(self, sizes: tuple[Size, ...], frames: tuple[int, ...] = ()) -> VisionTransform:
         grid = self._grid(sizes[-1], len(frames) or 1)
-        return Cut(grid, self.count_tokens(grid), sizes, frames=frames)
+        return VisionTransform(grid, self.count_tokens(grid), sizes, frames=frames)
 
-    def run(self, grid: Grid, time_step: float = 1.0) -> Run:
+    def run(self, grid: Grid, time_step: float = 1.0) -> VisualTokenRun:
         merged = self._merged(grid) if self._has_grid_positions else None
-        return Run(self.count_tokens(grid), merged, time_step)
+        return VisualTokenRun(self.count_tokens(grid), merged, time_step)
 
     def count_tokens(self, grid: Grid) -> int:
-        """How many tokens the connector makes of one view."""
+        """How many tokens the connector makes of one vision input."""
         connector = self.model.connector
         if isinstance(connector, PerceiverConfig):
             return grid[0] * connector.hidden_steps

@@ -8,7 +8,7 @@ from math import isqrt
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.run import DataConfig
-from nemo_vlm.families.media.layout import Cut, Layout, Size
+from nemo_vlm.families.media.layout import Layout, Size, VisionTransform
 from nemo_vlm.families.media.rules import MediaRules
 
 AROUND, WHOLE = "<fake_token_around_image>", "<global-img>"
@@ -47,16 +47,18 @@ class SmolVLMRules(MediaRules):
             sizes = sizes[0], (tile, tile)
         columns, rows = (side // tile for side in sizes[-1])
         if rows == columns == 1:
-            return self._layout(self._whole, [self.cut(sizes)])
-        whole = self.cut((*sizes, (tile, tile)))
-        text, cuts = "", []
+            return self._layout(self._whole, [self.transform(sizes)])
+        whole = self.transform((*sizes, (tile, tile)))
+        text, transforms = "", []
         for row in range(rows):
             for column in range(columns):
                 text += AROUND + _tile_tag(row, column) + self.image_token
                 left, top = column * tile, row * tile
-                cuts.append(replace(whole, sizes=sizes, crop=(left, top, left + tile, top + tile)))
+                transforms.append(
+                    replace(whole, sizes=sizes, crop=(left, top, left + tile, top + tile))
+                )
             text += "\n"
-        return self._layout(f"{text}\n{self._whole}", [*cuts, whole])
+        return self._layout(f"{text}\n{self._whole}", [*transforms, whole])
 
     def frame_sizes(self, size: Size, count: int, budget: int) -> tuple[Size, ...]:
         return self._sizes(size, self.vision.image_size)
@@ -68,15 +70,17 @@ class SmolVLMRules(MediaRules):
         times: Sequence[float],
         seconds_per_slice: float,
     ) -> Layout:
-        cuts = [self.cut(sizes, frames=(frame,)) for frame in frames]
-        return self._layout(self._whole * len(cuts), cuts)
+        transforms = [self.transform(sizes, frames=(frame,)) for frame in frames]
+        return self._layout(self._whole * len(transforms), transforms)
 
     @property
     def _whole(self) -> str:
         return AROUND + WHOLE + self.image_token + AROUND
 
-    def _layout(self, text: str, cuts: list[Cut]) -> Layout:
-        return Layout(text, tuple(self.run(cut.grid) for cut in cuts), tuple(cuts))
+    def _layout(self, text: str, transforms: list[VisionTransform]) -> Layout:
+        return Layout(
+            text, tuple(self.run(transform.grid) for transform in transforms), tuple(transforms)
+        )
 
     def _sizes(self, size: Size, longest: int) -> tuple[Size, Size]:
         """Scaled to the longest side, then stretched to whole tiles."""

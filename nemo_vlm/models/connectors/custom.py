@@ -14,8 +14,8 @@ from nemo_vlm.data.pack import Ints
 from nemo_vlm.models.connectors.layerless import LayerlessConnector
 from nemo_vlm.models.vision.patches import Grid
 from nemo_vlm.nn.setup import Setup
-from nemo_vlm.parallel.pieces import Placement
-from nemo_vlm.parallel.rows import gather_rows, padded_length
+from nemo_vlm.parallel.mappings import gather_rows, padded_length
+from nemo_vlm.parallel.sharding import ShardedParameter
 
 
 class CustomConnector(LayerlessConnector):
@@ -36,12 +36,12 @@ class CustomConnector(LayerlessConnector):
         padding = padded_length(len(tokens), self.groups) - len(tokens)
         return [nn.functional.pad(tokens, (0, 0, 0, padding)).chunk(group.size())[group.rank()]]
 
-    def place(self, path: str) -> Iterator[Placement]:
+    def sharded_parameters(self, path: str) -> Iterator[ShardedParameter]:
         seen = set()
         for name, tensor in self.state_dict(keep_vars=True).items():  # buffers are saved too
             if id(tensor) not in seen:
                 seen.add(id(tensor))
-                yield Placement.whole(f"{path}.{name}", tensor)
+                yield ShardedParameter.replicated(f"{path}.{name}", tensor)
 
 
 def token_counter(model: ModelConfig) -> Callable[[Grid], int] | None:

@@ -13,7 +13,7 @@ from nemo_vlm.nn.mlp import MLP
 from nemo_vlm.nn.norms import build_norm
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.groups import Groups
-from nemo_vlm.parallel.rows import padded, take_rows
+from nemo_vlm.parallel.mappings import padded, take_rows
 
 _INIT_STD = 0.02
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from nemo_vlm.config.model import PerceiverConfig
 from nemo_vlm.data.pack import Boundaries, Ints
 from nemo_vlm.models.vision.patches import slice_sizes
-from nemo_vlm.nn.attention import Sight
+from nemo_vlm.nn.attention import AttentionMetadata
 from nemo_vlm.nn.layer import Layer
 from nemo_vlm.nn.linear import ColumnLinear
 from nemo_vlm.nn.norms import build_norm
@@ -20,8 +20,8 @@ from nemo_vlm.nn.recompute import State
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.nn.stack import LayerStack
 from nemo_vlm.nn.weights import initialize_alone
-from nemo_vlm.parallel.pieces import Placement
-from nemo_vlm.parallel.rows import share, to_device
+from nemo_vlm.parallel.mappings import share, to_device
+from nemo_vlm.parallel.sharding import ShardedParameter
 
 
 class Perceiver(nn.Module):
@@ -75,7 +75,10 @@ class Perceiver(nn.Module):
     def resample(self, inputs: Tensor, lengths: Ints) -> Tensor:
         """Maps this rank's share of the packed inputs to its share of the packed latents."""
         steps = np.full(len(lengths), self.perceiver.hidden_steps)
-        among_latents, to_inputs = Sight(Boundaries.of(steps)), Sight(Boundaries.of(steps, lengths))
+        among_latents, to_inputs = (
+            AttentionMetadata(Boundaries.of(steps)),
+            AttentionMetadata(Boundaries.of(steps, lengths)),
+        )
 
         def step(layer: Layer, state: State) -> State:
             made = {"hidden": layer(state["hidden"], among_latents, (to_inputs, state["inputs"]))}
@@ -90,9 +93,9 @@ class Perceiver(nn.Module):
         state = self.layers({"hidden": F.embedding(own_rows, self.latents), "inputs": inputs}, step)
         return self.final_norm(state["hidden"].to(self.latents.dtype))
 
-    def place(self, path: str) -> Iterator[Placement]:
+    def sharded_parameters(self, path: str) -> Iterator[ShardedParameter]:
         xavier_std = math.sqrt(2 / sum(self.latents.shape))
-        yield Placement.whole(f"{path}.latents", self.latents, xavier_std)
+        yield ShardedParameter.replicated(f"{path}.latents", self.latents, xavier_std)
 
 
 class PerceiverConnector(Perceiver):

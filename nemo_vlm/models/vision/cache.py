@@ -30,7 +30,7 @@ _LAYER_SECONDS = 2e-4  # of Python, that even the smallest image costs when it i
 _MOST_LOST_SECONDS = 2.0
 
 
-class _View(NamedTuple):
+class _Entry(NamedTuple):
     name: str
     rows: range
     grid: Ints
@@ -62,20 +62,22 @@ class FeatureCache:
 
     def serves(self, pack: Pack) -> bool:
         """A pack with nothing worth keeping is better encoded in one go."""
-        recurs = any(self._recurs(pack, sample) for sample in pack.view_samples)
+        recurs = any(self._recurs(pack, sample) for sample in pack.grid_samples)
         return recurs and (self.pays or not self.together)  # turning off must not change rounding
 
     def features(self, pack: Pack) -> list[Tensor]:
-        """The features and taps of all the pack's views, `[patches, width]` each."""
-        views = self._views(pack)
-        found = {view.name: self._read(view) for view in views}
-        missing = list({view.name: view for view in views if found[view.name] is None}.values())
-        for batch in [missing] if missing and self.together else [[view] for view in missing]:
-            for view, stacked in zip(batch, self._encode(pack, batch), strict=True):
-                found[view.name] = stacked
-                if view.recurs and self.pays:
-                    self._store.put(view.name, stacked)
-        return list(torch.cat([found[view.name] for view in views], dim=1).unbind())  # type: ignore[misc]
+        """The features and taps of all the pack's entries, `[patches, width]` each."""
+        entries = self._entries(pack)
+        found = {entry.name: self._read(entry) for entry in entries}
+        missing = list(
+            {entry.name: entry for entry in entries if found[entry.name] is None}.values()
+        )
+        for batch in [missing] if missing and self.together else [[entry] for entry in missing]:
+            for entry, stacked in zip(batch, self._encode(pack, batch), strict=True):
+                found[entry.name] = stacked
+                if entry.recurs and self.pays:
+                    self._store.put(entry.name, stacked)
+        return list(torch.cat([found[entry.name] for entry in entries], dim=1).unbind())  # type: ignore[misc]
 
     def flush(self, wait: bool = True) -> None:
         """Waits until the new entries are on disk."""
@@ -87,31 +89,31 @@ class FeatureCache:
             self.recurring is None or self.recurring[pack.samples[sample].index]
         )
 
-    def _views(self, pack: Pack) -> list[_View]:
-        edges, views = pairwise([0, *np.cumsum(pack.grids.prod(axis=1)).tolist()]), []
-        for edge, grid, sample in zip(edges, pack.grids, pack.view_samples, strict=True):
+    def _entries(self, pack: Pack) -> list[_Entry]:
+        edges, entries = pairwise([0, *np.cumsum(pack.grids.prod(axis=1)).tolist()]), []
+        for edge, grid, sample in zip(edges, pack.grids, pack.grid_samples, strict=True):
             rows, name = range(*edge), hashlib.sha256(self._identity + grid.tobytes())
             if pack.pixels is not None:
                 name.update(np.ascontiguousarray(pack.pixels[slice(*edge)]).data)
             for picture in pack.pictures or ():
                 if picture.row in rows:
                     name.update(picture.digest or picture.values.data)
-            views.append(_View(name.hexdigest(), rows, grid, self._recurs(pack, sample)))
-        return views
+            entries.append(_Entry(name.hexdigest(), rows, grid, self._recurs(pack, sample)))
+        return entries
 
-    def _encode(self, pack: Pack, views: list[_View]) -> tuple[Tensor, ...]:
+    def _encode(self, pack: Pack, entries: list[_Entry]) -> tuple[Tensor, ...]:
         vision, device = self.encoder.vision, self._weight.device
-        pixels = torch.cat([cut_patches(pack, view.rows, vision, device) for view in views])
-        encoded = self.encoder(pixels, np.stack([view.grid for view in views]))
+        pixels = torch.cat([cut_patches(pack, entry.rows, vision, device) for entry in entries])
+        encoded = self.encoder(pixels, np.stack([entry.grid for entry in entries]))
         stacked = torch.stack([encoded.features, *encoded.taps])
-        return stacked.split([len(view.rows) for view in views], dim=1)
+        return stacked.split([len(entry.rows) for entry in entries], dim=1)
 
-    def _read(self, view: _View) -> Tensor | None:
+    def _read(self, entry: _Entry) -> Tensor | None:
         began, vision = time.perf_counter(), self.encoder.vision
-        values = self._store.get(view.name, self._weight.device) if self.pays else None
+        values = self._store.get(entry.name, self._weight.device) if self.pays else None
         if values is None:
             return None
-        self.hits.append(view.grid.tolist())
+        self.hits.append(entry.grid.tolist())
         if self._flops:
             overhead = 0 if self.together else _LAYER_SECONDS * vision.depth
             spared = self._flops(self.hits[-1]) / self._rate + overhead
@@ -119,7 +121,7 @@ class FeatureCache:
         if self._lost_s > _MOST_LOST_SECONDS:
             self.pays = False
             logger.info("Vision features are no longer cached: reading is slower than encoding.")
-        return values.view(self._weight.dtype).view(-1, len(view.rows), vision.hidden_size)
+        return values.view(self._weight.dtype).view(-1, len(entry.rows), vision.hidden_size)
 
     @property
     def _weight(self) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from nemo_vlm.config.model import VisionConfig
 from nemo_vlm.data.pack import Ints
 from nemo_vlm.models.vision.patches import PatchLayout, patch_layout, table_corners
-from nemo_vlm.nn.attention import Sight
+from nemo_vlm.nn.attention import AttentionMetadata
 from nemo_vlm.nn.layer import Layer
 from nemo_vlm.nn.norms import build_norm
 from nemo_vlm.nn.recompute import State
@@ -19,8 +19,8 @@ from nemo_vlm.nn.rotary import image_rotation
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.nn.stack import LayerStack
 from nemo_vlm.nn.weights import initialize_alone
-from nemo_vlm.parallel.pieces import Placement
-from nemo_vlm.parallel.rows import share, take_rows, to_device
+from nemo_vlm.parallel.mappings import share, take_rows, to_device
+from nemo_vlm.parallel.sharding import ShardedParameter
 from nemo_vlm.planning.stages import Chunk
 
 
@@ -60,7 +60,7 @@ class VisionEncoder(nn.Module):
     def forward(self, pixels: Tensor, grids: Ints | Tensor | None = None) -> VisionOutput:
         """Encodes images `[batch, 3, height, width]` into `[batch, patches, width]`.
 
-        With `grids` (`[views, 3]`), it takes `[patches, values]` and returns `[patches, width]`.
+        With `grids` (`[inputs, 3]`), it takes `[patches, values]` and returns `[patches, width]`.
         uint8 pixels are normalised here; floating ones are taken as they are.
         """
         if grids is not None:
@@ -105,11 +105,14 @@ class VisionEncoder(nn.Module):
         if vision.rotary_base:
             places = share(layout.places, groups, groups.context)
             rotation = image_rotation(places, vision.head_size, vision.rotary_base, hidden.device)
-        full, windowed = Sight(layout.slices, rotation), Sight(layout.windows, rotation)
+        full, windowed = (
+            AttentionMetadata(layout.slices, rotation),
+            AttentionMetadata(layout.windows, rotation),
+        )
 
         def step(layer: Layer, state: State) -> State:
-            sight = full if layer.index in vision.full_attention_layers else windowed
-            made = {"hidden": layer(state["hidden"], sight)}
+            metadata = full if layer.index in vision.full_attention_layers else windowed
+            made = {"hidden": layer(state["hidden"], metadata)}
             if layer.index in vision.deepstack_layers:
                 made[f"tap {layer.index}"] = made["hidden"]
             return made
@@ -131,7 +134,7 @@ class VisionEncoder(nn.Module):
         window = vision.window_size and vision.window_size // square * vision.spatial_merge_size
         return patch_layout(tuple(map(tuple, grids.tolist())), window)
 
-    def place(self, path: str) -> Iterator[Placement]:
+    def sharded_parameters(self, path: str) -> Iterator[ShardedParameter]:
         std = self.vision.init_method_std
         stds = {
             "patch_embedding.weight": std,
@@ -139,4 +142,4 @@ class VisionEncoder(nn.Module):
         }
         for name, parameter in self.named_parameters():
             if "_embedding." in name:
-                yield Placement.whole(f"{path}.{name}", parameter, stds.get(name))
+                yield ShardedParameter.replicated(f"{path}.{name}", parameter, stds.get(name))

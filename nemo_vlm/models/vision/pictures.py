@@ -5,7 +5,7 @@ from torch import Tensor
 
 from nemo_vlm.config.model import VisionConfig
 from nemo_vlm.data.pack import Pack
-from nemo_vlm.parallel.rows import to_device
+from nemo_vlm.parallel.mappings import to_device
 
 
 def cut_patches(pack: Pack, rows: range, vision: VisionConfig, device: torch.device) -> Tensor:

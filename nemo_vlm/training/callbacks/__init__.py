@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from lightning.pytorch import Callback
 
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.training.callbacks.answers import AnswerTable
-from nemo_vlm.training.callbacks.metrics import MetricsWriter, SkippedWriter
-from nemo_vlm.training.callbacks.terminal import Terminal
+from nemo_vlm.reporting.answers import AnswerTable
+from nemo_vlm.reporting.metrics import MetricsWriter, SkippedWriter
+from nemo_vlm.reporting.terminal import Terminal
 
 if TYPE_CHECKING:
     from nemo_vlm.training.module import VLMModule

@@ -13,11 +13,11 @@ from nemo_vlm.checkpoint import folders
 from nemo_vlm.checkpoint.io import MegatronCheckpointIO, check_callback_states
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.parallel.waiting import any_rank, gather, on_rank_zero
-from nemo_vlm.training.folder import RunFolder
+from nemo_vlm.parallel.collectives import any_rank, gather, on_rank_zero
+from nemo_vlm.printable import unless_closed
+from nemo_vlm.reporting.reports import StepCallback, StepReport, scores
+from nemo_vlm.run_folder.folder import RunFolder
 from nemo_vlm.training.interruptions import StopRequest
-from nemo_vlm.training.printable import unless_closed
-from nemo_vlm.training.reports import StepCallback, StepReport, scores
 
 
 class Checkpointing(StepCallback):
@@ -41,8 +41,8 @@ class Checkpointing(StepCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         check_callback_states({each.state_key: each.state_dict() for each in trainer.callbacks})  # type: ignore[attr-defined]
-        pieces: Any = trainer.strategy.lightning_module_state_dict()
-        needed = sum(gather(sum(piece.data.nbytes for piece in pieces if piece.replica == 0)))
+        shards: Any = trainer.strategy.lightning_module_state_dict()
+        needed = sum(gather(sum(shard.data.nbytes for shard in shards if shard.replica == 0)))
         on_rank_zero(lambda: self._check_space(needed))
         metric = self.config.checkpoint.keep_best
         _, self._best = on_rank_zero(lambda: folders.find_best(self.folder.checkpoints, metric))

@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import profiler
 
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.training.reports import StepCallback, StepReport
+from nemo_vlm.reporting.reports import StepCallback, StepReport
 
 logger = logging.getLogger(__name__)
 

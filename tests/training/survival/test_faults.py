@@ -14,7 +14,7 @@ import pytest
 from nemo_vlm.checkpoint.manifest import check_files, read_manifest
 from nemo_vlm.commands.train import main
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.training.folder import RunFolder
+from nemo_vlm.run_folder.folder import RunFolder
 from nemo_vlm.training.resuming import find_checkpoint
 from tests.support.commands import RunningCommand
 from tests.support.runs import STEPS, Run, contents, digests, end_of, extra, flip_byte, mishap

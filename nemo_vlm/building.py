@@ -1,0 +1,73 @@
+"""A rank's share of a model, with its weights, and of the data: for training and inference."""
+
+from dataclasses import replace
+
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.data.dataset import Dataset
+from nemo_vlm.data.encoder import SampleEncoder
+from nemo_vlm.data.loader import StepLoader
+from nemo_vlm.device.allocator import reuse_freed_memory
+from nemo_vlm.device.backend import HAS_GPU
+from nemo_vlm.hf.load import load_weights, sourced_parts
+from nemo_vlm.models.connectors.custom import token_counter
+from nemo_vlm.models.model import Model
+from nemo_vlm.nn.lora import is_adapter
+from nemo_vlm.nn.weights import initialize
+from nemo_vlm.parallel import collectives
+from nemo_vlm.parallel.groups import initialize_model_parallel
+from nemo_vlm.parallel.sharding import ShardedParameter
+from nemo_vlm.planning.stages import Workload
+
+
+def load_model(config: RunConfig, workload: Workload | None = None) -> Model:
+    if not HAS_GPU:
+        reuse_freed_memory()
+    model = Model(config, initialize_model_parallel(config), workload)
+    initialize(unsourced(model), config.seed)
+    load_weights(config.model, model.shards(), config.peft)
+    collectives.gather(None, patient=True)  # some stages have far more to read than others
+    return model
+
+
+def unsourced(model: Model) -> list[ShardedParameter]:
+    """The weights that no pretrained model supplies."""
+    sourced = sourced_parts(model.run.model)
+    return [
+        p
+        for p in model.sharded_parameters
+        if is_adapter(p) or vars(p.parameter)["part"] not in sourced
+    ]
+
+
+def make_encoder(config: RunConfig) -> SampleEncoder:
+    return SampleEncoder(config, token_counter(config.model))
+
+
+def make_loader(
+    dataset: Dataset,
+    encoder: SampleEncoder,
+    config: RunConfig,
+    training: bool = False,
+    prompts: bool = False,
+    limit: int | None = None,
+) -> StepLoader:
+    """Returns a loader of this rank's share of each step."""
+    groups = initialize_model_parallel(config)
+    if not HAS_GPU and config.data.pack_length is None:
+        config = replace(config, data=replace(config.data, pack_length=_cpu_pack_length(config)))
+    return StepLoader(
+        dataset,
+        encoder,
+        config,
+        rank=groups.data.rank(),
+        ranks=groups.data.size(),
+        pixel_shard=groups.pixel_shard,
+        training=training,
+        prompts=prompts,
+        limit=limit,
+    )
+
+
+def _cpu_pack_length(config: RunConfig) -> int:
+    """A CPU is at full speed on matrices that fit its cache, and longer packs only take memory."""
+    return max(2**18 // config.model.decoder.hidden_size, 256)

@@ -1,0 +1,109 @@
+"""A flat record, such as a table's row: a question and an answer in columns."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from nemo_vlm.config.run import Columns, DataConfig
+from nemo_vlm.data.conversation import BadSample
+from nemo_vlm.data.formats.choices import with_options
+from nemo_vlm.data.formats.ledger import Ledger
+from nemo_vlm.data.formats.messages import TURN_KEYS, Message, parse_messages
+from nemo_vlm.data.formats.values import Record, as_json, as_text, is_empty, plain_name, unpacked
+
+IMAGE_KEYS = ("image", "images", "image_path", "image_url", "img")
+VIDEO_KEYS = ("video", "videos", "video_path")
+FILE_KEYS = ("file_name", "filename", "file")  # an image or a video, by its extension
+QUESTION_KEYS = ("question", "prompt", "query", "instruction")
+ANSWER_KEYS = ("answer", "response", "completion", "caption", "output")
+
+
+def named_columns(columns: Columns) -> list[str]:
+    question = [columns.question] if columns.question else []
+    return [*(columns.image or ()), *(columns.video or ()), *question, *(columns.answer or ())]
+
+
+def known_columns(columns: Columns) -> set[str]:
+    usual = (*TURN_KEYS, *IMAGE_KEYS, *VIDEO_KEYS, *FILE_KEYS, *QUESTION_KEYS, *ANSWER_KEYS)
+    return {*usual, *map(plain_name, named_columns(columns))}
+
+
+def _columns_for(names: Collection[str], columns: Columns) -> Columns:
+    """Drops the column names inherited from an earlier run that this file does not have."""
+    for key in columns.inherited:
+        named = getattr(columns, key, None) or ()
+        if any(plain_name(n) not in names for n in ([named] if isinstance(named, str) else named)):
+            columns = replace(columns, **{key: None})  # type: ignore[arg-type]
+    return columns
+
+
+def columns_fault(names: Collection[str], data: DataConfig) -> str | None:
+    """Returns why rows with these column names cannot be read, or None if they can."""
+    columns = _columns_for(names, data.columns)
+    absent = [name for name in named_columns(columns) if plain_name(name) not in names]
+    if any(key in names for key in TURN_KEYS) and not columns.answer:
+        return None
+    is_asked = columns.question or data.prompt or any(key in names for key in QUESTION_KEYS)
+    if absent:
+        fault = f"data.columns names {absent[0]!r}, which is not there"
+    elif not columns.answer and not any(key in names for key in ANSWER_KEYS):
+        fault = "no conversations, messages, answer or caption; set data.columns.answer"
+    elif not is_asked and (columns.answer or "caption" not in names):
+        fault = "no question; set data.columns.question, or data.prompt to ask every row the same"
+    else:
+        return None
+    return f"{fault} (found: {', '.join(filter(None, names)):.200})"
+
+
+def flat_messages(
+    row: Record, names: Collection[str], data: DataConfig, ledger: Ledger
+) -> list[Message]:
+    """Reads a flat row as turns. `names` has all its columns, the null ones too."""
+    if fault := columns_fault(names, data):
+        raise BadSample(fault)
+    columns = _columns_for(names, data.columns)
+    asked_in = _column(names, [columns.question] if columns.question else QUESTION_KEYS)
+    question = row.get(asked_in)
+    if columns.answer and len(columns.answer) > 1:
+        fields = {name: row.get(plain_name(name)) for name in columns.answer}
+        answer: Any = "" if all(map(is_empty, fields.values())) else as_json(fields)
+    else:
+        answer = row.pop(_column(names, columns.answer or ANSWER_KEYS), None)
+    for key in (asked_in, *map(plain_name, columns.answer or ())):
+        row.pop(key, None)
+
+    if is_empty(question) or not isinstance(question, list | dict):
+        text = as_text(question)
+        if asked_in == "instruction" and "input" in row:  # Alpaca's
+            text = "\n".join(filter(None, [text, as_text(row.pop("input"))]))
+        asking = [Message("user", [with_options(text, answer, row, ledger.nesting)])]
+    else:
+        asking = prompt_messages(question, f"{asked_in}.", ledger)
+    return [*_history(row, ledger), *asking, Message("assistant", [as_text(answer)], True)]
+
+
+def prompt_messages(turns: Any, path: str, ledger: Ledger) -> list[Message]:
+    """Reads a prompt that is a list of turns, as in TRL. None of them is supervised."""
+    if isinstance(turns, dict) or not all(isinstance(turn, dict) for turn in turns):
+        raise BadSample(f"a question should be text or a list of turns, not {turns!r:.60}")
+    messages = parse_messages(turns, path, ledger)
+    for message in messages:
+        message.supervised = False
+    return messages
+
+
+def _history(row: Record, ledger: Ledger) -> list[Message]:
+    """Reads the earlier questions and answers that LLaMA-Factory and ms-swift keep in pairs."""
+    history = row.get("history")
+    if isinstance(history, str) and history.startswith(("[[", "[]")):
+        history = unpacked(history, ledger.nesting)
+    if not isinstance(history, list):
+        return []  # a column that only shares the name, such as a patient's
+    del row["history"]
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadSample(f"history should be [question, answer] pairs, not {history!r:.60}")
+    return parse_messages([{"user": q, "assistant": a} for q, a in history], "history.", ledger)
+
+
+def _column(names: Collection[str], keys: Collection[str]) -> str:
+    return next((key for key in map(plain_name, keys) if key in names), "")

@@ -1,0 +1,184 @@
+"""Which ranks this process is to start, read from what started it."""
+
+import importlib.metadata
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from typing import Literal
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.places import is_interactive_job
+from nemo_vlm.config.run import TrainerConfig
+
+LOOPBACK = "127.0.0.1"
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers a batch script and salloc's shell from here
+
+
+@dataclass(frozen=True)
+class LocalRanks:
+    starter: Literal["user", "torchrun", "slurm", "submitit"]  # submitit: its local executor
+    ranks: dict[int, int]  # the local rank of each rank that this process starts
+    master: tuple[str, str] | None = None  # address and port; None meets through a file
+
+    @property
+    def ends_with_starter(self) -> bool:
+        """A shell can set torchrun's variables by hand, and then leave the run to itself."""
+        if self.starter == "torchrun":
+            return "TORCHELASTIC_RUN_ID" in os.environ
+        return self.starter != "user"
+
+
+def local_ranks(trainer: TrainerConfig) -> LocalRanks:
+    environment = os.environ
+    if {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= environment.keys():
+        return _under_torchrun(trainer)
+    if environment.get("SUBMITIT_LOCAL_NTASKS", "1") != "1":
+        return _under_local_submitit(trainer)
+    if _is_slurm_task():
+        return _under_slurm(trainer)
+    if trainer.num_nodes == 1:
+        return LocalRanks("user", {rank: rank for rank in range(trainer.devices)})
+    return _on_one_of_several_nodes(trainer)
+
+
+def _on_one_of_several_nodes(trainer: TrainerConfig) -> LocalRanks:
+    names = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
+    if missing := [name for name in names if name not in os.environ]:
+        raise UserError(
+            f"trainer.num_nodes={trainer.num_nodes} needs {', '.join(missing)} in the environment. "
+            "Set them on each node, or start the run with torchrun or srun."
+        )
+    address, port, node = (os.environ[name] for name in names)
+    if not node.isdecimal() or int(node) >= trainer.num_nodes:
+        raise UserError(f"NODE_RANK is {node}, and must be from 0 to {trainer.num_nodes - 1}.")
+    first = int(node) * trainer.devices
+    ranks = {first + local: local for local in range(trainer.devices)}
+    return LocalRanks("user", ranks, (address, port))
+
+
+def _under_torchrun(trainer: TrainerConfig) -> LocalRanks:
+    tasks = int(os.environ["WORLD_SIZE"])
+    nodes = tasks // int(os.environ.get("LOCAL_WORLD_SIZE", min(tasks, trainer.devices)))
+    fix = f"--nnodes={trainer.num_nodes} --nproc-per-node={trainer.devices}"
+    _check_count(trainer, "torchrun", tasks, nodes, fix)
+    ranks = {int(os.environ["RANK"]): int(os.environ["LOCAL_RANK"])}
+    if tasks == 1:
+        return LocalRanks("torchrun", ranks)
+    if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        raise UserError("RANK and WORLD_SIZE are set, so MASTER_ADDR and MASTER_PORT must be too.")
+    return LocalRanks("torchrun", ranks, (os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]))
+
+
+def _under_local_submitit(trainer: TrainerConfig) -> LocalRanks:
+    fix = f"hydra.launcher.tasks_per_node={trainer.devices}"
+    _check_count(trainer, "submitit", int(os.environ["SUBMITIT_LOCAL_NTASKS"]), 1, fix)
+    rank = int(os.environ["SUBMITIT_LOCAL_GLOBALID"])
+    port = _port(os.environ["SUBMITIT_LOCAL_JOB_ID"])
+    return LocalRanks("submitit", {rank: rank}, (LOOPBACK, port))
+
+
+def _is_slurm_task() -> bool:
+    """Whether `srun` started this command several times over, as the tasks of one step.
+
+    A batch script and a shell in an allocation have SLURM's variables too. They start their own
+    ranks, and so does a step's only task.
+    """
+    environment = os.environ
+    if "SLURM_PROCID" not in environment or _slurm_tasks() < 2:
+        return False
+    if step := environment.get("SLURM_STEP_ID"):
+        return step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP and not _is_in_pty_shell()
+    # No step, or a container that was handed only some of the variables.
+    return environment.get("ENVIRONMENT") != "BATCH" and not is_interactive_job()
+
+
+def _slurm_tasks() -> int:
+    """Counts this step's tasks, which may be fewer than the allocation's."""
+    return int(_first_set("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1)
+
+
+def _is_in_pty_shell() -> bool:
+    """`srun -n8 --pty bash` is a step of eight tasks, but a command typed there runs only once.
+
+    Steps started from that shell inherit its SLURM_PTY_PORT, but not its terminal.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
+        return False
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
+def _under_slurm(trainer: TrainerConfig) -> LocalRanks:
+    tasks, rank = _slurm_tasks(), int(os.environ["SLURM_PROCID"])
+    nodes = int(_first_set("SLURM_STEP_NUM_NODES", "SLURM_NNODES") or trainer.num_nodes)
+    fix = f"--nodes={trainer.num_nodes} --ntasks-per-node={trainer.devices}"
+    if "SUBMITIT_EXECUTOR" in os.environ:
+        fix = f"hydra.launcher.nodes={trainer.num_nodes} "
+        fix += f"hydra.launcher.tasks_per_node={trainer.devices}"
+    _check_count(trainer, "SLURM", tasks, nodes, fix)
+    ranks = {rank: int(os.environ.get("SLURM_LOCALID", rank % trainer.devices))}
+    hosts = _first_set("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    address = os.environ.get("MASTER_ADDR") or (LOOPBACK if nodes == 1 else first_host(hosts))
+    if not address:
+        raise UserError("SLURM gave no list of nodes. Set MASTER_ADDR to the first node's name.")
+    port = _port(os.environ.get("SLURM_JOB_ID", "0"), os.environ.get("SLURM_STEP_ID") or "0")
+    return LocalRanks("slurm", ranks, (address, port))
+
+
+def first_host(hosts: str) -> str:
+    """`gpu[07-09,12],big1` starts with `gpu07`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]
+
+
+def _first_set(*names: str) -> str:
+    return next((os.environ[name] for name in names if os.environ.get(name)), "")
+
+
+def _port(job: str, step: str = "0") -> str:
+    """Picks a port that a step's tasks agree on, and that another step seldom picks too."""
+    return os.environ.get("MASTER_PORT") or str(15000 + (int(job) + 1009 * int(step)) % 10000)
+
+
+def _check_count(trainer: TrainerConfig, starter: str, tasks: int, nodes: int, fix: str) -> None:
+    if (tasks, nodes) != (trainer.world_size, trainer.num_nodes):
+        raise UserError(
+            f"{starter} started {tasks} task(s) on {nodes} node(s), but trainer.devices="
+            f"{trainer.devices} x trainer.num_nodes={trainer.num_nodes} needs one for each of "
+            f"{trainer.world_size} rank(s). Use {fix}, or change those two keys."
+        )
+
+
+def count_gpus() -> int:
+    """How many GPUs this node's ranks have. Asking torch is slow, and leaves CUDA unfit to fork."""
+    if importlib.metadata.version("torch").endswith("+cpu"):
+        return 0
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return 0
+    if _is_slurm_task() and (allotted := os.environ.get("SLURM_GPUS_ON_NODE")):
+        return int(allotted)  # a task may be shown its own GPU alone
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
+    return sum(name.strip() not in ("", "-1") for name in visible.split(","))
+
+
+def threads_per_rank(trainer: TrainerConfig) -> int:
+    if (given := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        return max(1, int(given))
+    import psutil
+
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    if allotted := os.environ.get("SLURM_CPUS_PER_TASK"):
+        if _is_slurm_task():
+            return min(cores, int(allotted))
+        if os.environ.get("SLURM_NTASKS") == "1":  # the only task, whose ranks share its cores
+            cores = min(cores, int(allotted))
+    return max(1, cores // trainer.devices)

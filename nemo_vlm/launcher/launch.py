@@ -1,0 +1,227 @@
+"""Starting this process's ranks and watching over them.
+
+A rank is always a child, even the only one and even under torchrun or SLURM. That leaves a process
+outside the job to explain a killed rank, to pass on signals and to requeue.
+"""
+
+import contextlib
+import fcntl
+import importlib
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.device.allocator import prefer_huge_pages
+from nemo_vlm.launcher.cluster import LocalRanks, count_gpus, local_ranks, threads_per_rank
+from nemo_vlm.launcher.console import announce_imports
+from nemo_vlm.launcher.rank import Ending, Job, run_rank
+from nemo_vlm.launcher.requeue import requeue_if_preempted
+from nemo_vlm.printable import unless_closed
+from nemo_vlm.run_folder.folder import RunFolder
+from nemo_vlm.run_folder.secrets import scrub
+from nemo_vlm.training.interruptions import STOP_SIGNALS, heeded_signals
+from nemo_vlm.training.shortages import explain_death
+
+logger = logging.getLogger(__name__)
+
+# Seconds that the other ranks get to end, or to give the real cause, once one has ended badly.
+_PATIENCE = {"failed": 0.0, "cut off": 10.0, "stopped": 20.0, "returned": 20.0}
+
+
+@dataclass
+class _Rank:
+    number: int
+    process: BaseProcess
+    pipe: Connection
+    ending: Ending | None = None
+
+
+def _tell(message: str) -> None:
+    with unless_closed(sys.stderr):
+        print(message, file=sys.stderr)
+
+
+def launch(
+    config: RunConfig,
+    job: Job,
+    precheck: Callable[[RunConfig], None] | None = None,
+    report: Callable[[str], object] = _tell,
+) -> int:
+    """Run `job` on this process's ranks, and return the exit status: 128 + n after signal n.
+
+    `job` imports torch inside itself, and can be pickled. `precheck` may refuse the run before the
+    slow imports; it is left out where the other ranks have been started already. `report` gets
+    the message that says why the job failed or stopped.
+    """
+    started = time.time()
+    local = local_ranks(config.trainer)
+    gpus = count_gpus()
+    if 0 < gpus < config.trainer.devices:
+        raise UserError(
+            f"trainer.devices={config.trainer.devices}, but this process sees {gpus} GPU(s). "
+            f"Use trainer.devices={gpus}, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
+        )
+    if precheck and local.master is None:
+        precheck(config)
+    if not gpus:
+        prefer_huge_pages()
+    announce_imports()
+    submitit_handler = signal.getsignal(signal.SIGUSR2)
+    signals: list[int] = []
+    with handling_signals(signals.append):
+        if not gpus and len(local.ranks) > 1:
+            importlib.import_module("nemo_vlm.training.run")  # once, for all the forks
+        with _running(config, job, local, gpus) as ranks:
+            ending = _supervise(ranks, signals, config, local)
+        if ending.kind != "stopped":
+            if ending.message and _first_to_speak(ending, local, started):
+                report(scrub(ending.message, config))
+        elif 0 in local.ranks:
+            try:
+                requeue_if_preempted({*signals, ending.code - 128}, submitit_handler)
+            finally:
+                report(ending.message)
+        elif local.starter == "user":
+            report(ending.message)
+        else:
+            time.sleep(2)  # our exit may end the whole job, and rank 0 has yet to requeue it
+    return ending.code
+
+
+@contextlib.contextmanager
+def handling_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    """Calls `handle` with the number of each stop signal that arrives meanwhile."""
+    before = {n: signal.signal(n, lambda n, _: handle(n)) for n in heeded_signals()}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def _running(config: RunConfig, job: Job, local: LocalRanks, gpus: int) -> Iterator[list[_Rank]]:
+    # A process that has imported torch beside a GPU may have touched CUDA, which forbids a fork.
+    context: Any = multiprocessing.get_context(
+        "spawn" if gpus and "torch" in sys.modules else "fork"
+    )
+    ranks = []
+    with tempfile.TemporaryDirectory(prefix="nemo-vlm-") as scratch:
+        try:
+            # Held back until each child has dropped the handlers that it inherits.
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            for number in local.ranks:
+                environment = _environment(config, local, number, Path(scratch))
+                ours, theirs = context.Pipe(duplex=False)
+                arguments = (job, config, environment, os.getpid(), theirs)
+                process = context.Process(target=run_rank, args=arguments)
+                process.start()
+                theirs.close()
+                ranks.append(_Rank(number, process, ours))
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+            yield ranks
+        finally:
+            for rank in ranks:
+                rank.process.kill()
+            for rank in ranks:
+                rank.process.join()
+                rank.pipe.close()
+
+
+def _environment(config: RunConfig, local: LocalRanks, rank: int, scratch: Path) -> dict[str, str]:
+    trainer = config.trainer
+    values: dict[str, object] = {
+        "RANK": rank,
+        "LOCAL_RANK": local.ranks[rank],
+        "NODE_RANK": rank // trainer.devices,
+        "WORLD_SIZE": trainer.world_size,
+        "LOCAL_WORLD_SIZE": trainer.devices,
+        "OMP_NUM_THREADS": threads_per_rank(trainer),
+    }
+    if local.master:
+        values["MASTER_ADDR"], values["MASTER_PORT"] = local.master
+    else:
+        values["NEMO_VLM_STORE"] = scratch / "store"
+    return {name: str(value) for name, value in values.items()}
+
+
+def _supervise(
+    ranks: list[_Rank], signals: list[int], config: RunConfig, local: LocalRanks
+) -> Ending:
+    """Wait until the job's ending is known."""
+    parent, passed_on = os.getppid(), False
+    while True:
+        if signals.count(signal.SIGINT) > 1:
+            return Ending("stopped", 128 + signal.SIGINT, _stopped("at once", config))
+        if local.ends_with_starter and os.getppid() != parent:
+            return Ending("failed", 1, f"{local.starter} died, so its ranks have been ended.")
+        running = [rank for rank in ranks if rank.ending is None]
+        if signals and not passed_on:
+            passed_on = True
+            for rank in running:
+                if rank.process.pid and rank.process.is_alive():
+                    os.kill(rank.process.pid, signals[0])
+            if signals[0] == signal.SIGINT and RunFolder(config.run_dir).record():
+                logger.info("Finishing the step and saving it. Ctrl-C again stops at once.")
+        wait([rank.pipe for rank in running], timeout=0.1)
+        for rank in running:
+            rank.ending = _ending_of(rank, config)
+        bad = [rank.ending for rank in ranks if rank.ending and rank.ending.code]
+        overdue = any(time.monotonic() >= end.time + _PATIENCE[end.kind] for end in bad)
+        if overdue or all(rank.ending for rank in ranks):
+            order = ("failed", "stopped", "returned", "cut off")
+            first = sorted(bad, key=lambda end: (order.index(end.kind), end.time))
+            return first[0] if first else Ending("returned", 0)
+
+
+def _ending_of(rank: _Rank, config: RunConfig) -> Ending | None:
+    code = rank.process.exitcode  # first, so that a rank's last words are in the pipe by now
+    with contextlib.suppress(EOFError):
+        if rank.pipe.poll():
+            return rank.pipe.recv()
+    if code is None:
+        return None
+    if -code in STOP_SIGNALS:
+        message = _stopped(f"by {signal.Signals(-code).name}", config)
+        return Ending("stopped", 128 - code, message, time=0.0)  # the rest cannot save without it
+    if code < 0:
+        message = explain_death(f"Rank {rank.number}", -code, config)
+        return Ending("failed", 1, f"Error: {message}", time=0.0)
+    return Ending("failed", code or 1, f"Rank {rank.number} exited abruptly with status {code}.")
+
+
+def _stopped(how: str, config: RunConfig) -> str:
+    folder = RunFolder(config.run_dir)
+    return f"Stopped {how}. {folder.how_to_resume}" if folder.record() else f"Stopped {how}."
+
+
+def _first_to_speak(ending: Ending, local: LocalRanks, started: float) -> bool:
+    """Under torchrun or SLURM each rank has its own launcher. One on each node gives the cause."""
+    if local.starter == "user" or local.master is None:
+        return True
+    if ending.kind == "cut off":
+        time.sleep(2)
+    marker = Path(tempfile.gettempdir(), f"nemo-vlm-{os.getuid()}-{local.master[1]}.failed")
+    try:
+        descriptor = os.open(marker, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        with os.fdopen(descriptor, "r+") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            if float(file.read() or 0) > started:
+                return False
+            file.seek(0)
+            file.write(f"{time.time():.6f}")
+    except (OSError, ValueError):
+        pass
+    return True

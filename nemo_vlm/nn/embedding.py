@@ -1,0 +1,137 @@
+"""A table with a row for each token, divided among tensor-parallel ranks: embedding or output."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from nemo_vlm.data.pack import shard_rows
+from nemo_vlm.nn.cross_entropy import SummedCrossEntropy
+from nemo_vlm.nn.matmul import is_buffered, linear
+from nemo_vlm.nn.setup import Setup
+from nemo_vlm.parallel.mappings import enter_tensor_region, leave_tensor_region
+from nemo_vlm.parallel.sharding import ShardedParameter
+from nemo_vlm.planning.layers import LOGITS_AT_ONCE
+
+PerToken = Callable[[Tensor, Tensor], Mapping[str, Tensor]]  # as `Objective.per_token`
+
+
+class _Lookup(torch.autograd.Function):
+    """Looks up rows and adds their gradient to DDP's buffer, with no table-sized temporary."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, places: Tensor) -> Tensor:
+        ctx.table, ctx.places = table, places
+        return F.embedding(places, table)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+        ctx.table.main_grad.index_add_(0, ctx.places, gradient.float())
+        return None, None
+
+
+class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
+    def __init__(self, size: int, width: int, std: float, setup: Setup) -> None:
+        group = setup.groups.tensor
+        super().__init__(
+            -(-size // group.size()) * group.size(),
+            width,
+            init_method=None,
+            reduce_scatter_embeddings=setup.groups.sequence_parallel,
+            config=setup.linear_config,
+            tp_group=group,
+        )
+        nn.init.zeros_(self.weight)
+        self.size, self.std, self.groups = size, std, setup.groups
+        self.compiles = setup.compiles
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Embeds a context-parallel rank's `[tokens]` as this rank's `[rows, width]`."""
+        own = self._own_tokens
+        places = tokens
+        if is_sharded := self.groups.tensor.size() > 1:
+            places = (tokens - own.start).clamp(0, len(self.weight) - 1)
+        if is_buffered(self.weight):
+            rows = _Lookup.apply(self.weight, places)
+        else:
+            rows = F.embedding(places, self.weight)
+        if is_sharded:
+            rows = rows.where(((tokens >= own.start) & (tokens < own.stop))[:, None], 0)
+        return leave_tensor_region(rows, self.groups)
+
+    def logits(self, rows: Tensor) -> Tensor:
+        """Projects this rank's `[rows, width]` to its context-parallel rank's `[tokens, size]`."""
+        return self._whole_logits(enter_tensor_region(rows, self.groups))
+
+    def _whole_logits(self, rows: Tensor) -> Tensor:
+        own = linear(rows, self.weight)
+        whole = tensor_parallel.gather_from_tensor_model_parallel_region(own, self.groups.tensor)
+        return whole[:, : self.size]
+
+    def summed_loss(self, rows: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """Returns the weighted sum of `losses`, with no second pass for its gradient."""
+        if not torch.is_grad_enabled():
+            return (self.losses(rows, targets) * weights).sum()
+        group, own = self.groups.tensor, self._own_tokens
+        return SummedCrossEntropy.apply(
+            enter_tensor_region(rows, self.groups),
+            self.weight,
+            targets - own.start,
+            weights,
+            len(own),
+            self._labels_at_once,
+            group,
+            self.compiles,
+        )
+
+    @property
+    def _own_tokens(self) -> range:
+        return shard_rows(self.size, self.groups.tensor.rank(), self.groups.tensor.size())
+
+    @property
+    def _labels_at_once(self) -> int:
+        return max(LOGITS_AT_ONCE[self.weight.device.type] // len(self.weight), 1)
+
+    def losses(self, rows: Tensor, targets: Tensor) -> Tensor:
+        """Returns the cross-entropy of each of a context-parallel rank's `[targets]`, in fp32."""
+        return self._in_chunks(self._losses, rows, targets)["losses"]
+
+    def scores(
+        self, rows: Tensor, targets: Tensor, per_token: PerToken | None
+    ) -> dict[str, Tensor]:
+        """Returns the targets' `log_probs`, and what `per_token` makes of the whole logits."""
+        if per_token is None:
+            return {"log_probs": -self.losses(rows, targets)}
+
+        def score(rows: Tensor, targets: Tensor) -> dict[str, Tensor]:
+            logits = self._whole_logits(rows).float()
+            values = {name: each.float() for name, each in per_token(logits, targets).items()}
+            return values | {"log_probs": -F.cross_entropy(logits, targets, reduction="none")}
+
+        return self._in_chunks(score, rows, targets, self.groups.tensor.size())
+
+    def _in_chunks(
+        self, function: PerToken, rows: Tensor, targets: Tensor, shards: int = 1
+    ) -> dict[str, Tensor]:
+        """Applies `function` to a few labels at a time, and recomputes it in the backward pass."""
+        rows, at_once = enter_tensor_region(rows, self.groups), -(-self._labels_at_once // shards)
+        if len(rows) <= at_once:
+            return dict(function(rows, targets))
+        chunks = zip(rows.split(at_once), targets.split(at_once), strict=True)
+        parts = [checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def _losses(self, rows: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        logits = F.linear(rows, self.weight).float()
+        if (real := len(self._own_tokens)) < len(self.weight):
+            logits[:, real:] = -torch.inf
+        return {"losses": tensor_parallel.vocab_parallel_cross_entropy(logits, targets)}
+
+    def sharded_parameters(self, path: str) -> Iterator[ShardedParameter]:
+        yield ShardedParameter.split(
+            self.weight, {f"{path}.weight": self.size}, 0, self.groups.tensor, self.std
+        )

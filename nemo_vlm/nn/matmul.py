@@ -1,0 +1,63 @@
+"""A linear layer's products on one rank."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nemo_vlm.device.kernels import add_matmul
+
+_FEW_ROWS = 8
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` of `[rows, inputs]`.
+
+    On a few rows a CPU's BLAS spends its time repacking the weight, or uses one thread. With the
+    weight on the left, in a block for each thread, it does neither.
+    """
+    if torch.is_grad_enabled() and is_buffered(weight):
+        return _Accumulating.apply(rows, weight, bias)
+    if rows.is_cuda or torch.is_grad_enabled() or not 0 < len(rows) <= _FEW_ROWS:
+        return F.linear(rows, weight, bias)
+    blocks = math.gcd(torch.get_num_threads(), len(weight))
+    columns = torch.bmm(weight.unflatten(0, (blocks, -1)), rows.T.expand(blocks, -1, -1))
+    result = columns.flatten(0, 1).T.clone(memory_format=torch.contiguous_format)
+    return result if bias is None else result.add_(bias)
+
+
+def is_buffered(weight: Tensor) -> bool:
+    """Whether its gradient may go straight to DDP's buffer, where no hook would see it."""
+    return hasattr(weight, "main_grad") and not weight._backward_hooks
+
+
+def weight_gradient(weight: Tensor, gradient: Tensor, inputs: Tensor) -> Tensor | None:
+    """What a backward pass returns for `weight`, from the gradient of its first outputs.
+
+    That is None once DDP has given the weight a buffer: the product itself then adds it there.
+    """
+    if not is_buffered(weight):
+        return F.pad(gradient.T @ inputs, (0, 0, 0, len(weight) - gradient.shape[1]))
+    add_matmul(vars(weight)["main_grad"][: gradient.shape[1]], gradient.T, inputs)
+    return None
+
+
+class _Accumulating(torch.autograd.Function):
+    """Unlike megatron-core's, it adds the bias inside the product."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.weight = weight  # a hook on saved tensors would hand it back without its buffer
+        return F.linear(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (rows,), (for_rows, _, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            gradient @ ctx.weight if for_rows else None,
+            weight_gradient(ctx.weight, gradient, rows),
+            gradient.sum(dim=0) if for_bias else None,
+        )

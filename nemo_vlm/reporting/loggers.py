@@ -1,0 +1,142 @@
+"""The Lightning logger that `logger=` names. Its files lie in the run folder."""
+
+import csv
+import io
+import logging
+import os
+from argparse import Namespace
+from collections.abc import Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal
+
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_only
+
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.reporting.wandb_logger import SafeWandbLogger
+from nemo_vlm.run_folder.jsonl import JsonLines, replacing, writing
+
+logger = logging.getLogger(__name__)
+
+
+def make_logger(config: RunConfig) -> Logger | Literal[False]:
+    # Lightning reads the rank as it is imported, which a forked rank's parent may have done.
+    rank_zero_only.rank = int(os.environ.get("RANK", 0))  # type: ignore[attr-defined]
+    run_dir = Path(config.run_dir)
+    match config.logger.type:
+        case "wandb":
+            return SafeWandbLogger(config)
+        case "tensorboard":
+            return ResumingTensorBoardLogger(run_dir)
+        case "csv":
+            return ResumingCSVLogger(run_dir)
+    return False
+
+
+class ResumingTensorBoardLogger(TensorBoardLogger):
+    def __init__(self, run_dir: Path) -> None:
+        super().__init__(run_dir, name="tensorboard", version="", default_hp_metric=False)
+
+    @rank_zero_only
+    def rewind(self, step: int) -> None:
+        """Has TensorBoard discard what an earlier start logged after `step`."""
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        restart = Event(session_log=SessionLog(status=SessionLog.START))
+        self.experiment.file_writer.add_event(restart, step + 1)
+
+
+class ResumingCSVLogger(Logger):
+    """`metrics.csv`. Lightning's own CSVLogger deletes its file when a run starts again."""
+
+    def __init__(self, run_dir: Path) -> None:
+        super().__init__()
+        self._path = run_dir / "metrics.csv"
+        self._columns: list[str] = []  # none until the file has been read
+
+    @property
+    def name(self) -> str:
+        return "csv"
+
+    @property
+    def version(self) -> str:
+        return ""
+
+    @property
+    def save_dir(self) -> str:
+        return str(self._path.parent)
+
+    def log_hyperparams(self, params: dict[str, Any] | Namespace, *_: Any, **__: Any) -> None:
+        """Does nothing, because config.yaml is in the same folder."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        row = {"step": step} | {
+            key: value.item() if hasattr(value, "item") else value for key, value in metrics.items()
+        }
+        if not row.keys() <= set(self._columns):
+            self._write([*self._read(through=(step or 0) - 1), row])
+            return
+        with writing(self._path), self._path.open("a", encoding="utf-8", newline="") as file:
+            csv.DictWriter(file, self._columns).writerow(row)
+
+    @rank_zero_only
+    def rewind(self, step: int) -> None:
+        """Drops what an earlier start logged after `step`."""
+        self._write([row for row in self._read(through=step) if _step(row) <= step])
+
+    def _read(self, through: int) -> list[dict[str, Any]]:
+        """Returns the file's rows. Missing steps up to `through` come from metrics.jsonl.
+
+        A spreadsheet may have saved the file in a form that ours cannot be added to.
+        """
+        logged = JsonLines(self._path.with_suffix(".jsonl")).read()
+        known = [dict(row) for row in logged if 0 < row.get("step", 0) <= through]
+        try:
+            rows = self._parse(numeric={"step", *(key for row in known for key in row)})
+        except (ValueError, csv.Error):
+            self._set_aside()
+            rows = []
+        present = set(map(_step, rows))
+        return sorted([*rows, *(row for row in known if row["step"] not in present)], key=_step)
+
+    def _parse(self, numeric: set[str]) -> list[dict[str, Any]]:
+        text = self._path.read_text(encoding="utf-8-sig") if self._path.exists() else ""
+        if not text:
+            return []
+        columns, *lines = csv.reader(io.StringIO(text), skipinitialspace=True)
+        if "step" not in columns or len(set(columns)) < len(columns):
+            raise ValueError("the header is not ours")
+        if lines and not text.endswith("\n") and len(lines[-1]) < len(columns):
+            del lines[-1]  # a kill tore it
+        rows = []
+        for cells in filter(any, lines):
+            if any(cells[len(columns) :]):
+                raise ValueError("a cell has no column")
+            rows.append(row := dict(zip(columns, cells, strict=False)))
+            for name in numeric:
+                float(row.get(name) or 0)
+        return rows
+
+    def _set_aside(self) -> None:
+        names = (self._path.with_name(f"metrics-edited-{number}.csv") for number in count(1))
+        aside = next(name for name in names if not name.exists())
+        with writing(self._path):
+            self._path.rename(aside)
+        logger.warning(
+            "%s is no longer a UTF-8 table of numbers with commas between them. It is now %s, and "
+            "is written anew from metrics.jsonl.",
+            *(self._path, aside.name),
+        )
+
+    def _write(self, rows: list[dict[str, Any]]) -> None:
+        self._columns = list(dict.fromkeys(["step", *(key for row in rows for key in row)]))
+        with replacing(self._path) as file:
+            writer = csv.DictWriter(file, self._columns)
+            writer.writeheader()
+            writer.writerows(rows)
+
+
+def _step(row: Mapping[str, Any]) -> float:
+    return float(row.get("step") or 0)

@@ -1,0 +1,133 @@
+"""What is being trained, in a few labelled lines."""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from nemo_vlm.checkpoint.folders import read_record
+from nemo_vlm.config.files import as_dict, read_config
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.families.adapters import AdapterFolder
+from nemo_vlm.families.settings import trained_with
+from nemo_vlm.families.sources import Source, locate
+from nemo_vlm.printable import one_line
+
+if TYPE_CHECKING:
+    from nemo_vlm.training.module import VLMModule
+
+_TEXTS = ("prompt", "system")
+
+
+def overview(config: RunConfig, module: "VLMModule") -> list[tuple[str, str]]:
+    summary, data, model = module.summary, module.data, config.model
+    lines = [("Model", f"{model.family}, from {_origin(config)}")]
+    for part, (total, trained) in summary.parameters.items():
+        share = (
+            "all trained" if trained == total else f"{trained:,} trained" if trained else "frozen"
+        )
+        lines.append((f"  {part}", f"{total:,} parameters, {share}"))
+    if config.peft:
+        peft = config.peft
+        lines.append(
+            ("LoRA", f"rank {peft.rank}, alpha {peft.alpha:g}, on {', '.join(peft.parts)}")
+        )
+    validation = "none" if data.val_set is None else f"{len(data.val_set):,}"
+    skipped = sum(len(d.problems) for d in (data.train_set, data.val_set) if d is not None)
+    samples = f"{len(data.train_set):,} samples to train on, {validation} to validate on"
+    return [
+        *lines,
+        *inherited(module.config),
+        ("Layout", _layout(config, str(summary.device))),
+        ("Precision", str(summary.precision)),
+        ("Optimizer", f"{summary.optimizer_class}, learning rate {config.optim.lr:g}"),
+        ("Norms", ", ".join(sorted(summary.norm_classes))),
+        ("Data", samples + (f", {skipped:,} skipped" if skipped else "")),
+        (
+            "Steps",
+            f"{data.total_steps:,} of {config.data.global_batch_size:,} samples "
+            f"({data.steps_per_epoch:,} in an epoch)",
+        ),
+        ("Budgets", _budgets(config)),
+        ("Run folder", config.run_dir),
+        *(("Note", note) for note in summary.notes),
+    ]
+
+
+def inherited(config: RunConfig) -> list[tuple[str, str]]:
+    """What the run has from an earlier one, and its command line does not show."""
+    if not config.model.pretrained:
+        return []
+    source, own = locate(config.model.pretrained, weights=False), as_dict(config.data)
+    found, earlier = [*_earlier_training(config, source)], trained_with(source, config.model.family)
+    for key, value in earlier.items():
+        if key == "columns":
+            found += [
+                f"data.columns.{name}={_as_typed(own[key][name])}, for files that have it"
+                for name in config.data.columns.inherited
+            ]
+        elif key in _TEXTS and value and own[key] == value:
+            found.append(f"data.{key}={_as_typed(value)}")
+    budgets = [
+        f"data.{key}={value}"
+        for key, value in earlier.items()
+        if key not in (*_TEXTS, "columns") and value is not None and own[key] == value
+    ]
+    found += [" ".join(budgets)] if budgets else []
+    return [("" if place else "Inherited", text) for place, text in enumerate(found)]
+
+
+def _earlier_training(config: RunConfig, source: Source) -> Iterator[str]:
+    rank = AdapterFolder(source).config["r"] if source.base else None
+    if source.is_checkpoint:
+        earlier = read_config(source.folder / "config.yaml")
+        yield f"the weights of {earlier.run_dir} at step {read_record(source.folder)['step']}"
+        rank = earlier.peft and earlier.peft.rank
+    if rank and config.peft and not config.peft.new_adapter:
+        yield f"an adapter of rank {rank}, which this run trains further"
+    elif rank:
+        yield f"an adapter of rank {rank}, merged into the weights (peft=continue would train it)"
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(value)}]"
+    return json.dumps(one_line(value, 200), ensure_ascii=False)
+
+
+def _origin(config: RunConfig) -> str:
+    model = config.model
+    sources = [model.pretrained] if model.pretrained else []
+    sources = sources or [
+        path for path in (model.vision.pretrained, model.decoder.pretrained) if path
+    ]
+    return " and ".join(sources) or "random weights"
+
+
+def _layout(config: RunConfig, device: str) -> str:
+    strategy, ranks = config.strategy, config.trainer.world_size
+    if ranks == 1:
+        return f"1 process on {device}"
+    sizes = {
+        "data": config.data_parallel_size,
+        "tensor": strategy.tensor_model_parallel_size,
+        "pipeline": strategy.pipeline_model_parallel_size,
+        "virtual pipeline": strategy.virtual_pipeline_model_parallel_size or 1,
+        "context": strategy.context_parallel_size,
+    }
+    kinds = [f"{name} parallel {size}" for name, size in sizes.items() if size > 1]
+    if strategy.sequence_parallel:
+        kinds.append("sequence parallel")
+    nodes = f" of {config.trainer.num_nodes} nodes" if config.trainer.num_nodes > 1 else ""
+    return f"{ranks} processes on {device}{nodes}: {', '.join(kinds)}"
+
+
+def _budgets(config: RunConfig) -> str:
+    data = config.data
+    budgets = {
+        "tokens a sample": data.seq_length,
+        "pixels an image": data.max_pixels,
+        "frames a video": data.max_frames,
+        "pixels a frame": data.video_max_pixels,
+        "tokens a video": data.video_max_tokens,
+    }
+    return "at most " + ", ".join(f"{most:,} {what}" for what, most in budgets.items() if most)

@@ -1,0 +1,149 @@
+"""What a person watching a run sees."""
+
+import os
+import shlex
+import sys
+import time
+from collections import deque
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import LightningModule, Trainer
+from rich.console import Console
+
+from nemo_vlm.config import progress
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.inference.answers import Answer
+from nemo_vlm.printable import encodable, one_line, printable, unless_closed
+from nemo_vlm.reporting.answers import some_examples
+from nemo_vlm.reporting.overview import overview
+from nemo_vlm.reporting.reports import StepCallback, StepReport
+from nemo_vlm.reporting.wandb_logger import sync_command
+
+if TYPE_CHECKING:
+    from nemo_vlm.training.module import VLMModule
+
+ANSWERS_SHOWN = 4
+
+
+def say(text: str = "") -> None:
+    """Prints on rank 0."""
+    if int(os.environ.get("RANK", 0)) == 0:
+        with unless_closed(sys.stdout):
+            print(encodable(printable(text), sys.stdout))
+
+
+def farewell(config: RunConfig, export: Path | None = None) -> None:
+    """Where a finished run is, and what to do with it."""
+    say(f"\nThe run is saved in {config.run_dir}")
+    if export is not None:
+        say(f"The model is in Hugging Face form in {export}")
+    model = shlex.quote(f"model.pretrained={config.run_dir}")
+    say(f"To ask it something: nemo-vlm-generate {model} image=FILE prompt=TEXT")
+    sync_hint(config)
+
+
+def sync_hint(config: RunConfig) -> None:
+    if command := sync_command(Path(config.run_dir)):
+        say(f"To upload the offline Weights & Biases run: {command}")
+
+
+class Lines:
+    """Progress for a log file: a plain line now and then."""
+
+    interval_s = 10.0
+
+    def show(self, step: int, total: int, status: str) -> None:
+        say(f"step {step}/{total}  {status}")
+
+    def close(self) -> None:
+        pass
+
+
+class Bar(progress.Bar):
+    """Progress for a terminal."""
+
+    def __init__(self, console: Console, step: int, total: int) -> None:
+        super().__init__(console, total, transient=False)
+        self.show(step, total, "")
+
+    def show(self, step: int, total: int, status: str) -> None:
+        self.draw(f"step {step}/{total}", step, status)
+
+
+class Terminal(StepCallback):
+    def __init__(self, config: RunConfig, module: "VLMModule") -> None:
+        self._config = config
+        self._module = module
+        self._display: Lines | Bar = Lines()
+        self._shown_at = -float("inf")
+        self._step_seconds: deque[float] = deque(maxlen=100)
+        self._answers: list[Answer] = []
+        self._validating = ExitStack()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.is_global_zero:
+            return
+        for label, text in overview(self._config, self._module):
+            say(f"{label:<13}{text}")
+        say(f"\nResuming after step {trainer.global_step}." if trainer.global_step else "")
+        console = Console()
+        if sys.stdout.isatty() and not console.is_dumb_terminal:
+            self._display = Bar(console, trainer.global_step, self._module.data.total_steps)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        batches = int(sum(trainer.num_val_batches))
+        phase = progress.progress("Validating", batches, "batches")
+        self._advance = self._validating.enter_context(phase)
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self._advance(1)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validating.close()  # before the module generates its answers, which has its own
+
+    def on_step_end(self, trainer: Trainer, report: StepReport) -> None:
+        if not trainer.is_global_zero:
+            return
+        self._step_seconds.append(report.metrics["perf/step_s"])
+        self._answers = report.answers  # none if the run is stopped between validations
+        last = report.step == report.total_steps or trainer.should_stop
+        if last or time.monotonic() - self._shown_at >= self._display.interval_s:
+            self._shown_at = time.monotonic()
+            self._display.show(report.step, report.total_steps, self._status(report))
+        if results := _validation(report.metrics):
+            say(f"Validation at step {report.step}: {results}")
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._display.close()
+        for example in some_examples(self._module.data, self._answers, ANSWERS_SHOWN):
+            answer = example.answer
+            verdict = "right" if example.right else f"expected: {answer.reference}"
+            say(f"\nQ: {one_line(example.question, 200)}")
+            say(f"A: {one_line(answer.prediction, 200)}  ({one_line(verdict, 200)})")
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._validating.close()
+        self._display.close()
+
+    def _status(self, report: StepReport) -> str:
+        metrics = report.metrics
+        parts = [f"loss {metrics['train/loss']:.4f}"]
+        if "train/lr" in metrics:
+            parts.append(f"lr {metrics['train/lr']:.2e}")
+        parts.append(f"{metrics['perf/tokens_per_s']:,.0f} tokens/s")
+        left = (report.total_steps - report.step) * fmean(self._step_seconds)
+        return "  ".join([*parts, progress.time_left(left)])
+
+
+def _validation(metrics: dict[str, float]) -> str:
+    results = []
+    if "val/loss" in metrics:
+        results.append(f"loss {metrics['val/loss']:.4f}")
+    if "val/exact_match" in metrics:
+        results.append(f"exact match {metrics['val/exact_match']:.1%}")
+    return ", ".join(results)

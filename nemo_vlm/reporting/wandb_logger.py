@@ -1,0 +1,185 @@
+"""Weights & Biases as a guest: it never prompts, and its failures never stop a run."""
+
+import logging
+import os
+import secrets
+import shlex
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.loggers.logger import _DummyExperiment, rank_zero_experiment
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.utilities import rank_zero_only
+
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.inference.examples import Example
+from nemo_vlm.printable import one_line
+from nemo_vlm.run_folder.jsonl import replacing
+from nemo_vlm.run_folder.secrets import scrub
+
+log = logging.getLogger(__name__)
+
+PATIENCE_S = 60  # for the server, at the start and at the end
+PICTURE_SIDE = 512
+
+
+def sync_command(run_dir: Path) -> str | None:
+    """The command that uploads what was logged offline; each restart adds a folder."""
+    folders = sorted((run_dir / "wandb").glob("offline-run-*"))
+    return shlex.join(["wandb", "sync", *map(str, folders)]) if folders else None
+
+
+class SafeWandbLogger(WandbLogger):
+    def __init__(self, config: RunConfig) -> None:
+        super().__init__(save_dir=config.run_dir, project=config.logger.project or "nemo-vlm")
+        self._config = config
+        self._folder = Path(config.run_dir).absolute() / "wandb"
+        self._closed = False
+        self._failed = False
+        self._cleanup = ExitStack()
+
+    @property
+    @rank_zero_experiment
+    def experiment(self) -> Any:
+        """The W&B run, or once it has ended or failed an object that ignores every call."""
+        if self._experiment is None and not self._closed:
+            with self._guarded():
+                self._start()
+        return _DummyExperiment() if self._closed else self._experiment
+
+    @rank_zero_only
+    def log_hyperparams(self, params: dict[str, Any] | Namespace) -> None:
+        if self._running():
+            with self._guarded():
+                super().log_hyperparams(params)
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        # W&B's own `step=` drops rows that go backwards, as they do after a restart.
+        row = dict(metrics) if step is None else {**metrics, "step": step}
+        if self._running():
+            with self._guarded():
+                self.experiment.log(row)
+
+    @rank_zero_only
+    def log_examples(self, examples: Sequence[Example], step: int) -> None:
+        if not self._running():
+            return
+        with self._guarded():
+            import wandb
+            from wandb.sdk.data_types._private import MEDIA_TMP
+
+            # An earlier fork of the process that imported the client removes this as it ends.
+            Path(MEDIA_TMP.name).mkdir(mode=0o700, exist_ok=True)
+            table = wandb.Table(columns=["image", "question", "reference", "answer", "right"])
+            for example in examples:
+                picture = next(example.pictures(PICTURE_SIDE), None)
+                table.add_data(
+                    wandb.Image(picture) if picture else None,
+                    example.question,
+                    example.answer.reference,
+                    example.answer.prediction,
+                    example.right,
+                )
+            self.log_metrics({"val/answers": table}, step)
+
+    @rank_zero_only
+    def finalize(self, status: str) -> None:
+        if self._experiment is not None and not self._closed:
+            with self._guarded():
+                self._experiment.finish(exit_code=int(status != "success"))
+            self._close()
+
+    def _running(self) -> bool:
+        return not isinstance(self.experiment, _DummyExperiment)
+
+    def _start(self) -> None:
+        # The client takes these from the environment alone, some of them as it is imported.
+        os.environ["WANDB_SILENT"] = "true"
+        os.environ["WANDB_ERROR_REPORTING"] = "false"
+        for name, folder in (("WANDB_DATA_DIR", "data"), ("WANDB_CACHE_DIR", "cache")):
+            if name not in os.environ:
+                os.environ[name] = str(self._folder / folder)
+                self._cleanup.callback(os.environ.pop, name, None)  # before a sweep's next job
+        import wandb
+
+        mode = self._mode()
+        self._experiment = run = wandb.init(
+            id=self._run_id(),
+            resume="allow" if mode == "online" else None,
+            mode=mode,
+            dir=self._folder.parent,
+            project=self._project,
+            entity=self._config.logger.entity,
+            name=self._config.logger.name or self._folder.parent.name,
+            group=self._config.logger.group,
+            settings=wandb.Settings(
+                silent=True,
+                console="off",
+                init_timeout=PATIENCE_S,
+                finish_timeout=PATIENCE_S,
+                finish_timeout_raises=True,
+                # The command line and a git remote's address can hold secrets.
+                x_disable_meta=True,
+                disable_git=True,
+                save_code=False,
+                # The machine's monitor may ask a cloud's metadata service where it runs.
+                x_disable_stats=mode != "online",
+                x_disable_machine_info=mode != "online",
+            ),
+        )
+        run.define_metric("step")
+        run.define_metric("*", step_metric="step")
+        if mode == "online":
+            log.info("Weights & Biases: %s", run.url)
+
+    def _mode(self) -> Any:
+        if self._config.logger.mode in ("offline", "disabled"):
+            return self._config.logger.mode
+        if _logged_in():
+            return "online"
+        if self._config.logger.mode == "online":
+            log.warning("Weights & Biases runs offline: nobody is logged in. Run `wandb login`.")
+        return "offline"
+
+    def _run_id(self) -> str:
+        path = self._folder / "run-id"
+        if not path.exists():
+            with replacing(path) as file:
+                file.write(secrets.token_hex(6) + "\n")
+        return path.read_text().strip()
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._failed:
+                self._failed = True
+                log.warning(
+                    "Weights & Biases failed (%s). Training goes on without it, "
+                    "and metrics.jsonl has every metric.",
+                    one_line(scrub(str(error) or type(error).__name__, self._config), 200),
+                )
+            self._close()
+
+    def _close(self) -> None:
+        """Ends the client's helper process."""
+        if not self._closed:
+            self._closed = True
+            with self._cleanup, suppress(Exception):
+                import wandb
+
+                wandb.teardown(exit_code=int(self._failed))
+
+
+def _logged_in() -> bool:
+    """Looks where the client does, with no prompt and no request."""
+    from wandb.sdk import wandb_setup
+    from wandb.sdk.lib import wbauth
+
+    host = wandb_setup.singleton().settings.base_url
+    return wbauth.authenticate_session(host=host, source="nemo-vlm", prompt=False) is not None

@@ -1,0 +1,123 @@
+"""The JSON Lines files of a run folder, which must survive a kill at any moment."""
+
+import json
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any
+
+from nemo_vlm.atomic import atomic_write, sync
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.data.conversation import Problem
+from nemo_vlm.printable import printable
+
+log = logging.getLogger(__name__)
+
+Row = Mapping[str, Any]
+PROBLEMS_SHOWN = 5
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a full disk into a message."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Could not write {path}: {error.strerror or error}. "
+            "Check the folder's free space and permissions, then run the same command again."
+        ) from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[str]]:
+    """Opens a text file that replaces `path` once it is complete and on the disk."""
+    with (
+        writing(path),
+        atomic_write(path) as partial,
+        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        yield file
+
+
+class JsonLines:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def read(self) -> Iterator[Row]:
+        """Yields the rows, and leaves out a line that a crash cut short."""
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            for line in file:
+                try:
+                    row = json.loads(line)
+                except ValueError:
+                    continue
+                if isinstance(row, dict):
+                    yield row
+
+    def write(self, rows: Iterable[Row]) -> None:
+        with replacing(self.path) as file:
+            file.writelines(map(_line, rows))
+
+    def append(self, rows: Iterable[Row]) -> None:
+        with (
+            writing(self.path),
+            self.path.open("a", encoding="utf-8", errors="backslashreplace") as file,
+        ):
+            file.writelines(map(_line, rows))
+
+    def sync(self) -> None:
+        """Returns once the rows would outlast a power cut."""
+        if self.path.exists():
+            with writing(self.path):
+                sync(self.path)
+
+
+def _line(row: Row) -> str:
+    # JSON has no NaN or infinity.
+    values = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in row.items()
+    }
+    return json.dumps(values, ensure_ascii=False) + "\n"
+
+
+class SkippedSamples:
+    """`skipped.jsonl`: each bad sample once, however many epochs and restarts meet it."""
+
+    def __init__(self, run_dir: Path, warned_of: Iterable[Problem]) -> None:
+        """Lists `warned_of` silently, because they got a warning when the data was opened."""
+        self._file = JsonLines(run_dir / "skipped.jsonl")
+        self._warnings = 0
+        rows = list(self._file.read())
+        self._listed = {(row["file"], row["line"]) for row in rows}
+        if self._file.path.exists():
+            self._file.write(rows)  # without a torn last line
+        self._append(warned_of)
+
+    def add(self, problems: Iterable[Problem]) -> None:
+        for problem in self._append(problems):
+            self._warn(problem)
+
+    def _append(self, problems: Iterable[Problem]) -> list[Problem]:
+        new = []
+        for problem in problems:
+            if (problem.file, problem.line) not in self._listed:
+                self._listed.add((problem.file, problem.line))
+                new.append(problem)
+        if new:
+            self._file.append(map(asdict, new))
+        return new
+
+    def _warn(self, problem: Problem) -> None:
+        self._warnings += 1
+        if self._warnings <= PROBLEMS_SHOWN:
+            log.warning(printable(f"Skipped {problem.file}, line {problem.line}: {problem.cause}"))
+        elif self._warnings == PROBLEMS_SHOWN + 1:
+            log.warning("More samples are skipped. %s lists them all.", self._file.path)

@@ -1,0 +1,98 @@
+"""Starts the other ranks of a user's own Trainer. The user's process is rank 0."""
+
+import atexit
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+
+from nemo_vlm.config.errors import UserError, require
+from nemo_vlm.parallel.groups import destroy_model_parallel
+from nemo_vlm.parallel.spawning import portable, spawn
+
+
+class Launcher(_SubprocessScriptLauncher):
+    """A script is run again for each other rank, as with Lightning's DDP.
+
+    A notebook cannot be, so there each other rank gets a copy of the Trainer and its arguments,
+    and ends when the call does.
+    """
+
+    @property
+    def is_interactive_compatible(self) -> bool:
+        return True
+
+    def launch(self, function: Callable, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        trainer.strategy.configure(trainer)
+        ranks = trainer.strategy.config.trainer.world_size
+        if ranks == 1 or self.cluster_environment.creates_processes_externally:
+            return function(*args, **kwargs)
+        if self.num_nodes == 1:  # Lightning's TCP store would listen on every interface.
+            scratch = Path(tempfile.mkdtemp(prefix="nemo-vlm-"))
+            atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+            if not _can_run_script_again():
+                return _with_copies(partial(function, *args, **kwargs), trainer, scratch)
+            os.environ["NEMO_VLM_STORE"] = str(scratch / "store")
+        return super().launch(function, *args, trainer=trainer, **kwargs)
+
+
+def _can_run_script_again() -> bool:
+    """It cannot if it has run a model already, which the other ranks would do again."""
+    script = getattr(sys.modules["__main__"], "__file__", None) or ""
+    return Path(script).is_file() and not hasattr(sys, "ps1") and not dist.is_initialized()
+
+
+def _with_copies(call: Callable[[], Any], trainer: Any, scratch: Path) -> Any:
+    require(
+        trainer.datamodule is None and not hasattr(trainer.lightning_module, "model"),
+        "Outside a script, the other ranks end with each call, and their weights with them. "
+        "Make a new Trainer and a new module, and pass ckpt_path=.",
+    )
+    ranks, threads, before = trainer.num_devices, torch.get_num_threads(), dict(os.environ)
+    flags = torch.are_deterministic_algorithms_enabled(), torch.get_float32_matmul_precision()
+    job = portable(partial(_other_rank, call, scratch, *flags), trainer.strategy.config)
+    others = []
+    try:
+        destroy_model_parallel()
+        os.environ["NEMO_VLM_STORE"] = str(scratch / "store")
+        torch.set_num_threads(max(threads // ranks, 1))
+        for rank in map(str, range(1, ranks)):
+            own = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+            others.append(spawn(job, {"RANK": rank, "LOCAL_RANK": rank, **own}))
+        # Once in the rendezvous, we could neither be interrupted nor notice a rank's death.
+        while len(list(scratch.glob("ready-*"))) < len(others):
+            if any(other.poll() is not None for other in others):
+                raise RuntimeError("Another rank failed to start. Its output has the cause.")
+            time.sleep(0.1)
+        result = call()
+        if any(other.wait() for other in others):
+            raise RuntimeError("Another rank failed at its end. Its output has the cause.")
+        return result
+    finally:
+        for other in others:
+            other.kill()
+            other.wait()
+        destroy_model_parallel()
+        torch.set_num_threads(threads)
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+
+
+def _other_rank(call: Callable[[], Any], scratch: Path, deterministic: bool, matmul: str) -> None:
+    torch.use_deterministic_algorithms(deterministic)
+    torch.set_float32_matmul_precision(matmul)
+    (scratch / f"ready-{os.environ['RANK']}").touch()
+    try:
+        call()
+    except UserError as error:
+        sys.exit(f"[rank {os.environ['RANK']}] Error: {error}")
+    destroy_model_parallel()

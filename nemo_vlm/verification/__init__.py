@@ -1,0 +1,1 @@
+"""Compares the gradients of a layout with those of one process, for nemo-vlm-verify."""

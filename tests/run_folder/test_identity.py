@@ -1,0 +1,74 @@
+"""What a restart with other data or settings is told."""
+
+from dataclasses import replace
+
+import pytest
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.run_folder.identity import BASE, identity, refuse_if_different
+from tests.support.config import make_config
+
+RECORDS, SIZES = "training data", "sizes of the training images and texts"
+SHARDS = {f"{number}.tar": 1000 for number in range(5)}
+
+
+@pytest.mark.parametrize(
+    ("changed", "was", "now", "line"),
+    [
+        (
+            [RECORDS, SIZES],
+            {"a.csv": 200},
+            {"a.csv": 201},
+            "was a.csv (200 records), now a.csv (201 records)",
+        ),
+        ([RECORDS], {"a.csv": 9}, {"a.csv": 9}, "their order have changed in a.csv (9 records)"),
+        (
+            [RECORDS],
+            SHARDS,
+            SHARDS | {"5.tar": 7},
+            "5 other file(s), was none, now 5.tar (7 records)",
+        ),
+        ([RECORDS], None, SHARDS, "2.tar (1,000 records) and 2 more (2,000 records), which is not"),
+        ([SIZES], {"a.csv": 9}, {"a.csv": 9}, "the same records, in a.csv (9 records), now give"),
+    ],
+)
+def test_changed_data_is_named_by_its_files_in_one_line(tmp_path, changed, was, now, line):
+    before = dict.fromkeys((BASE, RECORDS, SIZES), "0123abcd")
+    after, files = (
+        before | dict.fromkeys(changed, "4567abcd"),
+        ({"training": was}, {"training": now}),
+    )
+    with pytest.raises(UserError) as refusal:
+        refuse_if_different(before, after, tmp_path, make_config(tmp_path), files)
+    [said] = [each for each in str(refusal.value).splitlines() if each.startswith("  ")]
+    assert line in said and "abcd" not in said
+
+
+def test_a_stored_run_that_began_a_new_adapter_cannot_resume_as_the_old_one(tmp_path):
+    config, inputs = make_config(tmp_path, "peft=lora"), {BASE: "the same"}
+    stored = identity(config, inputs)
+    del stored["peft.new_adapter"]  # as release 0.1.0 wrote it
+    refuse_if_different(stored, identity(config, inputs), tmp_path, config)
+
+    other = replace(config, peft=replace(config.peft, new_adapter=False))
+    with pytest.raises(UserError, match=r"peft\.new_adapter: was"):
+        refuse_if_different(stored, identity(other, inputs), tmp_path, other)
+
+
+@pytest.mark.parametrize(
+    ("was", "now", "line"),
+    [
+        ([], ["_target_=a.B"], 'objective.type: was "sft", now "custom"'),
+        (["_target_=a.B"], [], 'objective.type: was "custom", now "sft"'),
+        (["_target_=a.B"], ["_target_=a.B", "beta=1"], 'arguments: was {}, now {"beta": 1}'),
+    ],
+)
+def test_a_run_cannot_resume_with_another_objective(tmp_path, was, now, line):
+    first, second = (make_config(tmp_path, *(f"objective.{k}" for k in own)) for own in (was, now))
+    stored = identity(first, inputs := {BASE: "the same"})
+    if not was:
+        del stored["objective.type"]  # as release 0.1.0 wrote it
+    refuse_if_different(stored, identity(first, inputs), tmp_path, first)
+    with pytest.raises(UserError) as refusal:
+        refuse_if_different(stored, identity(second, inputs), tmp_path, second)
+    assert line in str(refusal.value)

@@ -1,0 +1,71 @@
+import sys
+
+import pytest
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.files import read_config, to_yaml
+from nemo_vlm.run_folder.identity import BASE, identity, refuse_if_different
+from nemo_vlm.run_folder.secrets import check_nothing_is_hidden, command_line, without_secrets
+from tests.support.commands import run_command
+from tests.support.config import make_config
+from tests.support.runs import Run, mishap
+
+
+def test_keys_and_tokens_in_a_callback_are_hidden(tmp_path, monkeypatch):
+    monkeypatch.setenv("SERVICE_KEY", "SECRET-in-the-environment")
+    callback = mishap(
+        "Tally",
+        wandb_key="SECRET1",
+        url="https://example.invalid/hook?room=7&token=SECRET2&sig=SECRET3",
+        note="SECRET-in-the-environment",
+    )
+    monkeypatch.setattr(sys, "argv", ["nemo-vlm-train", callback])
+    config = make_config(tmp_path, callback)
+    for written in (to_yaml(without_secrets(config)), command_line(config)[1]):
+        assert "SECRET" not in written and "room=7" in written
+
+
+def test_an_ordinary_value_under_a_key_changes_no_other_setting(tmp_path, monkeypatch):
+    monkeypatch.setenv("CACHE_KEY", "composed")
+    monkeypatch.setenv("PROJECT_KEY", tmp_path.name)
+    monkeypatch.setattr(sys, "argv", ["nemo-vlm-train", "model=composed"])
+    config = make_config(tmp_path, mishap("Tally", metric_key="val/loss"))
+    written = without_secrets(config)
+    for section in ("model", "run_dir", "checkpoint"):
+        assert getattr(written, section) == getattr(config, section)
+    assert command_line(config) == sys.argv
+
+
+SYSTEM = "See https://me@example.invalid/?token=abcd1234"
+
+
+@pytest.mark.slow
+def test_a_run_resumes_from_its_config_with_the_users_own_text(tmp_path):
+    run = Run(tmp_path, f"data.system={SYSTEM}", "trainer.max_steps=1")
+    run.finish(env={"SERVICE_TOKEN": "composed"})
+    stored = run.path / "config.yaml"
+    assert read_config(stored).data.system == SYSTEM
+    assert "abcd1234" not in (run.path / "run.json").read_text()
+
+    result = run_command("train", f"experiment={stored}", "trainer.max_steps=2")
+    assert result.code == 0, result.err
+    assert read_config(run.checkpoint(2) / "config.yaml").data.system == SYSTEM
+
+
+def test_text_that_was_stored_with_a_gap_resumes_and_is_pointed_out(tmp_path, caplog):
+    config = make_config(tmp_path, f"data.system={SYSTEM}")
+    stored = without_secrets(config)  # as release 0.1.0 wrote it
+    inputs = {BASE: "the same"}
+    refuse_if_different(identity(stored, inputs), identity(config, inputs), tmp_path, config)
+    check_nothing_is_hidden(stored)
+    assert "data.system holds <hidden>" in caplog.text
+
+    other = make_config(tmp_path, f"data.system={SYSTEM}5")
+    with pytest.raises(UserError, match=r"data\.system: was"):
+        refuse_if_different(identity(config, inputs), identity(other, inputs), tmp_path, other)
+
+
+def test_a_hidden_argument_is_not_passed_to_a_callback(tmp_path):
+    stored = without_secrets(make_config(tmp_path, mishap("Tally", api_key="SECRET")))
+    with pytest.raises(UserError, match=r"tally\.api_key was stored as <hidden>"):
+        check_nothing_is_hidden(stored)
