@@ -66,7 +66,7 @@ class FeatureCache:
         return recurs and (self.pays or not self.together)  # turning off must not change rounding
 
     def features(self, pack: Pack) -> list[Tensor]:
-        """The features and taps of all the pack's entries, `[patches, width]` each."""
+        """The features and taps of all the pack's vision inputs, `[patches, width]` each."""
         entries = self._entries(pack)
         found = {entry.name: self._read(entry) for entry in entries}
         missing = list(
