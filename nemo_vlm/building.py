@@ -1,4 +1,4 @@
-"""A rank's share of a model, with its weights, and of the data: for training and inference."""
+"""Builds a rank's part of the model, with its weights, and its loader, to train or to infer."""
 
 from dataclasses import replace
 
@@ -30,7 +30,7 @@ def load_model(config: RunConfig, workload: Workload | None = None) -> Model:
 
 
 def unsourced(model: Model) -> list[ShardedParameter]:
-    """The weights that no pretrained model supplies."""
+    """Returns the parameters that no pretrained model supplies."""
     sourced = sourced_parts(model.run.model)
     return [
         p
@@ -69,5 +69,5 @@ def make_loader(
 
 
 def _cpu_pack_length(config: RunConfig) -> int:
-    """A CPU is at full speed on matrices that fit its cache, and longer packs only take memory."""
+    """Returns a pack length whose matrices fit a CPU's cache. Longer packs only take memory."""
     return max(2**18 // config.model.decoder.hidden_size, 256)

@@ -1,4 +1,4 @@
-"""Text from users' files and from models, made safe to print."""
+"""Makes text from users' files and from models safe to print."""
 
 import errno
 import os
@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-# Control codes but for tab and newline, codes that reorder text, and what UTF-8 cannot encode.
+# Matches control codes except tab and newline, codes that reorder text, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """`text` with whatever a terminal would obey spelt out, as in `\\x1b`."""
+    """Returns `text` with the codes that a terminal would act on escaped, as in `\\x1b`."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
@@ -30,7 +30,7 @@ def one_line(text: str, width: int) -> str:
 
 @contextmanager
 def unless_closed(stream: TextIO) -> Iterator[None]:
-    """Flushes what is written inside. No failure to print, even a full disk, is worth a run."""
+    """Flushes what the block writes. A failure to print, even a full disk, never stops a run."""
     try:
         yield
         stream.flush()
@@ -39,7 +39,7 @@ def unless_closed(stream: TextIO) -> Iterator[None]:
 
 
 class Forgiving:
-    """A stream that drops its text once the reader has gone, as after `| head` or a hang-up.
+    """Wraps a stream to drop its text once the reader has gone, as after `| head` or a hang-up.
 
     The command then still writes its files and exits with its own status. A full disk still raises.
     """
@@ -70,6 +70,6 @@ class Forgiving:
 
 
 def _discard(stream: TextIO) -> None:
-    """Text that is still in the buffer would fail the flush at each fork and at the exit."""
+    """Redirects a stream to the null device, or its buffer would fail to flush at fork and exit."""
     with Path(os.devnull).open("w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())

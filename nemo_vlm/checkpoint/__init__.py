@@ -1,1 +1,1 @@
-"""Saving, finding, loading and keeping checkpoints."""
+"""Saves, finds, loads and prunes checkpoints."""

@@ -1,7 +1,7 @@
-"""Finding, publishing and removing the checkpoints in a run's `checkpoints/` folder.
+"""Finds, publishes and removes the checkpoints in a run's `checkpoints/` folder.
 
-A folder is named `step-N` only while it is whole: it is written, and taken apart, under a name
-that ends in `.partial`.
+A folder is named `step-N` only while it is complete: it is written, and deleted, under a name that
+ends in `.partial`.
 """
 
 import itertools
@@ -45,7 +45,7 @@ def remove_leftovers(root: Path) -> None:
 
 
 def set_aside(checkpoint: Path, why: str = "damaged") -> Path:
-    """Rename a checkpoint, so that it is neither resumed from nor deleted."""
+    """Renames a checkpoint, so that it is neither resumed from nor deleted."""
     suffixes = itertools.chain([""], (f".{number}" for number in itertools.count(2)))
     names = (checkpoint.with_name(f"{why}-{checkpoint.name}{suffix}") for suffix in suffixes)
     return checkpoint.rename(next(name for name in names if not name.exists()))
@@ -76,7 +76,7 @@ def find_best(root: Path, metric: str | None) -> tuple[Path | None, float]:
 
 
 def prune(root: Path, config: CheckpointConfig, spared: Collection[Path] = ()) -> None:
-    """Point `best` at the best checkpoint, then remove all but it, the recent and the spared."""
+    """Points `best` at the best checkpoint, then removes all but it, the recent and `spared`."""
     best, _ = find_best(root, config.keep_best)
     link = root / BEST
     if link.exists() and not link.is_symlink():

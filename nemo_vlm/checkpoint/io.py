@@ -1,4 +1,4 @@
-"""Lightning's way to megatron-core's distributed checkpoints."""
+"""Connects Lightning's CheckpointIO to megatron-core's distributed checkpoints."""
 
 import ctypes
 import json
@@ -28,11 +28,11 @@ _SAVING = "Saving the checkpoint"
 
 
 class MegatronCheckpointIO(CheckpointIO):
-    """Every rank calls `save_checkpoint`, `poll` and `wait` together.
+    """Saves and loads checkpoints. All ranks call `save_checkpoint`, `poll` and `wait` together.
 
     A checkpoint's "state_dict" is a list of shards, and its "record" is kept as JSON. The rest is
-    small, and rank 0's is saved. Each checkpoint gets a copy of what the folder `extras` holds,
-    and `after_save` runs on rank 0 once it has its name.
+    small, and rank 0's is saved. Each checkpoint gets a copy of what the folder `extras` holds, and
+    `after_save` runs on rank 0 once the checkpoint is published.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class MegatronCheckpointIO(CheckpointIO):
         self._unsaved.value = max(self._unsaved.value - size, 0)
 
     def poll(self) -> None:
-        """Publish the checkpoint in the background, if every rank has written its part."""
+        """Publishes the checkpoint being saved in the background, if every rank has written."""
         self._queue.maybe_finalize_async_calls()
 
     def wait(self) -> None:
@@ -83,7 +83,7 @@ class MegatronCheckpointIO(CheckpointIO):
     def load_checkpoint(
         self, path: Path | str, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """All but the tensors, which `tensors.load_shards` reads."""
+        """Loads everything but the tensors, which `tensors.load_shards` reads."""
         folder = Path(path)
         entries = read_manifest(folder)
         check_files(folder, {name: entry for name, entry in entries.items() if name == COMMON})

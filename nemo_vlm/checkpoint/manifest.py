@@ -1,4 +1,4 @@
-"""The list of a checkpoint's files, by which a whole checkpoint is told from a damaged one."""
+"""Writes and checks the list of a checkpoint's files, which reveals a damaged checkpoint."""
 
 import hashlib
 import json
@@ -39,7 +39,7 @@ def describe(file: Path, advance: Advance = unseen) -> Entry:
 
 
 def seal(folder: Path, files: Iterable[Path], advance: Advance = unseen) -> dict[str, Entry]:
-    """Put `files` safely on the disk, and give their entries in the manifest of `folder`."""
+    """Syncs `files` to disk, and returns their entries for the manifest of `folder`."""
     entries = {}
     for file in files:
         sync(file)
@@ -79,7 +79,7 @@ def read_manifest(folder: Path) -> dict[str, Entry]:
 def check_files(
     folder: Path, entries: dict[str, Entry], *, checksums: bool = True, advance: Advance = unseen
 ) -> None:
-    """Raise `DamagedCheckpoint` for the first file that is not as it was saved."""
+    """Raises `DamagedCheckpoint` for the first file that is not as it was saved."""
     for name, entry in entries.items():
         file = folder / name
         if not file.is_file():

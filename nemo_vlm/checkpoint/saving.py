@@ -1,4 +1,4 @@
-"""One save: each rank writes its tensors, and rank 0 adds the manifest and publishes the folder.
+"""Saves a checkpoint: each rank writes its tensors, then rank 0 adds a manifest and publishes.
 
 A fault on any rank, such as a full disk, ends the save on all of them.
 """
@@ -27,7 +27,7 @@ from nemo_vlm.parallel.sharding import Shard
 
 @dataclass
 class _Written:
-    """What one rank's writer did."""
+    """Holds the results of one rank's writer."""
 
     places: list[Any] = field(default_factory=list)  # torch's WriteResults
     entries: dict[str, Entry] = field(default_factory=dict)
@@ -35,7 +35,7 @@ class _Written:
 
 
 class Save:
-    """All ranks make one together. Rank 0 adds `files` and a copy of all that `extras` holds."""
+    """Runs one save on all ranks. Rank 0 adds `files` and a copy of the folder `extras`."""
 
     def __init__(self, path: Path, files: Callable[[], dict[str, bytes]], extras: Path | None):
         self.path, self.folder = path, folders.partial(path)
@@ -45,7 +45,7 @@ class Save:
         self.advance: Advance = unseen  # a byte counts half once written, and half once hashed
 
     def request(self, shards: Iterable[Shard]) -> AsyncRequest:
-        """Copy the shards, so that training may go on, and plan their writing."""
+        """Copies the shards, so that training may go on, and returns a request to write them."""
         on_rank_zero(self._begin)
         self.writer = ShardWriter(self.folder, shards, self._half_done)
         self.size, blocks = self.writer.size, len(self.writer.plan.items)
@@ -64,7 +64,7 @@ class Save:
             raise self._abandon(_explain(error)) from None
 
     def _write(self) -> None:
-        """Runs in a forked process if the save is in the background."""
+        """Writes this rank's files, in a forked process if the save is in the background."""
         if os.getpid() != self.owner:
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         written = _Written()
@@ -128,7 +128,7 @@ class Save:
 
 
 def _explain(error: Exception) -> str:
-    """The cause, then the fix."""
+    """Returns a message with the error's cause, then its fix."""
     cause: BaseException | None = error
     while cause is not None:  # torch buries the system's error under one of its own
         if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

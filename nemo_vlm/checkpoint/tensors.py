@@ -44,7 +44,7 @@ class Reader:
         self._recent: dict[MetadataIndex, Tensor] = {}  # of one tensor: shards often share a block
 
     def read(self, name: str, region: tuple[slice, ...] | None = None) -> Tensor:
-        """Returns a new tensor that holds `whole[region]`."""
+        """Returns a new tensor that holds `region` of the unsharded tensor `name`."""
         if name not in self.shapes:
             raise UserError(f"The checkpoint {self.path} has no tensor {name}.")
         shape = self.shapes[name]
@@ -91,7 +91,7 @@ class Reader:
 
 @torch.no_grad()
 def load_shards(path: Path | str, shards: Iterable[Shard]) -> None:
-    """Fill each shard from the checkpoint. Ranks need not call this together."""
+    """Fills each shard from the checkpoint. Ranks need not call this together."""
     reader, ordered = Reader(path), sorted(shards, key=lambda shard: shard.name)
     size = sum(shard.data.nbytes for shard in ordered)
     with progress("Reading the checkpoint", size, "bytes") as advance:

@@ -51,13 +51,13 @@ class ShardWriter(FileSystemWriter):
         return results, list({Path(self.path, r.storage_data.relative_path) for r in results})
 
     def write_metadata(self, plans: list[Any], results: list[list[Any]]) -> None:
-        """Rank 0 calls this with every rank's `plan` and the results of its `write`."""
+        """Writes the metadata on rank 0, from every rank's `plan` and `write` results."""
         _, metadata = DefaultSavePlanner(flatten_state_dict=False).create_global_plan(plans)
         self.finish(metadata, results)
         save_config(CheckpointingConfig("torch_dist", 1), str(self.path))
 
     def storage_meta(self) -> None:
-        """torch's would record this machine's path."""
+        """Returns nothing, because torch's version would record this machine's path."""
 
 
 class _CheckingPlanner(torch_dist.MCoreSavePlanner):
@@ -78,7 +78,7 @@ def _copy(shard: Shard) -> ShardedTensor:
 
 @dataclass
 class AsyncRequest:
-    """A save's writing, and what every rank calls once all of them have written."""
+    """Holds a save's write function, and the functions that every rank calls afterwards."""
 
     write: Callable[[], None]
     finalize_fns: list[Callable[[], None]]

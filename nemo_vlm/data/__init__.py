@@ -1,1 +1,1 @@
-"""From users' files to packs: formats, conversations, tokens and patches, steps, packs."""
+"""Turns users' files into conversations, then tokens and patches, then steps and packs."""

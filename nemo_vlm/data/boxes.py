@@ -1,4 +1,4 @@
-"""Boxes as a model writes them, and boxes that a user has typed."""
+"""Formats boxes as a model writes them, and detects boxes that a user has typed."""
 
 import json
 import re
@@ -17,7 +17,7 @@ def box_format(rules: MediaRules) -> str:
 
 
 def write(part: Box | Reference, rules: MediaRules, in_string: bool = False) -> str:
-    """`in_string` says that it stands between the quotes of a JSON string."""
+    """Formats a box or a reference. `in_string` says that it stands inside a JSON string."""
     is_json = box_format(rules) == "json"
     if isinstance(part, Reference):
         if not is_json:
@@ -31,7 +31,7 @@ def write(part: Box | Reference, rules: MediaRules, in_string: bool = False) -> 
 
 
 def typed_corners(conversation: Conversation) -> set[Size]:
-    """The bottom right corner of each box that is typed in numbers, unless those are shares."""
+    """Returns the bottom right corner of each box typed in numbers, unless they are fractions."""
     corners = set()
     for turn in conversation.turns:
         for part in turn.parts:
@@ -43,11 +43,11 @@ def typed_corners(conversation: Conversation) -> set[Size]:
 
 
 def may_be_stale(corners: set[Size], size: Size, shown: Size, rules: MediaRules) -> bool:
-    """Whether a corner may be in the pixels of an image of `size` that is shrunk to `shown`."""
+    """Returns whether a corner may be in the pixels of a `size` image that is shrunk to `shown`."""
     if max(size[0] - shown[0], size[1] - shown[1]) < rules.multiple:
         return False  # it is only rounded, if that
     extent = rules.box_extent(size)
-    # Where the model's own unit is a thousandth, only a larger number shows pixels.
+    # Where the model's coordinates are thousandths, only a larger number must be in pixels.
     return any(
         x <= size[0] and y <= size[1] and (extent == shown or x > extent[0] or y > extent[1])
         for x, y in corners

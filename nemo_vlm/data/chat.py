@@ -1,4 +1,4 @@
-"""A conversation as the text of its chat template, with the supervised stretches marked."""
+"""Renders a conversation with its chat template, and marks the supervised spans."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _JSON_VALUE = re.compile(r'[:,\[]\s*"\Z')  # the opening quote of one
 
 
 class Chat:
-    """Each image or video is still a single placeholder in the texts that this returns."""
+    """Renders conversations as text, in which each image or video is still one placeholder."""
 
     def __init__(self, tokenizer: Tokenizer, rules: MediaRules) -> None:
         self._escape, self._template, self._rules = tokenizer.escape, tokenizer.template, rules
@@ -37,7 +37,7 @@ class Chat:
         return SUPERVISION.join([*pieces, text[done:]])
 
     def warnings(self, conversation: Conversation) -> Iterator[str]:
-        """Of what the template leaves out."""
+        """Yields warnings about the tools and reasoning that the template leaves out."""
         if conversation.tools and "tools" not in self._template.source:
             yield f"the chat template does not write the record's tools; {_FIX}"
         if not any(map(reasoning_of, conversation.turns)):
@@ -62,7 +62,7 @@ class Chat:
         return self._render(*self._messages(conversation), prompt=True)
 
     def plain_text(self, turn: Turn) -> str:
-        """What a turn says, without its media."""
+        """Returns a turn's text, without its media."""
         return self._write([part for part in turn.parts if not isinstance(part, Media)], turn)
 
     def write(self, part: str | Box | Reference) -> str:
@@ -80,11 +80,11 @@ class Chat:
     def _answers(
         self, conversation: Conversation, messages: list[Message], tools: Any, text: str
     ) -> Iterator[tuple[Turn, int, int]]:
-        """Each supervised turn, and where it lies in the text of the whole conversation.
+        """Yields each supervised turn with its span in the text of the whole conversation.
 
         A prompt need not be a prefix of that text: templates drop the reasoning of earlier turns.
-        But both have as many turns before the answer, and users cannot type the end of a turn.
-        The prompts of a long conversation leave out its middle, or its time would be quadratic.
+        But both have as many turns before the answer, and users cannot type the end of a turn. The
+        prompts of a long conversation leave out its middle, to avoid quadratic time.
         """
         end = self._template.end_of_turn
         starts = [0, *(found.end() for found in re.finditer(re.escape(end), text))]
@@ -93,7 +93,7 @@ class Chat:
         ]
 
         def prompt(recent: int, place: int) -> tuple[int, str]:
-            """How many turns end in it, and the text after them."""
+            """Renders a prompt. Returns how many turns end in it, and the text after them."""
             shown = messages[: answers[0]] + messages[recent:place]
             written = self._render(shown, tools, prompt=True)
             return written.count(end), written.rpartition(end)[2]
@@ -121,7 +121,10 @@ class Chat:
     def _find_answer(
         self, text: str, starts: list[int], ended: int, opening: str
     ) -> tuple[int, int] | None:
-        """It follows `ended` turns and the `opening` of its own. `starts` are the turns'."""
+        """Returns the span of the answer after `ended` turns and its own `opening`, or None.
+
+        `starts` holds the offsets at which the turns start.
+        """
         if ended + 1 >= len(starts):
             return None
         rest = text[starts[ended] : starts[ended] + len(opening)]
@@ -184,7 +187,7 @@ class Chat:
 
 
 def reasoning_of(turn: Turn) -> str:
-    """Of a taught answer, whether the record keeps it apart or begins the answer with it."""
+    """Returns a supervised turn's reasoning, from its own field or the start of the answer."""
     if not turn.supervised:
         return ""
     first = turn.parts[0] if turn.parts else ""

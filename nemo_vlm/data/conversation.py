@@ -1,4 +1,4 @@
-"""What every form of record is read into."""
+"""Defines the conversation that every record format is read into."""
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
@@ -10,12 +10,12 @@ File = Path | bytes  # a path, or the contents of a file that the record embeds
 
 
 class BadSample(Exception):
-    """This sample cannot be trained on. The message is the cause, without file and line."""
+    """Means that a sample cannot be trained on. The message is the cause, without file and line."""
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A row of `skipped.jsonl`."""
+    """Holds a row of `skipped.jsonl`."""
 
     file: str
     line: int  # from 1; the record's number where there are no lines
@@ -24,7 +24,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Settings:
-    """What a record asks for one image or video. None leaves it to the run's config."""
+    """Holds a record's settings for one image or video. None defers to the run's config."""
 
     min_pixels: int | None = None
     max_pixels: int | None = None
@@ -54,7 +54,7 @@ class Video:
 
     @property
     def window(self) -> range:
-        """The frames to choose from."""
+        """Returns the indexes of the frames between `video_start` and `video_end`."""
         own, times = self.settings or Settings(), self.times
         stop = len(times) if own.video_end is None else bisect_right(times, own.video_end)
         return range(bisect_left(times, own.video_start or 0), stop)
@@ -71,7 +71,7 @@ Media = Image | Video
 
 @dataclass(frozen=True)
 class Box:
-    """A box or a point in the original pixels of `image`; each family writes it its own way."""
+    """Holds a box or a point in the original pixels of `image`. Families format it differently."""
 
     image: Image
     coordinates: tuple[float, ...]  # x1, y1, x2, y2, or x, y
@@ -79,7 +79,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Reference:
-    """The name of the thing that a box surrounds."""
+    """Holds the name of the object that a box surrounds."""
 
     text: str
 
@@ -98,9 +98,9 @@ class Conversation:
     turns: tuple[Turn, ...]
     id: str | int | None = None  # the record's own
     tools: tuple[dict[str, Any], ...] = ()
-    # The record's keys that have no part in it, each with a value.
+    # The record's keys that were not read, each with its value.
     unread: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    # The record's keys, but for its turns and media, with their values. An objective may read them.
+    # The record's keys and values, except its turns and media. An objective may read them.
     fields: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property

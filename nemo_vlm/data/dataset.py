@@ -1,4 +1,4 @@
-"""The samples of a run, read from the users' files when they are needed."""
+"""Opens a run's datasets, whose samples are read from the users' files on demand."""
 
 import hashlib
 import logging
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class Dataset:
-    """A choice of the usable records of some files. `chosen` numbers them over all the files."""
+    """Holds a selection of some files' usable records. `chosen` indexes across all the files."""
 
     def __init__(
         self, indexes: Sequence[FileIndex], chosen: Ints, problems: list[Problem], data: DataConfig
@@ -88,7 +88,7 @@ class Dataset:
 
 
 def open_datasets(config: RunConfig, encoder: SampleEncoder) -> tuple[Dataset, Dataset | None]:
-    """The training data, and the validation data if there is any."""
+    """Returns the training data, and the validation data if there is any."""
     cache = open_cache(config)
     train_files, val_files = source_files(config.data, cache)
     if _speaks():
@@ -99,7 +99,7 @@ def open_datasets(config: RunConfig, encoder: SampleEncoder) -> tuple[Dataset, D
 
 
 def open_validation(config: RunConfig, encoder: SampleEncoder) -> Dataset:
-    """`data.val` alone, or the held-out digits if no data is set."""
+    """Opens only `data.val`, or the held-out digits if no data is set."""
     cache = open_cache(config)
     if config.data.val:
         return _validation(find_files(config.data.val, "data.val"), config, encoder, cache)
@@ -111,7 +111,7 @@ def open_validation(config: RunConfig, encoder: SampleEncoder) -> Dataset:
 def mix(
     files: Sequence[SourceFile], indexes: Sequence[FileIndex], data: DataConfig, hold_out: float = 0
 ) -> tuple[Dataset, Dataset | None]:
-    """The files' samples by their weights, and the share that is held out of them, if any."""
+    """Returns the files' samples mixed by weight, and the held-out samples, if any."""
     files = files[: len(indexes)]  # data.max_samples may leave the others unread
     held = np.zeros(sum(len(index.rows) for index in indexes), bool)
     if hold_out:

@@ -1,4 +1,4 @@
-"""The built-in example: scikit-learn's handwritten digits, as a question and a worded answer."""
+"""Writes the built-in example: scikit-learn's handwritten digits, as questions and answers."""
 
 import base64
 import importlib.util
@@ -20,7 +20,7 @@ Split = Literal["train", "val"]
 
 
 def write_split(split: Split, out: BinaryIO, shuffled: bool = False) -> None:
-    """JSON Lines with the images embedded. Every fifth digit is held out.
+    """Writes a split as JSON Lines with the images embedded. Every fifth digit is held out.
 
     `shuffled` pairs each answer with some other sample's image, so that there is nothing to learn.
     """
@@ -41,7 +41,7 @@ def write_split(split: Split, out: BinaryIO, shuffled: bool = False) -> None:
 
 
 def write_digits(folder: Path, shuffled: bool = False) -> tuple[Path, Path]:
-    """Files for `data.train` and `data.val`."""
+    """Writes the files for `data.train` and `data.val`, and returns their paths."""
     folder.mkdir(parents=True, exist_ok=True)
     train, val = folder / "train.jsonl", folder / "val.jsonl"
     with train.open("wb") as train_out, val.open("wb") as val_out:
@@ -51,7 +51,10 @@ def write_digits(folder: Path, shuffled: bool = False) -> tuple[Path, Path]:
 
 
 def _table() -> np.ndarray:
-    """[1797, 65]: 64 pixels from 0 to 16, then the digit. Importing sklearn would take a second."""
+    """Returns `[1797, 65]`: 64 pixels from 0 to 16, then the digit.
+
+    It reads scikit-learn's file directly, because importing sklearn would take a second.
+    """
     package = importlib.util.find_spec("sklearn")
     if package is None or package.origin is None:
         raise UserError("The digits example needs scikit-learn. Install it, or set data.train.")

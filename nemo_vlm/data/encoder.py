@@ -1,4 +1,4 @@
-"""From a conversation to a sample: tokens, positions, labels and vision inputs."""
+"""Encodes a conversation as a sample: tokens, positions, labels and vision inputs."""
 
 import hashlib
 import re
@@ -47,7 +47,7 @@ class _ImageMeasure(NamedTuple):
 
 @dataclass(frozen=True)
 class _Tokens:
-    """A conversation's ids, before each placeholder is repeated to the length of its run."""
+    """Holds a conversation's ids, before each placeholder is repeated to the length of its run."""
 
     ids: Ints
     supervised: NDArray[np.bool_]
@@ -300,7 +300,7 @@ def _utf8_length(text: str) -> int:
 
 
 def _begins_with_media(conversation: Conversation) -> bool:
-    """Whether the first turn with media has it before its text."""
+    """Returns whether the first turn with media has it before its text."""
     turn = next(t for t in conversation.turns if any(isinstance(p, Media) for p in t.parts))
     return isinstance(next(part for part in turn.parts if part != ""), Media)
 

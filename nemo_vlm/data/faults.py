@@ -1,4 +1,4 @@
-"""When bad samples stop the run, and the one message that says why."""
+"""Decides when bad samples stop the run, and writes the one message that says why."""
 
 import re
 import shlex
@@ -20,7 +20,7 @@ _BARE_KEY = re.compile(r"[a-z][a-z0-9_.]*")  # needs no quotes on the command li
 
 
 def problems_of(indexes: Sequence[FileIndex]) -> list[Problem]:
-    """A file that is listed twice counts once."""
+    """Returns the files' bad records. A file that is listed twice counts once."""
     files = {str(index.path): index for index in indexes}
     return [Problem(file, *problem) for file, index in files.items() for problem in index.problems]
 
@@ -64,7 +64,7 @@ def refuse_bad_data(key: str, indexes: Sequence[FileIndex], data: DataConfig) ->
 
 
 def unconfirmed_text(index: FileIndex, data: DataConfig) -> str | None:
-    """The message for a file whose media may all be under a key that is not read.
+    """Returns an error message if all of a file's media may be under a key that is not read.
 
     Training on its text alone would look like success.
     """
@@ -86,7 +86,7 @@ def unconfirmed_text(index: FileIndex, data: DataConfig) -> str | None:
 
 
 def wrong_root(index: FileIndex, data: DataConfig) -> str | None:
-    """The message for a file none of whose media can be found."""
+    """Returns an error message if none of a file's media can be found."""
     if (index.media.stamps != ABSENT).any():
         return None
     causes = (cause for _, cause in index.problems if cause.startswith(MISSING))

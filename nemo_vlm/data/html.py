@@ -1,4 +1,4 @@
-"""Self-contained HTML pages, in which users' text stays text."""
+"""Renders self-contained HTML pages, in which users' text is escaped."""
 
 import base64
 import io
@@ -46,7 +46,7 @@ _TEMPLATES = jinja2.Environment(
 
 
 def render_page(title: str, body: str, **values: Any) -> str:
-    """`body` is a Jinja template of ours. Users' text goes in `values`, which are escaped."""
+    """Renders our Jinja template `body`. Users' text goes in `values`, which are escaped."""
     template = _TEMPLATES.from_string(
         '{% extends "page" %}{% block body %}' + body + "{% endblock %}"
     )
@@ -55,7 +55,7 @@ def render_page(title: str, body: str, **values: Any) -> str:
 
 
 def data_uri(picture: PIL.Image.Image, longest: int = 768) -> str:
-    """The picture for an `<img src>`, shrunk if a side is above `longest`."""
+    """Returns the picture as a URI for `<img src>`, shrunk if a side is above `longest`."""
     picture = picture.convert("RGB")
     picture.thumbnail((longest, longest))
     kind = "png" if picture.width * picture.height <= 128 * 128 else "jpeg"

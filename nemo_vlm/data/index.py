@@ -26,7 +26,7 @@ from nemo_vlm.data.record_files import RecordFiles
 
 @dataclass
 class _Findings:
-    """What `_measure` found in a range of records."""
+    """Holds what `_measure` found in a range of records."""
 
     rows: NDArray[np.void]
     links: NDArray[np.void]

@@ -1,4 +1,4 @@
-"""A file's index, and how it is kept between runs."""
+"""Defines a file's index, and caches it between runs."""
 
 import hashlib
 import json
@@ -41,7 +41,7 @@ _MEDIA_CHECKED = 50_000
 
 @dataclass(frozen=True)
 class MediaStamps:
-    """The media files that an index depends on."""
+    """Holds the paths and stamps of the media files that an index depends on."""
 
     names: NDArray[np.uint8]  # their paths, each ended by a zero
     stamps: NDArray[np.int64]
@@ -52,9 +52,9 @@ class MediaStamps:
         return cls(np.frombuffer(names, np.uint8), np.fromiter(stamps.values(), np.int64))
 
     def changed(self) -> bool:
-        """Returns whether a file has changed. Of many, it checks the missing ones and a share.
+        """Returns whether a file has changed. Of many, it checks the missing ones and a subset.
 
-        The share moves on each day, not at random: all ranks must come to the same answer.
+        The subset rotates daily, and not at random: all ranks must come to the same answer.
         """
         shares = len(self.stamps) // _MEDIA_CHECKED + 1
         due = self.stamps == ABSENT
@@ -89,7 +89,7 @@ class FileIndex:
 
 
 class IndexCache:
-    """One source file's entries in the cache: `<path>-<version of the file>-<settings>`."""
+    """Loads and saves a file's cache entries, named `<path>-<version of the file>-<settings>`."""
 
     def __init__(
         self,

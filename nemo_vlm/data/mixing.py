@@ -1,4 +1,4 @@
-"""Which records a dataset holds: the held-out share, and the weights of a mix.
+"""Selects a dataset's records: it holds out a fraction, and applies the weights of a mix.
 
 Nothing here depends on where the files lie or on the run's seed, so moved data resumes and runs
 with different seeds are scored on the same samples.
@@ -16,7 +16,7 @@ Ints = NDArray[np.int64]
 
 
 def media_links(indexes: Sequence[FileIndex]) -> tuple[Ints, Ints]:
-    """Pairs of a record and a media file that it shows. Records are numbered over all the files."""
+    """Returns (record, media file) pairs as two arrays. Records are numbered across the files."""
     records, first = [], 0
     for index in indexes:
         records.append(first + np.searchsorted(index.rows["line"], index.links["line"]))
@@ -25,13 +25,13 @@ def media_links(indexes: Sequence[FileIndex]) -> tuple[Ints, Ints]:
 
 
 def _first_showing(records: Ints, media: Ints) -> Ints:
-    """For each pair, the record of the first pair with the same media file."""
+    """Returns, for each pair, the record of the first pair with the same media file."""
     _, first, inverse = np.unique(media, return_index=True, return_inverse=True)
     return records[first][inverse]
 
 
 def media_groups(count: int, records: Ints, media: Ints) -> Ints:
-    """[count]: the first record with the same first media file, or the record itself."""
+    """Returns `[count]`: the first record with the same first media file, or the record itself."""
     leading = np.flatnonzero(np.diff(records, prepend=-1))
     groups = np.arange(count)
     groups[records[leading]] = _first_showing(records[leading], media[leading])
@@ -39,7 +39,7 @@ def media_groups(count: int, records: Ints, media: Ints) -> Ints:
 
 
 def held_out(count: int, records: Ints, media: Ints, fraction: float) -> NDArray[np.bool_]:
-    """[count]. Records that share a media file, even through other records, stay together."""
+    """Returns a `[count]` held-out mask. Records linked by shared media files stay together."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
@@ -53,10 +53,10 @@ def held_out(count: int, records: Ints, media: Ints, fraction: float) -> NDArray
     sizes = np.bincount(family)
     taken = np.zeros(families, bool)
     room = fraction * count
-    for candidate in np.random.RandomState(0).permutation(families):  # a frozen generator
+    for candidate in np.random.RandomState(0).permutation(families):  # its stream never changes
         if room <= 0.5:
             break
-        if sizes[candidate] < 2 * room:  # it brings us nearer
+        if sizes[candidate] < 2 * room:  # taking it brings us nearer the target
             taken[candidate] = True
             room -= int(sizes[candidate])
     if not taken.any() or taken.all():  # each side gets something
@@ -65,7 +65,10 @@ def held_out(count: int, records: Ints, media: Ints, fraction: float) -> NDArray
 
 
 def weighted(records: Ints, weight: float) -> Ints:
-    """Each record `weight` times, in order. A fraction is a fixed choice of them, at least one."""
+    """Repeats the records `weight` times, in order.
+
+    A fractional part takes a fixed subset of them. A positive weight keeps at least one record.
+    """
     copies = np.tile(records, int(weight))
     extra = round(weight % 1 * len(records))
     if weight > 0 and len(records) and not len(copies):

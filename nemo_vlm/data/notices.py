@@ -1,4 +1,4 @@
-"""What a file's usable records hold that a user should know of: unread keys, and warnings."""
+"""Collects the unread keys and the warnings of a file's usable records, to show to the user."""
 
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ _SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 40, 40
 
 @dataclass
 class Tally:
-    """The samples that have one thing in common, with the first as an example."""
+    """Counts the samples that have one thing in common, and keeps the first as an example."""
 
     file: str
     line: int
@@ -27,7 +27,7 @@ class Tally:
 @dataclass
 class Notices:
     unread: dict[str, Tally] = field(default_factory=dict)  # by key
-    warnings: dict[str, Tally] = field(default_factory=dict)  # by their words
+    warnings: dict[str, Tally] = field(default_factory=dict)  # by message
     without_media: int = 0
 
     def add(

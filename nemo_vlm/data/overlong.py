@@ -18,7 +18,7 @@ class Shortener:
         self._harmless = max(_CHUNK, 8 * data.seq_length)  # characters
 
     def texts(self, texts: list[str], truncate: bool) -> list[str]:
-        """Unless `truncate`, texts that would be cut make a bad sample."""
+        """Returns the texts cut short, or raises BadSample if one needs it and not `truncate`."""
         if sum(map(len, texts)) <= self._harmless:
             return texts
         tokens = -_SLACK
@@ -35,7 +35,10 @@ class Shortener:
         return texts
 
     def conversation(self, conversation: Conversation, truncate: bool) -> Conversation:
-        """Before a template copies it. Reasoning does not count, as a template may drop it."""
+        """Shortens a conversation before a template copies it.
+
+        Reasoning does not count towards `seq_length`, as a template may drop it.
+        """
         turns = conversation.turns
         texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
         if sum(map(len, texts)) + sum(len(turn.reasoning) for turn in turns) <= self._harmless:

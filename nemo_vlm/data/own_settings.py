@@ -1,4 +1,4 @@
-"""A family's media rules, for an image or a video that has settings of its own."""
+"""Applies a family's media rules to an image or a video that has settings of its own."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -13,7 +13,7 @@ _EVERY_FRAME = 1e9  # as a rate, which leaves the count to max_frames
 
 @lru_cache(maxsize=256)
 def own_rules(rules: MediaRules, own: Settings | None, is_video: bool = False) -> MediaRules:
-    """Its settings replace the run's, but never raise the run's limit on pixels."""
+    """Returns the rules with `own` overriding the run's settings, except to raise its pixel cap."""
     if own is None:
         return rules
     data = replace(
@@ -40,7 +40,7 @@ def own_rules(rules: MediaRules, own: Settings | None, is_video: bool = False) -
 
 
 def video_layout(rules: MediaRules, video: Video, budget: int) -> Layout:
-    """The frames of a window keep the times that they have in the whole video."""
+    """Lays out a video's window, whose frames keep the times that they have in the whole video."""
     window = video.window
     layout = own_rules(rules, video.settings, is_video=True).video(
         (video.width, video.height),

@@ -1,6 +1,7 @@
-"""The micro-batch. It says everything, so the model never shifts labels or looks for placeholders.
+"""Defines the pack, which is our micro-batch.
 
-A pack is NumPy on the host, where every rank can read it without waiting for a GPU.
+It is fully described, so the model never shifts labels or looks for placeholders. It is NumPy on
+the host, where every rank can read it without waiting for a GPU.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ Ints = NDArray[np.int64]
 
 @dataclass(frozen=True, eq=False)
 class Boundaries:
-    """Which queries see which keys: segment i of the queries sees segment i of the keys.
+    """Describes which queries see which keys: query segment i attends to key segment i.
 
     Keys may outnumber queries; a causal mask then aligns the last query with the last key.
     """
@@ -56,7 +57,7 @@ class PackedSample:
 
 @dataclass(frozen=True, eq=False)
 class Picture:
-    """An image, a tile or a video's temporal slice, resized but not yet cut into patches."""
+    """Holds an image, a tile or a video's temporal slice, resized but not yet cut into patches."""
 
     row: int  # of its first patch among this rank's, or before them if it is negative
     # [frames, height, width, channels]. One frame stands for all, and one channel for grey.
@@ -92,6 +93,6 @@ class Pack:
 
 
 def shard_rows(rows: int, rank: int, ranks: int) -> range:
-    """Returns a rank's contiguous share of the rows. The last shares may be short or empty."""
+    """Returns a rank's contiguous shard of the rows. The last shards may be short or empty."""
     size = -(-rows // ranks)
     return range(min(rank * size, rows), min((rank + 1) * size, rows))

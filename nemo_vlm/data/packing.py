@@ -1,4 +1,4 @@
-"""Puts samples end to end in packs. Those that begin alike keep that beginning once."""
+"""Concatenates samples into packs, in which a common prefix is stored only once."""
 
 from bisect import bisect_left, insort
 from collections import defaultdict
@@ -11,7 +11,7 @@ from nemo_vlm.config.run import DataConfig, RunConfig
 from nemo_vlm.data.pack import Boundaries, Ints, Pack, PackedSample
 from nemo_vlm.data.sample import Sample
 
-# Gathering keys has a price, which a prefix of text alone repays only from about this length.
+# Gathering keys has a cost, which a text-only prefix repays only from about this length.
 LONG_PREFIX = 128
 # Every sample gathers its prefix's keys anew. This bounds them, per token that a pack may hold.
 KEYS_PER_TOKEN = 8
@@ -19,7 +19,7 @@ KEYS_PER_TOKEN = 8
 
 @dataclass(frozen=True)
 class _Bundle:
-    """Samples that must be in one pack, because they share their first `prefix` tokens."""
+    """Holds samples that must be in one pack, because they share their first `prefix` tokens."""
 
     indexes: list[int]
     prefix: int

@@ -26,7 +26,7 @@ _LIGHT_BYTES = 16384  # about what a short sample's tokens and positions take
 
 @dataclass(frozen=True)
 class Source:
-    """One image or video of a pack."""
+    """Describes one image or video of a pack."""
 
     media: Media | None  # None once `lightened` has dropped it
     index: int  # of a sample that shows it, in its dataset
@@ -36,7 +36,7 @@ class Source:
     samples: list[int] = field(default_factory=list)  # all that show it, as places in the pack
 
     def lightened(self) -> Self:
-        """Fit to be kept for every sample of a step: no large embedded file, no video's times."""
+        """Drops a video or a large embedded file, so that a whole step's sources can be kept."""
         file = self.media.file if isinstance(self.media, Image) else None
         is_light = isinstance(file, Path) or (file is not None and len(file) <= _LIGHT_BYTES)
         return self if is_light else replace(self, media=None)
@@ -53,7 +53,7 @@ class Decoded:
 
 @dataclass(frozen=True)
 class Uncut:
-    """What a worker sends: pictures are a half to a sixth of their patches."""
+    """Holds the pictures that a worker sends, a half to a sixth of the size of their patches."""
 
     pictures: tuple[Picture, ...]
     causes: dict[int, str]
@@ -67,7 +67,7 @@ class Uncut:
         return self.patchify().fill(pack)
 
     def patchify(self) -> Decoded:
-        """On the host, for a caller who wants to look at the patches."""
+        """Cuts the pictures into patches on the host, for a caller who wants to look at them."""
         side, frames = self.vision.patch_size, self.vision.temporal_patch_size
         pixels = np.zeros((self.rows, 3, frames, side, side), dtype=np.uint8)
         for picture in self.pictures:
@@ -88,7 +88,7 @@ def with_pixels(
     vision: VisionConfig,
     shard: tuple[int, int] = (0, 1),
 ) -> Pack:
-    """For the samples that `pack` was made of. Raises BadSample if a file does not decode."""
+    """Returns `pack` with the pixels of its `samples`, or raises BadSample if a file fails."""
     decoded = decode(
         list_sources(pack, samples),
         shard_rows(pack.patches, *shard),
@@ -127,7 +127,7 @@ def decode(
     vision: VisionConfig,
     read_media: Callable[[int], Sequence[Media] | Mapping[int, Media]],
 ) -> Decoded:
-    """These rows of a pack's patches. A file that fails leaves zeros, and its cause."""
+    """Decodes these rows of a pack's patches. A file that fails leaves zeros, and its cause."""
     return decode_uncut(sources, rows, vision, read_media).patchify()
 
 
@@ -138,7 +138,7 @@ def decode_uncut(
     read_media: Callable[[int], Sequence[Media] | Mapping[int, Media]],
     hashes: bool = False,
 ) -> Uncut:
-    """The pictures with these rows of a pack's patches. A file that fails leaves only its cause.
+    """Decodes the pictures that hold these rows of patches. A failed file leaves only its cause.
 
     `read_media` gives a sample's media again, for a source that has dropped its own.
     """
@@ -174,7 +174,7 @@ def decode_uncut(
 def read_pictures(
     media: Media, transforms: Sequence[VisionTransform], vision: VisionConfig
 ) -> Iterator[PIL.Image.Image]:
-    """Each cut's picture, or its frames one by one, reading the file once."""
+    """Yields each transform's picture, or its frames one by one, reading the file once."""
     return _read(media, transforms, vision, lambda image: image)
 
 
@@ -206,7 +206,7 @@ def _read(
 
 
 def _slices(source: Source, depth: int) -> Iterator[tuple[int, VisionTransform]]:
-    """Each temporal slice as a cut of its own, with the row of its first patch."""
+    """Yields each temporal slice's first patch row, and a transform for that slice alone."""
     row = source.first_row
     for transform in source.transforms:
         slices, rows, columns = transform.grid
@@ -222,7 +222,7 @@ def _slices(source: Source, depth: int) -> Iterator[tuple[int, VisionTransform]]
 
 
 def _in_fewest_channels(rgb: PIL.Image.Image) -> PIL.Image.Image:
-    """Scans are often grey in a colour file. One channel resizes to the very same values."""
+    """Returns one channel of a grey RGB picture, such as a scan. It resizes to the same values."""
     if not _is_grey(rgb.resize((16, 16), PIL.Image.Resampling.NEAREST).split()):
         return rgb
     channels = rgb.split()
@@ -235,7 +235,7 @@ def _is_grey(channels: Sequence[PIL.Image.Image]) -> bool:
 
 
 def _stacked(frames: list[PIL.Image.Image], vision: VisionConfig) -> NDArray[np.uint8]:
-    """`Picture.values`. The last frame fills a video's last slice."""
+    """Stacks frames into `Picture.values`, repeating the last to fill a video's last slice."""
     values = [np.atleast_3d(np.asarray(frame)) for frame in frames]
     if len(values) == 1:
         return values[0][None]

@@ -1,4 +1,4 @@
-"""Each token's time, height and width position (M-RoPE), for one sample."""
+"""Computes the time, height and width position (M-RoPE) of each token of a sample."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ from nemo_vlm.families.media.layout import VisualTokenRun
 
 
 def sample_positions(length: int, runs: Iterable[tuple[int, VisualTokenRun]]) -> Ints:
-    """`[3, length]`, given each run of visual tokens and the row where it starts.
+    """Returns `[3, length]` positions, given each run of visual tokens and its first row.
 
     Text counts up. Whatever comes next starts at one more than the largest position so far.
     """

@@ -1,4 +1,4 @@
-"""Conversations, read by their place in their files."""
+"""Reads conversations by their position in their files."""
 
 import os
 from collections import OrderedDict
@@ -16,14 +16,14 @@ _OPEN_FILES = 64
 
 
 def media_root(path: Path, data: DataConfig) -> str:
-    """Where relative media paths start. For records from memory that is the working folder."""
+    """Returns the root of relative media paths: for records from memory, the working folder."""
     beside = Path.cwd() if path.name.startswith(PREFIX) else path.parent
     root = Path(data.media_root).expanduser() if data.media_root else beside
     return os.path.abspath(root)  # noqa: PTH100 (resolve() would follow links)
 
 
 class RecordFiles:
-    """Keeps the latest few of any number of files open."""
+    """Reads records from any number of files, keeping the latest few open."""
 
     def __init__(self, data: DataConfig) -> None:
         self.data = data

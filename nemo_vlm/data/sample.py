@@ -1,4 +1,4 @@
-"""One conversation as the model reads it, but for the pixels."""
+"""Defines a sample: one conversation as the model reads it, without the pixels."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,7 @@ from nemo_vlm.families.media.layout import VisionTransform
 
 @dataclass(frozen=True)
 class VisionInput:
-    """What the vision encoder takes as one input. Equal vision inputs have equal pixels."""
+    """Describes one input of the vision encoder. Equal vision inputs have equal pixels."""
 
     media: Media
     place: int  # of that among the conversation's media

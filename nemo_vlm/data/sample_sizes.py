@@ -28,7 +28,7 @@ def measure_sample_sizes(config: RunConfig, encoder: SampleEncoder) -> SampleSiz
     places: set[int] = set()  # of their images and videos
 
     def examples(indexes: Iterable[int]) -> tuple[Example, ...]:
-        """The index only estimates a text's length, so these samples correct it."""
+        """Encodes these samples, and corrects the index's estimates of their lengths."""
         found = []
         for index in sorted(set(map(int, indexes))):
             with suppress(BadSample):  # training would skip it too
@@ -76,13 +76,13 @@ def _longest_shared(texts: Iterable[list[int]]) -> int:
 
 
 def _media_meet(dataset: Dataset, data: DataConfig) -> bool:
-    """Whether samples on one image are in one step as a rule, and not just by chance."""
+    """Returns whether samples on one image usually share a step, and not just by chance."""
     groups = len(np.unique(dataset.media_groups))
     in_order = data.group_by_media or not data.shuffle
     return groups < len(dataset) and (in_order or groups < data.global_batch_size)
 
 
 def _largest_bundle(groups: NDArray, tokens: NDArray, shared: NDArray) -> int:
-    """The most tokens that all the samples on one image take, if they keep `shared` once."""
+    """Returns the most tokens that the samples on one image take, with `shared` stored once."""
     own = np.bincount(groups, tokens - shared)
     return int(np.ceil(own[groups] + shared).max())

@@ -1,4 +1,4 @@
-"""From the files, folders and globs of the config to the files themselves."""
+"""Expands the config's files, folders and globs into a list of data files."""
 
 import glob
 import logging
@@ -31,7 +31,7 @@ class SourceFile:
 def find_files(
     sources: Sequence[DataSource], key: str, leave_out: Collection[SourceFile] = ()
 ) -> list[SourceFile]:
-    """`leave_out` keeps the validation files out of a training folder or glob that holds them."""
+    """Lists the sources' files. `leave_out` drops validation files from a folder or a glob."""
     others = {file.path for file in leave_out}
     files = []
     for source in sources:
@@ -84,7 +84,10 @@ def _expand(pattern: str, key: str) -> list[Path]:
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    """Subfolders are searched only if the folder itself has none, as they often hold the media."""
+    """Lists a folder's data files or, only if it has none, those of its subfolders.
+
+    Subfolders often hold the media.
+    """
     nested = (
         path
         for path in folder.rglob("*")

@@ -1,4 +1,4 @@
-"""Which samples make up each step, and which data-parallel rank takes each of them."""
+"""Decides which samples make up each step, and which data-parallel rank takes each."""
 
 from typing import Protocol
 
@@ -23,7 +23,7 @@ class Measured(Protocol):
 
 
 class Steps:
-    """A step's samples follow from the seed, the data and its number, whatever the layout."""
+    """Picks each step's samples from the seed, the data and the step, whatever the layout."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""A chat template, and what it is seen to do when it is given small conversations."""
+"""Wraps a chat template, and learns its behaviour by rendering small conversations."""
 
 import re
 from typing import Any
@@ -22,19 +22,22 @@ _CHATML = """\
 
 
 def chatml(rules: type[MediaRules], has_end_token: bool = True) -> str:
-    """The template of a model that has none. Without ChatML's end token, it uses the model's."""
+    """Returns ChatML, for a model with no template. Without its end token, it uses the model's."""
     source = _CHATML.replace("IMAGE", rules.opening + rules.image_token + rules.closing)
     source = source.replace("VIDEO", rules.opening + rules.video_token + rules.closing)
     return source if has_end_token else source.replace("<|im_end|>", "' + eos_token + '")
 
 
 class TemplateFailure(Exception):
-    """The template raised an error on these messages."""
+    """Means that the template raised an error on these messages."""
 
 
 class Template:
     def __init__(self, source: str, named_tokens: dict[str, str], control: re.Pattern[str]) -> None:
-        """`named_tokens` are such as bos_token, and `control` matches any special token."""
+        """Probes the template with small conversations.
+
+        `named_tokens` holds tokens such as bos_token, and `control` matches any special token.
+        """
         self.source, self._named_tokens = source, named_tokens
         self.written = ""  # all that it wrote for the conversations that it was tried on
         self.takes_strings = self._shows([_message("user", "QUESTION")], "QUESTION")
@@ -65,18 +68,18 @@ class Template:
             self.roles.add("tool")
 
     def message(self, role: str, text: str) -> Message:
-        """A message of text alone, in the form that this template takes."""
+        """Returns a text-only message, in the form that this template takes."""
         return _message(role, text if self.takes_strings else [{"type": "text", "text": text}])
 
     def writes_part(self, kind: str, placeholder: str) -> bool:
-        """Whether a part such as `{type: image}` comes out as this placeholder."""
+        """Returns whether a part such as `{type: image}` is rendered as this placeholder."""
         parts = [{"type": kind}, {"type": "text", "text": "QUESTION"}]
         return self._shows([_message("user", parts)], placeholder)
 
     def render(
         self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False
     ) -> str:
-        """With the generation prompt at the end if `prompt`."""
+        """Renders the messages, with the generation prompt at the end if `prompt`."""
         # Imported late because it takes a second. It does not import torch.
         from transformers.utils.chat_template_utils import render_jinja_template
 

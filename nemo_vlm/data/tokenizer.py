@@ -1,4 +1,4 @@
-"""Text to ids and back, with users' text kept apart from the tokens that structure a chat."""
+"""Converts text to ids and back, keeping users' text apart from a chat's control tokens."""
 
 import json
 import re
@@ -27,7 +27,7 @@ _CONTROL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 # Our own marks in a text are halves of surrogate pairs, which no valid text holds.
 ESCAPE = "\ud800"  # breaks up a special token that a user typed
-SUPERVISION = "\ud801"  # before and after each supervised stretch
+SUPERVISION = "\ud801"  # before and after each supervised span
 
 
 class Tokenizer:
@@ -78,17 +78,17 @@ class Tokenizer:
         return self._backend.get_vocab()
 
     def describe(self) -> str:
-        """Everything that decides the ids of a conversation."""
+        """Returns a string of everything that decides the ids of a conversation."""
         return self._backend.to_str() + self.template.source
 
     def escape(self, text: str) -> str:
-        """A user's text, in a form in which `encode` finds no control token."""
+        """Returns a user's text in a form in which `encode` finds no control token."""
         if not text.isascii():
             text.encode()  # a UnicodeEncodeError if it holds a surrogate, as our marks are
         return self._control_pattern.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
 
     def encode(self, text: str) -> tuple[Ints, NDArray[np.bool_]]:
-        """The ids, and which of them reach into a stretch between two SUPERVISION marks."""
+        """Returns the ids, and a mask of those that reach between two SUPERVISION marks."""
         plain, special_ids, edges = "", [], []
         pieces = self._marks.split(text)
         for place in range(1, len(pieces), 2):
@@ -110,12 +110,12 @@ class Tokenizer:
         return ids, np.searchsorted(edges, ends) % 2 == 1
 
     def decode(self, ids: Sequence[int] | Ints, *, control_tokens: bool = False) -> str:
-        """The tokens that structure a chat are left out unless asked for."""
+        """Returns the text of the ids, without the chat's control tokens unless asked for them."""
         kept = [int(id_) for id_ in ids if control_tokens or id_ not in self._control_ids]
         return self._backend.decode(kept, skip_special_tokens=False)
 
     def save(self, folder: Path) -> None:
-        """In the form that transformers' AutoTokenizer loads, with the template in use."""
+        """Saves the tokenizer and the template in use, for transformers' AutoTokenizer."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         self._write_files(folder)
@@ -123,7 +123,7 @@ class Tokenizer:
 
 
 def any_of(texts: Iterable[str]) -> str:
-    """A pattern that matches the longest of these texts."""
+    """Returns a pattern that matches the longest of these texts."""
     return "|".join(map(re.escape, sorted(set(texts), key=len, reverse=True))) or "(?!)"
 
 
@@ -134,7 +134,7 @@ def load_tokenizer(config: RunConfig) -> Tokenizer:
         tokenizer = _byte_tokenizer(rules, template)
     else:
         tokenizer = _published_tokenizer(model.tokenizer, rules, template)
-    # A placeholder is never embedded, so it alone may lie past the table.
+    # A placeholder is never embedded, so only its id may lie past the embedding table.
     placeholders = (rules.image_token, rules.video_token)
     needed = 1 + max(
         id_ for text, id_ in tokenizer.vocabulary().items() if text not in placeholders
@@ -223,7 +223,7 @@ def _media_tokens(rules: type[MediaRules]) -> list[str]:
 
 
 def _processors_template(folder: Path) -> str | None:
-    """It knows about images, where the tokenizer's may not."""
+    """Returns the processor's chat template, which handles images; the tokenizer's may not."""
     files = (folder / "chat_template.jinja", folder / "chat_template.json")
     return next((_read_template(file) for file in files if file.is_file()), None)
 

@@ -1,4 +1,4 @@
-"""The process pool: forked workers that run the methods of one object.
+"""Runs the methods of one object in a pool of forked workers.
 
 multiprocessing's pools need /dev/shm, which containers keep small, and their workers outlive a
 parent that is killed. These workers talk over sockets and end with their parent.

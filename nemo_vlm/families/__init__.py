@@ -1,1 +1,1 @@
-"""What each model family means, free of torch: its config.json, weight names and media rules."""
+"""Describes each model family without torch: its config.json, weight names and media rules."""

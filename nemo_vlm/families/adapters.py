@@ -1,4 +1,4 @@
-"""A PEFT adapter folder's settings, and which of our layers its tensors adapt."""
+"""Reads a PEFT adapter folder's settings, and which of our layers its tensors adapt."""
 
 import math
 import re
@@ -22,7 +22,7 @@ _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class AdapterFolder:
-    """Opening it reads no tensor, and refuses what is not plain LoRA."""
+    """Holds a PEFT adapter's settings and shapes, reading no tensor. It must be plain LoRA."""
 
     def __init__(self, source: Source) -> None:
         self.config = config = Fields.read(source.folder / ADAPTER_CONFIG).with_defaults(
@@ -55,13 +55,13 @@ class AdapterFolder:
         self.roots = self.architecture.roots_in(self.shapes)
 
     def scale(self, module: str) -> float:
-        """What peft multiplies this module's B times A by."""
+        """Returns the factor by which peft multiplies this module's `B @ A`."""
         patterns = self.config.section("alpha_pattern").values
         own = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
         return self._scale(next(own, self.config["lora_alpha"]), self.shapes[module + DOWN][0])
 
     def lora_settings(self) -> dict[str, Any]:
-        """The `peft` settings of a run that goes on training it."""
+        """Returns the `peft` settings of a run that continues training this adapter."""
         rank, layers, saved = self.config["r"], set(), set()
         for name, shape in self.shapes.items():
             module = name.removesuffix(DOWN) if name.endswith(DOWN) else name.rpartition(".")[0]

@@ -8,7 +8,7 @@ from nemo_vlm.config.model import PARTS, ModelConfig, PartConfig
 from nemo_vlm.config.schema import Settings
 from nemo_vlm.config.spellings import section
 
-# These change how the weights are trained, or were first drawn, and not what they mean.
+# These change how the weights are trained or initialized, and not what they mean.
 _FREE = {field.name for field in fields(PartConfig)} | {
     "pretrained",
     "hidden_dropout",

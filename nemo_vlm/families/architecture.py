@@ -1,4 +1,4 @@
-"""What a family must say about itself, and the two-way use of its table of weight names."""
+"""Defines a family's record, and translates weight names both ways with its table."""
 
 import re
 from collections.abc import Callable, Collection
@@ -16,9 +16,9 @@ Files = dict[str, dict[str, Any]]  # JSON files by name
 
 @dataclass(frozen=True, kw_only=True)
 class Writer:
-    """How a model becomes the JSON files of a Hugging Face folder."""
+    """Holds the functions that write a model's JSON files for a Hugging Face folder."""
 
-    # For a model with no source to copy them from. The dict is the tokenizer's vocabulary.
+    # These two serve a model with no source to copy files from. The dict is the vocabulary.
     config: Callable[[ModelConfig, dict[str, int]], dict[str, Any]]
     processors: Callable[[ModelConfig], Files]
     # Changes to the `image_processor` and `video_processor`, given the run's data settings.
@@ -27,7 +27,7 @@ class Writer:
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """One `model_type` of transformers.
+    """Describes one `model_type` of transformers.
 
     `names` maps our modules to theirs. `*` stands for an index, and `{vision}` and `{text}` for a
     prefix out of `roots`. Modules that map to the same one are stacked in it, in the table's order.
@@ -37,15 +37,15 @@ class Architecture:
     read: Callable[[Fields, Fields], Settings]  # from config.json and the image processor's config
     names: dict[str, str]
     roots: dict[str, tuple[str, ...]]  # the hub's form first, transformers' module names last
-    patch_dimensions: int = 2  # of the convolution that their patch embedding is
-    unused: tuple[str, ...] = ()  # patterns of stored tensors that take no part in our model
+    patch_dimensions: int = 2  # of the convolution in transformers' patch embedding
+    unused: tuple[str, ...] = ()  # patterns of stored tensors that our model does not use
     writer: Writer | None = None
-    # A whole vision-language model also has these two, and a lone encoder or decoder neither.
+    # A vision-language model also has these two, and a standalone encoder or decoder neither.
     family: str | None = None  # its `model.family`, and the name of its file in conf/family/
     media_rules: type[MediaRules] | None = None  # how it resizes media and writes them in the text
 
     def roots_in(self, stored: Collection[str]) -> dict[str, str]:
-        """The prefixes that these tensor names use: the longest that occurs, else the hub's."""
+        """Returns the prefixes that these tensor names use: the longest found, else the hub's."""
         return {
             root: max(
                 (prefix for prefix in prefixes if any(name.startswith(prefix) for name in stored)),
@@ -60,7 +60,7 @@ class Architecture:
         return {root: prefixes[-1] for root, prefixes in self.roots.items()}
 
     def translate(self, ours: Collection[str], roots: dict[str, str]) -> dict[str, list[str]]:
-        """Each of their tensors, with those of ours that are stacked in it."""
+        """Maps each transformers tensor name to the names of our tensors stacked in it."""
         theirs: dict[str, list[str]] = {}
         for module, their_module in self.names.items():
             pattern = re.compile(re.escape(module).replace(r"\*", r"(?P<index>\d+)") + r"\.\w+")
@@ -72,7 +72,7 @@ class Architecture:
         return theirs
 
     def modules_in(self, theirs: str, roots: dict[str, str]) -> list[str]:
-        """Those of our modules that one of theirs holds."""
+        """Returns our modules that the transformers module `theirs` holds."""
         modules = []
         for module, their_module in self.names.items():
             pattern = re.escape(their_module.format(**roots)).replace(r"\*", r"(\d+)")
@@ -82,5 +82,5 @@ class Architecture:
 
 
 def within(ours: str, theirs: str, names: dict[str, str]) -> dict[str, str]:
-    """The rows of a table for the modules inside one module."""
+    """Prefixes both sides of a name table with the names of the parent module."""
     return {f"{ours}.{name}": f"{theirs}.{their_name}" for name, their_name in names.items()}

@@ -1,4 +1,4 @@
-"""A checkpoint's JSON settings, read with transformers' defaults and refused by name."""
+"""Reads a checkpoint's JSON settings with transformers' defaults, and refuses bad ones by name."""
 
 import json
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ class Fields:
         return cls(file, read_json(file))
 
     def __getitem__(self, key: str) -> Any:
-        """A field that has a default, and must be of the default's kind."""
+        """Returns a field that has a default, and refuses a value of another type."""
         default = self.defaults[key]
         value = self.values.get(key, default)
         if default is not None and not _same_kind(value, default):
@@ -29,7 +29,7 @@ class Fields:
         return value
 
     def get(self, key: str, otherwise: Any = None) -> Any:
-        """A field that may be null."""
+        """Returns a field, or `otherwise` if it is null or missing."""
         value = self.values.get(key, self.defaults.get(key))
         return otherwise if value is None else value
 
@@ -42,13 +42,13 @@ class Fields:
         return Fields(self.file, values, f"{self.path}{key}.")
 
     def require(self, **supported: Any) -> None:
-        """Refuse each of these fields that is set to anything else."""
+        """Refuses each of these fields that is set to any other value."""
         for key, value in supported.items():
             if self.get(key, value) != value:
                 self.refuse(key, f"only {json.dumps(value)} is supported")
 
     def choose(self, key: str, choices: dict[Any, Any]) -> Any:
-        """Our name for the field's value."""
+        """Returns our name for the field's value, and refuses an unsupported value."""
         if self[key] not in choices:
             self.refuse(key, f"supported: {', '.join(map(str, choices))}")
         return choices[self[key]]

@@ -1,4 +1,4 @@
-"""What the families' vision encoders and image processors have in common."""
+"""Holds what the families' vision encoders and image processors have in common."""
 
 import math
 from pathlib import Path
@@ -31,7 +31,7 @@ def image_processor(folder: Path) -> Fields:
 def read_pixels(
     processor: Fields, mean: list[float], std: list[float], resample: int = 3
 ) -> dict[str, Any]:
-    """How pixels are resized and normalised. The arguments are the processor's defaults."""
+    """Reads how pixels are resized and normalised. The arguments are the processor's defaults."""
     processor.require(do_resize=True, do_rescale=True, do_center_crop=False)
     if not math.isclose(processor.get("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-6):
         processor.refuse("rescale_factor", "only 1/255 is supported")

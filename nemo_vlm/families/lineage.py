@@ -1,4 +1,4 @@
-"""Where the weights that a LoRA run started from are now, and how a restart finds them again."""
+"""Locates the weights that a LoRA run started from, so that a restart finds them again."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -13,8 +13,8 @@ from nemo_vlm.config.spellings import section
 from nemo_vlm.families.sources import Source, kept_copy, locate, read_json
 
 ORIGIN = "origin.json"  # in a checkpoint's assets: the weights that its run started from
-# In the record of a checkpoint or an export: a LoRA run that starts from it keeps a copy. Those of
-# release 0.1.0 kept none, so what that release wrote may be all that one of them has.
+# This key in a checkpoint's or an export's record says that a LoRA run that starts from it keeps a
+# copy. Runs of release 0.1.0 kept none, so what that release wrote may be a run's only base.
 REPLACEABLE = "replaceable"
 EARLIER_EXPORT = "checkpoints/earlier-hf"  # the hf/ of a run of release 0.1.0, once it is replaced
 
@@ -22,7 +22,7 @@ Sources = dict[Part, Source]
 
 
 def references(model: ModelConfig) -> dict[Part, str]:
-    """What the config names as the source of each part that has one."""
+    """Returns the source that the config names for each part that has one."""
     if model.pretrained:
         return dict.fromkeys(PARTS, model.pretrained)
     named: dict[Part, str | None] = {
@@ -33,7 +33,7 @@ def references(model: ModelConfig) -> dict[Part, str]:
 
 
 def read_origin(checkpoint: Path) -> dict[str, Any]:
-    """Each source's place has its `folder`, its `address`, and the `reference` that was typed."""
+    """Reads origin.json, where each source has a `folder`, an `address` and a typed `reference`."""
     origin = read_json(checkpoint / "assets" / ORIGIN)
     for part, place in origin.get("sources", {}).items():
         if "reference" not in place:  # from release 0.1.0, whose runs kept no copy either
@@ -45,12 +45,12 @@ def read_origin(checkpoint: Path) -> dict[str, Any]:
 
 
 def kept_base(checkpoint: Path, fingerprint: str, part: Part, is_whole: bool) -> Path:
-    """A whole model is kept once, and a composed model's sources part by part."""
+    """Returns the path of a kept base: one for a full model, or one per part of a composed one."""
     return kept_copy(checkpoint, fingerprint, None if is_whole else part)
 
 
 def find_base(checkpoint: Path) -> Sources:
-    """The sources of a LoRA checkpoint. Whoever reads them checks their fingerprint."""
+    """Returns the sources of a LoRA checkpoint. The caller must check their fingerprint."""
     origin, sources = read_origin(checkpoint), {}
     places = origin.get("sources", {})
     for part, place in places.items():
@@ -89,5 +89,5 @@ def pin_base(model: Settings, checkpoint: Path) -> None:
 
 
 def _is_same_copy(named: Path, kept: Path) -> bool:
-    """A resumed run's config.yaml names its copy, and the run may have moved since."""
+    """Returns whether a resumed run's config names its kept copy, though the run may have moved."""
     return named.name == kept.name and kept.match("checkpoints/base-*")

@@ -1,4 +1,4 @@
-"""What Qwen2-VL, Qwen2.5-VL and Qwen3-VL have in common."""
+"""Holds what Qwen2-VL, Qwen2.5-VL and Qwen3-VL have in common."""
 
 from typing import Any
 
@@ -120,7 +120,7 @@ def read_budgets(vision: Fields, processor: Fields) -> dict[str, int]:
 def write_config(
     model: ModelConfig, token_ids: dict[str, int], own: dict[str, Any], own_vision: dict[str, Any]
 ) -> dict[str, Any]:
-    """`own` and `own_vision` are the fields in which the families differ."""
+    """Builds config.json. `own` and `own_vision` are the fields in which the families differ."""
     vision = model.vision
     return {
         "architectures": [f"{_CLASS_NAMES[model.family]}ForConditionalGeneration"],
@@ -154,8 +154,10 @@ def write_processors(model: ModelConfig) -> Files:
 
 
 def budgets(model: ModelConfig, data: DataConfig) -> dict[str, dict[str, Any]]:
-    """`do_sample_frames` is left as it is. Off in Qwen2-VL's and Qwen2.5-VL's, it must stay off:
-    vLLM and SGLang hand these frames that they have sampled, on which sampling again fails.
+    """Returns the changes that give the image and video processors the run's budgets.
+
+    `do_sample_frames` is left as it is. It is off for Qwen2-VL and Qwen2.5-VL, and must stay off:
+    vLLM and SGLang pass frames that they have already sampled, and sampling those again fails.
     """
     from nemo_vlm.families.registry import media_rules  # which imports this module
 

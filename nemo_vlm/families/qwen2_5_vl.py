@@ -1,4 +1,4 @@
-"""Qwen2.5-VL: Qwen2-VL's decoder, after an encoder with windows, RMSNorm and SwiGLU."""
+"""Describes Qwen2.5-VL: an encoder with windows, RMSNorm and SwiGLU, and Qwen2-VL's decoder."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Qwen2-VL."""
+"""Describes Qwen2-VL's config.json and weight names."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ _TEXT_DEFAULTS = text.QWEN_DEFAULTS | {
 
 
 def read_decoder(config: Fields) -> dict[str, Any]:
-    """The hub's files are flat; transformers 5 nests the decoder under `text_config`."""
+    """Reads the decoder's settings: flat in the hub's files, in `text_config` in transformers 5."""
     nested = config.get("text_config") is not None
     fields = (config.section("text_config") if nested else config).with_defaults(**_TEXT_DEFAULTS)
     decoder = text.read_qwen2(fields) | qwen.read_mrope(fields, [16, 24, 24], interleaved=False)

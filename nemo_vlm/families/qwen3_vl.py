@@ -1,4 +1,4 @@
-"""Qwen3-VL: a learned position table and deepstack taps, before a Qwen3 decoder."""
+"""Describes Qwen3-VL: an encoder with learned positions and deepstack taps, and a Qwen3 decoder."""
 
 import math
 from typing import Any
@@ -32,7 +32,7 @@ def _read(config: Fields, processor: Fields) -> Settings:
         vision.refuse("num_position_embeddings", "it must be a square")
     if taps != sorted(set(taps)):
         vision.refuse("deepstack_visual_indexes", "they must rise")
-    # Qwen3-VL's own files say 0.5; one that is silent gets the processor class's default.
+    # Qwen3-VL's own files say 0.5; a file that omits them gets the processor class's default.
     mean, std = (qwen.CLIP_MEAN, qwen.CLIP_STD) if processor.values else ([0.5] * 3, [0.5] * 3)
     model = {
         "family": "qwen3_vl",

@@ -1,4 +1,4 @@
-"""The architectures that we read, by the `model_type` in config.json."""
+"""Lists the supported architectures by the `model_type` in config.json."""
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import ModelConfig
@@ -45,7 +45,7 @@ def media_rules(
 
 
 def find_architecture(config: Fields) -> Architecture:
-    """The architecture of a config.json, if its weights are ones that we can train."""
+    """Returns the architecture of a config.json, and refuses a model that we cannot train."""
     folder = config.file.parent
     if not config.values:
         raise UserError(f"{folder} has no config.json. Name a folder that transformers saved.")

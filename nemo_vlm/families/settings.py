@@ -1,4 +1,4 @@
-"""The settings that a model's checkpoints imply."""
+"""Derives the settings that a model's checkpoints imply."""
 
 from contextlib import suppress
 from dataclasses import fields
@@ -30,7 +30,7 @@ _NOT_ARCHITECTURE = {
 
 
 def source_settings(model: dict[str, Any]) -> Settings:
-    """What the checkpoints named in the user's raw `model` mapping say, shaped like the config."""
+    """Returns the config settings implied by the checkpoints that the raw `model` mapping names."""
     parts = {part: (model.get(part) or {}).get("pretrained") for part in ("vision", "decoder")}
     given = {part: str(reference) for part, reference in parts.items() if reference}
     if given and (model.get("pretrained") or model.get("family") not in (None, "composed")):
@@ -50,7 +50,7 @@ def source_settings(model: dict[str, Any]) -> Settings:
 
 
 def describe(source: Source) -> Settings:
-    """The parts that one source holds, and its data settings."""
+    """Returns the model settings of the parts that a source holds, and its data settings."""
     if source.is_checkpoint:
         settings = run_settings(read_config(source.folder / "config.yaml"))
     elif source.base:
@@ -64,7 +64,7 @@ def describe(source: Source) -> Settings:
 
 
 def trained_with(source: Source, family: str | None) -> dict[str, Any]:
-    """The data settings that the run behind a source hands on. Empty for a published model."""
+    """Returns the data settings inherited from a source's run, or {} for a published model."""
     if source.is_checkpoint:
         return run_settings(read_config(source.folder / "config.yaml"))["data"]
     data = read_json(source.folder / EXPORT_RECORD).get("data", {})
@@ -73,7 +73,7 @@ def trained_with(source: Source, family: str | None) -> dict[str, Any]:
 
 
 def lora_settings(reference: str | None) -> dict[str, Any]:
-    """The `peft` settings of the adapter that a run is to go on with."""
+    """Returns the `peft` settings of the adapter that a run continues to train."""
     source = locate(reference, weights=False) if reference else None
     if source and source.base:
         return AdapterFolder(source).lora_settings()
@@ -91,7 +91,7 @@ def lora_settings(reference: str | None) -> dict[str, Any]:
 
 
 def started_with(run_dir: Path, family: str | None) -> Settings:
-    """A stored run's values for the keys whose defaults differ between releases."""
+    """Returns a stored run's values for the keys whose defaults differ between releases."""
     with suppress(UserError):  # the checks of a restart say what is wrong
         settings = run_settings(read_config(run_dir / "config.yaml"))
         model, data = settings["model"], settings["data"]
@@ -104,7 +104,7 @@ def started_with(run_dir: Path, family: str | None) -> Settings:
 
 
 def run_settings(config: RunConfig) -> Settings:
-    """What a run hands on to whatever starts from its weights."""
+    """Returns the settings inherited by whatever starts from this run's weights."""
     values = as_dict(config)
     data = {key: values["data"][key] for key in _INHERITED_DATA}
     del data["columns"]["inherited"]
@@ -112,7 +112,7 @@ def run_settings(config: RunConfig) -> Settings:
 
 
 def _as_stored(data: dict[str, Any], family: str | None) -> dict[str, Any]:
-    """Later releases always store these keys. Where one is unset, release 0.1.0's way holds."""
+    """Fills unset keys with release 0.1.0's behaviour. Later releases always store them."""
     earlier = {"box_format": "markup"}
     if family in RULES and RULES[family].has_video_processor:
         earlier["video_sampling"] = "fill"

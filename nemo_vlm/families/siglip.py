@@ -1,4 +1,4 @@
-"""SigLIP's vision encoder: alone for a composed model, and inside SmolVLM."""
+"""Describes SigLIP's vision encoder, which is used in composed models and inside SmolVLM."""
 
 from typing import Any
 

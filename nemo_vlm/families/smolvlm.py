@@ -1,4 +1,4 @@
-"""SmolVLM (Idefics3): SigLIP on square tiles, pixel shuffle, and a Llama decoder."""
+"""Describes SmolVLM (Idefics3): SigLIP on square tiles, pixel shuffle and a Llama decoder."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Find the folder that a `pretrained` setting names."""
+"""Finds the folder that a `pretrained` setting names."""
 
 import json
 import re
@@ -25,11 +25,11 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class MissingSource(UserError):
-    """A reference leads to no model."""
+    """Means that a reference leads to no model."""
 
 
 class NotOnHub(MissingSource):
-    """The hub did not give a model's files."""
+    """Means that a model's files could not be downloaded from the hub."""
 
 
 @dataclass(frozen=True)
@@ -42,30 +42,30 @@ class Source:
 
     @property
     def assets(self) -> Path:
-        """The folder with the tokenizer's files, which an adapter may leave to its base."""
+        """Returns the folder with the tokenizer's files, which for an adapter may be its base's."""
         if self.base and not (self.folder / "tokenizer_config.json").is_file():
             return self.base.assets
         return self.folder / "assets" if self.is_checkpoint else self.folder
 
     @property
     def model_files(self) -> Path:
-        """The folder with config.json and the processors' files."""
+        """Returns the folder with config.json and the processors' files."""
         return (self.base or self).assets
 
     @property
     def is_transient(self) -> bool:
-        """Whether training made it, so that more training may prune or replace it."""
+        """Returns whether training made it, so that more training may prune or replace it."""
         is_export = (self.folder / EXPORT_RECORD).is_file()
         return not self.is_hub and (self.is_checkpoint or is_export or bool(self.base))
 
     @property
     def address(self) -> str:
-        """A reference to the same weights from any working directory, after any further saves."""
+        """Returns a reference to these weights that holds in any directory, after any save."""
         return self.reference if self.is_hub else str(self.folder.resolve())
 
 
 def locate(reference: str, weights: bool = True) -> Source:
-    """A hub id, or the folder of a model, a PEFT adapter, a checkpoint or a run (its newest)."""
+    """Resolves a hub id, or the folder of a model, adapter, checkpoint or run (its newest)."""
     source = _locate(reference, weights)
     if _is_adapter(source.folder):
         return replace(source, base=_adapters_base(source, weights))
@@ -73,7 +73,7 @@ def locate(reference: str, weights: bool = True) -> Source:
 
 
 def kept_copy(beside: Path, fingerprint: str, part: str | None = None) -> Path:
-    """Where a run keeps the base with this fingerprint: among its checkpoints, such as `beside`."""
+    """Returns where a run keeps the base with this fingerprint, next to the checkpoint `beside`."""
     return beside.resolve().with_name("-".join(filter(None, ("base", fingerprint[:12], part))))
 
 
@@ -106,7 +106,7 @@ def _locate(reference: str, weights: bool) -> Source:
 
 
 def how_to_resume_without_base(run_dir: Path, parts: Iterable[str]) -> str:
-    """For a run without LoRA. `parts` are those with a `pretrained` of their own."""
+    """Returns advice for a run without LoRA. `parts` are those with their own `pretrained`."""
     words = [f"model.{key}={shlex.quote(str(run_dir))}" for key in ("pretrained", "tokenizer")]
     words += [f"model.{part}.pretrained=null" for part in parts]
     return f"This run's checkpoints hold every weight, so it also resumes with {' '.join(words)}"
@@ -122,7 +122,7 @@ def newest_checkpoint(run_dir: Path) -> Path | None:
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    """The object in one of a model's JSON files; empty if there is no such file."""
+    """Returns the object in one of a model's JSON files, or {} if there is no such file."""
     if not file.is_file():
         return {}
     try:
@@ -208,7 +208,7 @@ def _download(repository: str, weights: bool) -> Path:
 
 @cache
 def _cached(repository: str) -> Path | None:
-    """A whole copy in the hub's cache is used as it is, so a resumed run keeps its revision.
+    """Returns a complete copy from the hub's cache, if any, so a resumed run keeps its revision.
 
     transformers fetches only the files of the class that it loads, so a copy may lack the rest.
     """

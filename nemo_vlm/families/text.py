@@ -1,4 +1,4 @@
-"""Llama, Qwen2 and Qwen3 decoders: alone for a composed model, and inside every family."""
+"""Describes the Llama, Qwen2 and Qwen3 decoders, used in composed models and in every family."""
 
 import math
 from collections.abc import Callable
@@ -82,7 +82,7 @@ def read_qwen3(text: Fields) -> dict[str, Any]:
 
 
 def read_decoder(text: Fields) -> dict[str, Any]:
-    """What all these decoders have in common."""
+    """Reads the settings that all these decoders have in common."""
     text.require(is_causal=True, rope_interleaved=False, partial_rotary_factor=1.0)
     text.require(attention_chunk_size=None, per_layer_config={})
     heads = text["num_attention_heads"]
@@ -114,7 +114,7 @@ def read_decoder(text: Fields) -> dict[str, Any]:
 
 
 def rope_fields(config: Fields) -> Fields:
-    """`rope_scaling` is the name before transformers 5, and wins where a file has both."""
+    """Returns the RoPE section. Its name before transformers 5, `rope_scaling`, wins if set."""
     return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
 
@@ -156,7 +156,7 @@ def _read_windows(text: Fields) -> dict[str, Any]:
 
 
 def write_decoder(decoder: DecoderConfig, token_ids: dict[str, int]) -> dict[str, Any]:
-    """The fields that `read_decoder` reads, in the form of the hub's files."""
+    """Returns the fields that `read_decoder` reads, in the form of the hub's files."""
     rope: dict[str, Any] = {}
     if scaling := decoder.rope_scaling:
         keys = ["factor", *_SCALING_FIELDS[scaling.type]]
@@ -200,7 +200,7 @@ def write_windows(decoder: DecoderConfig) -> dict[str, Any]:
 
 
 def their_name(ours: str, choices: dict[Any, str]) -> Any:
-    """The inverse of `Fields.choose`. A value with no name there is refused when read back."""
+    """Inverts `Fields.choose`. A value with no name there is kept, and refused when read back."""
     return next((theirs for theirs, name in choices.items() if name == ours), ours)
 
 

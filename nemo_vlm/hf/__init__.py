@@ -1,1 +1,1 @@
-"""Moving weights from and to Hugging Face folders."""
+"""Loads weights from Hugging Face folders, and exports weights to them."""

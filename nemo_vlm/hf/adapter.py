@@ -1,4 +1,4 @@
-"""A LoRA checkpoint as an adapter that `peft` loads."""
+"""Exports a LoRA checkpoint as an adapter that `peft` loads."""
 
 import logging
 import re
@@ -26,7 +26,7 @@ _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accept
 
 
 def lora_stages(weights: CheckpointWeights) -> list[TunedWeights]:
-    """The run, then those below it that one adapter can hold too, on the last one's base."""
+    """Returns the run and the earlier runs that fit in one adapter, on the last one's base."""
     if not weights.config.peft:
         raise UserError(f"{weights.folder} was trained without LoRA. Leave out merge=false.")
     kind = read_json(weights.folder / "assets/config.json").get("model_type")
@@ -47,7 +47,7 @@ def lora_stages(weights: CheckpointWeights) -> list[TunedWeights]:
 def write_adapter(
     weights: CheckpointWeights, folder: Path, base: str | None = None, dtype: str = "F32"
 ) -> None:
-    """The stages' adapters, side by side, are one adapter of the sum of their ranks."""
+    """Writes the stages' adapters, concatenated, as one adapter whose rank is the sum of theirs."""
     config, lora, stages = weights.config, weights.config.peft, lora_stages(weights)
     assert lora
     architecture = ARCHITECTURES[read_json(weights.folder / "assets/config.json")["model_type"]]
@@ -80,7 +80,7 @@ def write_adapter(
         return torch.cat([weights.read(ours) for ours in in_full[name].names])
 
     def alpha(rank: int) -> Any:
-        """Some readers of adapter_config.json insist on an integer."""
+        """Returns the alpha for a rank, as an integer if possible: some readers insist on one."""
         number = lora.alpha * rank / lora.rank
         return int(number) if number == int(number) else number
 
@@ -137,7 +137,7 @@ def serving_advice(folder: Path) -> str:
 
 
 def _adapters(stages: list[TunedWeights], name: str) -> Iterator[Adapter]:
-    """Those that add to a weight. One that a later stage trained further counts only there."""
+    """Yields the adapters of a weight. One that a later stage trained further counts only there."""
     layer = name.removesuffix(".weight")
     for above, stage in pairwise([None, *stages]):
         if stage and layer in stage.adapted and not (above and above.took_over(layer)):
@@ -145,7 +145,10 @@ def _adapters(stages: list[TunedWeights], name: str) -> Iterator[Adapter]:
 
 
 def _joined(layers: list[list[Adapter]], rows: list[int], scale: float) -> tuple[Tensor, Tensor]:
-    """One A and B at this scale. For fused layers, of so many rows each, B is block-diagonal."""
+    """Joins adapters into one A and B at `scale`.
+
+    For fused layers, whose output sizes are `rows`, B is block-diagonal.
+    """
     ups = [
         torch.cat([torch.zeros(count, 0), *(each.up * (each.scale / scale) for each in layer)], 1)
         for layer, count in zip(layers, rows, strict=True)

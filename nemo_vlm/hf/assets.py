@@ -1,4 +1,4 @@
-"""Everything but weights that an export needs, kept in each checkpoint so that it stands alone."""
+"""Stores an export's files other than weights in each checkpoint, so that it is self-contained."""
 
 import shutil
 from collections.abc import Iterable
@@ -39,10 +39,13 @@ TOKENIZER_FILES = (
 def write_assets(
     config: RunConfig, tokenizer: Tokenizer, folder: Path, places: dict[Part, Any] | None = None
 ) -> None:
-    """`places` says where the sources came from that the config names by their kept copies."""
+    """Writes a run's tokenizer, model configs and origin record into `folder`.
+
+    `places` gives the original location of each source that the config names by a kept copy.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     sources = find_sources(config.model)
-    source = sources.get("connector")  # only a whole model has a connector
+    source = sources.get("connector")  # only a complete model has a connector
     if source and _kind(source.model_files) not in ARCHITECTURES:
         source = None
     if source and _uses_own_tokenizer(config, source):
@@ -61,7 +64,7 @@ def write_assets(
 
 
 def copy_assets(checkpoint: Path, config: RunConfig, folder: Path) -> None:
-    """Into an export. What an earlier release left out of a checkpoint's files is added."""
+    """Copies a checkpoint's assets into an export, adding what an earlier release left out."""
     copy_files(checkpoint / "assets", folder, (*MODEL_FILES, *TOKENIZER_FILES))
     if config.model.tokenizer != "bytes":
         config = replace(config, model=replace(config.model, tokenizer=str(checkpoint.resolve())))
@@ -79,7 +82,10 @@ def _kind(folder: Path) -> str:
 
 
 def _uses_own_tokenizer(config: RunConfig, source: Source) -> bool:
-    """Then its files are kept byte for byte, which older readers than ours also understand."""
+    """Returns whether the run uses the source's tokenizer and chat template unchanged.
+
+    Its files are then copied byte for byte, so that older readers still understand them.
+    """
     has_template = any((source.assets / name).is_file() for name in _TEMPLATE_FILES) or bool(
         read_json(source.assets / "tokenizer_config.json").get("chat_template")
     )
@@ -88,7 +94,7 @@ def _uses_own_tokenizer(config: RunConfig, source: Source) -> bool:
 
 
 def stored_dtypes(source: Source) -> dict[str, str] | None:
-    """Those of the Hugging Face folder that a source goes back to, by its names."""
+    """Returns the dtypes, by tensor name, of the Hugging Face folder that a source derives from."""
     if source.base:
         return stored_dtypes(source.base)
     if source.is_checkpoint:
@@ -97,7 +103,7 @@ def stored_dtypes(source: Source) -> dict[str, str] | None:
 
 
 def _new_files(config: RunConfig, tokenizer: Tokenizer) -> Files:
-    """transformers' files if they can describe this model, and otherwise our own config.json."""
+    """Returns transformers' files if they can describe this model, or else our own config.json."""
     model, stops = config.model, list(tokenizer.stop_ids)
     generation: Files = {"generation_config.json": {"eos_token_id": stops}}
     if model.family != "composed":
@@ -114,7 +120,10 @@ def _new_files(config: RunConfig, tokenizer: Tokenizer) -> Files:
 
 
 def _describes(files: Files, architecture: Architecture, model: ModelConfig) -> bool:
-    """Overrides can give a preset features that transformers' model of that family lacks."""
+    """Returns whether the files read back as this model.
+
+    Overrides can give a preset features that transformers' model of that family lacks.
+    """
     config, processor = (
         Fields(Path(name), files[name]) for name in ("config.json", "preprocessor_config.json")
     )
@@ -129,14 +138,14 @@ def _describes(files: Files, architecture: Architecture, model: ModelConfig) -> 
 
 
 def _write_as_trained(config: RunConfig, tokenizer: Tokenizer, folder: Path) -> None:
-    """Changes a source's files so that whoever reads them sees media, and stops, as we do."""
+    """Updates a source's files so that readers use the run's media budgets and stop tokens."""
     if (architecture := ARCHITECTURES.get(_kind(folder))) and architecture.writer:
         _write_budgets(config, architecture.writer, folder)
     _write_stops(tokenizer, folder)
 
 
 def _write_stops(tokenizer: Tokenizer, folder: Path) -> None:
-    """A base model stops only at the end of a document, and we teach it the end of a turn."""
+    """Adds the end-of-turn stop tokens, as a base model stops only at the end of a document."""
     file, model = folder / "generation_config.json", read_json(folder / "config.json")
     # Without this file transformers takes the ids from config.json.
     tokens = model.get("text_config") or {}, model
@@ -148,12 +157,12 @@ def _write_stops(tokenizer: Tokenizer, folder: Path) -> None:
     own = own if isinstance(own, list) else [] if own is None else [own]
     missing = [token for token in tokenizer.stop_ids if token not in own]
     if missing or not file.is_file():
-        settings.pop("_from_model_config", None)  # which lets readers prefer config.json's
+        settings.pop("_from_model_config", None)  # it lets readers prefer config.json's
         write_json(file, settings | {"eos_token_id": own + missing})
 
 
 def _write_budgets(config: RunConfig, writer: Writer, folder: Path) -> None:
-    """In each place where the folder describes a processor, as readers differ in which they use."""
+    """Writes the budgets into every processor config, as readers differ in which they use."""
     model = config.model
     shared = read_json(folder / "processor_config.json")
     for processor, changes in writer.budgets(model, config.data).items():

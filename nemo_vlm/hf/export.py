@@ -1,4 +1,4 @@
-"""Write a Hugging Face folder, in one process and one tensor at a time, with no model built."""
+"""Writes a Hugging Face folder in one process, one tensor at a time, without building a model."""
 
 import logging
 import re
@@ -35,14 +35,14 @@ _HALVES = (torch.bfloat16, torch.float16)
 
 @dataclass(frozen=True)
 class _Model:
-    """The weights to write, and what the choice of their dtype rests on."""
+    """Holds the weights to write, and what is needed to choose their dtype."""
 
     config: ModelConfig
     shapes: Shapes
     read: Callable[[str], Tensor]
-    dtypes: dict[str, str]  # by the source's names, if there is a source, which tell its form too
-    before: dict[Part, Weights | None]  # as `rounding.measure` takes it
-    computed_in: set[torch.dtype] = field(default_factory=set)  # by a run that trained it in full
+    dtypes: dict[str, str]  # by the source's tensor names, if any, which also give its prefixes
+    before: dict[Part, Weights | None]  # the weights before training, for `rounding.measure`
+    computed_in: set[torch.dtype] = field(default_factory=set)  # a full fine-tune's compute dtypes
 
 
 def export(checkpoint: Path, out: Path, merge: bool = True, dtype: Dtype = "auto") -> str:
@@ -55,7 +55,7 @@ def export(checkpoint: Path, out: Path, merge: bool = True, dtype: Dtype = "auto
         copy_assets(checkpoint, weights.config, folder)
         if not merge:
             base, record["base_fingerprint"] = _adapters_base(weights, folder, out)
-            (folder / "config.json").unlink()  # or transformers would look for a whole model
+            (folder / "config.json").unlink()  # or transformers would look for a full model
             write_adapter(weights, folder, base, CODES.get(dtype, "F32"))
             return ""
         dtypes = weights.origin["dtypes"] or {
@@ -69,7 +69,7 @@ def export(checkpoint: Path, out: Path, merge: bool = True, dtype: Dtype = "auto
 
 
 def export_folder(model: ModelConfig, source: Source, out: Path, dtype: Dtype = "auto") -> str:
-    """Pass a Hugging Face folder through the same tables as a trained model, an adapter merged."""
+    """Re-exports a Hugging Face folder through the weight tables, merging any adapter."""
     weights, dtypes = open_source(model, source, list(PARTS)), stored_dtypes(source) or {}
     record = read_json(source.folder / EXPORT_RECORD)
     record.pop("base_fingerprint", None)
@@ -121,10 +121,10 @@ def _first_places(weights: TunedWeights) -> set[Path]:
 
 
 def _adapters_base(weights: CheckpointWeights, folder: Path, out: Path) -> tuple[str, str]:
-    """Returns the address and fingerprint of a model that transformers loads and the adapter fits.
+    """Returns the address and fingerprint of a base model that transformers loads for the adapter.
 
-    One that exists only in a run's folder is written into the adapter's: a longer run replaces
-    its hf/, and peft would put the adapter on the new weights without a word.
+    A base that exists only in a run's folder is written into the adapter's folder: a longer run
+    replaces its hf/, and peft would silently put the adapter on the new weights.
     """
     last = lora_stages(weights)[-1]
     source = last.base_sources["connector"]
@@ -196,7 +196,7 @@ def _write_weights(model: _Model, folder: Path, dtypes: dict[str, str]) -> None:
     architecture = ARCHITECTURES.get(read_json(folder / "config.json")["model_type"])
     if architecture:
         form = stored_form(config, architecture, architecture.roots_in(dtypes), shapes)
-        if OUTPUT in dtypes:  # a tied source may hold the table twice
+        if OUTPUT in dtypes:  # a tied source may store the embedding twice
             form.setdefault(OUTPUT, Stored((EMBEDDING,), shapes[EMBEDDING]))
     else:
         form = {name: Stored((name,), shape) for name, shape in shapes.items()}
@@ -205,7 +205,7 @@ def _write_weights(model: _Model, folder: Path, dtypes: dict[str, str]) -> None:
                 f"transformers' {config.family} cannot express this architecture, so the export "
                 "is in nemo-vlm's own form, which only model=auto loads."
             )
-    # With no source, `dtypes` is by our names and not by those that are written.
+    # With no source, `dtypes` is keyed by our names, not by the names that are written.
     floats = {code for code in dtypes.values() if code in FLOATS}
     usual = floats.pop() if len(floats) == 1 else "F32"
 

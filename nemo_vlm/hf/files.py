@@ -1,4 +1,4 @@
-"""Read and write a folder of safetensors files, one tensor at a time."""
+"""Reads and writes a folder of safetensors files, one tensor at a time."""
 
 import hashlib
 import json
@@ -24,7 +24,7 @@ SHARD_BYTES = 5 * 10**9
 
 
 class TensorFolder:
-    """The tensors of a Hugging Face folder, under its names. Opening it reads only headers."""
+    """Reads a Hugging Face folder's tensors by stored name. Opening it reads only headers."""
 
     def __init__(self, folder: Path, shards: list[Path] | None = None) -> None:
         self.folder = folder

@@ -1,4 +1,4 @@
-"""A LoRA run's own copy of a base that another run may prune or replace, or its owner delete."""
+"""Keeps a LoRA run's own copy of a base model that may be pruned, replaced or deleted."""
 
 import logging
 import os
@@ -26,13 +26,14 @@ from nemo_vlm.families.sources import EXPORT_RECORD, Source, read_json
 from nemo_vlm.hf.files import write_json
 from nemo_vlm.hf.weights import fingerprint_sources
 
-_LINKED = ("*.distcp", "model*.safetensors")  # large, and never changed where they lie
+_LINKED = ("*.distcp", "model*.safetensors")  # large, and never modified in place
 
 
 def keep_bases(model: ModelConfig, sources: Sources, checkpoints: Path) -> ModelConfig:
-    """Makes `checkpoints/base-*` hold the sources, and all that they in turn were trained on.
+    """Copies the sources, and the bases that they were trained on, into `checkpoints/base-*`.
 
-    Returns the model with the copies in their place, as the run that made them may be going on.
+    Returns the model config pointing at the copies, as the run that made the originals may still be
+    running.
     """
     needed = dict(_needed(sources, checkpoints))
     for copy, source in needed.items():
@@ -41,7 +42,7 @@ def keep_bases(model: ModelConfig, sources: Sources, checkpoints: Path) -> Model
     others = set(checkpoints.resolve().glob("base-" + "[0-9a-f]" * 12 + "*")) - needed.keys()
     if not any(checkpoints.glob("*step-*")):  # a checkpoint may need one, even if it is set aside
         for stale in others:
-            folders.remove(stale)  # of a start that saved nothing, and had another base
+            folders.remove(stale)  # left by a start that had another base and saved nothing
     copies = {
         each.reference: str(copy) for copy, each in needed.items() if each in sources.values()
     }
@@ -59,7 +60,7 @@ def keep_bases(model: ModelConfig, sources: Sources, checkpoints: Path) -> Model
 
 
 def keep_earlier_export(export: Path) -> None:
-    """Before a run's hf/ is replaced: a LoRA run of release 0.1.0 may have no other base."""
+    """Copies aside an hf/ about to be replaced, which may be a 0.1.0 LoRA run's only base."""
     record, aside = read_json(export / EXPORT_RECORD), export.parent / EARLIER_EXPORT
     if record and not record.get(REPLACEABLE) and not aside.exists():
         _copy(Source(str(export), export), aside)
@@ -97,13 +98,13 @@ def _copy(source: Source, copy: Path) -> None:
             advance(size)
         record = read_json(partial / EXPORT_RECORD)
         if source.base and source.base.is_transient and not record.get("base_fingerprint"):
-            # Another tool's adapter names only its base's place. A copy is found by fingerprint.
+            # Another tool's adapter names only its base's path. A copy is found by fingerprint.
             record["base_fingerprint"] = fingerprint_sources(dict.fromkeys(PARTS, source.base))
             write_json(partial / EXPORT_RECORD, record)
 
 
 def _link_or_copy(file: Path, target: Path) -> None:
-    """A hard link takes no space until the original is deleted, but cannot cross file systems."""
+    """Hard-links a weight file to save space. Copies other files, or across file systems."""
     if any(map(target.match, _LINKED)):
         with suppress(OSError):
             os.link(file, target)

@@ -1,4 +1,4 @@
-"""Fill a model from its pretrained weights. Each rank reads only the blocks that it holds."""
+"""Loads pretrained weights into a model. Each rank reads only its own shards."""
 
 from collections.abc import Iterable
 
@@ -21,8 +21,8 @@ def load_weights(
 ) -> None:
     """Fills the shards. New adapters, and parts with no source, keep their initial values.
 
-    A source's own adapters are merged into its weights, so new ones of any rank start from
-    exactly the model that was trained. If `lora` goes on with them, they fill its own instead.
+    A source's own adapters are merged into its weights, so new ones of any rank start from exactly
+    the model that was trained. If `lora` continues them, they are loaded into its adapters instead.
     """
     sources = open_sources(model, find_sources(model))
     sourced = sorted((p for p in shards if part_of(p.name) in sources), key=lambda p: p.name)
@@ -47,7 +47,7 @@ def load_weights(
 
 
 def check_weights(model: ModelConfig, lora: LoraConfig | None = None) -> None:
-    """Refuse a missing shard, a missing or unknown tensor or a wrong shape, from the headers."""
+    """Refuses a missing file, a missing or unknown tensor or a wrong shape, from the headers."""
     sources = open_sources(model, find_sources(model))
     _check_shapes(model, sources, weight_shapes(model))
     for layer, source in _continued(model, sources, lora).items():
@@ -59,12 +59,12 @@ def check_weights(model: ModelConfig, lora: LoraConfig | None = None) -> None:
 
 
 def sourced_parts(model: ModelConfig) -> set[Part]:
-    """The parts that `load_weights` fills."""
+    """Returns the parts that `load_weights` fills."""
     return set(references(model))
 
 
 def fingerprint(model: ModelConfig) -> str:
-    """Identifies the pretrained weights. It says nothing of parts that start at random."""
+    """Returns a hash of the pretrained weights, which ignores randomly initialized parts."""
     return fingerprint_sources(find_sources(model))
 
 
@@ -75,7 +75,7 @@ def _is_adapter(shard: Shard) -> bool:
 def _continued(
     model: ModelConfig, sources: dict[Part, Weights], lora: LoraConfig | None
 ) -> dict[str, TunedWeights]:
-    """The layers whose adapters a run trains further, each with the source that has it."""
+    """Returns the layers whose adapters the run trains further, each with its source."""
     source = sources.get("connector")
     if not lora or lora.new_adapter or not isinstance(source, TunedWeights):
         return {}
@@ -84,7 +84,7 @@ def _continued(
 
 
 def _take_over(shard: Shard, adapter: Adapter, lora: LoraConfig) -> None:
-    """Ranks beyond the adapter's keep their initial values, and so add nothing yet."""
+    """Loads an adapter into a shard. Ranks beyond its own keep their initial, no-op values."""
     (rows, columns), rank = shard.region, len(adapter.down)
     if shard.name.endswith(".lora_a"):
         shard.data[:rank] = adapter.down[:, columns]

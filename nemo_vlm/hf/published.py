@@ -1,4 +1,4 @@
-"""A Hugging Face folder's weights, under our names."""
+"""Reads a Hugging Face folder's weights under our names."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _BUFFERS = ("*.inv_freq", "*.position_ids")  # old versions of transformers save
 
 @dataclass(frozen=True)
 class Stored:
-    """One of their tensors: our weights `names`, stacked and then given this shape."""
+    """Describes a Hugging Face tensor: our weights `names`, concatenated and given this shape."""
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
@@ -30,7 +30,7 @@ class Stored:
 def stored_form(
     model: ModelConfig, architecture: Architecture, roots: dict[str, str], shapes: Shapes
 ) -> dict[str, Stored]:
-    """How transformers stores the weights in `shapes`."""
+    """Returns how transformers stores the weights in `shapes`."""
     form = {}
     for theirs, names in architecture.translate(shapes, roots).items():
         rest = shapes[names[0]][1:]
@@ -42,7 +42,7 @@ def stored_form(
 
 
 class PublishedWeights:
-    """Opening it checks every header against the model, so nothing is left at random."""
+    """Reads published weights. Opening checks every header, so that no weight stays random."""
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class PublishedWeights:
 
     def _check_rest(self, rest: set[str], architecture: Architecture) -> None:
         files, unused = self._files, (*architecture.unused, *_BUFFERS)
-        # Some tied checkpoints hold the table twice.
+        # Some tied checkpoints store the embedding twice.
         if OUTPUT in rest and torch.equal(files.read(OUTPUT), self.read(EMBEDDING)):
             rest = rest - {OUTPUT}
         if extra := sorted(name for name in rest if not any(fnmatch(name, p) for p in unused)):

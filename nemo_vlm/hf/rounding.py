@@ -1,7 +1,7 @@
-"""How much of a training survives in 16-bit weights, and so which dtype an export needs.
+"""Measures how much of a training update survives in 16 bits, to choose an export's dtype.
 
-A step can move a weight by less than the gap between two bfloat16 numbers. Rounding then gives
-back the weight that training began with.
+A step can move a weight by less than the gap between two bfloat16 numbers. Rounding then gives back
+the weight that training began with.
 """
 
 import math
@@ -27,9 +27,9 @@ _CHUNK = 2**22  # values compared at once
 
 @dataclass(frozen=True)
 class Survival:
-    """By dtype: `1 - |rounding error|² / |update|²`, in the part where that is least.
+    """Holds, by dtype, `1 - |rounding error|² / |update|²` for the part where that is lowest.
 
-    None where rounding changes weights whose update is unknown.
+    The value is None where rounding changes weights whose update is unknown.
     """
 
     shares: dict[str, float | None]
@@ -47,8 +47,10 @@ class Survival:
 def measure(
     shapes: Shapes, read: Callable[[str], Tensor], before: dict[Part, Weights | None]
 ) -> Survival:
-    """`before` has each part as it was before training: None if that is not at hand, and
-    nothing for a part that started at random.
+    """Measures the share of the update that survives rounding to each 16-bit dtype.
+
+    `before` has each part's weights before training: None if they are unavailable, and no entry for
+    a part that was randomly initialized.
     """
     updates: dict[str, float] = defaultdict(float)
     errors: dict[tuple[str, str], float] = defaultdict(float)

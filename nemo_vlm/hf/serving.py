@@ -1,4 +1,4 @@
-"""What whoever serves an export must know, and its files cannot tell the server."""
+"""Words the advice for serving an export, about settings that its files cannot carry."""
 
 import json
 import shlex
@@ -12,7 +12,7 @@ from nemo_vlm.hf.rounding import Survival
 
 
 def dtype_advice(dtype: str, survival: Survival, as_computed: bool) -> str:
-    """`as_computed` says that the run's own forward passes had these rounded weights."""
+    """Returns dtype advice. `as_computed` means the run's forward passes used these weights."""
     kept = f"The weights are {dtype}, which keeps {survival.in_words(dtype)} of the update."
     if as_computed:
         return f"{kept} They are those that the run computed with; dtype=float32 has its masters."
@@ -31,7 +31,7 @@ def dtype_advice(dtype: str, survival: Survival, as_computed: bool) -> str:
 
 
 def video_advice(model: ModelConfig, data: DataConfig) -> str:
-    """Empty for a family that servers take no video for."""
+    """Returns the flags that sample video as in training, or "" if servers take no video."""
     if not RULES[model.family].has_video_processor:
         return ""
     rules = media_rules(model, replace(data, video_sampling="processor"))

@@ -1,4 +1,4 @@
-"""A model that training made out of another: its own tensors, its adapters, and what lies below."""
+"""Reads a fine-tuned model as its own tensors and adapters on top of its base weights."""
 
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -28,7 +28,7 @@ def part_of(name: str) -> Any:
 
 
 class Adapter(NamedTuple):
-    """Adds `scale * up @ down` to a layer's weight."""
+    """Holds a LoRA adapter, which adds `scale * up @ down` to a layer's weight."""
 
     down: Tensor  # A: [rank, inputs]
     up: Tensor  # B: [outputs, rank]
@@ -36,7 +36,7 @@ class Adapter(NamedTuple):
 
 
 class TunedWeights(ABC):
-    """Reads as a whole model, with its adapters merged in."""
+    """Reads a fine-tuned model's weights as a full model, with its adapters merged in."""
 
     folder: Path
     shapes: Shapes
@@ -74,11 +74,11 @@ class TunedWeights(ABC):
         return base.read(name, region)
 
     def took_over(self, layer: str) -> bool:
-        """Whether its adapter for this layer stands in place of the base's."""
+        """Returns whether this model's adapter for the layer replaces the base's."""
         return self.continues and layer in self.adapted
 
     def before_training(self, part: Part) -> Weights | None:
-        """The weights from which this part's latest training began, if they are at hand."""
+        """Returns the weights from which this part's latest training began, if available."""
         base = self.base.get(part)
         is_trained = part in self.saved_parts or part in map(part_of, self.adapted)
         if isinstance(base, TunedWeights) and not is_trained:
@@ -87,7 +87,7 @@ class TunedWeights(ABC):
 
 
 class PeftWeights(TunedWeights):
-    """A PEFT adapter folder on its base. Opening it accounts for every one of its tensors."""
+    """Reads a PEFT adapter folder on its base. Opening it refuses any tensor left unused."""
 
     def __init__(self, model: ModelConfig, source: Source, base: Weights) -> None:
         assert source.base
@@ -104,7 +104,7 @@ class PeftWeights(TunedWeights):
             if down and list(down[1:]) == inputs and up[:2] == (outputs, down[0]):
                 self.adapted += [name.removesuffix(".weight") for name in stored.names]
                 unread -= {module + DOWN, module + UP}
-                # peft also saves the table under an adapted output layer, changed or not.
+                # peft also saves the base weight of an adapted output layer, changed or not.
                 if (table := f"{module}.base_layer.weight") in unread and torch.equal(
                     self._read(table), base.read(stored.names[0]).float()
                 ):
@@ -115,7 +115,7 @@ class PeftWeights(TunedWeights):
             row = 0
             for name in stored.names:
                 self._places[name] = theirs, slice(row, row := row + self.shapes[name][0])
-        # peft saves a tied table twice. Trained apart, the two are no longer this architecture.
+        # peft saves a tied embedding twice. Trained apart, the two no longer fit this architecture.
         if OUTPUT in unread and torch.equal(self._read(OUTPUT), self.read(EMBEDDING).float()):
             unread.remove(OUTPUT)
         elif OUTPUT not in form and (OUTPUT in unread or self._changes_table()):

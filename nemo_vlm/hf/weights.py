@@ -1,4 +1,4 @@
-"""Every source of weights, read in the same way: by our names, one block at a time."""
+"""Opens every source of weights behind one interface, which reads regions by our names."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
@@ -61,7 +61,7 @@ def open_source(model: ModelConfig, source: Source, parts: list[Part]) -> Weight
 
 
 def _check_trusted(model: ModelConfig, checkpoint: Path) -> None:
-    """Opening a checkpoint may import its kinds of layer, which the user must have named."""
+    """Refuses a checkpoint that would import a layer class that the user has not named."""
     stored = imported_classes(as_dict(read_config(checkpoint / "config.yaml").model))
     for key, target in stored.items() - imported_classes(as_dict(model)).items():
         if key != "connector":
@@ -72,7 +72,7 @@ def _check_trusted(model: ModelConfig, checkpoint: Path) -> None:
 
 
 def fingerprint_sources(sources: Sources) -> str:
-    """The fingerprint depends on every byte of the weights, and not on where they lie."""
+    """Returns a hash that depends on every byte of the weights, and not on their location."""
     digests = {source: _digests(source) for source in set(sources.values())}
     described = [(part, digests[source]) for part, source in sorted(sources.items())]
     return hashlib.sha256(repr(described).encode()).hexdigest()
@@ -82,7 +82,7 @@ def _digests(source: Source) -> list[str]:
     if source.is_checkpoint:
         return [entry.sha256 for entry in read_manifest(source.folder).values()]
     if source.base:
-        # Of its settings, only the base's place may change.
+        # Of the adapter's settings, only the base's path may change.
         settings = read_json(source.folder / ADAPTER_CONFIG) | {"base_model_name_or_path": None}
         return [digest(source.folder / ADAPTER_FILE), repr(settings), *_digests(source.base)]
     shards, digests = TensorFolder(source.folder).shards, []
@@ -112,7 +112,7 @@ def describe_origin(sources: Sources, with_fingerprint: bool) -> dict[str, Any]:
 
 
 def _check_unchanged(base: Sources, expected: str | None, what: str) -> None:
-    """An adapter means nothing on other weights than those it was trained on."""
+    """Refuses a changed base, since an adapter is valid only on the weights it was trained on."""
     if expected and expected != fingerprint_sources(base):
         names = " and ".join(sorted({source.address for source in base.values()}))
         raise UserError(
@@ -122,7 +122,7 @@ def _check_unchanged(base: Sources, expected: str | None, what: str) -> None:
 
 
 class CheckpointWeights(TunedWeights):
-    """One of our checkpoints, with its fp32 masters in place of 16-bit weights."""
+    """Reads one of our checkpoints, with its fp32 master weights in place of 16-bit ones."""
 
     def __init__(self, folder: Path) -> None:
         self._reader = Reader(folder)
@@ -173,7 +173,7 @@ class CheckpointWeights(TunedWeights):
         return source
 
     def surviving_sources(self) -> dict[Part, Weights]:
-        """Those of the run's sources that are still on this machine, and still fit the model."""
+        """Opens those of the run's sources that are still on this machine and fit the model."""
         found: dict[Part, Weights] = {}
         for part, place in self.origin.get("sources", {}).items():
             try:

@@ -1,1 +1,1 @@
-"""Generating answers and scoring them."""
+"""Generates answers and scores them."""

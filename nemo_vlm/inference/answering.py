@@ -15,13 +15,13 @@ from nemo_vlm.models.model import Model
 from nemo_vlm.parallel import collectives
 
 WITHOUT_REFERENCE = 256  # new tokens
-_SLACK = 8  # for what a template puts around an answer, and for one worded a little longer
+_SLACK = 8  # tokens for the template around an answer, and for a slightly longer wording
 
 
 def answer_all(
     model: Model, prompts: StepLoader, tokenizer: Tokenizer, settings: GenerationConfig
 ) -> tuple[list[Answer], list[Problem]]:
-    """In the dataset's order. Every rank gets them all."""
+    """Returns every answer, in the dataset's order, and the bad samples, on every rank."""
     if settings.max_new_tokens is None:
         settings = replace(settings, max_new_tokens=_enough_tokens(prompts, tokenizer))
     answers: list[Answer] = []
@@ -32,7 +32,7 @@ def answer_all(
         for step in prompts.steps(0, prompts.per_epoch):
             references.update(step.references)
             yield step.packs, step.decoded()
-            problems.extend(step.problems)  # which decoding has added to
+            problems.extend(step.problems)  # decoding the media may have added some
 
     replicas = model.groups.data.size()
     places = -(-model.run.data.global_batch_size // replicas)
@@ -40,7 +40,7 @@ def answer_all(
         for made in generate_all(model, batches(), tokenizer.stop_ids, settings, places):
             prediction = tokenizer.decode(made.tokens).strip()
             answers.append(Answer(made.index, prediction, references[made.index], not made.ended))
-            advance(replicas)  # the others keep about the same pace
+            advance(replicas)  # the other replicas keep about the same pace
     by_index = {a.index: a for own in collectives.gather(answers, patient=True) for a in own}
     return [by_index[index] for index in sorted(by_index)], all_problems(problems)
 

@@ -1,4 +1,4 @@
-"""A generated answer."""
+"""Defines the record of a generated answer."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Asking a model questions from Python."""
+"""Provides the Python API for asking a model questions."""
 
 import logging
 import os
@@ -41,7 +41,7 @@ def load(run_or_model: str | os.PathLike[str], *overrides: str) -> "Model":
 
 
 class Model:
-    """In a parallel layout every rank makes one, and asks it the same questions."""
+    """Answers questions. In a parallel layout every rank builds one and asks the same questions."""
 
     def __init__(self, config: RunConfig) -> None:
         set_cuda_queues(config.strategy)
@@ -60,7 +60,7 @@ class Model:
         system: str | None = None,
         **generation: Any,
     ) -> str:
-        """The answer to `prompt`, or without one to the prompt that the run was trained with.
+        """Returns the answer to `prompt`, which defaults to the prompt that the run trained on.
 
         An image is a path, a file's bytes or a PIL image, and a video a path or bytes; both take
         lists. For this question alone, `system` replaces the run's system turn ("" leaves it to the
@@ -82,7 +82,7 @@ class Model:
 
 
 def pose(prompt: str | None, image: Inputs, video: Inputs, data: DataConfig) -> Conversation:
-    """The question as a conversation. Reads only the files' headers."""
+    """Builds the conversation for a question, reading only the files' headers."""
     _require_text("prompt", prompt)
     require(bool(prompt or data.prompt), "There is no question to answer. Add prompt=.")
     with _explained():

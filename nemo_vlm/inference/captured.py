@@ -1,4 +1,4 @@
-"""Decoding steps as CUDA graphs. One token's kernels take less time than Python takes to launch."""
+"""Runs decoding steps as CUDA graphs, as a token's kernels take longer to launch than to run."""
 
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +28,7 @@ def can_capture(model: Model) -> bool:
 
 
 class CapturedSteps:
-    """A graph has fixed shapes, so the answers and their keys are padded to a few that recur."""
+    """Replays decoding steps. Graphs have fixed shapes, so batch and key lengths are bucketed."""
 
     def __init__(self, model: Model, cache: KVCache) -> None:
         (chunk,) = model.bare_chunks
@@ -39,7 +39,7 @@ class CapturedSteps:
 
     @torch.no_grad()
     def logits(self, pack: Pack) -> Tensor:
-        """For a pack of one token an answer. The next call overwrites them."""
+        """Returns the logits for a pack of one token per answer. The next call overwrites them."""
         if self._capacity != self.cache.capacity:
             self._graphs, self._capacity = {}, self.cache.capacity
         count, longest = len(pack.tokens), int(pack.boundaries.key_lengths.max())
@@ -47,7 +47,7 @@ class CapturedSteps:
         repeated = np.arange(shape[0]).clip(max=count - 1)  # padding repeats the last answer
         key_rows, seen = (array[repeated] for array in padded_keys(pack.boundaries, shape[1]))
         rows = key_rows[:, -1].copy()
-        rows[count:] = self._capacity - 1  # which no answer ever reaches
+        rows[count:] = self._capacity - 1  # padding writes to a row that no answer reaches
         rotation = text_rotation(pack.positions.T[repeated], self.decoder.decoder, self.device)
         arrays = pack.tokens[repeated], rows, key_rows, seen
         inputs = rotation.cos, rotation.sin, *(to_device(array, self.device) for array in arrays)
@@ -66,7 +66,7 @@ class CapturedSteps:
 
 
 def capture(function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Callable[..., Tensor]:
-    function(*inputs)  # compiles, and lets libraries allocate what they keep
+    function(*inputs)  # warm-up: compiles, and lets libraries allocate their workspaces
     graph = torch.cuda.CUDAGraph()
     # This first frees what training left cached. Other threads may wait for copies meanwhile.
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):

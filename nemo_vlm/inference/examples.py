@@ -1,4 +1,4 @@
-"""A generated answer beside its question and pictures, for people to read."""
+"""Pairs a generated answer with its question and pictures, for people to read."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Example:
 
     @property
     def question(self) -> str:
-        """The text of the user's turn that was answered."""
+        """Returns the text of the user turn that was answered."""
         turns = self.conversation.turns
         answered = max(
             (i for i, turn in enumerate(turns) if turn.role == "assistant"), default=None
@@ -46,17 +46,17 @@ class Example:
 
     @property
     def images(self) -> list[str | None]:
-        """The images' files. One that the record embeds has no name."""
+        """Returns the images' file names, with None for an image embedded in the record."""
         return [_name(media.file) for media in self.conversation.media if isinstance(media, Image)]
 
     @property
     def videos(self) -> list[str | None]:
-        """The videos' files. A video that is a list of frames is named by its first."""
+        """Returns the videos' file names. A list of frames is named by its first frame."""
         files = (media.file for media in self.conversation.media if isinstance(media, Video))
         return [_name(file[0] if isinstance(file, tuple) else file) for file in files]
 
     def pictures(self, side: int) -> Iterator[Picture]:
-        """Every image and a few frames of every video, none longer than `side`."""
+        """Yields every image and a few frames of every video, with no side over `side`."""
         for media in self.conversation.media:
             try:
                 yield from _thumbnails(media, side)

@@ -1,4 +1,4 @@
-"""Generates answers with a KV cache, through the same chunks and schedule that train."""
+"""Generates answers with a KV cache, using the same model chunks and schedule as training."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,13 +23,13 @@ _UNREADABLE = -1  # in place of the first token, for a prompt whose media did no
 @dataclass
 class Continuation:
     index: int  # of the sample in its dataset
-    rows: list[int]  # its own in the cache
+    rows: list[int]  # its rows in the KV cache
     position: int  # of its next token
-    tokens: list[int] = field(default_factory=list)  # without the token that ended it
+    tokens: list[int] = field(default_factory=list)  # without the stop token
     ended: bool = False
 
 
-Prompts = tuple[Sequence[Pack], Iterator[Pack]]  # some packs, and the same with their pictures
+Prompts = tuple[Sequence[Pack], Iterator[Pack]]  # packs, and the same packs with pixels
 
 
 def generate(
@@ -55,9 +55,9 @@ def generate_all(
     settings: GenerationConfig,
     places: int,
 ) -> Iterator[Continuation]:
-    """Yields each as it ends, and gives its place to the next prompt.
+    """Yields each continuation as it ends, with at most `places` of them decoding at once.
 
-    A batch is read in whole, as its prompts may share a prefix. Those with no place yet wait.
+    A batch is prefilled together, as its prompts may share a prefix. The surplus then waits.
     """
     assert settings.max_new_tokens is not None
     limit, batches = settings.max_new_tokens, iter(batches)
@@ -97,7 +97,7 @@ def _begin(pack: Pack, start: int) -> Iterator[Continuation]:
 
 
 def _renumber(queue: list[Continuation]) -> Ints:
-    """The cache's rows that are still needed. Each continuation's become places among them."""
+    """Returns the cache rows still needed, and renumbers each continuation's rows to index them."""
     kept = np.unique(np.array([row for c in queue for row in c.rows], dtype=np.int64))
     for continuation in queue:
         continuation.rows = kept.searchsorted(continuation.rows).tolist()
@@ -105,7 +105,7 @@ def _renumber(queue: list[Continuation]) -> Ints:
 
 
 def _seeds(model: Model, running: list[Continuation]) -> list[int]:
-    """A draw depends on the sample alone, so neither batching nor the layout changes it."""
+    """Returns seeds that depend on the sample and position, and not on batching or the layout."""
     return [derived_seed(model.run.seed, c.index, len(c.tokens)) for c in running]
 
 
@@ -117,7 +117,7 @@ def _cached_at(pack: Pack, start: int) -> Pack:
 
 
 def _feed_back(running: list[Continuation], start: int) -> Pack:
-    """A pack of each continuation's newest token, whose rows in the cache begin at `start`."""
+    """Builds a pack of each continuation's newest token, with cache rows from `start` on."""
     each: Ints = np.arange(len(running))
     positions = [continuation.position for continuation in running]
     for row, continuation in enumerate(running, start):
@@ -162,7 +162,7 @@ def _next_tokens(
 
 
 def choose(logits: Tensor, settings: GenerationConfig, seeds: list[int]) -> Tensor:
-    """A token for each row of `[rows, vocabulary]`."""
+    """Picks a token for each row of `[rows, vocabulary]` logits, greedily or by sampling."""
     if not settings.temperature:
         return logits.argmax(dim=-1)
     scores, tokens = (logits.float() / settings.temperature).sort(descending=True, stable=True)

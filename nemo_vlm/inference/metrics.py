@@ -1,4 +1,4 @@
-"""Scores of generated answers against their references."""
+"""Scores generated answers against their references."""
 
 import json
 import math
@@ -22,7 +22,7 @@ _CODE_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 def scores(pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
-    """Every metric that applies to these (prediction, reference) pairs.
+    """Returns every metric that applies to these (prediction, reference) pairs.
 
     JSON metrics cover the pairs whose reference is JSON, and box accuracy those with a box.
     """
@@ -44,7 +44,7 @@ def scores(pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
 
 
 def is_right(prediction: str, reference: str) -> bool:
-    """By the test that suits the reference: its boxes, its JSON fields, or its text."""
+    """Returns whether the prediction matches the reference's boxes, JSON fields or text."""
     prediction, reference = _conclusion(prediction), _conclusion(reference)
     if parse_boxes(reference):
         return box_accuracy(prediction, reference) == 1
@@ -55,12 +55,12 @@ def is_right(prediction: str, reference: str) -> bool:
 
 
 def exact_match(prediction: str, reference: str) -> bool:
-    """Ignores reasoning, case, surrounding space and a final full stop."""
+    """Compares two texts, ignoring reasoning, case, surrounding space and a final full stop."""
     return _plain(_conclusion(prediction)) == _plain(_conclusion(reference))
 
 
 def _conclusion(text: str) -> str:
-    """Qwen3's templates put a block of reasoning, if only an empty one, before every answer."""
+    """Drops the reasoning block, even an empty one, that Qwen3's templates put before answers."""
     return text.rpartition("</think>")[2]
 
 
@@ -69,7 +69,7 @@ def _plain(text: str) -> str:
 
 
 def token_f1(prediction: str, reference: str) -> float:
-    """F1 over words, whatever their order, case and punctuation. `12.50` is one word."""
+    """Returns F1 over words, ignoring order, case and punctuation. `12.50` is one word."""
     given, wanted = (
         Counter(re.findall(r"\w+(?:(?<=\d)[.,]\d+)*", text.casefold()))
         for text in (prediction, reference)
@@ -80,14 +80,14 @@ def token_f1(prediction: str, reference: str) -> float:
 
 
 def anls(prediction: str, reference: str) -> float:
-    """Normalised Levenshtein similarity, or 0 where half the characters or more need editing."""
+    """Returns the normalised Levenshtein similarity, or 0 if it is 0.5 or less."""
     given, wanted = (" ".join(text.lower().split()) for text in (prediction, reference))
     distance = edit_distance(given, wanted) / max(len(given), len(wanted), 1)
     return 1 - distance if distance < 0.5 else 0.0
 
 
 def edit_distance(first: str, second: str) -> int:
-    """Levenshtein distance by Myers' method, as answers can be whole pages.
+    """Returns the Levenshtein distance by Myers' method, as answers can be whole pages.
 
     A column of the usual table is two integers, whose bits mark where it rises and falls.
     """
@@ -107,7 +107,7 @@ def edit_distance(first: str, second: str) -> int:
 
 
 def parse_json(text: str) -> dict[str, Any] | list[Any] | None:
-    """The object or array that `text` is, bare or in a code fence. Numbers stay text."""
+    """Parses a JSON object or array, bare or fenced, or returns None. Numbers stay text."""
     fenced = _CODE_FENCE.fullmatch(text.strip())
     try:
         value = json.loads(fenced[1] if fenced else text, parse_int=str, parse_float=str)
@@ -117,7 +117,7 @@ def parse_json(text: str) -> dict[str, Any] | list[Any] | None:
 
 
 def json_scores(pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
-    """The parse rate, and F1 of (field, value) pairs: over all, and for each field apart."""
+    """Returns the parse rate, and the F1 of (field, value) pairs, overall and for each field."""
     right: Counter[str] = Counter()
     given: Counter[str] = Counter()
     wanted: Counter[str] = Counter()
@@ -141,7 +141,7 @@ def _fields(value: Any) -> Fields:
 
 
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, str]]:
-    """Nested names are joined with dots, and the items of a list share one."""
+    """Yields (field, value) pairs. Nested names are joined with dots; list items share a name."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _leaves(item, f"{name}.{key}" if name else key)
@@ -153,7 +153,7 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, str]]:
 
 
 def _value(text: str) -> str:
-    """`12.50` equals `12.5`, but `007` is a code and not 7."""
+    """Normalises a value so that `12.50` equals `12.5`, but the code `007` does not equal 7."""
     text = _plain(text)
     if re.fullmatch(r"-?(0|[1-9]\d*)\.\d+", text):
         return text.rstrip("0").removesuffix(".")
@@ -161,7 +161,7 @@ def _value(text: str) -> str:
 
 
 def parse_boxes(text: str) -> list[Corners]:
-    """The boxes in `text`, as any of the families writes them."""
+    """Returns the boxes in `text`, in any family's notation."""
     boxes = []
     for match in _BOX.finditer(text):
         x1, y1, x2, y2 = (float(number) for number in match.groups() if number is not None)
@@ -171,7 +171,7 @@ def parse_boxes(text: str) -> list[Corners]:
 
 
 def iou(first: Corners, second: Corners) -> float:
-    """The same in pixels and in thousandths of a side, so boxes need no rescaling."""
+    """Returns the intersection over union, which is the same in pixels and in thousandths."""
     overlap = math.prod(
         max(0.0, min(first[axis + 2], second[axis + 2]) - max(first[axis], second[axis]))
         for axis in (0, 1)
@@ -181,7 +181,7 @@ def iou(first: Corners, second: Corners) -> float:
 
 
 def box_accuracy(prediction: str, reference: str) -> float:
-    """The share of boxes paired one to one at IoU 0.5 or more. A surplus box is a miss."""
+    """Returns the share of boxes matched one to one at IoU 0.5 or more. An extra box is a miss."""
     given, wanted = parse_boxes(prediction), parse_boxes(reference)
     overlaps = [(iou(a, b), i, j) for i, a in enumerate(given) for j, b in enumerate(wanted)]
     paired: dict[int, int] = {}

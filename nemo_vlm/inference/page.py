@@ -1,4 +1,4 @@
-"""The page of an evaluation: its scores, then its answers, the wrong ones first."""
+"""Renders an evaluation as an HTML page: its scores, then its answers, the wrong ones first."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -50,7 +50,7 @@ dd { margin: 0; }
 def answers_page(
     subject: str, scores: Mapping[str, str], examples: Sequence[tuple[str, Example]]
 ) -> str:
-    """Each example comes with a label that says where its record is."""
+    """Returns the page's HTML. Each example comes with a label that says where its record is."""
     wrong: list[object] = []
     right: list[object] = []
     if len(examples) > WITH_PICTURES:

@@ -1,4 +1,4 @@
-"""A loaded model that scores and answers. In a parallel layout every rank makes one."""
+"""Holds a loaded model that scores and answers. In a parallel layout every rank builds one."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -50,7 +50,7 @@ class Session:
     def ask(
         self, conversations: Sequence[Conversation], generation: GenerationConfig
     ) -> list[Answer]:
-        """Raises BadSample for a conversation that cannot be read."""
+        """Answers the conversations, or raises BadSample for one that cannot be read."""
         initialize_model_parallel(
             self.config
         )  # A Trainer in this process may have used other groups since.

@@ -1,1 +1,1 @@
-"""The layers that every part of a model is made of."""
+"""Holds the layers that every part of a model is made of."""

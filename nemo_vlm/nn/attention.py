@@ -1,4 +1,4 @@
-"""The attention layer: self-attention, or cross-attention to inputs of another width."""
+"""Defines the attention layer: self-attention, or cross-attention to inputs of another width."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -38,8 +38,10 @@ class AttentionMetadata:
 
 
 class Attention(nn.Module):
-    """Attention on megatron-core's linear layers. That library's own attention interleaves q, k
-    and v by group, which leaves no block for an adapter, and cannot cross-attend to another width.
+    """Computes attention with megatron-core's linear layers.
+
+    That library's own attention interleaves q, k and v by group, which leaves no block for an
+    adapter, and cannot cross-attend to another width.
     """
 
     def __init__(self, stack: StackConfig, setup: Setup, context_width: int | None = None) -> None:
@@ -106,7 +108,7 @@ class Attention(nn.Module):
         return ulysses.gather_heads(attended, heads, context) if context.size() > 1 else attended
 
     def _own_kv_heads(self, columns: Tensor) -> Tensor:
-        """With more ranks than KV heads each computes a part of one, and fetches the rest."""
+        """Returns this rank's KV heads, all-gathering them if ranks outnumber KV heads."""
         group, kv_heads = self.groups.tensor, self.stack.kv_heads
         if group.size() <= kv_heads:
             return columns

@@ -23,7 +23,7 @@ class _Kernel(NamedTuple):
     module: str
     package: str
     generations: tuple[int, ...]  # of GPUs that it is the better choice for, by compute capability
-    torch_name: str | None = None  # under which torch puts it in FlashAttention 2's place
+    torch_name: str | None = None  # the name under which torch swaps it for FlashAttention 2
 
 
 # The fastest first.
@@ -36,7 +36,7 @@ _OPTIONAL: dict[AttentionBackend, _Kernel] = {
 
 class Choice(NamedTuple):
     backend: AttentionBackend
-    note: str  # for the lines that a run starts with
+    note: str  # for the overview that a run prints at its start
 
 
 def choose_backend(
@@ -67,7 +67,7 @@ def _refusal(backend: AttentionBackend, cause: str | None) -> UserError:
 
 
 def _obstacle(dtype: torch.dtype, device: torch.device) -> str | None:
-    """To every kernel but SDPA."""
+    """Returns the reason why no kernel but SDPA can be used, or None."""
     if device.type != "cuda" or not is_ampere_or_later():
         return "it needs a GPU, Ampere or later"
     if dtype == torch.float32:
@@ -84,7 +84,7 @@ def _candidates() -> list[AttentionBackend]:
 
 
 def _is_installed(backend: AttentionBackend) -> bool:
-    with suppress(ImportError):  # of the package that a module lies in, missing or broken
+    with suppress(ImportError):  # the module's parent package is missing or broken
         return backend not in _OPTIONAL or find_spec(_OPTIONAL[backend].module) is not None
     return False
 
@@ -92,7 +92,7 @@ def _is_installed(backend: AttentionBackend) -> bool:
 def _fault(
     backend: AttentionBackend, heads: set[tuple[int, int]], dtype: torch.dtype, device: torch.device
 ) -> str | None:
-    """Leaves the kernel ready for use if there is none."""
+    """Tests a kernel and returns its fault, or returns None and leaves it ready for use."""
     if not _is_installed(backend):
         return f"{_OPTIONAL[backend].package} is not installed"
     swapped = backend in _OPTIONAL and _OPTIONAL[backend].torch_name
@@ -111,7 +111,7 @@ def _fault(
 def _error(
     backend: AttentionBackend, served: int, head_size: int, dtype: torch.dtype, device: torch.device
 ) -> float:
-    """The largest in the results and gradients, for each way in which layers attend."""
+    """Returns the largest relative error in outputs and gradients, over each attention pattern."""
     lengths = [LONG + 200, 1, 77]
     own, after_prefixes = Boundaries.of(lengths), Boundaries.of(lengths, [LONG + 250, 40, 77])
     random, errors = torch.Generator(device).manual_seed(0), []

@@ -1,7 +1,7 @@
-"""Compiled regions: the elementwise work between one matrix product and the next.
+"""Compiles the regions of elementwise work between one matmul and the next.
 
-The products stay outside. They add to gradient buffers and talk to other ranks, which a graph
-cannot hold, and compiling would not speed them up.
+The matmuls stay outside. They add to gradient buffers and communicate with other ranks, which a
+graph cannot hold, and compiling would not speed them up.
 """
 
 import os
@@ -34,9 +34,9 @@ def prepare_compiler(cache_dir: str) -> None:
 
 
 def region(function: Callable[P, T], compiles: bool) -> Callable[P, T]:
-    """`function`, or its compiled form. Its tensors come as arguments, with their rows first.
+    """Returns `function`, compiled if `compiles`. Its tensors must be arguments, rows first.
 
-    A layer that it takes as an argument lends it weights, so all layers of a stack share a graph.
+    A layer passed as an argument supplies its weights, so all layers of a stack share a graph.
     """
     return _compiled(function) if compiles else function
 
@@ -55,7 +55,7 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         for tensor in tensors:
             hint = max(_USUAL_ROWS, 1 << (len(tensor) - 1).bit_length())  # may need 64-bit indexes
             torch._dynamo.mark_dynamic(tensor, 0, hint_override=hint)
-        # Here, because each thread has its own settings, and a GPU recomputes on autograd's.
+        # Set here, as each thread has its own settings and a GPU recomputes on autograd's.
         if torch._dynamo.config.recompile_limit < _MOST_GRAPHS:
             torch._dynamo.config.recompile_limit = _MOST_GRAPHS
         try:

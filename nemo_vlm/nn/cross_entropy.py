@@ -1,4 +1,4 @@
-"""A summed cross-entropy whose gradient is made in the pass that makes the logits."""
+"""Computes a summed cross-entropy and its gradient in the same pass as the logits."""
 
 from typing import Any
 
@@ -45,7 +45,7 @@ class SummedCrossEntropy(torch.autograd.Function):
             )
             total += losses.sum()
             torch.mm(of_logits, table[:size], out=of_rows[last])
-        # The last labels' product waits for the backward pass, which can add it to the buffer.
+        # The last labels' matmul waits for the backward pass, which can add it to the buffer.
         waiting = (of_logits, rows[last]) if table.requires_grad else (None, None)
         ctx.save_for_backward(of_rows, of_table, *waiting)
         ctx.table = table

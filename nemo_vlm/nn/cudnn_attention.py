@@ -1,4 +1,4 @@
-"""cuDNN's attention, through NVIDIA's frontend. torch's operator plans each packed call anew.
+"""Runs cuDNN's attention through NVIDIA's frontend, as torch's operator replans each packed call.
 
 The frontend keeps a plan for each count of rows and of segments and each longest length, and a
 plan takes far longer than a call. So all three are rounded up, to a few values that recur.
@@ -18,7 +18,7 @@ _FEWEST_SEGMENTS = 32
 
 
 def suits_cudnn(query: Tensor, boundaries: Boundaries, window: int | None) -> bool:
-    """Self-attention over long segments, as a vision encoder's is."""
+    """Returns whether this is self-attention over long segments, as in a vision encoder."""
     lengths = boundaries.query_lengths
     return (
         window is None
@@ -57,7 +57,7 @@ def cudnn_attend(
 
 @lru_cache(maxsize=32)
 def _offsets(boundaries: Boundaries, device: torch.device) -> tuple[Tensor, int]:
-    """With empty segments at the end."""
+    """Returns the segments' offsets, padded with empty segments, and the rounded longest length."""
     segments = len(boundaries.query_lengths)
     spare = _power_of_two(max(segments, _FEWEST_SEGMENTS)) - segments
     offsets = np.pad(boundaries.cu_seqlens_q, (0, spare), mode="edge").astype(np.int32)

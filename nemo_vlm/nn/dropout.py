@@ -1,4 +1,4 @@
-"""Dropout whose masks match on ranks that hold the same activations, and differ on others."""
+"""Applies dropout whose masks match only on ranks that hold the same activations."""
 
 from contextlib import AbstractContextManager, nullcontext
 

@@ -1,4 +1,4 @@
-"""A table with a row for each token, divided among tensor-parallel ranks: embedding or output."""
+"""Defines the embedding and output table, whose rows are sharded among tensor-parallel ranks."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any

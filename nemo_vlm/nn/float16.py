@@ -1,4 +1,4 @@
-"""Half-precision weights behind fp32 inputs and outputs."""
+"""Runs a module with half-precision weights behind fp32 inputs and outputs."""
 
 import copy
 import dataclasses

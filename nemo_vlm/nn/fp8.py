@@ -1,4 +1,4 @@
-"""A linear layer's three products with their operands in eight bits.
+"""Runs a linear layer's three matmuls with FP8 operands.
 
 Each tensor has one scale, a power of two. That changes only exponents, so a value rounds the same
 way whatever else is in its pack or on its rank, unless it is too small for the format.
@@ -12,12 +12,12 @@ from torch import Tensor
 
 from nemo_vlm.nn.compiled import region
 
-FORWARD, BACKWARD = torch.float8_e4m3fn, torch.float8_e5m2  # more digits, and more range
+FORWARD, BACKWARD = torch.float8_e4m3fn, torch.float8_e5m2  # more precision, and more range
 MULTIPLE = 16  # of every dimension, for the GPU's kernel
 
 
 class Rounded(NamedTuple):
-    """The kernel reads both operands along their rows, so each tensor is kept both ways round."""
+    """Holds an FP8 tensor and its transpose, as the kernel reads both operands along their rows."""
 
     values: Tensor
     transposed: Tensor
@@ -34,20 +34,20 @@ def rounded(tensor: Tensor, dtype: torch.dtype) -> Rounded:
 def scaled_matmul(
     left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """`left @ right.T`. A CPU multiplies the same rounded values in fp32."""
+    """Returns `left @ right.T`, scaled. A CPU multiplies the same rounded values in fp32."""
     if left.is_cuda:
         return torch._scaled_mm(left, right.T, left_scale, right_scale, out_dtype=dtype)
     return (left.float() @ right.float().T).mul_(left_scale * right_scale).to(dtype)
 
 
 class FP8Linear(torch.autograd.Function):
-    """`rows @ weight.T`."""
+    """Computes `rows @ weight.T` and its gradients in FP8."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, compiles: bool) -> Tensor:
         ctx.round = region(rounded, compiles)
         inputs = ctx.round(_padded(rows), FORWARD)
-        # A view, because the compiler holds a parameter's rows to be fixed.
+        # Detached, because the compiler treats a parameter's shape as static.
         weights = ctx.round(weight.detach(), FORWARD)
         kept = inputs.transposed if weight.requires_grad else None
         ctx.save_for_backward(kept, inputs.scale, weight)

@@ -1,4 +1,4 @@
-"""Elementwise steps whose backward passes save and allocate less than autograd's would.
+"""Defines elementwise operations whose backward passes save and allocate less than autograd's.
 
 They serve layers that are not compiled. The compiler gets each one's plain formula.
 """
@@ -17,7 +17,7 @@ class _Fused(torch.autograd.Function):
 
     @classmethod
     def of(cls, *inputs: Any) -> Tensor:
-        """Without gradients it skips `apply`, which takes longer than one token's work."""
+        """Runs the operation. Without gradients it skips `apply`, which outlasts a token's work."""
         if torch.compiler.is_compiling():
             return cls.formula(*inputs)
         if torch.is_grad_enabled():
@@ -26,7 +26,7 @@ class _Fused(torch.autograd.Function):
 
 
 class SwiGLU(_Fused):
-    """`silu(gate) * up` of `[rows, gate | up]`. It keeps only that input."""
+    """Computes `silu(gate) * up` from `[rows, gate | up]`, and saves only that input."""
 
     @staticmethod
     def formula(fused: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ class SwiGLU(_Fused):
 
 
 class RMSNorm(_Fused):
-    """For a CPU, where torch's is seven separate operations. It keeps only its input."""
+    """Computes RMSNorm on a CPU, where torch's is seven operations. It saves no normed rows."""
 
     @staticmethod
     def formula(rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -76,7 +76,7 @@ class RMSNorm(_Fused):
 
 
 class Rotate(_Fused):
-    """Turns `[rows, heads, head_size]`; `cos` and `sin` are `[rows, 1, head_size / 2]`."""
+    """Rotates `[rows, heads, head_size]`; `cos` and `sin` are `[rows, 1, head_size / 2]`."""
 
     @staticmethod
     def formula(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The keys and values that generation has computed so far."""
+"""Caches the keys and values that generation has computed so far."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 
 class Newest(NamedTuple):
-    """One new token for each answer, and the keys that it sees, all on the device."""
+    """Holds, on the device, the cache rows of each answer's new token and of the keys it sees."""
 
     rows: Tensor  # [answers]: where in the cache its own key goes
     key_rows: Tensor  # [answers, keys], with its own last
@@ -20,7 +20,7 @@ class Newest(NamedTuple):
 class KVCache:
     """Stores each layer's rows in the order in which they came. Boundaries pick a sample's own.
 
-    It sits after the Ulysses exchange, so a rank holds every row of its share of the heads.
+    It sits after the Ulysses exchange, so a rank holds every row of its shard of the heads.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -41,7 +41,7 @@ class KVCache:
     def write(
         self, layer: nn.Module, rows: Tensor, key: Tensor, value: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Returns the layer's whole store, whose shape stays as it is. `advance` must follow."""
+        """Writes `rows` and returns the layer's whole, fixed-shape store. `advance` must follow."""
         keys, values = self._stores[layer]
         return keys.index_copy_(0, rows, key), values.index_copy_(0, rows, value)
 

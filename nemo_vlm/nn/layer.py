@@ -1,4 +1,4 @@
-"""The transformer layer of every part."""
+"""Defines the transformer layer that every part uses."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +23,7 @@ from nemo_vlm.nn.weights import sharded_parameters
 
 
 class Layer(TransformerLayer):
-    """megatron-core's layer, around the token mixer and the feed-forward that its spec builds.
+    """Extends megatron-core's layer, with the token mixer and feed-forward that its spec builds.
 
     It adds packed cross-attention, post-norm and an fp32 residual.
     """
@@ -97,7 +97,7 @@ class Layer(TransformerLayer):
         return hidden, self._dropped(branch(normed, *arguments))
 
     def _dropped(self, update: Tensor) -> Tensor:
-        """Dropout stays outside the compiled regions, which would draw other masks."""
+        """Applies dropout outside the compiled regions, which would draw other masks."""
         return F.dropout(update, self.hidden_dropout, self.training)
 
 
@@ -130,5 +130,5 @@ def _built(spec: SublayerSpec, setup: Setup) -> nn.Module:
 
 
 def _spec(build: Callable[[], nn.Module]) -> type:
-    """megatron-core builds a class with its own config; ours are made from a `StackConfig`."""
+    """Wraps `build` as a class that ignores megatron-core's arguments, as ours use StackConfig."""
     return type("Spec", (), {"__new__": lambda _class, **_megatron_arguments: build()})

@@ -1,4 +1,4 @@
-"""megatron-core's tensor-parallel linear layers, for any width, with names and adapters.
+"""Extends megatron-core's tensor-parallel linear layers to any width, with names and adapters.
 
 A width that does not divide among the ranks is padded with zeros, which get no gradient.
 """
@@ -33,7 +33,7 @@ class ColumnLinear(ColumnParallelLinear):
             config=setup.linear_config,
             init_method=None,
             bias=bias,
-            skip_bias_add=True,  # it would copy the product to add it
+            skip_bias_add=True,  # it would copy the output to add the bias
             tp_group=group,
         )
         _zero(self)
@@ -59,7 +59,7 @@ class ColumnLinear(ColumnParallelLinear):
             fused = fused if bias is None else fused.add_(bias)
         if not self.adapters:
             return fused
-        # One product for all adapters, added in place: each B is a block of it.
+        # One matmul serves all adapters, added in place: each B is a block of its weight.
         lows: list[Tensor] = []
         blocks: list[Tensor] = []
         for name, width in zip(self.outputs, self.widths, strict=True):
@@ -70,7 +70,7 @@ class ColumnLinear(ColumnParallelLinear):
             else:
                 blocks.append(fused.new_zeros(width, 0))
         low = enter_tensor_region(torch.cat(lows, dim=1), setup.groups)
-        add = fused.addmm if setup.tp_comm_overlap else fused.addmm_  # its product is a view
+        add = fused.addmm if setup.tp_comm_overlap else fused.addmm_  # its output is a view
         return add(low, torch.block_diag(*blocks).T, alpha=adapter.scale)
 
     def split(self, fused: Tensor) -> tuple[Tensor, ...]:
@@ -87,7 +87,7 @@ class ColumnLinear(ColumnParallelLinear):
 
 
 class RowLinear(RowParallelLinear):
-    """Takes each rank's share of the columns, as a `ColumnLinear` leaves them."""
+    """Takes each rank's shard of the columns, as a `ColumnLinear` leaves them."""
 
     def __init__(
         self, name: str, inputs: int, outputs: int, bias: bool, std: float, setup: Setup
@@ -131,7 +131,7 @@ class RowLinear(RowParallelLinear):
 
 
 def _is_fp8(layer: ColumnLinear | RowLinear) -> bool:
-    """Only training uses FP8, so that validation and generation match an exported model."""
+    """Returns whether to use FP8: only in training, so that evaluation matches an export."""
     return layer.setup.fp8 and layer.training
 
 

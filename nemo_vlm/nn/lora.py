@@ -1,4 +1,4 @@
-"""Low-rank adapters for the tensor-parallel linear layers."""
+"""Defines low-rank adapters for the tensor-parallel linear layers."""
 
 import math
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def is_adapter(sharded: ShardedParameter) -> bool:
 
 
 class _Adapter(nn.Module):
-    """Adds `alpha / rank * B A x`. B starts at zero, and A with the spread that peft gives it."""
+    """Adds `alpha / rank * B A x`. B starts at zero, and A with peft's standard deviation."""
 
     def __init__(self, inputs: int, own_inputs: int, own_outputs: int, setup: Setup) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class _Adapter(nn.Module):
 
 
 class ColumnAdapter(_Adapter):
-    """Every rank holds A, and its share of B's rows."""
+    """Adapts a column-parallel layer: A is replicated, and B is sharded by rows."""
 
     def __init__(self, inputs: int, outputs: int, setup: Setup) -> None:
         super().__init__(inputs, inputs, -(-outputs // setup.groups.tensor.size()), setup)
@@ -59,7 +59,7 @@ class ColumnAdapter(_Adapter):
 
 
 class RowAdapter(_Adapter):
-    """Every rank holds its share of A's columns, and B."""
+    """Adapts a row-parallel layer: A is sharded by columns, and B is replicated."""
 
     def __init__(self, inputs: int, outputs: int, setup: Setup) -> None:
         super().__init__(inputs, -(-inputs // setup.groups.tensor.size()), outputs, setup)

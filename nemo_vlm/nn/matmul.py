@@ -1,4 +1,4 @@
-"""A linear layer's products on one rank."""
+"""Runs a linear layer's matmuls on one rank."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ _FEW_ROWS = 8
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` of `[rows, inputs]`.
+    """Returns `F.linear` of `[rows, inputs]`.
 
     On a few rows a CPU's BLAS spends its time repacking the weight, or uses one thread. With the
     weight on the left, in a block for each thread, it does neither.
@@ -29,14 +29,14 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def is_buffered(weight: Tensor) -> bool:
-    """Whether its gradient may go straight to DDP's buffer, where no hook would see it."""
+    """Returns whether the gradient may go straight to DDP's buffer, which bypasses hooks."""
     return hasattr(weight, "main_grad") and not weight._backward_hooks
 
 
 def weight_gradient(weight: Tensor, gradient: Tensor, inputs: Tensor) -> Tensor | None:
-    """What a backward pass returns for `weight`, from the gradient of its first outputs.
+    """Returns what a backward pass gives for `weight`, from the gradient of its first outputs.
 
-    That is None once DDP has given the weight a buffer: the product itself then adds it there.
+    That is None once DDP has given the weight a buffer: the matmul then accumulates into it.
     """
     if not is_buffered(weight):
         return F.pad(gradient.T @ inputs, (0, 0, 0, len(weight) - gradient.shape[1]))
@@ -45,7 +45,10 @@ def weight_gradient(weight: Tensor, gradient: Tensor, inputs: Tensor) -> Tensor 
 
 
 class _Accumulating(torch.autograd.Function):
-    """Unlike megatron-core's, it adds the bias inside the product."""
+    """Accumulates a linear layer's weight gradient into DDP's buffer.
+
+    Unlike megatron-core's version, it adds the bias inside the matmul.
+    """
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

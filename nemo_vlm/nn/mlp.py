@@ -1,4 +1,4 @@
-"""The feed-forward layer, plain or gated."""
+"""Defines the feed-forward layer, plain or gated."""
 
 from collections.abc import Callable
 from functools import partial

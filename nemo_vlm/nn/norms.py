@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm."""
+"""Builds LayerNorm and RMSNorm layers."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ from nemo_vlm.parallel.sharding import ShardedParameter
 
 
 class RMSNorm(nn.RMSNorm):
-    """torch's RMSNorm, with a fused form for the CPU, where torch has none."""
+    """Extends torch's RMSNorm with a fused form for the CPU, where torch has none."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x) if x.is_cuda else fused.RMSNorm.of(x, self.weight, self.eps)
@@ -29,7 +29,7 @@ def build_norm(width: int, kind: Normalization, epsilon: float, setup: Setup) ->
 
 
 class TensorParallelNorm(nn.Module):
-    """A norm over columns that are divided among tensor-parallel ranks, and perhaps padded."""
+    """Normalises over columns that are sharded among tensor-parallel ranks, and perhaps padded."""
 
     def __init__(self, width: int, kind: Normalization, epsilon: float, setup: Setup) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Sequence-parallel products that run beside their gathers and scatters, a block at a time.
+"""Overlaps sequence-parallel matmuls with their gathers and scatters, a block at a time.
 
 torch's symmetric memory does that between GPUs that share NVLink.
 """
@@ -35,7 +35,7 @@ class GatherAndMultiply(torch.autograd.Function):
 
 
 class MultiplyAndScatter(torch.autograd.Function):
-    """Computes this rank's rows of the sum of all ranks' products."""
+    """Computes this rank's rows of the sum of all ranks' matmuls."""
 
     @staticmethod
     def forward(ctx: Any, columns: Tensor, weight: Tensor, group: Group) -> Tensor:

@@ -1,4 +1,4 @@
-"""Attention over packed sequences: the one function behind every part."""
+"""Computes attention over packed sequences, for every part of the model."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -62,7 +62,7 @@ def attend(
 
 
 def can_flash(query: Tensor, dropout: float) -> bool:
-    """The variable-length kernel has no dropout, and promises no repeatable backward pass."""
+    """Returns whether FlashAttention applies. It has no dropout, and is not deterministic."""
     head_size = query.shape[-1]
     return (
         query.is_cuda
@@ -84,7 +84,7 @@ def flash_attend(
     window: int | None,
     scale: float | None,
 ) -> Tensor:
-    """FlashAttention 2, or whichever has been activated in its place.
+    """Runs FlashAttention 2, or whichever version has been activated in its place.
 
     torch's `varlen_attn` wraps the same operator, but before 2.13 it refuses grouped keys.
     """
@@ -127,7 +127,10 @@ def attend_newest(
     scale: float | None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """One query a segment, as in generation: a single call, over `[segments, keys]` key rows."""
+    """Attends with one query per segment, as in generation, over `[segments, keys]` key rows.
+
+    It takes a single SDPA call.
+    """
     (segments, heads, size), kv_heads = query.shape, key.shape[1]
     key, value = (
         t.index_select(0, key_rows.flatten()).view(segments, -1, kv_heads, size).transpose(1, 2)
@@ -141,7 +144,7 @@ def attend_newest(
 
 
 def padded_keys(boundaries: Boundaries, width: int) -> tuple[Ints, NDArray[np.bool_]]:
-    """The rows of each segment's last `width` keys, and which of them are not padding."""
+    """Returns the rows of each segment's last `width` keys, and which are not padding."""
     lengths, back = boundaries.key_lengths[:, None], np.arange(width)[::-1]
     rows = boundaries.cu_seqlens_k[1:, None] - 1 - np.minimum(back, lengths - 1)
     return rows if boundaries.key_rows is None else boundaries.key_rows[rows], back < lengths
@@ -165,11 +168,11 @@ def _attend_batch(
     scale: float | None,
     dropout: float,
 ) -> Tensor:
-    """Segments of one size, as `[segments, heads, rows, head_size]`."""
+    """Attends within segments of one size, given as `[segments, heads, rows, head_size]`."""
     queries, keys = query.shape[2], key.shape[2]
     if not keys:
         return query * 0
-    if query.is_cuda:  # there, the one fused kernel that takes masks and fp32 cannot group heads
+    if query.is_cuda:  # on a GPU, the only fused kernel for masks and fp32 cannot group heads
         key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
 
     def sdpa(rows: slice, seen: slice, mask: Tensor | None = None, causal: bool = False) -> Tensor:
@@ -207,7 +210,7 @@ class _Run:
 
 @dataclass(frozen=True)
 class _Plan:
-    """The order that puts segments of one size side by side. None leaves rows as they are."""
+    """Holds the row orders that group segments of one size. None leaves rows as they are."""
 
     runs: list[_Run]
     query_rows: Tensor | None

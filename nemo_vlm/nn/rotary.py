@@ -1,6 +1,6 @@
-"""Rotary positions: plain, scaled, over time, height and width (M-RoPE), and over an image.
+"""Computes rotary positions: plain, scaled, M-RoPE (time, height and width) and over an image.
 
-Frequencies are no buffer and angles are fp32, so half-precision weights never touch them.
+Frequencies are not buffers and angles are fp32, so casting the model never rounds them.
 """
 
 import math
@@ -21,14 +21,14 @@ from nemo_vlm.parallel.mappings import to_device
 
 @dataclass(frozen=True, eq=False)
 class Rotation:
-    """The tables of one pack, built once for all its layers."""
+    """Holds one pack's cosine and sine tables, built once for all its layers."""
 
     cos: Tensor  # [rows, 1, head_size / 2]
     sin: Tensor
 
     @classmethod
     def of(cls, positions: Tensor, frequencies: NDArray, scale: float = 1.0) -> Self:
-        """`positions` is `[rows, head_size / 2]`: the position that each frequency turns by."""
+        """Builds the tables from `[rows, head_size / 2]` positions, one for each frequency."""
         angles = positions.float() * to_device(frequencies.astype(np.float32), positions.device)
         return cls(angles.cos()[:, None] * scale, angles.sin()[:, None] * scale)
 
@@ -38,14 +38,14 @@ class Rotation:
 
 
 def text_rotation(positions: Ints, decoder: DecoderConfig, device: torch.device) -> Rotation:
-    """From `[rows, 3]` positions in time, height and width."""
+    """Builds the rotation for `[rows, 3]` positions in time, height and width."""
     frequencies, scale = _scaled_frequencies(decoder)
     axes = to_device(_axes(decoder), device)
     return Rotation.of(to_device(positions, device).index_select(1, axes), frequencies, scale)
 
 
 def image_rotation(places: Ints, head_size: int, base: float, device: torch.device) -> Rotation:
-    """From `[patches, 2]` rows and columns, which get half of the frequencies each."""
+    """Builds the rotation for `[patches, 2]` rows and columns, with half the frequencies each."""
     frequencies = _frequencies(head_size // 2, base)
     positions = to_device(places, device).repeat_interleave(len(frequencies), dim=1)
     return Rotation.of(positions, np.tile(frequencies, 2))
@@ -57,7 +57,7 @@ def _frequencies(size: int, base: float) -> NDArray:
 
 @cache
 def _axes(decoder: DecoderConfig) -> Ints:
-    """For each frequency, whether it follows time (0), height (1) or width (2)."""
+    """Returns the axis of each frequency: time (0), height (1) or width (2)."""
     sections = decoder.mrope_section or (decoder.head_size // 2, 0, 0)
     if not decoder.mrope_interleaved:
         return np.repeat(np.arange(3), sections)
@@ -67,7 +67,7 @@ def _axes(decoder: DecoderConfig) -> Ints:
 
 @cache
 def _scaled_frequencies(decoder: DecoderConfig) -> tuple[NDArray, float]:
-    """The frequencies, and the factor on their cosines and sines."""
+    """Returns the frequencies, and the factor on their cosines and sines."""
     plain, scaling = _frequencies(decoder.head_size, decoder.rotary_base), decoder.rope_scaling
     if scaling is None:
         return plain, 1.0
@@ -85,7 +85,7 @@ def _scaled_frequencies(decoder: DecoderConfig) -> tuple[NDArray, float]:
 
 
 def _yarn_ramp(scaling: RopeScaling, trained_length: int, decoder: DecoderConfig) -> NDArray:
-    """0 for frequencies that turn often within the trained length, 1 for those that hardly do."""
+    """Returns 0 for frequencies with many turns in the trained length, rising to 1 for few."""
     half = decoder.head_size // 2
     fast, slow = (
         half * math.log(trained_length / (2 * math.pi * turns), decoder.rotary_base)

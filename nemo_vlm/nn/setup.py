@@ -1,4 +1,4 @@
-"""What a layer needs to know of the run that builds it."""
+"""Defines what a layer needs to know of the run that builds it."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,7 +15,7 @@ from nemo_vlm.parallel.groups import Groups
 
 @dataclass(frozen=True)
 class Setup:
-    """The defaults suit a part that is used on its own: one process, fp32 and no adapters."""
+    """Holds how to build layers. The defaults are one process, fp32 and no adapters."""
 
     groups: Groups = field(default_factory=Groups)
     dtype: torch.dtype = torch.float32
@@ -28,7 +28,7 @@ class Setup:
 
     @property
     def factory(self) -> dict[str, Any]:
-        """Keyword arguments for torch's tensor factories and modules."""
+        """Returns keyword arguments for torch's tensor factories and modules."""
         return {"dtype": self.dtype, "device": self.device}
 
     def for_part(self, part: Part) -> Self:
@@ -37,7 +37,7 @@ class Setup:
         return replace(self, lora=lora, fp8=self.fp8 and part == "decoder")
 
     def replicated(self) -> Self:
-        """Returns the setup for a layer that every tensor-parallel rank holds in full."""
+        """Returns the setup for a layer that is replicated across tensor-parallel ranks."""
         return replace(self, groups=Groups(), tp_comm_overlap=False)
 
     def megatron_config(self, **sizes: Any) -> TransformerConfig:

@@ -1,4 +1,4 @@
-"""The one loop over layers, for the vision encoder, the Perceiver and the decoder."""
+"""Runs the loop over layers for the vision encoder, the Perceiver and the decoder."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -34,10 +34,10 @@ class LayerStack(nn.Module):
         return cast(Iterator[Layer], self.children())
 
     def forward(self, state: State, step: Step) -> State:
-        """`step` runs one layer and returns the tensors of `state` that it made or replaced.
+        """Runs the layers. `step` runs one, and returns the `state` tensors it made or replaced.
 
-        Any tensor that needs a gradient must come through `state`: a recomputed group follows
-        no other.
+        Any tensor that needs a gradient must come through `state`: a recomputed group tracks no
+        other.
         """
         with offloading(self.stack):
             for indexes, again in layer_groups(self.stack, self.indexes):

@@ -1,4 +1,4 @@
-"""The names and initial values of a module's weights, which are the same in every layout."""
+"""Names and initializes a module's weights, in the same way in every layout."""
 
 import hashlib
 from collections.abc import Iterable, Iterator

@@ -1,1 +1,1 @@
-"""Process groups, and how rows and weights are shared among their ranks."""
+"""Sets up process groups, and shards rows and weights among their ranks."""

@@ -1,4 +1,4 @@
-"""Small agreements among all ranks, made on the host so that they never wait for a GPU."""
+"""Runs small collectives among all ranks on the host, so that they never wait for a GPU."""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -26,7 +26,7 @@ def disconnect() -> None:
 
 
 def summed(values: Sequence[float]) -> list[float]:
-    """Each value's sum over all ranks."""
+    """Returns each value's sum over all ranks."""
     if not _groups:
         return list(values)
     totals = torch.tensor(values, dtype=torch.float64)
@@ -39,7 +39,7 @@ def any_rank(flag: bool) -> bool:
 
 
 def gather(value: T, patient: bool = False) -> list[T]:
-    """Every rank's value, in rank order. A patient gather never times out."""
+    """Returns every rank's value, in rank order. With `patient` it does not time out."""
     if not _groups:
         return [value]
     values = [value] * dist.get_world_size()

@@ -1,4 +1,4 @@
-"""The variables that CUDA and gloo read once, as they start. Nothing here imports torch."""
+"""Sets the variables that CUDA and gloo read once, at start-up. Nothing here imports torch."""
 
 import ipaddress
 import logging
@@ -18,10 +18,11 @@ _ROUTES = Path("/proc/net/route")
 
 
 def set_cuda_queues(strategy: StrategyConfig) -> None:
-    """Call it before importing megatron-core, which starts CUDA. The user's own value stays.
+    """Gives tensor- and context-parallel layouts one CUDA queue, unless the user set a number.
 
-    With one queue to the GPU, a collective starts before the product that is meant to hide it.
-    Other layouts keep their queues, which let their streams run side by side.
+    Call it before importing megatron-core, which starts CUDA. With one queue, a collective starts
+    before the matmul that is meant to overlap it. Other layouts keep their queues, which let their
+    streams run concurrently.
     """
     sizes = (strategy.tensor_model_parallel_size, strategy.context_parallel_size)
     if max(sizes) == 1 or _QUEUES in os.environ:
@@ -36,9 +37,9 @@ def set_cuda_queues(strategy: StrategyConfig) -> None:
 
 
 def set_gloo_interface() -> None:
-    """Names the interface for the ranks that torchrun's variables describe, unless the user has.
+    """Picks gloo's network interface from torchrun's variables, unless the user has named one.
 
-    Left alone, gloo listens where the host's name points, which is often loopback.
+    By default gloo listens on the address that the host name resolves to, which is often loopback.
     """
     if "GLOO_SOCKET_IFNAME" in os.environ:
         return
@@ -66,7 +67,7 @@ def _interface_towards(host: str) -> str | None:
 
 
 def _own_address(host: str) -> str:
-    """The address from which this node reaches `host`. Connecting a UDP socket sends nothing."""
+    """Returns this node's address on the route to `host`. Connecting by UDP sends nothing."""
     family, kind, _, _, place = socket.getaddrinfo(host, _ANY_PORT, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(place)

@@ -1,4 +1,4 @@
-"""The process groups of a layout."""
+"""Creates the process groups of a parallel layout."""
 
 import os
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ Group = Any  # a ProcessGroup, or ALONE
 
 
 class _Alone:
-    """A group of this process alone, which needs no torch.distributed."""
+    """Stands in for a group of this process alone, without torch.distributed."""
 
     def size(self) -> int:
         return 1
@@ -33,31 +33,31 @@ ALONE = _Alone()
 
 @dataclass(frozen=True)
 class Groups:
-    """A rank's process groups. The defaults suit a part that is used outside any layout."""
+    """Holds a rank's process groups. The defaults suit a part that is used outside any layout."""
 
     tensor: Group = ALONE
     context: Group = ALONE
     pipeline: Group = ALONE
     data: Group = ALONE
-    tensor_and_context: Group = ALONE  # tensor ranks run fastest
+    tensor_and_context: Group = ALONE  # the tensor rank varies fastest
     data_and_context: Group = ALONE  # the ranks that hold the same weights
     sequence_parallel: bool = False
 
     @property
     def rows(self) -> Group:
-        """The ranks that each hold a contiguous share of a pack's rows between layers."""
+        """Returns the group whose ranks hold contiguous shards of a pack's rows between layers."""
         return self.tensor_and_context if self.sequence_parallel else self.context
 
     @property
     def pixel_shard(self) -> tuple[int, int] | None:
-        """Which share of a pack's patches this rank decodes, and of how many."""
+        """Returns (index, count) of the shard of patches that this rank decodes, if any."""
         if self.pipeline.rank() > 0:
             return None
         return self.tensor_and_context.rank(), self.tensor_and_context.size()
 
 
 def initialize_model_parallel(config: RunConfig) -> Groups:
-    """Meets the other ranks that the environment names, if any. Later calls reuse the groups."""
+    """Joins the ranks that the environment names. Returns the groups, which later calls reuse."""
     return _join(config.strategy)
 
 
@@ -105,7 +105,7 @@ def _meet(timeout: timedelta) -> None:
     store: dist.Store | None = None  # several nodes meet at MASTER_ADDR
     if ranks == 1:
         store = dist.HashStore()
-    elif path := os.environ.pop("NEMO_VLM_STORE", None):  # a store serves one meeting
+    elif path := os.environ.pop("NEMO_VLM_STORE", None):  # a store serves one rendezvous
         store = dist.FileStore(path, ranks)
     set_gloo_interface()
     dist.init_process_group(

@@ -1,7 +1,7 @@
-"""A pack's rows, shared among context-parallel and sequence-parallel ranks.
+"""Shards and exchanges a pack's rows among context-parallel and sequence-parallel ranks.
 
-Every rank knows the whole pack's description, so each works out alone what to send and receive.
-Rows are padded at the end until they divide; nothing ever reads the padding.
+Every rank has the whole pack's description, so each computes locally what to send and receive. Rows
+are padded at the end to a multiple of the ranks; nothing ever reads the padding.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ from nemo_vlm.parallel.groups import Group, Groups
 
 
 def to_device(array: NDArray, device: torch.device) -> Tensor:
-    """Copies without waiting for the work that a GPU has queued."""
+    """Copies an array to the device without waiting for the work that a GPU has queued."""
     tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
     if device.type != "cuda":
         return tensor
@@ -30,18 +30,18 @@ def padded_length(rows: int, groups: Groups) -> int:
 
 
 def padded(array: NDArray, groups: Groups, fill: int = 0) -> NDArray:
-    """`[rows, ...]` lengthened to `padded_length`."""
+    """Pads `[rows, ...]` to `padded_length` rows."""
     missing = padded_length(len(array), groups) - len(array)
     return np.concatenate([array, np.full((missing, *array.shape[1:]), fill, array.dtype)])
 
 
 def share(array: NDArray, groups: Groups, among: Group, fill: int = 0) -> NDArray:
-    """This rank's rows of `[rows, ...]`, padding included."""
+    """Returns this rank's shard of `[rows, ...]`, padding included."""
     return np.split(padded(array, groups, fill), among.size())[among.rank()]
 
 
 def take_rows(shard: Tensor, index: NDArray[np.int64], groups: Groups) -> Tensor:
-    """This rank's share of `whole[index]`, where `shard` is its share of `whole`.
+    """Returns this rank's shard of `full[index]`, where `shard` is its shard of `full`.
 
     An index of -1 gives a row of zeros.
     """
@@ -63,14 +63,14 @@ def take_rows(shard: Tensor, index: NDArray[np.int64], groups: Groups) -> Tensor
 
 
 def gather_rows(shard: Tensor, among: Group) -> Tensor:
-    """All ranks' rows. The gradients that the ranks find for them are summed."""
+    """All-gathers the ranks' rows. The backward pass sums the ranks' gradients for them."""
     if among.size() == 1:
         return shard
     return tensor_parallel.gather_from_sequence_parallel_region(shard, group=among)
 
 
 def enter_tensor_region(shard: Tensor, groups: Groups) -> Tensor:
-    """The rows that every tensor-parallel rank multiplies by its own share of a weight."""
+    """Returns the rows that every tensor-parallel rank multiplies by its shard of a weight."""
     if groups.sequence_parallel or groups.tensor.size() == 1:
         return gather_rows(shard, groups.tensor)
     return tensor_parallel.copy_to_tensor_model_parallel_region(shard, group=groups.tensor)

@@ -14,10 +14,11 @@ Shape = tuple[int, int, int]
 
 
 class _Communicator(P2PCommunicator):
-    """Knows the shape of each tensor that it will receive, as every stage knows every pack.
+    """Sends and receives between stages with known shapes, as every stage knows every pack.
 
-    The stock one asks its neighbours. That makes the host wait for the GPU, and in a virtual
-    pipeline it can deadlock, or hand a forward tensor's shape to a backward one.
+    megatron-core's communicator asks its neighbours for the shapes. That makes the host wait for
+    the GPU, and in a virtual pipeline it can deadlock, or give a backward tensor a forward one's
+    shape.
     """
 
     def __init__(
@@ -28,7 +29,7 @@ class _Communicator(P2PCommunicator):
         own = range(group.rank(), len(shapes) + 1, stages)
 
         def in_turn(edges: Iterable[int]) -> Iterator[Shape]:
-            """The schedule takes one micro-batch for each stage through a chunk, then the next."""
+            """Yields shapes in schedule order: one micro-batch per stage, chunk by chunk."""
             rows = [shapes[edge] for edge in edges if 0 <= edge < len(shapes)]
             rounds = range(0, len(shapes[0]), stages)
             return (

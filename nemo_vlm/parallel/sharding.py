@@ -1,7 +1,7 @@
-"""Describes how a rank's tensors relate to the model's whole weights.
+"""Describes how a rank's tensors relate to the model's unsharded weights.
 
 Initial values, loading, checkpoints and gradient checks all go through shards, so none of them
-knows how a layout fuses, pads or divides a weight.
+knows how a layout fuses, pads or shards a weight.
 """
 
 import math
@@ -15,46 +15,44 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """A block of one whole weight, named as in `planning.shapes`."""
+    """Holds one block of an unsharded weight, which is named as in `planning.shapes`."""
 
     name: str
-    shape: tuple[int, ...]  # of the whole weight
+    shape: tuple[int, ...]  # of the unsharded weight
     offset: tuple[int, ...]  # of the block within it
     data: Tensor  # a view of the rank's own tensor, so loading is `data.copy_`
     replica: int = 0  # ranks that hold the same block differ in this; 0 is the one that saves it
 
     @property
     def region(self) -> tuple[slice, ...]:
-        """Where `data` lies in the whole weight."""
+        """Returns the slices of the unsharded weight that `data` covers."""
         sizes = zip(self.offset, self.data.shape, strict=True)
         return tuple(slice(start, start + size) for start, size in sizes)
 
 
 @dataclass(frozen=True)
 class Block:
-    """Where a block of a whole weight lies in a rank's tensor."""
+    """Describes where a block of an unsharded weight lies in a rank's tensor."""
 
     name: str
-    shape: tuple[int, ...]  # of the whole weight
-    offset: tuple[int, ...]  # in the whole weight
+    shape: tuple[int, ...]  # of the unsharded weight
+    offset: tuple[int, ...]  # in the unsharded weight
     start: tuple[int, ...]  # in the rank's tensor
     size: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class ShardedParameter:
-    """One of a rank's parameters. Whatever its blocks do not cover is padding, and stays zero."""
+    """Describes one of a rank's parameters. Anything outside its blocks is zero padding."""
 
     parameter: Tensor
     blocks: tuple[Block, ...]
-    tensor_parallel: bool = (
-        False  # among tensor-parallel ranks; if not, each of them holds all of it
-    )
+    tensor_parallel: bool = False  # sharded among tensor-parallel ranks; if not, it is replicated
     std: float | None = None  # of its random initial values; None keeps those it was built with
 
     @property
     def name(self) -> str | None:
-        """The name of its first block, or None if this rank holds only padding."""
+        """Returns the name of its first block, or None if this rank holds only padding."""
         return self.blocks[0].name if self.blocks else None
 
     @classmethod

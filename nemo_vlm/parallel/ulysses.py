@@ -1,4 +1,4 @@
-"""The Ulysses exchange: ranks trade their share of the rows for a share of the heads."""
+"""Implements the Ulysses all-to-all, which turns row shards into head shards and back."""
 
 import math
 

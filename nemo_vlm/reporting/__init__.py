@@ -1,1 +1,1 @@
-"""What a run reports: to the terminal, to its JSON Lines files and to a logger."""
+"""Reports a run's progress to the terminal, to its JSON Lines files and to a logger."""

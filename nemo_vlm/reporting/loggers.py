@@ -1,4 +1,4 @@
-"""The Lightning logger that `logger=` names. Its files lie in the run folder."""
+"""Builds the Lightning logger that `logger=` names, which writes into the run folder."""
 
 import csv
 import io
@@ -48,12 +48,12 @@ class ResumingTensorBoardLogger(TensorBoardLogger):
 
 
 class ResumingCSVLogger(Logger):
-    """`metrics.csv`. Lightning's own CSVLogger deletes its file when a run starts again."""
+    """Writes `metrics.csv` across restarts. Lightning's CSVLogger deletes its file on a restart."""
 
     def __init__(self, run_dir: Path) -> None:
         super().__init__()
         self._path = run_dir / "metrics.csv"
-        self._columns: list[str] = []  # none until the file has been read
+        self._columns: list[str] = []  # empty until the file has been read
 
     @property
     def name(self) -> str:
@@ -109,7 +109,7 @@ class ResumingCSVLogger(Logger):
         if "step" not in columns or len(set(columns)) < len(columns):
             raise ValueError("the header is not ours")
         if lines and not text.endswith("\n") and len(lines[-1]) < len(columns):
-            del lines[-1]  # a kill tore it
+            del lines[-1]  # cut short by a kill
         rows = []
         for cells in filter(any, lines):
             if any(cells[len(columns) :]):

@@ -1,4 +1,4 @@
-"""What is being trained, in a few labelled lines."""
+"""Describes what is being trained, in a few labelled lines."""
 
 import json
 from collections.abc import Iterator
@@ -54,7 +54,7 @@ def overview(config: RunConfig, module: "VLMModule") -> list[tuple[str, str]]:
 
 
 def inherited(config: RunConfig) -> list[tuple[str, str]]:
-    """What the run has from an earlier one, and its command line does not show."""
+    """Lists what the run inherits from an earlier one, which its command line does not show."""
     if not config.model.pretrained:
         return []
     source, own = locate(config.model.pretrained, weights=False), as_dict(config.data)

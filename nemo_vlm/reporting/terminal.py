@@ -1,4 +1,4 @@
-"""What a person watching a run sees."""
+"""Prints a run's overview, progress and validation results to the terminal."""
 
 import os
 import shlex
@@ -36,7 +36,7 @@ def say(text: str = "") -> None:
 
 
 def farewell(config: RunConfig, export: Path | None = None) -> None:
-    """Where a finished run is, and what to do with it."""
+    """Prints where a finished run is saved, and what to do with it next."""
     say(f"\nThe run is saved in {config.run_dir}")
     if export is not None:
         say(f"The model is in Hugging Face form in {export}")
@@ -51,7 +51,7 @@ def sync_hint(config: RunConfig) -> None:
 
 
 class Lines:
-    """Progress for a log file: a plain line now and then."""
+    """Shows progress as an occasional plain line, for a log file."""
 
     interval_s = 10.0
 
@@ -63,7 +63,7 @@ class Lines:
 
 
 class Bar(progress.Bar):
-    """Progress for a terminal."""
+    """Shows progress as a bar, for a terminal."""
 
     def __init__(self, console: Console, step: int, total: int) -> None:
         super().__init__(console, total, transient=False)
@@ -102,7 +102,7 @@ class Terminal(StepCallback):
         self._advance(1)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._validating.close()  # before the module generates its answers, which has its own
+        self._validating.close()  # before generation, which shows its own progress
 
     def on_step_end(self, trainer: Trainer, report: StepReport) -> None:
         if not trainer.is_global_zero:

@@ -1,4 +1,4 @@
-"""Weights & Biases as a guest: it never prompts, and its failures never stop a run."""
+"""Logs to Weights & Biases without ever prompting, or letting its failures stop a run."""
 
 import logging
 import os
@@ -22,12 +22,12 @@ from nemo_vlm.run_folder.secrets import scrub
 
 log = logging.getLogger(__name__)
 
-PATIENCE_S = 60  # for the server, at the start and at the end
+PATIENCE_S = 60  # the timeout for the server, at the start and at the end
 PICTURE_SIDE = 512
 
 
 def sync_command(run_dir: Path) -> str | None:
-    """The command that uploads what was logged offline; each restart adds a folder."""
+    """Returns the command that uploads the offline logs, of which each restart adds a folder."""
     folders = sorted((run_dir / "wandb").glob("offline-run-*"))
     return shlex.join(["wandb", "sync", *map(str, folders)]) if folders else None
 
@@ -44,7 +44,7 @@ class SafeWandbLogger(WandbLogger):
     @property
     @rank_zero_experiment
     def experiment(self) -> Any:
-        """The W&B run, or once it has ended or failed an object that ignores every call."""
+        """Returns the W&B run or, once it has ended or failed, an object that ignores calls."""
         if self._experiment is None and not self._closed:
             with self._guarded():
                 self._start()
@@ -177,7 +177,7 @@ class SafeWandbLogger(WandbLogger):
 
 
 def _logged_in() -> bool:
-    """Looks where the client does, with no prompt and no request."""
+    """Returns whether the client finds a login, without a prompt or a network request."""
     from wandb.sdk import wandb_setup
     from wandb.sdk.lib import wbauth
 

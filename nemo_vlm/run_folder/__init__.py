@@ -1,1 +1,1 @@
-"""The run folder: who owns it, what it records, and what a restart must share with it."""
+"""Manages the run folder: its lock, its records, and the checks on a restart."""

@@ -1,4 +1,4 @@
-"""A run's folder: whose it is, who is using it, and the record that is kept there."""
+"""Claims and locks a run's folder, and keeps its run.json."""
 
 import contextlib
 import errno
@@ -37,7 +37,7 @@ _PACKAGES_FOR_DATA = ("numpy", "pillow", "av", "pyarrow")
 
 
 class RunFolder:
-    """The folder that `run_dir` names. Only rank 0 changes it."""
+    """Manages the folder that `run_dir` names. Only rank 0 changes it."""
 
     def __init__(self, run_dir: str) -> None:
         self.path = Path(run_dir)
@@ -52,7 +52,7 @@ class RunFolder:
         return f"To resume, run the same command with run_dir={shlex.quote(str(self.path))}"
 
     def claim(self) -> None:
-        """Make the folder if need be, and keep other runs out until `release` or our death."""
+        """Creates the folder if needed, and locks it until `release` or the process's end."""
         with self.writing():
             self._refuse_others_files()
             self._is_new = not self.path.exists()
@@ -120,7 +120,7 @@ class RunFolder:
 
 
 def check_folder_is_free(config: RunConfig) -> None:
-    """Refuse now, without waiting for torch's import, what `claim` would refuse."""
+    """Refuses what `claim` would refuse, without waiting for torch to be imported."""
     folder = RunFolder(config.run_dir)
     if folder.path.exists():
         folder.claim()

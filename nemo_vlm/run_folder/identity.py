@@ -1,4 +1,4 @@
-"""What a restart must share with the run that it continues."""
+"""Checks that a restart has the same settings and data as the run that it continues."""
 
 import dataclasses
 import hashlib
@@ -26,7 +26,7 @@ Files = dict[str, dict[str, int]]  # for training and for validation: each file'
 BASE = "base weights"
 _SPLITS = ("training", "validation")
 _FREE_TO_CHANGE = (
-    # Files may move: the fingerprints stand for what is in them.
+    # Files may move, because the fingerprints identify their contents.
     *("model.pretrained", "model.vision.pretrained", "model.decoder.pretrained", "model.tokenizer"),
     *("data.train", "data.val", "data.media_root", "data.encoding"),
     # These change how a step is computed, and not which samples it has or what they give.
@@ -61,7 +61,7 @@ def identity(config: RunConfig, fingerprints: dict[str, Any]) -> Settings:
     settings = _flatten({key: plain[key] for key in ("model", "peft", "data", "seed")})
     kept = {key: value for key, value in settings.items() if key not in _FREE_TO_CHANGE}
     kept = {key: value for key, value in kept.items() if not key.startswith("data.limits.")}
-    # Its arguments stay one value, so that adding or dropping one is a change too.
+    # The objective's arguments stay one value, so that adding or dropping one is a change too.
     objective = {f"objective.{key}": value for key, value in plain["objective"].items()}
     return {**fingerprints, **kept, **objective}
 
@@ -92,7 +92,7 @@ def refuse_if_different(
     files: tuple[Files, Files] = ({}, {}),
 ) -> None:
     """Refuses to resume a different run. `files` are the checkpoint's and this start's data."""
-    before = {"peft.new_adapter": True, "objective.type": "sft"} | before  # release 0.1.0's
+    before = {"peft.new_adapter": True, "objective.type": "sft"} | before  # 0.1.0's defaults
     hidden = identity(without_secrets(config), {})  # as release 0.1.0 recorded a user's text
     now = now | {key: value for key, value in hidden.items() if before.get(key) == value}
     changed = {key for key, value in now.items() if before.get(key, value) != value}
@@ -128,7 +128,7 @@ def refuse_if_different(
 def check_tuning(
     before: dict[str, Any], now: dict[str, Any], checkpoint: Path, finished: bool = False
 ) -> None:
-    """Compares the tuning and the length in two records, of which `before` is the checkpoint's."""
+    """Checks a restart's tuning and length against `before`, the checkpoint's record."""
     step, total = before["step"], now["total_steps"]
     if step > total:
         raise UserError(

@@ -1,4 +1,4 @@
-"""The JSON Lines files of a run folder, which must survive a kill at any moment."""
+"""Reads and writes a run folder's JSON Lines files, which must survive a kill at any moment."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ PROBLEMS_SHOWN = 5
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turns a full disk into a message."""
+    """Creates the parent folder, and turns an OSError, such as a full disk, into a UserError."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
@@ -73,7 +73,7 @@ class JsonLines:
             file.writelines(map(_line, rows))
 
     def sync(self) -> None:
-        """Returns once the rows would outlast a power cut."""
+        """Flushes the rows to disk, so that they survive a power cut."""
         if self.path.exists():
             with writing(self.path):
                 sync(self.path)
@@ -89,7 +89,7 @@ def _line(row: Row) -> str:
 
 
 class SkippedSamples:
-    """`skipped.jsonl`: each bad sample once, however many epochs and restarts meet it."""
+    """Lists each bad sample once in `skipped.jsonl`, across epochs and restarts."""
 
     def __init__(self, run_dir: Path, warned_of: Iterable[Problem]) -> None:
         """Lists `warned_of` silently, because they got a warning when the data was opened."""

@@ -1,9 +1,9 @@
-"""Keeping API keys, tokens and passwords out of run folders and logs.
+"""Keeps API keys, tokens and passwords out of run folders and logs.
 
-A secret is known by its name: that of an environment variable, of a callback's argument, or of a
-key on the command line. In logs its value is then hidden wherever it appears, though a name that
-only ends in `_key` is less sure, and is held only against callbacks and messages. In a config that
-is read back, it is hidden only in the callbacks: every other setting must stay as it was.
+A secret is recognised by its name: that of an environment variable, a callback's argument or a key
+on the command line. In logs its value is then hidden wherever it appears. A name that merely ends
+in `_key` is less certain, so its value is hidden only in callbacks and messages. In a config that
+is read back, secrets are hidden only in the callbacks: every other setting must stay as it was.
 """
 
 import dataclasses
@@ -34,19 +34,19 @@ def scrub(text: str, config: RunConfig) -> str:
 
 
 def resumable(config: RunConfig) -> RunConfig:
-    """The config as a run stores it, to be resumed, exported and built on."""
+    """Returns the config that a run stores for resuming and export, without callbacks' secrets."""
     callbacks = _cleaned(config.trainer.callbacks, _scrubber(config, _LIKELY_NAME), _LIKELY_NAME)
     trainer = dataclasses.replace(config.trainer, callbacks=callbacks)
     return dataclasses.replace(config, trainer=trainer)
 
 
 def without_secrets(config: RunConfig) -> RunConfig:
-    """The config as it may be sent to a logger. Nothing reads it back."""
+    """Returns the config with every secret hidden, for a logger. Nothing reads it back."""
     return _cleaned(resumable(config), _scrubber(config, _SECRET_NAME), _SECRET_NAME)
 
 
 def check_nothing_is_hidden(config: RunConfig) -> None:
-    """A config.yaml that is used again must not pass off our mark as the user's value."""
+    """Stops the `<hidden>` mark in a reused config.yaml from passing as the user's value."""
     for name, arguments in config.trainer.callbacks.items():
         for key, value in arguments.items():
             if HIDDEN in str(value):
@@ -87,7 +87,7 @@ def _scrubber(config: RunConfig, names: re.Pattern[str]) -> Callable[[str], str]
 
 
 def _hide_named(pairs: re.Pattern[str], names: re.Pattern[str], text: str) -> str:
-    """`pairs` matches a name, a separator and a value."""
+    """Hides the values of secret names. `pairs` matches a name, a separator and a value."""
     return pairs.sub(lambda m: m[1] + m[2] + HIDDEN if names.search(m[1]) else m[0], text)
 
 

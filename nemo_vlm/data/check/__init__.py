@@ -1,1 +1,1 @@
-"""nemo-vlm-check-data: every sample, read as training would read it."""
+"""Implements nemo-vlm-check-data, which reads every sample as training would."""

@@ -1,4 +1,4 @@
-"""A page of samples as the model will see them."""
+"""Renders an HTML page of samples as the model will see them."""
 
 from collections.abc import Iterator
 from itertools import groupby

@@ -1,4 +1,4 @@
-"""The kinds of file that hold records, recognised from their bytes."""
+"""Opens the file formats that hold records, and recognises each from its bytes."""
 
 import gzip
 import zlib
@@ -27,7 +27,7 @@ _REFUSED = {
 
 
 def locate(path: Path, data: DataConfig, spool: Spool) -> Located:
-    """Finds the file's records. Raises BadFile."""
+    """Finds the file's records, or raises BadFile."""
     name = path.name.lower().removesuffix(".gz")
     try:
         if head(path, 2) == b"\x1f\x8b":

@@ -1,7 +1,7 @@
-"""Parquet and Arrow.
+"""Reads records from Parquet and Arrow files.
 
-A Parquet row costs its whole row group to read, which shuffling would pay for every sample. So
-Parquet, and compressed Arrow, is copied once to plain Arrow, whose rows are mapped from the disk.
+Reading a Parquet row decodes its whole row group, which shuffling would do for every sample. So
+Parquet and compressed Arrow are copied once to plain Arrow, which is memory-mapped.
 """
 
 import json
@@ -35,7 +35,7 @@ from nemo_vlm.data.conversation import BadSample
 from nemo_vlm.data.formats.values import check_nesting
 
 _ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError, KeyError)
-_UNREAD = -1  # a span's start, for a row whose group is not unpacked
+_UNREAD = -1  # the span start of a row whose row group is too large to unpack
 
 
 class Arrow(Container):

@@ -14,7 +14,7 @@ from nemo_vlm.data.formats.values import parse_json
 
 Converter = Callable[[Any], Any]
 
-_JSON = "arrow.json"  # what Hugging Face datasets makes of values of mixed types
+_JSON = "arrow.json"  # how Hugging Face datasets stores values of mixed types
 
 
 def converters(schema: pa.Schema, nesting: int) -> dict[str, Converter]:
@@ -45,7 +45,7 @@ def _features(schema: pa.Schema) -> dict[str, Any]:
 
 def _converter(kind: pa.DataType, feature: Any, nesting: int) -> Converter | None:
     """Returns the converter for a type, if it needs one. `feature` is datasets' description."""
-    if isinstance(feature, list):  # its older way to say a list
+    if isinstance(feature, list):  # datasets' older notation for a list
         feature = {"_type": "List", "feature": next(iter(feature), None)}
     if not isinstance(feature, dict):
         feature = {}
@@ -54,7 +54,7 @@ def _converter(kind: pa.DataType, feature: Any, nesting: int) -> Converter | Non
     if getattr(kind, "extension_name", None) == _JSON:
         return partial(_parsed, nesting=nesting)
     if pa.types.is_integer(kind) and isinstance(feature.get("names"), list):
-        return dict(enumerate(feature["names"])).get  # -1 is no class
+        return dict(enumerate(feature["names"])).get  # -1 means no class
     if pa.types.is_struct(kind):
         if feature.get("_type") == "Sequence" and isinstance(feature.get("feature"), dict):
             # A Sequence of objects is stored as an object of lists.

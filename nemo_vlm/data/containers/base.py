@@ -1,4 +1,4 @@
-"""What every kind of file offers: where its records are, and one record by its place."""
+"""Defines the interface of a file format: locating its records, and reading one by position."""
 
 import os
 import weakref
@@ -16,17 +16,17 @@ from nemo_vlm.data.conversation import BadSample
 
 BLOCK = 4 << 20
 
-# Writes a working copy with this suffix, for a file that has no cheap random access.
+# A Spool writes a working copy with the given suffix, for a file without cheap random access.
 Spool = Callable[[str, Callable[[BinaryIO], object]], Path]
 
 
 class BadFile(Exception):
-    """No record of this file can be read. The message is the cause, without the file's name."""
+    """Means that none of a file's records can be read. The message omits the file's name."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """All that opening a file again needs, in JSON's types."""
+    """Holds everything needed to reopen a file, in JSON-serializable types."""
 
     kind: str
     paths: list[str]  # the user's file, or working copies of it
@@ -37,7 +37,7 @@ class Layout:
 class Located:
     layout: Layout
     spans: NDArray[np.int64]  # [records, 3]: start, size and line
-    notes: list[str] = field(default_factory=list)  # what was assumed of the file
+    notes: list[str] = field(default_factory=list)  # assumptions made about the file
 
 
 class Entry(NamedTuple):
@@ -60,7 +60,7 @@ class Container(ABC):
 
 
 class ByteFile:
-    """A file that is read by offset, so that forked workers and threads can share it."""
+    """Reads a file by offset, so that forked workers and threads can share it."""
 
     def __init__(self, path: str | Path) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)

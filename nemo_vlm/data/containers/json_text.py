@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays."""
+"""Reads records from JSON Lines files and JSON arrays."""
 
 import json
 import re
@@ -25,7 +25,7 @@ from nemo_vlm.data.containers.base import (
 from nemo_vlm.data.formats.messages import TURN_KEYS
 from nemo_vlm.data.formats.values import parse_json
 
-# With the no-break space, a byte order mark, and the character that ended files under DOS.
+# Includes the no-break space, the byte order mark and DOS's end-of-file character.
 _BLANK = b" \t\r\n\x0b\x0c\xc2\xa0\xef\xbb\xbf\x1a"
 _WINDOW = 1 << 18
 
@@ -64,7 +64,7 @@ def _without_blank_lines(file: ByteFile, spans: NDArray[np.int64]) -> NDArray[np
 
 
 def _has_a_record_a_line(start: bytes) -> bool:
-    """Told from the shape of the first lines, any of which may be broken."""
+    """Returns whether the first lines look like JSON Lines. Any of them may be broken."""
     lines = [line.strip(_BLANK) for line in start.split(b"\n", 200)[:200]]
     lines = [line for line in lines if line and not line.startswith((b"//", b"#", b"```"))]
     if not lines or lines[0] in (b"[", b"[{"):
@@ -80,9 +80,9 @@ def _has_a_record_a_line(start: bytes) -> bool:
 
 
 class _Elements:
-    """The byte ranges of an array's elements, or of objects that follow one another.
+    """Yields the byte ranges of an array's elements, or of concatenated objects.
 
-    The file is seen through a window, as Latin-1, so that a character's index is its byte's.
+    The file is read through a sliding window as Latin-1, so character offsets are byte offsets.
     """
 
     _REMARK = r"(?://|#|```).*"
@@ -105,7 +105,7 @@ class _Elements:
         if not self.origin <= place < self.edge - (0 if self.edge == self.file.size else 1024):
             self._move(place)
         match = pattern.match(self.window, place - self.origin)
-        assert match  # the patterns match nothing too
+        assert match  # the patterns also match the empty string
         return self.origin + match.end()
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
@@ -121,7 +121,7 @@ class _Elements:
             yield start, place
 
     def _end(self, start: int) -> int | None:
-        """None if the element is broken."""
+        """Returns the offset at which the element ends, or None if it is broken."""
         try:
             return self.origin + self._DECODER.raw_decode(self.window, start - self.origin)[1]
         except json.JSONDecodeError as error:
@@ -136,7 +136,7 @@ class _Elements:
         return self._closing_bracket(start)
 
     def _closing_bracket(self, place: int) -> int | None:
-        """For an element too large or too deep to parse here."""
+        """Finds the end of an element too large or too deep to parse, by counting brackets."""
         depth = quotes = 0
         escaped = False
         while block := self.file.read(place, BLOCK):
@@ -159,7 +159,7 @@ class _Elements:
         return None
 
     def _next_record(self, place: int) -> int:
-        """After a broken element: the next object that opens as this file's records do."""
+        """Skips a broken element: finds the next object that starts with a record's first key."""
         if not self.origin <= place < self.edge:
             self._move(place)
         while True:

@@ -1,6 +1,6 @@
-"""The sizes of a Parquet file's pages, which pyarrow does not tell.
+"""Reads the sizes of a Parquet file's pages, which pyarrow does not expose.
 
-A page is unpacked whole, and no header gives the size of a row.
+A page is decompressed in full, and no header gives the size of a row.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from thrift.Thrift import TException, TType
 from thrift.transport.TTransport import TFileObjectTransport
 
 _HARMLESS_BYTES = 64e6
-_ORDINARY_RATIO = 10  # pages of many ordinary rows are large only with media, which hardly pack
+_ORDINARY_RATIO = 10  # pages of ordinary rows are large only with media, which barely compress
 
 
 class _Contents(TBase):
@@ -21,7 +21,7 @@ class _Contents(TBase):
 
 
 class _PageHeader(TBase):
-    """The fields that we need, each at its number in the format's parquet.thrift."""
+    """Declares the header fields that we need, each at its field number in parquet.thrift."""
 
     thrift_spec = (
         *(None, None),

@@ -1,4 +1,4 @@
-"""CSV and TSV. A cell is text, so 007 stays 007, except in a column of lists."""
+"""Reads CSV and TSV. A cell is text, so 007 stays 007, except in a column of lists."""
 
 import csv
 import io
@@ -47,9 +47,10 @@ class Table(Container):
         self.names: list[str] = layout.details["names"]
         self.delimiter: str = layout.details["delimiter"]
         self.padded: bool = layout.details["padded"]  # the header has spaces after its delimiters
-        self.quoted: bool = layout.details["quoted"]  # or else a quote is a character like any
+        self.quoted: bool = layout.details["quoted"]  # if not, a quote is an ordinary character
         self.lists: list[str] = layout.details["lists"]  # the names of the columns of lists
-        # Of columns with one name the last is read. The others need keys, to be named as unread.
+        # Of columns that share a name, the last is read. The others get distinct keys, so that they
+        # can be reported as unread.
         last = {name: place for place, name in enumerate(self.names)}
         self._keys = [
             name if last[name] == place else f"{name} (column {place + 1})"
@@ -65,7 +66,7 @@ class Table(Container):
         if table.delimiter == "\t":
             notes += table._settle_quoting(lines[header_line - 1 :])
         spans, lists = array("q"), ListColumns()
-        joined = []  # for each row of several lines: its first, and whether each could be a row
+        joined = []  # per multi-line row: its first line, and whether each line could be a row
         for first, after, cells in table._rows(lines, header_line):
             start = int(lines[first, 0])
             spans.extend((start, int(lines[after - 1, :2].sum()) - start, first + 1))
@@ -109,7 +110,7 @@ class Table(Container):
         return Entry(row, zlib.crc32(raw))
 
     def _cells(self, lines: Iterator[str]) -> list[str]:
-        """The first row's. It takes only the lines that it needs."""
+        """Returns the first row's cells, consuming only the lines that the row needs."""
         first = next(lines)
         if len(first) > _LONG_LINE and not self.padded and (cells := self._split(first)):
             return cells
@@ -128,7 +129,7 @@ class Table(Container):
         return next(reader, [])
 
     def _split(self, line: str) -> list[str] | None:
-        """A whole, sound row's cells, in a fraction of the time and memory that csv takes."""
+        """Splits a complete, valid row with less time and memory than csv, or returns None."""
         cells, start, size = [], 0, len(line.rstrip("\r\n"))
         while start <= size:
             if self.quoted and line.startswith('"', start):
@@ -148,7 +149,7 @@ class Table(Container):
         return self.file.read(start, size).decode(errors="replace").strip("\ufeff\x1a")
 
     def _rows(self, spans: NDArray[np.int64], first: int) -> Iterator[tuple[int, int, list[str]]]:
-        """Each row's range of lines, and its cells. One that cannot be parsed is one line long."""
+        """Yields each row's line range and cells. A row that cannot be parsed is one line long."""
         after = first
 
         def lines() -> Iterator[str]:
@@ -173,7 +174,7 @@ class Table(Container):
             first = after
 
     def _skip_to_quote(self, spans: NDArray[np.int64], line: int) -> int:
-        """A later line, with no quote between."""
+        """Returns the line reached by skipping, from `line`, blocks of lines that have no quote."""
         while (later := line + _MANY_LINES) < len(spans):
             start, size = int(spans[line, 0]), int(spans[later, 0] - spans[line, 0])
             if size > BLOCK or b'"' in self.file.read(start, size):
@@ -182,14 +183,15 @@ class Table(Container):
         return line
 
     def _are_rows(self, spans: NDArray[np.int64]) -> bool:
-        """Whether each line has as many delimiters as the header."""
+        """Returns whether each line has as many delimiters as the header."""
         counts = (self._line(start, size).count(self.delimiter) for start, size, _ in spans)
         return all(count == len(self.names) - 1 > 0 for count in counts)
 
     def _settle_quoting(self, spans: NDArray[np.int64]) -> list[str]:
-        """Spreadsheets and pandas quote a TSV's cells, and scripts do not. The lines vote.
+        """Decides whether a TSV uses quoting, by a majority of its lines.
 
-        `spans` begins with the header's. Gives a note, unless the quoting is beyond doubt.
+        Spreadsheets and pandas quote cells, and scripts do not. `spans` begins with the header's.
+        Returns a note for the user, unless the quoting is beyond doubt.
         """
         if '"' in self._line(*spans[0, :2]):
             return []
@@ -216,22 +218,22 @@ class Table(Container):
 
 
 def _is_quoted(line: str, columns: int) -> bool | None:
-    """Whether a TSV's line with a quote in it comes from a writer that quotes. None if either."""
+    """Returns whether a TSV line with a quote came from a writer that quotes; None if unsure."""
     cells = [cell.strip() for cell in line.split("\t")]
     if len(cells) > columns or (len(cells) < columns and line.count('"') % 2):
-        return True  # a cell holds a tab, or the end of a line
+        return True  # a cell holds a tab or a line break
     insides = [match[1] for cell in cells if (match := _IN_QUOTES.fullmatch(cell))]
     if len(insides) == len(cells) or any('""' in inside for inside in insides):
         return True
     if any('"' in cell and not cell.startswith('"') for cell in cells):
-        # Such a writer leaves no quote bare, but this may end a cell of several lines.
+        # A writer that quotes leaves no bare quote, but this one may close a multi-line cell.
         return None if _IN_QUOTES.fullmatch('"' + cells[0]) else False
-    # Nor does it quote a cell that has no need of it. Excel sees a need in a comma.
+    # Such a writer quotes only the cells that need it, which for Excel includes those with a comma.
     return False if any(inside and "," not in inside for inside in insides) else None
 
 
 def _find_header(start: bytes, data: DataConfig) -> tuple[int, dict[str, Any]]:
-    """The line and the delimiter that give the most columns that we know. A title may be above."""
+    """Finds the header line and delimiter that give known columns. A title may be above it."""
     known = known_columns(data.columns)
     lines = io.StringIO(start.decode(errors="replace").lstrip("\ufeff")).readlines()
     candidates: list[tuple[tuple, int, dict[str, Any]]] = []

@@ -1,4 +1,4 @@
-"""Lists and objects in a table's cells, where pandas and datasets write what Python prints."""
+"""Parses lists and objects in table cells, which pandas and datasets write as Python reprs."""
 
 import ast
 import json
@@ -23,10 +23,10 @@ warnings.filterwarnings("ignore", "invalid .*escape sequence", module="<unknown>
 
 
 class ListColumns:
-    """Finds the columns in which most cells are lists or objects. In others, one is just text."""
+    """Finds the columns in which most cells are lists or objects. Elsewhere such a cell is text."""
 
     def __init__(self) -> None:
-        self._lead: Counter[str] = Counter()  # of such cells over the other filled ones
+        self._lead: Counter[str] = Counter()  # list cells minus other non-empty cells
         self.printed: set[str] = set()  # the columns that have Python's quotes, and not JSON's
 
     def add(self, cells: Iterable[tuple[str, str]]) -> None:
@@ -44,7 +44,7 @@ class ListColumns:
 
 
 def value_of(cell: str, nesting: int) -> Any:
-    """The cell's list or object. JSON that is not a list of turns stays text, as it was typed."""
+    """Returns the cell's list or object. JSON that is not a list of turns stays text, as typed."""
     if not _OPENING.match(cell):
         return cell
     try:
@@ -62,7 +62,7 @@ def value_of(cell: str, nesting: int) -> Any:
 
 
 def _without_numpy(cell: str) -> str:
-    """NumPy prints no commas, and Python would read ['a' 'b'] as ['ab']."""
+    """Rewrites NumPy's repr as a Python literal, adding commas lest ['a' 'b'] be read as ['ab']."""
     tokens, after_value = [], False
     for match in _TOKEN.finditer(cell):
         if match["numpy"]:

@@ -1,4 +1,4 @@
-"""WebDataset: a tar in which the members of one sample share a name up to the extension."""
+"""Reads WebDataset tars, in which the members of a sample share a name up to the extension."""
 
 import json
 import posixpath
@@ -25,7 +25,7 @@ from nemo_vlm.data.formats.values import parse_json
 from nemo_vlm.data.media.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
 Places = dict[str, tuple[int, int]]  # each member's start and size, by name
-Member = tuple[str, tuple[int, int]]  # a name, which may repeat, and a place
+Member = tuple[str, tuple[int, int]]  # a name, which may repeat, with its start and size
 
 _MEDIA = IMAGE_SUFFIXES + VIDEO_SUFFIXES
 _TEXTS = (".json", ".txt")
@@ -33,7 +33,7 @@ _PICKLES = (".jpgs", ".pngs", ".videos", ".pkl", ".pickle", ".pyd", ".pt", ".pth
 
 
 class Tar(Container):
-    """A sample's members may lie anywhere, so spans point into a listing with a sample a line."""
+    """Reads a tar. A sample's members may lie anywhere, so spans index a listing of samples."""
 
     def __init__(self, layout: Layout, limits: DataLimits) -> None:
         super().__init__(layout, limits)
@@ -71,7 +71,7 @@ class Tar(Container):
             if not record.get("caption"):
                 record["caption"] = text.decode(texts["txt"]).rstrip("\r\n")
             elif own.split() != str(record["caption"]).split():
-                record.setdefault("txt", own)  # so that it is named as unread
+                record.setdefault("txt", own)  # so that it is reported as unread
         if isinstance(record, dict):  # a member that is not read is reported as a field would be
             for name in places:
                 if name not in contents:
@@ -81,14 +81,14 @@ class Tar(Container):
 
 
 def _by_number(name: str) -> str:
-    """`key.2.jpg` comes before `key.10.jpg`."""
+    """Returns a sort key that puts `key.2.jpg` before `key.10.jpg`."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
 def _members(path: Path) -> list[Member]:
     members: list[
         tuple[str, tuple[int, int] | str]
-    ] = []  # with a place, or a symbolic link's target
+    ] = []  # each name with its start and size, or with a symbolic link's target
     places: Places = {}
     try:
         with tarfile.open(path, "r:") as archive:
@@ -106,7 +106,7 @@ def _members(path: Path) -> list[Member]:
                         members.append((str(name), target))
                     continue
                 members.append((str(name), places[str(name)]))
-            # tarfile takes a damaged header for the end.
+            # tarfile mistakes a damaged header for the end of the archive.
             if ByteFile(path).read(archive.offset, tarfile.BLOCKSIZE).strip(b"\0"):
                 raise tarfile.ReadError(f"no member header at byte {archive.offset}")
     except (tarfile.TarError, ValueError) as error:
@@ -116,7 +116,10 @@ def _members(path: Path) -> list[Member]:
 
 
 def _samples(members: list[Member]) -> tuple[list[Places], list[str]]:
-    """With notes. A key ends at the first dot, unless a longer one has a record: `a.v2.json`."""
+    """Groups the members into samples by key, and returns the samples with notes for the user.
+
+    A key ends at the first dot, unless a longer key has a record, such as `a.v2.json`.
+    """
     keys = {name.rpartition(".")[0] for name, _ in members if name.lower().endswith(_TEXTS)}
     by_key: dict[str, list[Member]] = {}
     for name, place in members:
@@ -144,10 +147,10 @@ def _samples(members: list[Member]) -> tuple[list[Places], list[str]]:
 
 
 def _copies(members: list[Member]) -> Iterator[Places]:
-    """The samples that share one key, as they do in shards that were joined."""
+    """Yields the separate samples that share one key, as happens in concatenated shards."""
     sample: Places = {}
     for name, place in members:
-        # Where the media come before their record, the next medium opens a sample by any name.
+        # If media precede their record, the next media file starts a sample, whatever its name.
         kinds = [other.lower().endswith(_MEDIA) for other in (*sample, name)]
         if name in sample or (
             kinds[0] and kinds[-1] and any(n.lower().endswith(_TEXTS) for n in sample)

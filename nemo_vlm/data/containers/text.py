@@ -1,4 +1,4 @@
-"""Text files in whatever encoding and line ending, as lines of UTF-8."""
+"""Reads text files of any encoding and line ending as lines of UTF-8."""
 
 import codecs
 import io
@@ -16,7 +16,7 @@ from nemo_vlm.data.containers.base import BLOCK, BadFile, Spool
 from nemo_vlm.data.conversation import BadSample
 
 _SET_ENCODING = "save it as UTF-8, or name its encoding, as in data.encoding=cp1252"
-# By these names browsers mean Windows' code pages, which have more characters.
+# Browsers use these names for Windows' code pages, which have more characters.
 _PYTHON_NAMES = {"Shift_JIS": "cp932", "EUC-KR": "cp949", "Big5": "cp950"}
 
 
@@ -31,7 +31,7 @@ def blocks(path: Path) -> Iterator[bytes]:
 
 
 def decode(raw: bytes) -> str:
-    """Files that were joined end to end have byte order marks in the middle."""
+    """Decodes UTF-8 and strips byte order marks, which concatenated files have in the middle."""
     try:
         return raw.decode().lstrip("\ufeff")
     except UnicodeDecodeError as error:
@@ -42,16 +42,16 @@ def decode(raw: bytes) -> str:
 def as_utf8(
     path: Path, declared: str | None, is_table: bool, spool: Spool
 ) -> tuple[Path, list[str]]:
-    """The file or a copy of it, with "\\n" in its line ends; and a note if we had to guess."""
+    """Returns the file or a UTF-8 copy with "\\n" line ends, and a note if we had to guess."""
     start = head(path, 1 << 16)
-    encoding: str = json.detect_encoding(start)  # which of Unicode's, by a mark or by zeros
+    encoding: str = json.detect_encoding(start)  # UTF-8, 16 or 32, by BOM or zero bytes
     notes = []
     if encoding == "utf-8" and (declared or is_table) and _is_code_page(path):
         encoding = declared or _guess_code_page(path)
         if not declared:
             notes = [f"is not UTF-8, and is read as {encoding}. If it is not, set data.encoding"]
     encoding = encoding.removesuffix("-sig")
-    # The first line tells: Excel on a Mac ends rows with CR, and lines within a cell with LF.
+    # The first line decides: Excel on a Mac ends rows with CR, and lines within a cell with LF.
     if encoding == "utf-8" and not re.match(rb"[^\r\n]*\r+[^\r\n]", start):
         return path, notes
 
@@ -71,7 +71,7 @@ def as_utf8(
 
 
 def _is_code_page(path: Path) -> bool:
-    """False of UTF-8, even with a few damaged characters."""
+    """Returns whether the file is in a code page. UTF-8 with a few damaged characters is not."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     damaged = beyond_ascii = 0
     for block in blocks(path):
@@ -83,7 +83,7 @@ def _is_code_page(path: Path) -> bool:
 
 
 def _guess_code_page(path: Path) -> str:
-    """As Firefox would on a French site: Western, unless the text is plainly something else."""
+    """Guesses as Firefox would on a French site: Western, unless the text is plainly not."""
     from chardetng_py import EncodingDetector
 
     detector = EncodingDetector()
@@ -93,7 +93,7 @@ def _guess_code_page(path: Path) -> str:
 
 
 def line_spans(path: Path) -> NDArray[np.int64]:
-    """[lines, 3]: each line's start, its size with its newline, and its number."""
+    """Returns `[lines, 3]`: each line's start, its size with its newline, and its number."""
     ends, size = [np.zeros(1, np.int64)], 0
     for block in blocks(path):
         ends.append(np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")) + (size + 1))

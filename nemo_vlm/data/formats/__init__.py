@@ -1,4 +1,4 @@
-"""The forms that a record can take, each read into a `Conversation`."""
+"""Reads each form that a record can take into a `Conversation`."""
 
 from collections.abc import Sequence
 

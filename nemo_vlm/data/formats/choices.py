@@ -1,4 +1,4 @@
-"""A multiple-choice question, whose options are kept apart from it."""
+"""Reads a multiple-choice question whose options are stored apart from it."""
 
 import re
 from string import ascii_lowercase, ascii_uppercase

@@ -1,4 +1,4 @@
-"""A flat record, such as a table's row: a question and an answer in columns."""
+"""Reads a flat record, such as a table's row, with a question and an answer in columns."""
 
 from collections.abc import Collection
 from dataclasses import replace

@@ -33,7 +33,7 @@ class MediaPart:
 
 @dataclass(slots=True)
 class Message:
-    """A turn whose tags and media are not yet filled in."""
+    """Holds a turn whose tags and media are not yet filled in."""
 
     role: Role
     content: list[str | MediaPart]
@@ -146,7 +146,7 @@ def _read_the_rest(message: Message, turn: Record, path: str, ledger: Ledger) ->
 
 
 def _show_own_images(message: Message, sources: Any) -> None:
-    """A turn may list its images beside its text, as Ollama's do."""
+    """Inserts the images that a turn lists beside its text, as Ollama's turns do."""
     sources = sources if isinstance(sources, list) else [sources]
     texts = str(message.content.pop()).split("<image>")
     if len(texts) == 1:

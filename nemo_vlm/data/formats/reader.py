@@ -1,4 +1,4 @@
-"""From a record in any form to a conversation."""
+"""Reads a record in any form into a conversation."""
 
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -245,7 +245,7 @@ def _from_members(
         return by_name.get(PurePosixPath(source).name, source) if is_name else source
 
     def packed(sources: list, files: list[bytes]) -> list:
-        """A record may still carry the names that its files had before they were packed."""
+        """Returns `files` if the record still has their names from before they were packed."""
         sources = contents(sources)
         is_renamed = len(sources) == len(files) and all(isinstance(s, str) for s in sources)
         return files if is_renamed else sources

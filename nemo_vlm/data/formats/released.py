@@ -1,4 +1,4 @@
-"""The record readers with the signatures of release 0.1.0, which kept no ledger of unread keys."""
+"""Keeps the record readers' signatures of release 0.1.0, which had no ledger of unread keys."""
 
 from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace

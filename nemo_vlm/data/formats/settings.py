@@ -1,4 +1,4 @@
-"""How a part asks for its image or video to be shown, in the keys of Qwen's utilities."""
+"""Reads a part's own image or video settings, which use the keys of Qwen's utilities."""
 
 from dataclasses import replace
 

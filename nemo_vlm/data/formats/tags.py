@@ -64,7 +64,7 @@ def place_media(
 
 
 def _place_numbered(drafts: Sequence[Draft], images: Sequence[Media]) -> list[Media]:
-    """Each image replaces the first tag with its number. Returns those that have no tag."""
+    """Replaces the first tag with each image's number, and returns the images that have no tag."""
     waiting = dict(enumerate(images, start=1))
     for parts in drafts if images else ():
         filled: Draft = []

@@ -18,7 +18,7 @@ _INLINE_IMAGE = re.compile(r"<img>\s*([^<>\n]{1,4096}\.\w{2,5}|(?:\w+://|data:)[
 
 
 def read_inline_images(messages: list[Message]) -> None:
-    """Each `<img>path</img>` becomes a part."""
+    """Turns each `<img>path</img>` into an image part."""
     for message in messages:
         for part in message.content:
             if isinstance(part, str) and "<img>" in part:

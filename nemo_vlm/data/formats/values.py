@@ -1,4 +1,4 @@
-"""JSON, and the plain values that a record's fields hold."""
+"""Parses JSON, and the plain values that a record's fields hold."""
 
 import ast
 import json

@@ -1,1 +1,1 @@
-"""Images and videos: finding their files, reading their headers, and decoding them."""
+"""Finds image and video files, reads their headers and decodes them."""

@@ -1,4 +1,4 @@
-"""A video file's frames: when each is shown, and how to reach one without decoding the rest."""
+"""Reads when each frame of a video is shown, and decodes chosen frames without the rest."""
 
 import io
 from bisect import bisect_right
@@ -17,8 +17,8 @@ from PIL.Image import Transpose, fromarray
 from nemo_vlm.data.conversation import BadSample, File
 from nemo_vlm.data.media.pictures import name_of, too_many_pixels
 
-_DEFAULT_RATE = 25  # FFmpeg's, for a stream that has no clock
-# By the signs of a display matrix's a, b, c and d. It shows (x, y) at (ax + cy, bx + dy).
+_DEFAULT_RATE = 25  # FFmpeg's default, for a stream without timing
+# Keyed by the signs of a display matrix's a, b, c and d, which map (x, y) to (ax + cy, bx + dy).
 _UPRIGHT = {
     (-1, 0, 0, 1): Transpose.FLIP_LEFT_RIGHT,
     (1, 0, 0, -1): Transpose.FLIP_TOP_BOTTOM,
@@ -36,15 +36,15 @@ _LOCAL_ONLY = {"protocol_whitelist": "file"}
 class Timeline:
     width: int  # as it is shown: upright, and in square pixels
     height: int
-    turn: Transpose | None  # what makes a frame upright
+    turn: Transpose | None  # the transform that makes a frame upright
     times: tuple[float, ...]
     duration: float
-    stamps: list[int] | None  # each frame's presentation stamp, if they can be trusted
-    keyframes: list[int]  # their stamps
+    stamps: list[int] | None  # each frame's presentation timestamp, if they can be trusted
+    keyframes: list[int]  # the keyframes' timestamps
 
     @property
     def quarter_turns(self) -> int:
-        """Counter-clockwise. Only `turn` tells of a mirror image."""
+        """Returns the counter-clockwise quarter turns. Mirroring is recorded only in `turn`."""
         turns = (None, Transpose.ROTATE_90, Transpose.ROTATE_180, Transpose.ROTATE_270)
         return turns.index(self.turn) if self.turn in turns else 0
 
@@ -63,7 +63,7 @@ def _opened(file: File) -> Iterator[tuple[InputContainer, av.VideoStream]]:
             stream = clip.streams.best("video")
             if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
                 raise BadSample(f"corrupt video ({name_of(file)}): no stream of pictures decodes")
-            stream.codec_context.thread_count = 1  # the workers are the parallelism
+            stream.codec_context.thread_count = 1  # the workers already run in parallel
             yield clip, stream
     except (av.FFmpegError, OSError, ValueError, IndexError) as error:
         reason = getattr(error, "strerror", None) or error
@@ -71,7 +71,7 @@ def _opened(file: File) -> Iterator[tuple[InputContainer, av.VideoStream]]:
 
 
 def read_timeline(file: File, max_pixels: float) -> Timeline:
-    """From the packets, since headers often have the wrong count and rate."""
+    """Reads the timeline from the packets, since headers often have the wrong count and rate."""
     stamps, keyframes, lengths = [], [], {}
     first = None
     with _opened(file) as (clip, stream):
@@ -114,7 +114,10 @@ def read_timeline(file: File, max_pixels: float) -> Timeline:
 
 
 def _display_signs(frame: av.VideoFrame) -> tuple[int, int, int, int]:
-    """To the nearest quarter turn. An angle alone would take a mirror image for a half turn."""
+    """Returns the signs of the display matrix, rounded to the nearest quarter turn.
+
+    An angle alone would not distinguish a mirror image from a half turn.
+    """
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return 1, 0, 0, 1
@@ -124,7 +127,7 @@ def _display_signs(frame: av.VideoFrame) -> tuple[int, int, int, int]:
 
 
 def timeline_of(file: File, max_pixels: float) -> Timeline:
-    """As `read_timeline`, but a clip that is decoded soon after its header is demuxed once."""
+    """Caches `read_timeline`, so that a clip decoded soon after its header is demuxed once."""
     try:
         status = file.stat() if isinstance(file, Path) else None
     except OSError:
@@ -140,7 +143,7 @@ def timeline_of(file: File, max_pixels: float) -> Timeline:
 
 
 def pictures_at(file: File, timeline: Timeline, indexes: Sequence[int]) -> Iterator[Picture]:
-    """The frames at these distinct, rising indexes, upright and in RGB, but in their own pixels."""
+    """Yields the frames at these distinct, ascending indexes, upright and RGB but not resized."""
     found = 0
     for picture in _by_seeking(file, timeline, indexes):
         found += 1
@@ -157,7 +160,7 @@ def _upright(frame: av.VideoFrame, timeline: Timeline) -> Picture:
 
 
 def _by_seeking(file: File, timeline: Timeline, indexes: Sequence[int]) -> Iterator[Picture]:
-    """Stops early in a file whose seeks miss."""
+    """Yields frames by seeking to keyframes, and stops early if a seek misses."""
     if timeline.stamps is None:
         return
     with _opened(file) as (clip, stream):

@@ -1,4 +1,4 @@
-"""From files to upright RGB pictures."""
+"""Decodes image and video files into upright RGB pictures."""
 
 import logging
 import math
@@ -30,11 +30,11 @@ _UPRIGHT = {
     7: Transpose.TRANSVERSE,
     8: Transpose.ROTATE_90,
 }
-_BLANK_LEVELS = 16  # of 255: no band of a blank picture spans more
+_BLANK_LEVELS = 16  # out of 255: the widest range of a channel in a blank picture
 _MOST_WARNINGS = 5
-_BLOCK_PIXELS = 2**29  # Pillow's blocks of memory end at 2 GiB
+_BLOCK_PIXELS = 2**29  # a block of Pillow's memory holds at most 2 GiB
 
-_blanks: set[str] = set()  # those that this process has warned of
+_blanks: set[str] = set()  # the blank images that this process has warned of
 
 
 def read_image(image: Image) -> PIL.Image.Image:
@@ -44,7 +44,7 @@ def read_image(image: Image) -> PIL.Image.Image:
 def read_frames(
     video: Video, indexes: Sequence[int], size: tuple[int, int], resample: Resampling | int
 ) -> Iterator[PIL.Image.Image]:
-    """The frames at sorted `indexes`, which may repeat, each resized to (width, height)."""
+    """Yields the frames at sorted `indexes`, which may repeat, resized to (width, height)."""
     counts = Counter(int(index) for index in indexes)
     if isinstance(video.file, tuple):
         frames: Iterator[PIL.Image.Image] = (_decode(video.file[index]) for index in counts)
@@ -81,7 +81,7 @@ def _changed(file: File) -> BadSample:
 
 
 def _is_plain(picture: PIL.Image.Image) -> bool:
-    """Whether it has 8 bits and no transparency. Pillow calls a 16-bit PNG's mode RGB too."""
+    """Returns whether the picture is 8-bit and opaque. Pillow calls a 16-bit PNG's mode RGB too."""
     is_deep = picture.mode.startswith(("I", "F")) or (
         picture.format == "PNG" and ";16" in str(picture.tile[0].args)  # type: ignore[attr-defined]
     )
@@ -89,7 +89,7 @@ def _is_plain(picture: PIL.Image.Image) -> bool:
 
 
 def _converted(source: "PIL.Image.Image | DeepTiff", file: File) -> PIL.Image.Image:
-    """In 8 bits and on white, with a warning if nothing is left to see."""
+    """Converts a picture to 8-bit RGB on white, and warns if the result is blank."""
     with _in_one_block(source.width * source.height < _BLOCK_PIXELS):
         picture = _eight_bits(source) if isinstance(source, PIL.Image.Image) else source.decode()
         is_transparent = picture.has_transparency_data
@@ -113,7 +113,7 @@ def _converted(source: "PIL.Image.Image | DeepTiff", file: File) -> PIL.Image.Im
 
 @contextmanager
 def _in_one_block(fits: bool) -> Iterator[None]:
-    """Only a picture in one block of memory can lend its pixels to another."""
+    """Allocates pictures in one block of memory, so that others can share their pixels."""
     before = PIL.Image.core.get_use_block_allocator()
     PIL.Image.core.set_use_block_allocator(fits)
     try:
@@ -134,7 +134,7 @@ def _eight_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
 
 
 def _on_white(rgba: PIL.Image.Image) -> tuple[PIL.Image.Image, bool]:
-    """In RGB, and whether any of it was transparent. It is changed in place, and not copied."""
+    """Composites onto white in place. Returns the RGB picture, and whether any was transparent."""
     was_transparent = False
     for rows in strips(*rgba.size):
         strip = rgba.crop((0, rows.start, rgba.width, rows.stop))
@@ -142,13 +142,13 @@ def _on_white(rgba: PIL.Image.Image) -> tuple[PIL.Image.Image, bool]:
             white = PIL.Image.new("RGBA", strip.size, "white")
             rgba.paste(PIL.Image.alpha_composite(white, strip), (0, rows.start))
             was_transparent = True
-    if rgba.readonly or not rgba.im.isblock():  # it has no block of its own to lend
+    if rgba.readonly or not rgba.im.isblock():  # it has no memory block of its own to share
         return rgba.convert("RGB"), was_transparent
     return PIL.Image.fromarrow(rgba, "RGB", rgba.size), was_transparent
 
 
 def _is_blank(rgb: PIL.Image.Image) -> bool:
-    """A few pixels settle it for almost every picture."""
+    """Returns whether the picture is nearly uniform. A small thumbnail rules out almost all."""
     return all(
         np.ptp(picture.getextrema(), axis=1).max() <= _BLANK_LEVELS
         for picture in (rgb.resize((16, 16), Resampling.NEAREST), rgb)

@@ -1,4 +1,4 @@
-"""From what a record calls a picture to its header."""
+"""Resolves a record's reference to an image or video, and reads the file's header."""
 
 import base64
 import os
@@ -20,7 +20,7 @@ IMAGE_SUFFIXES = (
 )
 VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov", ".avi", ".m4v", ".mpg", ".mpeg", ".flv", ".wmv")
 STILL_STARTS = (b"\xff\xd8\xff", b"\x89PNG")  # the first bytes of JPEG and PNG
-MISSING = "missing file: "  # a cause's start; the path follows
+MISSING = "missing file: "  # the prefix of a cause; the path follows
 ABSENT = 0  # the stamp of a file that is not there
 
 _WEB_ADDRESS = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
@@ -35,7 +35,7 @@ _FRAMES_PER_IMAGE = 20  # this many frame times take the memory of one image's e
 
 
 def stamp(path: str | bytes | Path) -> int:
-    """A number that changes when the file does."""
+    """Returns a number that changes when the file does."""
     try:
         status = os.stat(path)  # noqa: PTH116 (a Path costs more than the call)
     except (OSError, ValueError):
@@ -46,7 +46,7 @@ def stamp(path: str | bytes | Path) -> int:
 
 
 class _Header(NamedTuple):
-    found: Media | str  # or the cause of its being bad
+    found: Media | str  # or the reason why the file is bad
     stamps: dict[str, int]  # of the paths that this depends on
     weight: int
 
@@ -109,7 +109,7 @@ class MediaFiles:
 
 
 def unwrap(source: Any) -> str | bytes:
-    """A file's name or its contents, out of `{bytes, path}`, `{url}`, a data: URI or base64."""
+    """Extracts a file's name or contents from `{bytes, path}`, `{url}`, a data: URI or base64."""
     if isinstance(source, dict):
         if (embedded := source.get("bytes")) and isinstance(embedded, str):
             return _from_base64(embedded)
@@ -142,7 +142,7 @@ def _from_base64(text: str) -> bytes:
 
 
 def _spellings(name: str) -> list[str]:
-    """As typed, then as another system would have written it."""
+    """Returns the names to try: as typed, then as another operating system would write it."""
     plain = os.path.expanduser(name.strip().replace("\\", "/"))  # noqa: PTH111 (never raises)
     if plain.isascii():
         return [name] if plain == name else [name, plain]

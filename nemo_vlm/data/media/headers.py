@@ -1,4 +1,4 @@
-"""The size of an image and the times of a video's frames, without decoding them."""
+"""Reads the size of an image and the times of a video's frames, without decoding them."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -24,7 +24,7 @@ def open_image(file: File, limits: DataLimits) -> Image:
 
 
 def _has_more_pages(tiff: Any) -> bool:
-    """Thumbnails and the levels of a pyramid are not pages."""
+    """Returns whether a TIFF has several pages, not counting thumbnails and pyramid levels."""
     if not isinstance(tiff, TiffImageFile):
         return tiff.has_more_pages
     if not tiff.is_animated:
@@ -38,10 +38,10 @@ def _has_more_pages(tiff: Any) -> bool:
 
 
 def open_video(file: File | Sequence[File], limits: DataLimits, fps: float) -> Video:
-    """One clip, or a list of frames that are `fps` a second."""
+    """Opens a video file, or a list of frames that are shown at `fps` frames a second."""
     if isinstance(file, list | tuple):
         return video_of_frames([open_image(frame, limits) for frame in file], fps)
-    from nemo_vlm.data.media.clips import timeline_of  # FFmpeg loads only for those with video
+    from nemo_vlm.data.media.clips import timeline_of  # FFmpeg loads only if there is video
 
     assert isinstance(file, File)
     timeline = timeline_of(file, limits.image_megapixels * 1e6)
@@ -51,7 +51,7 @@ def open_video(file: File | Sequence[File], limits: DataLimits, fps: float) -> V
 def video_of_frames(
     frames: Sequence[Image], fps: float, timestamps: Sequence[float] | None = None
 ) -> Video:
-    """Every frame is shown at the size of the first."""
+    """Builds a video from images. Every frame is shown at the size of the first."""
     if not frames:
         raise BadSample("a video has an empty list of frames")
     if timestamps is None:

@@ -1,4 +1,4 @@
-"""From 16-bit, signed and floating-point values to the 8 bits that a model sees."""
+"""Converts 16-bit, signed and floating-point values to the 8 bits that a model sees."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ _STRIP_PIXELS = 1 << 20
 
 
 def strips(width: int, height: int) -> Iterator[slice]:
-    """Runs of rows. Working on one at a time, a huge picture costs little more than itself."""
+    """Yields strips of rows, so that a huge picture can be processed with little extra memory."""
     rows = max(_STRIP_PIXELS // width, 1)
     return (slice(top, min(top + rows, height)) for top in range(0, height, rows))
 
@@ -17,7 +17,7 @@ def strips(width: int, height: int) -> Iterator[slice]:
 def from_levels(
     values: np.ndarray, mode: str, white: float, inverted: bool = False
 ) -> PIL.Image.Image:
-    """`values` is [rows, columns, bands]. By its type, a band runs from 0 to `white`."""
+    """Converts `[rows, columns, bands]` values, nominally from 0 to `white`, to 8 bits."""
     height, width, _ = values.shape
     colours = len(mode.rstrip("Aa"))
     low, high = _shown_range(values[..., :colours], white)
@@ -37,10 +37,10 @@ def from_levels(
 
 
 def _shown_range(values: np.ndarray, white: float) -> tuple[float, float]:
-    """The values that become black and white.
+    """Returns the values that become black and white.
 
-    They are the type's own, as in a photo viewer. A scan that would be nearly flat that way, such
-    as 12 bits stored in 16, is stretched over its own values, as in a viewer of scans.
+    They are the data type's limits, as in a photo viewer. A scan that would be nearly flat that
+    way, such as 12 bits stored in 16, is stretched over its own range, as in a viewer of scans.
     """
     finite = np.isfinite(values)
     if not finite.any():

@@ -1,4 +1,4 @@
-"""What reading an image's header and decoding it must agree on."""
+"""Opens and orients images, in the same way for reading a header as for decoding."""
 
 import io
 import math
@@ -16,7 +16,7 @@ from nemo_vlm.data.conversation import BadSample, File
 if TYPE_CHECKING:
     from nemo_vlm.data.media.tiffs import DeepTiff
 
-# Pillow knows many more, and runs other programs for some of them.
+# Pillow reads many more formats, and runs other programs for some of them.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
 LIST_THE_PAGES = "save each page as an image, and list the pages as the record's images"
 _ORIENTATION_TAG, _BITS_TAG, _SAMPLE_FORMAT_TAG = 274, 258, 339
@@ -43,7 +43,7 @@ def too_many_pixels(file: File, max_pixels: float) -> BadSample:
 
 @contextmanager
 def opened(file: File, max_pixels: float) -> Iterator["PIL.Image.Image | DeepTiff"]:
-    """The image, not yet decoded. Whatever goes wrong with it in the block is a BadSample."""
+    """Opens an image without decoding it, and turns any error in the block into a BadSample."""
     # Pillow's own limit is lower than ours. Decoding has none, as it follows a checked header.
     if (PIL.Image.MAX_IMAGE_PIXELS or math.inf) < max_pixels < math.inf:
         PIL.Image.MAX_IMAGE_PIXELS = math.ceil(max_pixels)
@@ -76,7 +76,7 @@ def opened(file: File, max_pixels: float) -> Iterator["PIL.Image.Image | DeepTif
 
 
 def _open(stream: BinaryIO, start: bytes) -> "PIL.Image.Image | DeepTiff":
-    """The other libraries load only for those who have such files."""
+    """Opens an image with Pillow, importing the HEIF and TIFF libraries only when needed."""
     try:
         picture = PIL.Image.open(stream, formats=FORMATS)
         if picture.format != "TIFF" or _has_eight_bits(picture):
@@ -85,7 +85,7 @@ def _open(stream: BinaryIO, start: bytes) -> "PIL.Image.Image | DeepTiff":
         if start[4:8] == b"ftyp":
             import pillow_heif
 
-            pillow_heif.register_heif_opener(decode_threads=1)  # the workers are the parallelism
+            pillow_heif.register_heif_opener(decode_threads=1)  # the workers run in parallel
             return PIL.Image.open(stream, formats=["HEIF"])
         if not start.startswith(_TIFF_STARTS):
             raise
@@ -95,16 +95,16 @@ def _open(stream: BinaryIO, start: bytes) -> "PIL.Image.Image | DeepTiff":
 
 
 def _has_eight_bits(tiff: Any) -> bool:
-    """Or fewer, and without a sign."""
+    """Returns whether a TIFF's samples are unsigned integers of at most 8 bits."""
     tags = tiff.tag_v2
     return max(tags.get(_BITS_TAG, [1])) <= 8 and max(tags.get(_SAMPLE_FORMAT_TAG, [1])) == 1
 
 
 def orientation(picture: "PIL.Image.Image | DeepTiff") -> int:
-    """The EXIF orientation that is left for us to apply, found without decoding."""
+    """Returns the EXIF orientation that is left for us to apply, without decoding."""
     if not isinstance(picture, PIL.Image.Image):
         return picture.orientation
-    if picture.format == "TIFF":  # Pillow turns these itself, their size too
+    if picture.format == "TIFF":  # Pillow rotates these itself, and reports the rotated size
         return 1
     try:
         if picture.format == "PNG":  # getexif() would decode it

@@ -1,4 +1,4 @@
-"""TIFFs that are not plain 8-bit pictures. Pillow misreads many of them, and tifffile does not."""
+"""Reads TIFFs that are not plain 8-bit pictures with tifffile, as Pillow misreads many."""
 
 import logging
 from typing import BinaryIO
@@ -18,11 +18,11 @@ _MODES = {
 }
 _ALPHAS = {EXTRASAMPLE.UNASSALPHA: "A", EXTRASAMPLE.ASSOCALPHA: "a"}
 
-logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # of damaged tags that we do not use
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # it logs damaged tags that we do not use
 
 
 class DeepTiff:
-    """The first page, not yet decoded."""
+    """Holds the first page of a TIFF, not yet decoded."""
 
     format = "TIFF"
 
@@ -39,18 +39,18 @@ class DeepTiff:
 
     @property
     def pixels(self) -> int:
-        """How many decoding holds at once. A tile may be larger than the picture."""
+        """Returns how many pixels decoding holds at once. A tile may exceed the picture."""
         return max(self.width * self.height, self._page.tilewidth * self._page.tilelength)
 
     @property
     def has_more_pages(self) -> bool:
-        """Thumbnails, the levels of a pyramid and masks are not pages."""
+        """Returns whether there are more pages, besides thumbnails, pyramid levels and masks."""
         later = (page.aspage() for page in self._pages[1:])
         return self._page.imagedepth > 1 or any(not (p.is_reduced or p.is_mask) for p in later)
 
     @property
     def oddity(self) -> str | None:
-        """What it holds, if that has no one way to be shown."""
+        """Describes the contents if they have no standard way to be shown, or returns None."""
         page = self._page
         assert page.dtype
         if not self._colours:

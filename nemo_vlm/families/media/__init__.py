@@ -1,1 +1,1 @@
-"""How each family cuts images and videos into vision inputs, and writes them into the text."""
+"""Defines how each family turns images and videos into vision inputs and placeholder text."""

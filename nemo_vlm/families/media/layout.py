@@ -1,4 +1,4 @@
-"""What an image or a video becomes, worked out from its size alone."""
+"""Describes the vision inputs and tokens of an image or a video, computed from its size alone."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ CountTokens = Callable[[Grid], int]
 
 @dataclass(frozen=True)
 class VisionTransform:
-    """How one vision input, the vision encoder's input, is made from its file."""
+    """Describes how one input of the vision encoder is made from its file."""
 
     grid: Grid  # of patches
-    tokens: int  # that the connector makes of it
+    tokens: int  # visual tokens after the connector
     sizes: tuple[Size, ...]  # resized to each in turn, because resampling twice gives other pixels
     crop: tuple[int, int, int, int] | None = None  # after that: left, top, right, bottom
     frames: tuple[int, ...] = ()  # of a video, filling every slice
@@ -27,7 +27,7 @@ class VisionTransform:
 
 @dataclass(frozen=True)
 class VisualTokenRun:
-    """Consecutive visual tokens."""
+    """Describes a run of consecutive visual tokens."""
 
     tokens: int
     grid: Grid | None = None  # that their positions cover; None counts up as text does
@@ -37,7 +37,7 @@ class VisualTokenRun:
 @dataclass(frozen=True)
 class Layout:
     text: str  # with one placeholder token for each run
-    runs: tuple[VisualTokenRun, ...]  # together they hold the tokens of the cuts, in order
+    runs: tuple[VisualTokenRun, ...]  # together they hold the transforms' tokens, in order
     transforms: tuple[VisionTransform, ...]
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Qwen2-VL's media rules, and what Qwen2.5-VL and Qwen3-VL change."""
+"""Defines Qwen2-VL's media rules, and what Qwen2.5-VL and Qwen3-VL change in them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,15 +15,15 @@ from nemo_vlm.families.media.rules import MediaRules
 from nemo_vlm.families.media.sampling import count_frames, fit_size
 
 # Both are fixed in transformers' video processors.
-_CONTEXT_SHARE = 0.9  # of Qwen2-VL's `max_video_tokens`, which is what a video gets
-_FLOOR = 1.05  # times the least pixels: no budget makes a frame smaller than this
+_CONTEXT_SHARE = 0.9  # the share of Qwen2-VL's `max_video_tokens` that a video gets
+_FLOOR = 1.05  # no budget shrinks a frame below this multiple of the minimum pixels
 
-_STAMP_TOKENS = 10  # that Qwen3-VL writes around a slice: "<123.5 seconds>" and two marks
+_STAMP_TOKENS = 10  # what Qwen3-VL adds to a slice: "<123.5 seconds>" and two special tokens
 
 
 @dataclass(frozen=True)
 class VideoLimits:
-    """All that a video processor can be told. It knows nothing of the text around a video."""
+    """Holds the limits that a video processor accepts. They ignore the text around the video."""
 
     tokens: int  # of the whole video
     max_frames: int
@@ -51,7 +51,7 @@ class Qwen2Rules(MediaRules):
         return int(self.data.seq_length * _CONTEXT_SHARE)
 
     def video_processor(self) -> dict[str, Any]:
-        """The settings under which transformers' video processor does as `video` does."""
+        """Returns the settings that make transformers' video processor match `video`."""
         limits = self.video_limits
         return pixel_range(limits.min_pixels, limits.max_pixels) | {
             "fps": self.data.fps,
@@ -67,7 +67,7 @@ class Qwen2Rules(MediaRules):
         return self.whole_slices(count) if is_file or count < available else count
 
     def whole_slices(self, count: int) -> int:
-        """The processor samples no frame that would be left over."""
+        """Rounds a frame count down to whole temporal slices, as the processor does."""
         return count - count % self.vision.temporal_patch_size or count
 
     def frame_sizes(self, size: Size, count: int, budget: int) -> tuple[Size, ...]:
@@ -81,7 +81,7 @@ class Qwen2Rules(MediaRules):
         return super().frame_sizes(size, count, budget)
 
     def frame_pixels(self, count: int) -> int | Fraction:
-        """The most that the processor gives each of `count` frames."""
+        """Returns the most pixels that the processor gives each of `count` frames."""
         total = int(self._context * self.multiple * self.multiple * _CONTEXT_SHARE)
         return min(self.video_limits.max_pixels, total * self.vision.temporal_patch_size // count)
 
@@ -97,7 +97,7 @@ class Qwen2Rules(MediaRules):
 
 
 class Qwen25Rules(Qwen2Rules):
-    """Time positions follow the clock, and boxes are in the resized image's pixels."""
+    """Holds Qwen2.5-VL's rules: time positions follow seconds, and boxes use resized pixels."""
 
     box_format = "json"
 
@@ -115,7 +115,7 @@ class Qwen25Rules(Qwen2Rules):
 
 
 class Qwen3Rules(Qwen2Rules):
-    """Each slice of a video is written as an image, after its time."""
+    """Holds Qwen3-VL's rules: each slice of a video is written like an image, after its time."""
 
     box_format = "json"
 
@@ -125,18 +125,18 @@ class Qwen3Rules(Qwen2Rules):
 
     @cached_property
     def video_limits(self) -> VideoLimits:
-        """Its processor's least pixels are for all frames together, so it enlarges none."""
+        """Returns limits that enlarge no frame: the processor's minimum is for a whole video."""
         limits, token = super().video_limits, self.multiple**2
         return replace(limits, min_pixels=token, max_pixels=limits.max_pixels // token * token)
 
     def default_video_tokens(self) -> int:
-        """Leaves room for the times of the longest video, up to half of a sample."""
+        """Returns a budget that leaves room for timestamps, but is at least half a sample."""
         slices = ceil(self.data.max_frames / self.vision.temporal_patch_size)
         left = super().default_video_tokens() - slices * _STAMP_TOKENS
         return max(left, self.data.seq_length // 2)
 
     def video_processor(self) -> dict[str, Any]:
-        """Here the pixels are the whole video's, and the tokens one slice's."""
+        """Returns the processor's settings, whose pixels are per video and tokens per slice."""
         limits = self.video_limits
         return (
             super().video_processor()
@@ -172,7 +172,7 @@ class Qwen3Rules(Qwen2Rules):
 
 
 def pixel_range(least: int, most: int) -> dict[str, Any]:
-    """Under both names, since processors differ in which they read."""
+    """Returns a pixel range under both of its names, as processors differ in which they read."""
     least = min(least, most)
     size = {"shortest_edge": least, "longest_edge": most}
     return {"min_pixels": least, "max_pixels": most, "size": size}

@@ -1,4 +1,4 @@
-"""The media rules of a composed model, which the published families vary."""
+"""Defines the media rules of a composed model, which the published families subclass."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,18 +17,18 @@ from nemo_vlm.families.media.layout import (
 )
 from nemo_vlm.families.media.sampling import cap_area, count_frames, fit_size, pick_frames
 
-# Published processors refuse thinner images, so there is no token count to agree with.
+# Published processors refuse thinner images, so there is no token count to match.
 MAX_ASPECT_RATIO = 200
 
 
 class MediaRules:
-    """Makes each image or video one vision input, and one bare run of placeholders."""
+    """Turns each image or video into one vision input and one plain run of placeholders."""
 
     image_token = video_token = "<image>"  # the placeholders
     opening = closing = ""  # the tokens that chat templates put around a placeholder
     required_tokens: tuple[str, ...] = ()  # a tokenizer without these is not this family's
     optional_tokens: tuple[str, ...] = ()  # ordinary text where the tokenizer lacks them
-    box_format = "markup"  # as its makers trained it, and so the default of `data.box_format`
+    box_format = "markup"  # what the family was trained on; the default of `data.box_format`
     has_video_processor = False  # in transformers, for `data.video_sampling` to follow
 
     def __init__(
@@ -71,7 +71,7 @@ class MediaRules:
 
     @property
     def slots(self) -> tuple[str, ...]:
-        """What a layout's text replaces in a rendered conversation."""
+        """Returns the strings in a rendered conversation that a layout's text replaces."""
         return self.image_token, self.video_token
 
     def image(self, size: Size) -> Layout:
@@ -90,9 +90,9 @@ class MediaRules:
         *,
         is_file: bool = False,
     ) -> Layout:
-        """Within `budget` tokens if that can be: frames shrink first, and then get fewer.
+        """Lays out a video within `budget` tokens if possible, with smaller, then fewer frames.
 
-        `is_file` tells a video file from a list of frames, which someone has sampled already.
+        `is_file` tells a video file from a list of frames, which has been sampled already.
         """
         depth = self.vision.temporal_patch_size
         smallest = self.vision.image_size or self.multiple
@@ -139,7 +139,7 @@ class MediaRules:
         return 1.0
 
     def box(self, coordinates: Sequence[float], size: Size) -> str:
-        """A box or a point, given in the pixels of an original of this size."""
+        """Formats a box or a point that is given in the pixels of an original of this size."""
         (width, height), (across, down) = size, self.box_extent(size)
         return ",".join(
             f"({round(x / width * across)},{round(y / height * down)})"
@@ -147,7 +147,7 @@ class MediaRules:
         )
 
     def box_extent(self, size: Size) -> Size:
-        """The coordinates of an image's bottom right corner."""
+        """Returns the box coordinates of an image's bottom right corner."""
         return 1000, 1000
 
     def reference(self, name: str) -> str:
@@ -168,7 +168,7 @@ class MediaRules:
         return VisualTokenRun(self.count_tokens(grid), merged, time_step)
 
     def count_tokens(self, grid: Grid) -> int:
-        """How many tokens the connector makes of one vision input."""
+        """Returns how many tokens the connector produces for one vision input."""
         connector = self.model.connector
         if isinstance(connector, PerceiverConfig):
             return grid[0] * connector.hidden_steps

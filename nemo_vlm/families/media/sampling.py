@@ -1,4 +1,4 @@
-"""Which frames of a video are shown, and at what size a picture is."""
+"""Chooses which frames of a video are shown, and the size to which a picture is resized."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -17,7 +17,7 @@ def count_frames(available: int, duration: float, fps: float, max_frames: int) -
 
 
 def pick_frames(times: Sequence[float], count: int) -> list[int]:
-    """`count` frames evenly spaced in time, from the first to the last."""
+    """Returns the indexes of `count` frames evenly spaced in time, from the first to the last."""
     indexes = np.arange(len(times))
     even_times = np.linspace(times[0], times[-1], len(times))
     jitter = np.abs(even_times - times).max()
@@ -30,7 +30,7 @@ def pick_frames(times: Sequence[float], count: int) -> list[int]:
 
 
 def fit_size(size: Size, multiple: int, min_pixels: int, max_pixels: int | Fraction | None) -> Size:
-    """The nearest size within the budgets whose sides are multiples, as Qwen's processors round.
+    """Returns the nearest size within the budgets with sides in multiples, rounded as Qwen does.
 
     A thin picture can stay over `max_pixels`, as its short side cannot shrink: see `cap_area`.
     """
@@ -46,7 +46,7 @@ def fit_size(size: Size, multiple: int, min_pixels: int, max_pixels: int | Fract
 
 
 def cap_area(size: Size, multiple: int, max_pixels: int) -> Size:
-    """Gives up the aspect ratio, as far as it takes to be within `max_pixels`."""
+    """Shrinks a size to at most `max_pixels`, giving up its aspect ratio as far as needed."""
     short = min(*size, isqrt(max_pixels) // multiple * multiple)
     long = min(max(size), max_pixels // short // multiple * multiple)
     return (long, short) if size[0] >= size[1] else (short, long)

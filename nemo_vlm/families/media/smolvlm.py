@@ -1,4 +1,4 @@
-"""SmolVLM's media rules: Idefics3's tiles, then the whole image as one more."""
+"""Defines SmolVLM's media rules: Idefics3's tiles, then the whole image as one more tile."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ AROUND, WHOLE = "<fake_token_around_image>", "<global-img>"
 
 
 def longest_side(model: ModelConfig, data: DataConfig) -> int:
-    """Of an image before it is tiled: the processor's `size.longest_edge`."""
+    """Returns an image's longest side before tiling: the processor's `size.longest_edge`."""
     tile = model.vision.image_size
     longest = model.tiled_image_size or tile
     return min(longest, isqrt(data.max_pixels) // tile * tile) if data.max_pixels else longest
@@ -83,7 +83,7 @@ class SmolVLMRules(MediaRules):
         )
 
     def _sizes(self, size: Size, longest: int) -> tuple[Size, Size]:
-        """Scaled to the longest side, then stretched to whole tiles."""
+        """Returns the size scaled to the longest side, and that size stretched to whole tiles."""
         width, height = _scaled(size, longest)
         if width >= height:
             scaled = width, max(1, height + height % 2)

@@ -1,1 +1,1 @@
-"""Vision encoders."""
+"""Holds the vision encoder and its feature cache."""

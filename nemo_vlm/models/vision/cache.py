@@ -1,4 +1,4 @@
-"""A frozen vision encoder's features, kept on disk so that it sees each image only once."""
+"""Caches a frozen vision encoder's features on disk, so that it encodes each image only once."""
 
 import hashlib
 import logging
@@ -25,8 +25,8 @@ from nemo_vlm.planning.costs import Grid
 
 logger = logging.getLogger(__name__)
 
-_ENCODER_SHARE = 0.5  # of a square product's rate, which the encoder reaches
-_LAYER_SECONDS = 2e-4  # of Python, that even the smallest image costs when it is encoded alone
+_ENCODER_SHARE = 0.5  # the share of a square matmul's FLOP rate that the encoder reaches
+_LAYER_SECONDS = 2e-4  # Python's overhead per layer, for an image that is encoded alone
 _MOST_LOST_SECONDS = 2.0
 
 
@@ -38,10 +38,10 @@ class _Entry(NamedTuple):
 
 
 class FeatureCache:
-    """An entry is named after the encoder's weights and the very pixels that it was given.
+    """Caches features under a hash of the encoder's weights and of the input pixels.
 
-    So nothing is ever stale, and runs can share the folder. Given the `flops` of encoding a grid,
-    it turns itself off once reading has proved slower than that.
+    So no entry is ever stale, and runs can share the folder. Given the `flops` of encoding a grid,
+    the cache turns itself off once reading has proved slower than encoding.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class FeatureCache:
     ) -> None:
         self.encoder, self.folder, self.max_bytes = encoder, folder, max_bytes
         self.recurring: NDArray[np.bool_] | None = None  # which samples' media to keep; None is all
-        self.hits: list[list[int]] = []  # the grids that were found; whoever reads it empties it
+        self.hits: list[list[int]] = []  # the grids that were found; the reader clears the list
         # In a batch, rounding depends on what else was missing, and a CPU is no faster for it.
         self.together = self._weight.is_cuda and not torch.are_deterministic_algorithms_enabled()
         self.pays = True
@@ -61,12 +61,12 @@ class FeatureCache:
         self._rate = _ENCODER_SHARE * matmul_flops(self._weight.dtype)
 
     def serves(self, pack: Pack) -> bool:
-        """A pack with nothing worth keeping is better encoded in one go."""
+        """Returns whether to use the cache. A pack with no recurring media is encoded directly."""
         recurs = any(self._recurs(pack, sample) for sample in pack.grid_samples)
         return recurs and (self.pays or not self.together)  # turning off must not change rounding
 
     def features(self, pack: Pack) -> list[Tensor]:
-        """The features and taps of all the pack's vision inputs, `[patches, width]` each."""
+        """Returns the features and taps of the pack's vision inputs, `[patches, width]` each."""
         entries = self._entries(pack)
         found = {entry.name: self._read(entry) for entry in entries}
         missing = list(

@@ -1,4 +1,4 @@
-"""The vision encoder. The plain one, SigLIP and Qwen's differ only in their config."""
+"""Defines the vision encoder. The plain one, SigLIP and Qwen's differ only in their config."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class VisionOutput(NamedTuple):
 
 
 class VisionEncoder(nn.Module):
-    """The whole encoder, or with `chunk` the stretch of it that a pipeline stage holds."""
+    """Holds the whole encoder, or with `chunk` the layers of it that are on a pipeline stage."""
 
     def __init__(
         self, vision: VisionConfig, setup: Setup | None = None, chunk: Chunk | None = None
@@ -98,7 +98,7 @@ class VisionEncoder(nn.Module):
         return hidden if order is None else take_rows(hidden, order, groups)
 
     def encode(self, tensors: list[Tensor], grids: Ints) -> list[Tensor]:
-        """Takes the hidden state and the taps so far through these layers, adding their taps."""
+        """Runs these layers on `[hidden, *taps]`, and returns the same with their taps added."""
         vision, groups, layout = self.vision, self.groups, self._layout(grids)
         hidden, *taps = tensors
         rotation = None

@@ -1,4 +1,4 @@
-"""Where a pack's patches lie in their images, and which of them attend to each other."""
+"""Computes where a pack's patches lie in their images, and which attend to each other."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,7 +13,7 @@ Grid = tuple[int, int, int]  # temporal slices, rows, columns
 
 @dataclass(frozen=True, eq=False)
 class PatchLayout:
-    """Inside the layers, each window's patches lie side by side."""
+    """Describes the order of patches inside the layers, where each window's are contiguous."""
 
     order: Ints | None  # [patches]: the natural index of each row; None if there are no windows
     places: Ints  # [patches, 2]: each row's row and column in its image
@@ -23,7 +23,7 @@ class PatchLayout:
 
 @lru_cache(maxsize=16)
 def patch_layout(grids: tuple[Grid, ...], window: int | None) -> PatchLayout:
-    """`window` is a window's side in patches."""
+    """Returns the layout of these grids' patches. `window` is a window's side in patches."""
     orders, places, windows = [], [], []
     slices: list[int] = []
     for rows, columns in slice_sizes(np.array(grids)).tolist():
@@ -41,13 +41,13 @@ def patch_layout(grids: tuple[Grid, ...], window: int | None) -> PatchLayout:
 
 
 def slice_sizes(grids: Ints) -> Ints:
-    """`[slices, 2]`: the rows and columns of each image, and of each slice of each video."""
+    """Returns `[slices, 2]`: the rows and columns of each image, and of each video's slices."""
     return np.repeat(grids[:, 1:], grids[:, 0], axis=0)
 
 
 @lru_cache(maxsize=256)
 def _window_order(rows: int, columns: int, side: int) -> tuple[Ints, Ints]:
-    """The patches window by window, and the windows' lengths. Those of one size come together."""
+    """Returns the patches in window order and the windows' lengths, with windows sorted by size."""
     row, column = np.divmod(np.arange(rows * columns), columns)
     window = row // side * columns + column // side
     lengths = np.bincount(window)
@@ -55,7 +55,7 @@ def _window_order(rows: int, columns: int, side: int) -> tuple[Ints, Ints]:
 
 
 def merge_order(grids: Ints, side: int) -> Ints:
-    """`[squares, side * side]`: the patches of each square that a connector makes one token of."""
+    """Returns `[squares, side * side]`: the patches that a connector merges into each token."""
     squares, start = [], 0
     for slices, rows, columns in grids.tolist():
         index = np.arange(start, start := start + slices * rows * columns)
@@ -65,7 +65,7 @@ def merge_order(grids: Ints, side: int) -> Ints:
 
 
 def table_corners(grids: Ints, side: int) -> tuple[Ints, NDArray[np.float32]]:
-    """Bilinear interpolation of a `side` x `side` table to each grid, with aligned corners.
+    """Plans the bilinear interpolation of a `side` x `side` table to each grid, corners aligned.
 
     Both results are `[patches, 4]`: rows of the table, and their weights.
     """

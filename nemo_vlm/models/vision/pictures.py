@@ -9,7 +9,7 @@ from nemo_vlm.parallel.mappings import to_device
 
 
 def cut_patches(pack: Pack, rows: range, vision: VisionConfig, device: torch.device) -> Tensor:
-    """These of this rank's rows, as `Pack.pixels` has them. What no picture covers is zero."""
+    """Returns `rows` of this rank's patches as in `Pack.pixels`, zero where no picture lies."""
     side, frames = vision.patch_size, vision.temporal_patch_size
     patches = torch.zeros(len(rows), vision.patch_values, dtype=torch.uint8, device=device)
     if pack.pixels is not None:
@@ -23,6 +23,6 @@ def cut_patches(pack: Pack, rows: range, vision: VisionConfig, device: torch.dev
             values = to_device(picture.values, device)
             squares = values.unfold(1, side, side).unfold(2, side, side).permute(1, 2, 3, 0, 4, 5)
             own = squares.flatten(0, 1)[max(-first, 0) : len(rows) - first]
-            # The copy repeats a single frame, and a single channel.
+            # The copy broadcasts a single frame or a single channel.
             patches.view(-1, 3, frames, side, side)[max(first, 0) : first + count] = own
     return patches

@@ -1,4 +1,4 @@
-"""A folder of tensors with a limit on its size, which a thread of its own writes."""
+"""Stores tensors in a folder of limited size, writing them from a background thread."""
 
 import hashlib
 import logging
