@@ -35,7 +35,7 @@ ROW = np.dtype(
 )
 LINK = np.dtype([("line", "u4"), ("media", "i8")])  # a record shows this media file
 
-_FORMAT = 4  # raise it when the same file would give another index
+_FORMAT = 5  # raise it when the same file would give another index
 _MEDIA_CHECKED = 50_000
 
 

@@ -186,6 +186,14 @@ def test_a_tars_image_that_the_record_does_not_show_is_named(folder):
     assert list(check(path)[0]["unread"]) == ["1.png"]
 
 
+def test_a_key_with_two_values_makes_a_bad_sample(folder):
+    line = '{{"image": "{}", "question": "q", "answer": "a", "image": "a.png"}}\n'.format
+    (path := folder / "twice.jsonl").write_text(line("a.png") + line("b.png"))
+    _, words = check(path)
+    assert "twice.jsonl:2: the key 'image' is in one object twice" in words
+    assert "twice.jsonl:1" not in words
+
+
 def test_an_ignored_key_is_not_read(folder):
     record = {"image": "a.png", "question": "q", "options": ["x"], "answer": "a", "label": False}
     path = write_lines(folder / "ignored.jsonl", [record])

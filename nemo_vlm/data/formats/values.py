@@ -28,7 +28,20 @@ class _TypedNumber(float):
 
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
-_DECODER = json.JSONDecoder(strict=False, parse_float=_TypedNumber)
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> Record:
+    """Makes an object's dict, where Python's own would keep only the last of a key's values."""
+    fields = dict(pairs)
+    for key, value in pairs if len(fields) < len(pairs) else ():
+        if value is not fields[key] and value != fields[key] and not is_empty(value):
+            raise BadSample(f"the key {key!r:.40} is in one object twice; keep one of its values")
+    return fields
+
+
+_DECODER = json.JSONDecoder(
+    strict=False, parse_float=_TypedNumber, object_pairs_hook=_without_conflicts
+)
 
 
 def parse_json(text: str, nesting: int) -> Any:
