@@ -52,6 +52,7 @@ NAMES = {
         "media_rules": "families.registry.media_rules",
     },
     "families.media.layout": {"Cut": "VisionTransform", "Run": "VisualTokenRun"},
+    "hf.weights": {"ORIGIN": "families.lineage.ORIGIN"},
     "launcher.cluster": {"Placement": "LocalRanks", "place": "local_ranks"},
     "models.chunk": {"Outcome": "ModelOutput"},
     "models.model": {"TIED": "models.parallelize.TIED"},
@@ -69,7 +70,17 @@ NAMES = {
 
 # The members of classes, by today's module and class.
 MEMBERS = {
+    **{
+        owner: {"place": "sharded_parameters"}
+        for owner in (
+            *("models.connectors.custom.CustomConnector", "models.connectors.perceiver.Perceiver"),
+            *("models.vision.encoder.VisionEncoder", "nn.embedding.VocabParallelEmbedding"),
+            *("nn.attention.Attention", "nn.linear.ColumnLinear", "nn.linear.RowLinear"),
+            *("nn.lora.ColumnAdapter", "nn.lora.RowAdapter", "nn.norms.TensorParallelNorm"),
+        )
+    },
     "data.pack.Pack": {"view_samples": "grid_samples"},
+    "data.pixels.Source": {"cuts": "transforms"},
     "data.sample.Sample": {"views": "vision_inputs", "view_rows": "vision_rows"},
     "data.sample.VisionInput": {"cut": "transform"},
     "families.media.layout.Layout": {"cuts": "transforms"},
@@ -79,6 +90,10 @@ MEMBERS = {
         **{"pieces": "shards", "divided": "tensor_parallel"},
         **{"whole": "replicated", "shared": "split"},
     },
+    "planning.layers.Layers": {"whole": "replicated", "divided": "sharded"},
+    "planning.sample_sizes.Example": {"cuts": "transforms"},
+    "planning.search.Planner": {"demand": "sample_sizes"},
+    "planning.step_time.StepTimer": {"demand": "sample_sizes"},
     "training.optimizer.Optimizer": {"pieces": "shards"},
 }
 

@@ -52,3 +52,16 @@ def test_the_record_readers_take_their_released_arguments(tmp_path):
     assert [turn.parts for turn in made] == [("s",), ("q",), ("a",)]
     tags.place_objects([parts := ["<ref-object>"]], {"ref": ["cat"]}, 8)
     assert Reference("cat") in parts
+
+
+def test_renamed_members_keep_their_released_names(tmp_path):
+    from nemo_vlm.planning.demand import Example
+
+    from nemo_vlm import Perceiver, PerceiverConfig
+    from nemo_vlm.hf.weights import ORIGIN
+    from nemo_vlm.planning.layers import Layers
+
+    assert Example(1, 1, ()).cuts == () and ORIGIN == "origin.json"
+    assert [each.name for each in Perceiver(PerceiverConfig(), 8).place("p")] == ["p.latents"]
+    sizes = Layers(make_config(tmp_path), "decoder", "cpu")
+    assert sizes.whole(2, 3) == sizes.divided(2, 3) == 24

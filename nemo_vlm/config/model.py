@@ -64,6 +64,10 @@ class StackConfig(PartConfig):
 
         return layer_specs(self)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the specs: a new process gets a notebook's classes only after its config."""
+        return {name: value for name, value in vars(self).items() if name != "layers"}
+
     @property
     def sublayers(self) -> list["SublayerSpec"]:
         """The specs of the kinds of mixer and feed-forward that the stack has, each once."""

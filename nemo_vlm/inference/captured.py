@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_vlm.config.layers import AttentionSpec, MLPSpec
 from nemo_vlm.data.pack import Pack
 from nemo_vlm.models.fillers import FILLER
 from nemo_vlm.models.model import Model
@@ -21,10 +22,11 @@ _MOST_GRAPHS = 8  # each holds the memory of its step
 
 
 def can_capture(model: Model) -> bool:
-    setup = model.setup
-    return (
-        setup.compiles and setup.device.type == "cuda" and model.run.strategy.ranks_per_replica == 1
-    )
+    """A user's kind of layer may read the boundaries, which a replayed step does not have."""
+    setup, run = model.setup, model.run
+    is_ours = all(type(spec) in (AttentionSpec, MLPSpec) for spec in run.model.decoder.sublayers)
+    is_whole = run.strategy.ranks_per_replica == 1
+    return setup.compiles and setup.device.type == "cuda" and is_whole and is_ours
 
 
 class CapturedSteps:

@@ -49,7 +49,7 @@ def parallelize(
 
     # 1. Tensor, sequence and context parallelism.
     dtype, overlap = weights_dtype(config.trainer.precision), config.strategy.tp_comm_overlap
-    setup = Setup(groups, dtype, device, tp_comm_overlap=overlap)
+    setup = Setup(groups, dtype, device, tp_comm_overlap=overlap, seed=config.seed)
 
     # 2. Adapters, which are sharded like the layers that they adapt.
     setup = replace(setup, lora=config.peft)

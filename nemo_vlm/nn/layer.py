@@ -7,6 +7,7 @@ from typing import Any
 import megatron.core.transformer.moe.experts
 import megatron.core.transformer.moe.moe_layer
 import megatron.core.transformer.multi_token_prediction  # noqa: F401
+import torch
 import torch.nn.functional as F
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerLayer, TransformerLayerSubmodules
@@ -19,7 +20,7 @@ from nemo_vlm.nn.attention import Attention, AttentionMetadata
 from nemo_vlm.nn.compiled import region
 from nemo_vlm.nn.norms import build_norm
 from nemo_vlm.nn.setup import Setup
-from nemo_vlm.nn.weights import sharded_parameters
+from nemo_vlm.nn.weights import derived_seed, sharded_parameters
 
 
 class Layer(TransformerLayer):
@@ -39,9 +40,9 @@ class Layer(TransformerLayer):
         spec = stack.layers[index]
         builders: dict[str, Callable[[], nn.Module]] = {
             "input_layernorm": norm,
-            "self_attention": lambda: _built(spec.mixer, setup),
+            "self_attention": lambda: _built(spec.mixer, setup, index, "mixer"),
             "pre_mlp_layernorm": norm,
-            "mlp": lambda: _built(spec.feed_forward, setup),
+            "mlp": lambda: _built(spec.feed_forward, setup, index, "feed_forward"),
         }
         if context_width:
             builders["pre_cross_attn_layernorm"] = norm
@@ -114,9 +115,13 @@ def _add_and_norm(hidden: Tensor, update: Tensor, norm: Any, fp32: bool) -> tupl
     return hidden, _normed(hidden, norm)
 
 
-def _built(spec: SublayerSpec, setup: Setup) -> nn.Module:
+def _built(spec: SublayerSpec, setup: Setup, index: int, slot: str) -> nn.Module:
     """Builds a spec's module, and refuses one whose weights are not those that it describes."""
-    module = spec.build(setup)
+    gpus = [setup.device] if setup.device.type == "cuda" else []
+    with torch.random.fork_rng(gpus, enabled=setup.seed is not None):
+        if setup.seed is not None:  # torch's own modules draw, and replicas must start alike
+            torch.manual_seed(derived_seed(setup.seed, spec.stack.key, index, slot))
+        module = spec.build(setup)
     if setup.groups.tensor.rank() == 0:  # a later rank may have only padding of a small weight
         blocks = [block for placed in sharded_parameters(module, "") for block in placed.blocks]
         built = {(b.name[1:], b.shape) for b in blocks if ".lora_" not in b.name}

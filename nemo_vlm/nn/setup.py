@@ -25,6 +25,7 @@ class Setup:
     attention_backend: AttentionBackend = "flash2"  # where it applies; SDPA takes the rest
     fp8: bool = False
     tp_comm_overlap: bool = False
+    seed: int | None = None  # for what a layer draws as it is built; None follows torch.manual_seed
 
     @property
     def factory(self) -> dict[str, Any]:

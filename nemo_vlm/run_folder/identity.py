@@ -36,6 +36,7 @@ _FREE_TO_CHANGE = (
     "data.columns.inherited",
     *(f"model.{part}.{field.name}" for part in PARTS for field in dataclasses.fields(PartConfig)),
 )
+_KINDS = [f"model.{part}.{slot}" for part in PARTS for slot in ("mixer", "feed_forward")]
 _SHOWN = 12
 _FILES_SHOWN = 3
 
@@ -63,7 +64,7 @@ def identity(config: RunConfig, fingerprints: dict[str, Any]) -> Settings:
     kept = {key: value for key, value in kept.items() if not key.startswith("data.limits.")}
     # The objective's arguments stay one value, so that adding or dropping one is a change too.
     objective = {f"objective.{key}": value for key, value in plain["objective"].items()}
-    return {**fingerprints, **kept, **objective}
+    return json.loads(json.dumps({**fingerprints, **kept, **objective}))  # as a record holds it
 
 
 def tuning(config: RunConfig) -> Settings:
@@ -93,6 +94,7 @@ def refuse_if_different(
 ) -> None:
     """Refuses to resume a different run. `files` are the checkpoint's and this start's data."""
     before = {"peft.new_adapter": True, "objective.type": "sft"} | before  # 0.1.0's defaults
+    before = dict.fromkeys(_KINDS) | before
     hidden = identity(without_secrets(config), {})  # as release 0.1.0 recorded a user's text
     now = now | {key: value for key, value in hidden.items() if before.get(key) == value}
     changed = {key for key, value in now.items() if before.get(key, value) != value}
@@ -171,7 +173,8 @@ def _flatten(tree: dict[str, Any], prefix: str = "") -> Settings:
     flat: Settings = {}
     for key, value in tree.items():
         if isinstance(value, dict):
-            flat[f"{prefix}{key}"] = "set"  # a section may be null instead
+            # A section may be null instead, and a user's kind of layer may gain or lose a key.
+            flat[f"{prefix}{key}"] = sorted(value) if f"{prefix}{key}" in _KINDS else "set"
             flat |= _flatten(value, f"{prefix}{key}.")
         else:
             flat[f"{prefix}{key}"] = value

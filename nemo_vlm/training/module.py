@@ -93,6 +93,12 @@ class VLMModule(LightningModule):
         self.speedometer = Speedometer(self.model, self.data)
         return self.optimizer
 
+    def clip_gradients(
+        self, optimizer: Any, gradient_clip_val: float | None = None, *_: Any, **__: Any
+    ) -> None:
+        """Lightning's clipping would not find the gradients, which are in DDP's buffers."""
+        require(not gradient_clip_val, "VLMModule clips its own gradients. Set optim.clip_grad.")
+
     def transfer_batch_to_device(self, batch: Step, *_: Any, **__: Any) -> Step:
         """Packs stay on the host; each chunk moves what it needs of one."""
         self._batch_size = self.data.samples_in(batch, self.trainer.training)

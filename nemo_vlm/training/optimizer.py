@@ -138,7 +138,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def shards(self, kind: str) -> list[Shard]:
         """Of a moment, the `master` weights or the `gradient`, as `optimizer.<kind>.<weight>`."""
-        tensor_parallel = self.model.run.strategy.use_distributed_optimizer
+        by_data = self.model.run.strategy.use_distributed_optimizer
         return [
             shard
             for sharded, master, first in self._masters()
@@ -146,7 +146,7 @@ class Optimizer(torch.optim.Optimizer):
                 {"master": master, "gradient": master.grad, **self.adam.state[master]}[kind],
                 first,
                 prefix=f"optimizer.{kind}.",
-                replica=self.model.replica(sharded, tensor_parallel),
+                replica=self.model.replica(sharded, by_data),
             )
         ]
 

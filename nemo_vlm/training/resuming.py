@@ -1,7 +1,7 @@
 """What a checkpoint records of its run, and choosing the checkpoint to resume from."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,13 @@ import torch.distributed as dist
 
 from nemo_vlm.checkpoint import folders
 from nemo_vlm.checkpoint.manifest import DamagedCheckpoint, check_files, read_manifest
-from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.errors import UserError, require
+from nemo_vlm.config.files import read_config
 from nemo_vlm.config.progress import progress
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.families.agreement import check_agreement
 from nemo_vlm.families.lineage import REPLACEABLE
+from nemo_vlm.hf.load import fingerprint
 from nemo_vlm.parallel.collectives import gather, on_rank_zero
 from nemo_vlm.run_folder import identity
 from nemo_vlm.run_folder.folder import RunFolder
@@ -60,6 +63,21 @@ def check_same_run(
     files = before.get("files", {}), record["files"]
     identity.refuse_if_different(before["identity"], record["identity"], checkpoint, config, files)
     identity.check_tuning(before, record, checkpoint, finished)
+
+
+def check_same_model(checkpoint: Path, config: RunConfig) -> None:
+    """Refuses a checkpoint whose tensors would fit this model, but mean something else in it."""
+    saved = read_config(checkpoint / "config.yaml")
+    check_agreement(config.model, saved.model)
+    if saved.peft:
+        base = folders.read_record(checkpoint)["identity"][identity.BASE]
+        require(
+            config.peft
+            and replace(config.peft, dropout=saved.peft.dropout) == saved.peft
+            and fingerprint(config.model) == base,
+            f"{checkpoint} holds an adapter with other peft.* settings or another base model. "
+            "Use its run's config, or set model.pretrained to it.",
+        )
 
 
 def find_checkpoint(folder: RunFolder) -> Found:

@@ -39,7 +39,7 @@ from nemo_vlm.training.data_module import VLMDataModule
 from nemo_vlm.training.gradients import wrap_in_ddp
 from nemo_vlm.training.loops import has_own_validation_schedule, install_loops
 from nemo_vlm.training.optimizer import MOMENTS, Optimizer
-from nemo_vlm.training.resuming import check_same_run, describe_run
+from nemo_vlm.training.resuming import check_same_model, check_same_run, describe_run
 from nemo_vlm.training.subprocesses import Launcher
 
 
@@ -300,7 +300,11 @@ class MegatronStrategy(DDPStrategy):
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
         if self._module.trainer.state.fn == "fit":
             self._resume(checkpoint)
+        else:
+            on_rank_zero(lambda: check_same_model(checkpoint["state_dict"], self.config))
+            self.optimizers = []  # Saved beside these weights, an earlier fit's masters would win.
         load_shards(checkpoint["state_dict"], self._saved_weights())
+        self._vlm.bare_chunks[0].feature_cache = None  # It names its entries after the old weights.
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
         """Restores all that training needs but the weights."""

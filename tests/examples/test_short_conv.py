@@ -2,10 +2,12 @@
 
 import json
 import pickle
+import pickletools
 import subprocess
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,13 +18,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from examples.short_conv import INPUTS, ShortConvSpec
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import read_config, write_config
-from nemo_vlm.config.layers import FeedForwardSpec, LayerInput, MLPSpec, Weight
+from nemo_vlm.config.layers import FeedForwardSpec, LayerInput, MemoryUsage, MLPSpec, Weight
 from nemo_vlm.data.dataset import open_datasets
 from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.pack import Boundaries
 from nemo_vlm.data.packing import shares_prefixes
 from nemo_vlm.families.sources import locate
 from nemo_vlm.hf.weights import open_source
+from nemo_vlm.inference.captured import can_capture
 from nemo_vlm.models.model import Model
 from nemo_vlm.nn.attention import AttentionMetadata
 from nemo_vlm.nn.kv_cache import KVCache
@@ -282,3 +285,40 @@ def test_a_saved_config_is_read_without_importing_its_class(tmp_path):
     config = replace(config, model=replace(config.model, decoder=decoder))
     write_config(config, tmp_path / "config.yaml")
     assert read_config(tmp_path / "config.yaml") == config
+
+
+class PlainLinear(FeedForwardSpec):
+    def build(self, setup):
+        return torch.nn.Linear(64, 64, bias=False)
+
+    def weights(self):
+        return {"weight": Weight((64, 64))}
+
+    def activations(self, sizes, pack):
+        return MemoryUsage()
+
+
+def test_torchs_own_modules_start_from_the_runs_seed_on_every_rank(tmp_path):
+    def drawn(seed):
+        target = f"model.decoder.feed_forward._target_={__name__}.PlainLinear"
+        shards = Model(make_config(tmp_path, target, f"seed={seed}"), Groups()).shards()
+        torch.rand(1)  # Each rank's generator is in a state of its own.
+        return [shard.data for shard in shards if shard.name.endswith(".mlp.weight")]
+
+    first, again, other = drawn(0), drawn(0), drawn(1)
+    assert all(map(torch.equal, first, again))
+    assert not first[0].equal(first[1]) and not first[0].equal(other[0])
+
+
+def test_a_config_is_unpickled_without_its_class(tmp_path):
+    """On a GPU, `nemo_vlm.train` sends it to ranks that do not yet have a notebook's classes."""
+    config = make_config(tmp_path, *own_width("decoder", 8, [0]))
+    pickled = pickle.dumps(config)
+    assert "OwnWidth" not in [argument for _, argument, _ in pickletools.genops(pickled)]
+    assert pickle.loads(pickled).model.decoder.layers[0].feed_forward.width == 8
+
+
+def test_only_our_own_kinds_of_layer_are_replayed_as_a_cuda_graph(tmp_path):
+    setup = Setup(device=torch.device("cuda"), compiles=True)
+    runs = make_config(tmp_path), make_config(tmp_path, *MIXED)
+    assert [can_capture(SimpleNamespace(setup=setup, run=run)) for run in runs] == [True, False]

@@ -1,5 +1,6 @@
 """What a restart with other data or settings is told."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -72,3 +73,22 @@ def test_a_run_cannot_resume_with_another_objective(tmp_path, was, now, line):
     with pytest.raises(UserError) as refusal:
         refuse_if_different(stored, identity(second, inputs), tmp_path, second)
     assert line in str(refusal.value)
+
+
+def test_arguments_with_numbers_for_keys_are_the_same_after_being_stored(tmp_path):
+    config = make_config(tmp_path, "objective._target_=a.B", "objective.weights={7:2.0}")
+    now = identity(config, {BASE: "the same"})
+    assert now["objective.arguments"] == {"weights": {"7": 2.0}}
+    refuse_if_different(json.loads(json.dumps(now)), now, tmp_path, config)
+
+
+def test_a_run_cannot_resume_with_a_mixer_that_has_gained_or_lost_a_key(tmp_path):
+    mixer = "model.decoder.mixer._target_=nemo_vlm.config.layers.AttentionSpec"
+    configs = [
+        make_config(tmp_path, mixer, *more) for more in ([], ["model.decoder.mixer.layers=[0]"])
+    ]
+    one, other = (identity(config, {BASE: "the same"}) for config in configs)
+    released = {key: value for key, value in one.items() if ".mixer" not in key}
+    for stored, now in (one, other), (other, one), (released, one):
+        with pytest.raises(UserError, match=r"model\.decoder\.mixer: was"):
+            refuse_if_different(stored, now, tmp_path, configs[0])

@@ -217,6 +217,47 @@ def test_ranks_that_were_started_already_validate_and_fit_twice_as_one_process_d
     assert scores(2, pipeline_model_parallel_size=2) == pytest.approx(alone, rel=1e-5)
 
 
+def test_validating_a_checkpoint_leaves_nothing_of_the_earlier_weights(tmp_path):
+    def script():
+        arguments = Run(tmp_path, "trainer.max_steps=2", "trainer.val_generate_samples=0").arguments
+        config = nemo_vlm.load_config(*arguments())
+        saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+        trainer = make_trainer(tmp_path, callbacks=[saver], logger=False, **BF16)
+        module, data = VLMModule(config), VLMDataModule(config)
+        trainer.fit(module, data)
+        paths = [tmp_path / f"step={step}.ckpt" for step in (2, 1)]
+        expected = [trainer.validate(module, data, ckpt_path=path)[0] for path in paths]
+        trainer.save_checkpoint(tmp_path / "again")  # A reader prefers masters to weights.
+        assert digests(tmp_path / "again").items() <= digests(paths[-1]).items()
+
+        frozen = nemo_vlm.load_config(*arguments("model.freeze=[vision]"))
+        module, data = VLMModule(frozen), VLMDataModule(frozen)
+        trainer = make_trainer(tmp_path, logger=False, **BF16)
+        assert [trainer.validate(module, data, ckpt_path=path)[0] for path in paths] == expected
+
+    in_a_fork(script)
+
+
+def test_validate_refuses_a_checkpoint_of_another_model_with_the_same_shapes(tmp_path):
+    def script():
+        arguments = Run(tmp_path, "peft=lora", "trainer.max_steps=1").arguments
+        config, trainer = nemo_vlm.load_config(*arguments()), make_trainer(tmp_path)
+        trainer.fit(VLMModule(config), VLMDataModule(config))
+        path = trainer.checkpoint_callback.best_model_path
+
+        def validate(change):
+            other, trainer = nemo_vlm.load_config(*arguments(change)), make_trainer(tmp_path)
+            trainer.validate(VLMModule(other), VLMDataModule(other), ckpt_path=path)
+
+        validate("peft.dropout=0.3")
+        with pytest.raises(UserError, match=r"other peft\.\* settings"):
+            validate("peft.alpha=3")
+        with pytest.raises(UserError, match="rotary_base"):
+            validate("model.decoder.rotary_base=50")
+
+    in_a_fork(script)
+
+
 class Interrupted(VLMModule):
     def on_train_batch_end(self, *_):
         raise KeyboardInterrupt
@@ -250,6 +291,11 @@ class OwnWeights(VLMModule):
         self.head = torch.nn.Linear(1, 1)
 
 
+class Clips(VLMModule):
+    def configure_gradient_clipping(self, optimizer, **_):
+        self.clip_gradients(optimizer, gradient_clip_val=0.5)
+
+
 class SkipsABatch(VLMModule):
     def on_train_batch_start(self, batch, batch_idx):
         return -1 if batch_idx == 1 else None
@@ -268,6 +314,7 @@ def test_what_cannot_be_honoured_is_refused_with_the_key_to_use(tmp_path):
             (AddsToTheLoss, {}, "objective="),
             (OwnOptimizer, {}, r"optim\.\*"),
             (OwnWeights, {}, "head.weight"),
+            (Clips, {}, "optim.clip_grad"),
             (SkipsABatch, {}, "ended an epoch early"),
         ]:
             trainer = make_trainer(tmp_path, enable_checkpointing=False, **arguments)
