@@ -77,12 +77,16 @@ def _fork(target: object, timeout: float) -> tuple[int, socket.socket]:
     ours, theirs = socket.socketpair()
     parent = os.getpid()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED)  # until the child ignores them
+    collects = gc.isenabled()
+    gc.disable()  # until the child has frozen what it inherits
     try:
         if (pid := os.fork()) == 0:
             ours.close()
             _serve(target, theirs, parent)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if collects:
+            gc.enable()
     theirs.close()
     # Unlike settimeout(), this keeps a large read in one call, and starts anew after a suspension.
     patience = struct.pack("ll", *divmod(round(timeout * 1e6), 10**6))
@@ -96,6 +100,7 @@ def _serve(target: object, channel: socket.socket, parent: int) -> NoReturn:
         for number in _IGNORED:
             signal.signal(number, signal.SIG_IGN)
         gc.freeze()  # collecting the parent's objects would copy their pages, and run finalizers
+        gc.enable()
         end_with_parent(parent)
         while True:
             method, arguments = _receive(channel)

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import time
@@ -33,10 +34,36 @@ def test_a_lack_of_memory_is_named(monkeypatch):
 def test_a_worker_outlives_the_thread_that_forked_it():
     def start():
         pool = workers.Workers(time, 1)
-        pool.submit("time").result()
+        pool.submit("time").result(timeout=30)
         return pool
 
     with ThreadPoolExecutor(1) as thread:
         pool = thread.submit(start).result()
-    assert pool.submit("sleep", 0.3).result() is None
+    assert pool.submit("sleep", 0.3).result(timeout=30) is None
     pool.close()
+
+
+def test_a_worker_collects_its_own_garbage_and_none_of_its_parents(tmp_path):
+    """A finalizer may wait for one of the parent's threads, which a fork does not have."""
+    parent = os.getpid()
+
+    class Garbage:
+        def __del__(self):
+            if os.getpid() != parent:
+                (tmp_path / "finalized").touch()
+
+    def fork():
+        garbage = Garbage()
+        garbage.cycle = garbage
+        pid = real_fork()
+        del garbage
+        _ = [[] for _ in range(10_000)]  # enough to start a collection
+        return pid
+
+    real_fork = os.fork
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fork", fork)
+        pool = workers.Workers(gc, 1)
+    assert pool.submit("isenabled").result() and gc.isenabled()
+    pool.close()
+    assert not (tmp_path / "finalized").exists()
