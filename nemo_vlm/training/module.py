@@ -132,7 +132,7 @@ class VLMModule(LightningModule):
         self.report = StepReport(
             step.number + 1, self.data.total_steps, metrics, False, list(totals.problems)
         )
-        self._step, self._totals = step, totals
+        self._step = step
         return self._strategy.note_loss(torch.as_tensor(totals.loss, dtype=torch.float32))
 
     def optimizer_step(self, *arguments: Any, **named: Any) -> None:
@@ -145,7 +145,7 @@ class VLMModule(LightningModule):
         scale = {"train/loss_scale": optimizer.loss_scale} if optimizer.scaler else {}
         speed = self.speedometer.read(self._step, int(report.metrics["train/tokens"]))
         read = {"train/loss": optimizer.loss, **scale, "train/grad_norm": optimizer.grad_norm}
-        terms = {f"train/{name}": float(mean) for name, mean in self._totals.metrics.items()}
+        terms = {f"train/{name}": mean for name, mean in optimizer.metrics.items()}
         self._report(report.metrics | read | speed | terms)
         if report.problems:
             self.guards.note_bad(report.problems)

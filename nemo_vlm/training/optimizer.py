@@ -43,6 +43,7 @@ class Optimizer(torch.optim.Optimizer):
         self.has_labels = True  # a step of bad samples alone has nothing to learn from
         self.loss = self.grad_norm = math.nan  # of the last step, before clipping
         self.loss_scale = 1.0
+        self.metrics: dict[str, Any] = {}  # the objective's, on the device until `step` reads them
         self.updated = False
         for group in self.param_groups:
             group["weight_decay"] = self.optim.weight_decay * group["wd_mult"]
@@ -69,6 +70,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def start_step(self, lr: float) -> None:
         self.set_lr(lr)
+        self.metrics = {}
         for chunk in self.model.chunks:
             chunk.zero_grad_buffer()  # type: ignore[operator]
         self.megatron.zero_grad()
@@ -84,9 +86,10 @@ class Optimizer(torch.optim.Optimizer):
         else:
             self.megatron.prepare_grads()
         square = self._squared_norm()
-        numbers = [square, loss.to(square), *(self.scaler.scale if self.scaler else [])]
-        squared, self.loss, *scale = torch.stack(numbers).tolist()  # the step's one wait
-        self.loss_scale = scale[0] if scale else 1.0
+        scale = self.scaler.scale[0] if self.scaler else torch.ones_like(square)
+        numbers = torch.stack([square, loss.to(square), scale, *self.metrics.values()])
+        squared, self.loss, self.loss_scale, *means = numbers.tolist()  # the step's one wait
+        self.metrics = dict(zip(self.metrics, means, strict=True))
         self.grad_norm = math.sqrt(squared) / self.loss_scale
         if self.scaler:
             self.scaler.update(not math.isfinite(squared))

@@ -232,6 +232,7 @@ class MegatronStrategy(DDPStrategy):
         self._optimizer.start_step(lr)
         totals = queue_loss(self._vlm, step, backward=True)
         self._optimizer.has_labels = totals.labels > 0
+        self._optimizer.metrics = totals.metrics
         return totals
 
     def note_loss(self, loss: torch.Tensor) -> torch.Tensor:

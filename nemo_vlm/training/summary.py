@@ -64,6 +64,8 @@ def _notes(model: Model) -> list[str]:
         notes.append(f"The pipeline's chunks hold {vision} vision and {decoder} decoder layers.")
     if run.data.share_prefixes and run.has_dropout:
         notes.append("Shared prefixes are off, because with dropout they would not be exact.")
+    elif run.data.share_prefixes and not run.model.decoder.can_share_prefix:
+        notes.append("Shared prefixes are off, because one of the decoder's layers cannot share.")
     if run.feature_cache.enabled and "vision" not in run.trained_parts:
         notes.append(
             f"The frozen vision encoder's features are cached under {run.cache_dir}."
