@@ -15,7 +15,7 @@ from tests.support.commands import RunningCommand, read_metrics, run_command
 from tests.support.published import tiny_checkpoint
 
 ROOT = Path(__file__).parents[1]
-PAGE = (ROOT / "docs/tutorial.md").read_text()
+PAGE = (ROOT / "docs/tutorial.md").read_text().partition("\n## Results\n")[0]
 
 
 def blocks(language):

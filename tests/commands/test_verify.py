@@ -1,6 +1,6 @@
 import pytest
 
-from nemo_vlm.models.model import Model
+from nemo_vlm.models import parallelize
 from tests.support.commands import run_command
 from tests.support.layouts import layout, model_and_data
 
@@ -18,15 +18,15 @@ def test_a_sound_layout_passes_in_spite_of_dropout_and_half_precision():
 
 
 def test_a_gradient_bug_that_leaves_the_loss_right_is_named(monkeypatch):
-    place = Model._place
+    mark = parallelize._mark_parameters
 
-    def forget_to_sum_one_norm(self, chunk):
-        for sharded in place(self, chunk):
+    def forget_to_sum_one_norm(chunk, config):
+        for sharded in mark(chunk, config):
             if sharded.name == "decoder.layers.2.mlp_norm.weight":
                 sharded.parameter.sequence_parallel = False
             yield sharded
 
-    monkeypatch.setattr(Model, "_place", forget_to_sum_one_norm)
+    monkeypatch.setattr(parallelize, "_mark_parameters", forget_to_sum_one_norm)
     result = verify("tp=2 sp")
     assert result.code == 1
     wrong = [line.split()[1] for line in result.out.splitlines() if "MISMATCH" in line]

@@ -89,6 +89,6 @@ def test_a_run_cannot_resume_with_a_mixer_that_has_gained_or_lost_a_key(tmp_path
     ]
     one, other = (identity(config, {BASE: "the same"}) for config in configs)
     released = {key: value for key, value in one.items() if ".mixer" not in key}
-    for stored, now in (one, other), (other, one), (released, one):
+    for stored, config in (one, configs[1]), (other, configs[0]), (released, configs[0]):
         with pytest.raises(UserError, match=r"model\.decoder\.mixer: was"):
-            refuse_if_different(stored, now, tmp_path, configs[0])
+            refuse_if_different(stored, identity(config, {BASE: "the same"}), tmp_path, config)

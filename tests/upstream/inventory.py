@@ -15,7 +15,8 @@ PACKAGE = Path(__file__).parents[2] / "nemo_vlm"
 INVENTORY = {}  # upstream's dotted name, and the test that checks it
 
 # These look private or patched, but Python documents them or they are the package's own.
-_PUBLIC = {"os._exit", "sys.argv", "_asdict", "_fields", "_make", "_replace", "_real", "part"}
+_PUBLIC = {"os._exit", "sys.argv", "__getattr__", "_asdict", "_fields", "_make", "_replace"}
+_PUBLIC |= {"_real", "part"}
 
 
 def relies_on(owner, *names):

@@ -627,21 +627,55 @@ def test_the_wandb_logger_uses_the_run_that_we_give_it_on_rank_zero(tmp_path, mo
 @relies_on("lightning.pytorch.Trainer", "_val_check_time_interval")
 def test_a_trainers_loop_keeps_its_limits_in_another_class():
     """A user's own Trainer gets our loops in place, and we read the limits that it was given."""
-    trainer, seen = quiet_trainer(min_steps=2, max_steps=3, limit_val_batches=0), []
+    trainer, seen = quiet_trainer(min_epochs=0, min_steps=2, max_steps=3, limit_val_batches=0), []
 
     class Loop(type(trainer.fit_loop)):
         def advance(self):
-            seen.append(self._can_stop_early)
+            seen.append("ours")
             super().advance()
-            seen.append(self._can_stop_early)
+
+    class Model(BoringModel):
+        def on_train_batch_end(self, *_):
+            seen.append(trainer.fit_loop._can_stop_early)
 
     trainer.fit_loop.__class__ = Loop
-    trainer.fit(BoringModel())
-    assert seen == [False, True] and trainer.global_step == 3
+    trainer.fit(Model())
+    assert seen == ["ours", False, True, True]
     assert trainer._val_check_time_interval is None
     assert quiet_trainer(val_check_interval={"minutes": 1})._val_check_time_interval == 60
 
 
+@relies_on("lightning.pytorch.Trainer", "_signal_connector._original_handlers")
+def test_lightning_restores_the_handlers_that_it_holds_after_a_ctrl_c():
+    """It ignores the signal meanwhile, so without them a notebook could be interrupted once."""
+    before, trainer = signal.getsignal(signal.SIGINT), quiet_trainer(limit_val_batches=0)
+    trainer._signal_connector.register_signal_handlers = lambda: None
+    trainer._signal_connector._original_handlers = {signal.SIGINT: before}
+
+    class Model(BoringModel):
+        def on_train_start(self):
+            raise KeyboardInterrupt
+
+    try:
+        with pytest.raises(SystemExit):
+            trainer.fit(Model())
+    finally:
+        assert signal.signal(signal.SIGINT, before) == before
+
+
+@relies_on("lightning.pytorch.strategies.DDPStrategy", "_configure_launcher", "_launcher")
+def test_a_trainer_asks_its_strategy_to_make_the_launcher():
+    """Ours makes its own."""
+    launcher = SimpleNamespace(is_interactive_compatible=True)
+
+    class Strategy(L.strategies.DDPStrategy):
+        def _configure_launcher(self):
+            self._launcher = launcher
+
+    assert quiet_trainer(strategy=Strategy(), devices=2).strategy.launcher is launcher
+
+
+@relies_on("lightning.pytorch.strategies.launchers", "_SubprocessScriptLauncher")
 @relies_on(
     "lightning.pytorch.strategies.launchers._SubprocessScriptLauncher",
     *("launch", "is_interactive_compatible"),
