@@ -99,6 +99,7 @@ def main() -> int:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("torch sees no GPU. Check nvidia-smi, and that torch is not its CPU build.")
+    os.environ["USE_HUB_KERNELS"] = "0"  # or transformers would download some
     is_large = torch.cuda.get_device_properties(0).total_memory > _LARGE_GB * 1e9
     size = options.size or ("qwen3-vl-2b" if is_large else "qwen2.5-vl-3b-quarter")
     began, cores, file = time.monotonic(), len(os.sched_getaffinity(0)), options.out / "report.md"
