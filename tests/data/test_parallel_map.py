@@ -1,8 +1,9 @@
 import gc
 import os
 import signal
+import subprocess
+import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -32,15 +33,22 @@ def test_a_lack_of_memory_is_named(monkeypatch):
 
 
 def test_a_worker_outlives_the_thread_that_forked_it():
-    def start():
-        pool = workers.Workers(time, 1)
-        pool.submit("time").result(timeout=30)
-        return pool
+    """In a new process: such a fork hangs in PyAV if the main thread has converted a frame."""
+    script = """
+import time
+from concurrent.futures import ThreadPoolExecutor
+from nemo_vlm.data.workers import Workers
 
-    with ThreadPoolExecutor(1) as thread:
-        pool = thread.submit(start).result()
-    assert pool.submit("sleep", 0.3).result(timeout=30) is None
-    pool.close()
+def start():
+    pool = Workers(time, 1)
+    pool.submit("time").result()
+    return pool
+
+with ThreadPoolExecutor(1) as thread:
+    pool = thread.submit(start).result()
+pool.submit("sleep", 0.3).result()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 
 
 def test_a_worker_collects_its_own_garbage_and_none_of_its_parents(tmp_path):
