@@ -6,6 +6,7 @@ import mmap
 import pickle
 import time
 from collections.abc import Callable
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,10 @@ from nemo_vlm.checkpoint import folders
 from nemo_vlm.checkpoint.manifest import DamagedCheckpoint, check_files, read_manifest
 from nemo_vlm.checkpoint.saving import Save
 from nemo_vlm.checkpoint.unpickling import can_be_restored, dumps, loads
-from nemo_vlm.checkpoint.writer import AsyncCallsQueue
+from nemo_vlm.checkpoint.writer import AsyncRequest
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.progress import progress
-from nemo_vlm.parallel.collectives import on_rank_zero
+from nemo_vlm.parallel.collectives import any_rank, on_rank_zero
 
 COMMON = "common.pt"
 _SAVING = "Saving the checkpoint"
@@ -44,7 +45,7 @@ class MegatronCheckpointIO(CheckpointIO):
     ) -> None:
         super().__init__()
         self.background, self.extras, self.after_save = background, extras, after_save
-        self._queue = AsyncCallsQueue()
+        self._pending: tuple[BaseProcess, AsyncRequest] | None = None  # a background save
         self._unsaved = ctypes.c_int64.from_buffer(mmap.mmap(-1, 8))  # a forked writer counts down
 
     def save_checkpoint(
@@ -57,7 +58,7 @@ class MegatronCheckpointIO(CheckpointIO):
             request.add_finalize_fn(lambda: on_rank_zero(after_save))
         if self.background:
             self._unsaved.value, save.advance = save.size, self._count_down
-            self._queue.schedule_async_request(request)
+            self._pending = request.execute_in_fork(), request
         else:
             with progress(_SAVING, save.size, "bytes") as save.advance:
                 request.execute_sync()
@@ -67,14 +68,18 @@ class MegatronCheckpointIO(CheckpointIO):
 
     def poll(self) -> None:
         """Publishes the checkpoint being saved in the background, if every rank has written."""
-        self._queue.maybe_finalize_async_calls()
+        if self._pending:
+            process, request = self._pending
+            if not any_rank(process.is_alive()):
+                self._pending = None
+                request.finalize()
 
     def wait(self) -> None:
-        if not self._queue.get_num_unfinalized_calls():
+        if not self._pending:
             return
         left = self._unsaved.value
         with progress(_SAVING, left, "bytes") as advance:
-            while self._queue.get_num_unfinalized_calls():
+            while self._pending:
                 time.sleep(0.02)
                 self.poll()
                 before, left = left, self._unsaved.value

@@ -8,6 +8,7 @@ import gc
 import multiprocessing
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,6 @@ from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter, W
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.progress import Advance
-from nemo_vlm.parallel.collectives import any_rank
 from nemo_vlm.parallel.sharding import Shard
 
 
@@ -90,19 +90,9 @@ class AsyncRequest:
         self.write()
         self.finalize()
 
-    def finalize(self) -> None:
-        for function in self.finalize_fns:
-            function()
-
-
-class AsyncCallsQueue:
-    """Runs each request's writing in a forked process. All ranks call its methods together."""
-
-    def __init__(self) -> None:
-        self._calls: list[tuple[Any, AsyncRequest]] = []
-
-    def schedule_async_request(self, request: AsyncRequest) -> None:
-        process = multiprocessing.get_context("fork").Process(target=request.write)
+    def execute_in_fork(self) -> BaseProcess:
+        """Starts writing in a forked process. Call `finalize` once every rank's has ended."""
+        process = multiprocessing.get_context("fork").Process(target=self.write)
         collecting = gc.isenabled()
         gc.disable()  # the fork inherits this, and must not free a GPU's tensors
         try:
@@ -110,11 +100,8 @@ class AsyncCallsQueue:
         finally:
             if collecting:
                 gc.enable()
-        self._calls.append((process, request))
+        return process
 
-    def maybe_finalize_async_calls(self) -> None:
-        while self._calls and not any_rank(self._calls[0][0].is_alive()):
-            self._calls.pop(0)[1].finalize()
-
-    def get_num_unfinalized_calls(self) -> int:
-        return len(self._calls)
+    def finalize(self) -> None:
+        for function in self.finalize_fns:
+            function()
