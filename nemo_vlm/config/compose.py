@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.config.files import CONF, load_yaml, shipped
+from nemo_vlm.config.files import CONF, load_yaml, overlay, shipped
 from nemo_vlm.config.idle import refuse_idle
 from nemo_vlm.config.other_tools import ADVICE
 from nemo_vlm.config.overrides import is_text, parse, quote, to_hydra
@@ -195,14 +195,8 @@ def _resolve(composed: DictConfig) -> Settings:
     shape: Any = OmegaConf.to_container(composed)
     if not re.search(r"\$\{|\?\?\?", str(shape)):
         return shape
-    whole = OmegaConf.create(_overlay(shipped("config"), shape))
+    whole = OmegaConf.create(overlay(shipped("config"), shape))
     return pick(shape, OmegaConf.to_container(whole, resolve=True, throw_on_missing=True))
-
-
-def _overlay(below: Any, above: Any) -> Any:
-    if isinstance(below, dict) and isinstance(above, dict):
-        return below | {key: _overlay(below.get(key), item) for key, item in above.items()}
-    return above
 
 
 def _parses(override: str) -> bool:

@@ -44,7 +44,7 @@ def write_config(config: RunConfig, path: str | Path) -> None:
 def read_config(path: str | Path) -> RunConfig:
     """Reads what `write_config` wrote. No interpolation runs, as the file may be untrusted."""
     settings = _map_text(OmegaConf.to_container(load_yaml(path)), _unescape)
-    _fill(settings, OmegaConf.to_container(load_yaml(CONF / "config.yaml")))
+    settings = overlay(shipped("config"), settings)  # an earlier release's file lacks some keys
     try:
         return build(RunConfig, settings)
     except UserError as error:
@@ -73,6 +73,13 @@ def _shipped(name: str) -> Settings:
     return settings
 
 
+def overlay(below: Any, above: Any) -> Any:
+    """Merges two trees of settings. A key of `above` wins, even if it is None."""
+    if isinstance(below, dict) and isinstance(above, dict):
+        return below | {key: overlay(below.get(key), item) for key, item in above.items()}
+    return above
+
+
 def escape(text: str) -> str:
     """Escapes `text` so that OmegaConf reads it back unchanged."""
     if text == "???":
@@ -89,13 +96,6 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)
-
-
-def _fill(settings: Any, defaults: Any) -> None:
-    """Adds the defaults of the keys that an earlier release's file lacks."""
-    if isinstance(settings, dict) and isinstance(defaults, dict):
-        for key, default in defaults.items():
-            _fill(settings.setdefault(key, default), default)
 
 
 def _unescape(text: str) -> str:
