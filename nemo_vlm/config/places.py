@@ -17,18 +17,18 @@ def settle_paths(settings: Settings) -> None:
     """Makes every path absolute, in place, and refuses inputs that do not exist."""
     for key in ("run_dir", "cache_dir"):
         if settings.get(key) is not None:
-            settings[key] = str(_absolute(settings[key]))
+            settings[key] = str(absolute(settings[key]))
     model, data = section(settings, "model"), section(settings, "data")
     for owner in (model, section(model, "vision"), section(model, "decoder")):
         for key in ("pretrained", "tokenizer"):
             name = owner.get(key)
-            if name and name != "bytes" and _absolute(name).exists():  # or else it is a hub id
-                owner[key] = str(_absolute(name))
+            if name and name != "bytes" and absolute(name).exists():  # or else it is a hub id
+                owner[key] = str(absolute(name))
     for split in ("train", "val"):
         for source in data.get(split) or ():
             source["path"] = _existing_source(f"data.{split}", source["path"])
     if data.get("media_root") is not None:
-        data["media_root"] = str(_absolute(data["media_root"]))
+        data["media_root"] = str(absolute(data["media_root"]))
         if not Path(data["media_root"]).is_dir():
             raise UserError(f"data.media_root: there is no folder {data['media_root']}.")
     if data.get("chat_template") is not None:
@@ -42,7 +42,7 @@ def default_run_dir(command: str) -> str:
         folder = f"{re.sub(r'[^0-9A-Za-z_.-]+', '_', name)}-{job}"
     else:
         folder = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}-{secrets.token_hex(2)}"
-    return str(_absolute("runs") / (folder if command == "train" else f"{folder}-{command}"))
+    return str(absolute("runs") / (folder if command == "train" else f"{folder}-{command}"))
 
 
 def is_interactive_job() -> bool:
@@ -52,7 +52,7 @@ def is_interactive_job() -> bool:
 
 
 def default_cache_dir() -> str:
-    return str(_absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nemo-vlm")
+    return str(absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nemo-vlm")
 
 
 def _existing_source(key: str, name: str) -> str:
@@ -60,7 +60,7 @@ def _existing_source(key: str, name: str) -> str:
         raise UserError(f"{key}: {name} is a web address. Download the files first.")
     if not name:
         raise UserError(f"{key} is empty. Give a file, a folder or a glob.")
-    path = _absolute(name)
+    path = absolute(name)
     if path.exists():
         return str(path)
     # The working folder's own name is not part of the pattern.
@@ -75,7 +75,7 @@ def _template(text: str) -> str:
     if "{{" in text or "{%" in text:
         return text
     try:
-        content = _absolute(text).read_text(encoding="utf-8-sig")
+        content = absolute(text).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError):
         raise UserError(
             f"data.chat_template: {text} is neither a Jinja template nor a UTF-8 file."
@@ -90,5 +90,5 @@ def _template(text: str) -> str:
         ) from None
 
 
-def _absolute(name: str) -> Path:
+def absolute(name: str | Path) -> Path:
     return Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111 - links stay

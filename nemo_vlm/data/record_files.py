@@ -1,9 +1,9 @@
 """Reads conversations by their position in their files."""
 
-import os
 from collections import OrderedDict
 from pathlib import Path
 
+from nemo_vlm.config.places import absolute
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.data.containers import open_container
 from nemo_vlm.data.containers.base import Container, Layout
@@ -18,8 +18,7 @@ _OPEN_FILES = 64
 def media_root(path: Path, data: DataConfig) -> str:
     """Returns the root of relative media paths: for records from memory, the working folder."""
     beside = Path.cwd() if path.name.startswith(PREFIX) else path.parent
-    root = Path(data.media_root).expanduser() if data.media_root else beside
-    return os.path.abspath(root)  # noqa: PTH100 (resolve() would follow links)
+    return str(absolute(data.media_root or beside))
 
 
 class RecordFiles:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.globs import with_literal_brackets
+from nemo_vlm.config.places import absolute
 from nemo_vlm.config.run import DataSource
 from nemo_vlm.data.containers import SUFFIXES
 
@@ -43,7 +44,7 @@ def find_files(
 
 def warn_of_test_files(sources: Sequence[DataSource], files: Sequence[SourceFile]) -> None:
     """Warns of a test split among the training files, as one folder often holds them all."""
-    named = {part for source in sources for part in _absolute(source.path).parts}
+    named = {part for source in sources for part in absolute(source.path).parts}
     for file in files:
         if any(_TEST_SPLIT.search(part) for part in file.path.parts if part not in named):
             logger.warning(
@@ -54,16 +55,12 @@ def warn_of_test_files(sources: Sequence[DataSource], files: Sequence[SourceFile
             return
 
 
-def _absolute(name: str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111
-
-
 def _expand(pattern: str, key: str) -> list[Path]:
     if "://" in pattern:
         raise UserError(
             f"{key}={pattern}: web addresses are not fetched. Download the files first."
         )
-    path = _absolute(pattern)
+    path = absolute(pattern)
     if path.is_file():
         return [path]
     if path.is_dir():
