@@ -4,7 +4,7 @@ import math
 import os
 import tempfile
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -85,7 +85,7 @@ def comparable(config: RunConfig, steps: int) -> RunConfig:
 
 def one_process(config: RunConfig) -> RunConfig:
     """Returns the reference run: one sample at a time, with no sharing, cache or recompute."""
-    config = _with_parts(config, lambda _: {f.name: f.default for f in fields(PartConfig)})
+    config = _with_parts(config, lambda _: vars(PartConfig()))
     return replace(
         config,
         model=replace(config.model, compile=False),

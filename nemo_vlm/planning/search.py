@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any
 
 from nemo_vlm.config.layout_checks import tensor_parallel_sizes
+from nemo_vlm.config.model import PartConfig
 from nemo_vlm.config.run import PipelineLayers, RunConfig
 from nemo_vlm.planning.activations import has_gradient
 from nemo_vlm.planning.memory import Memory, estimate_memory
@@ -119,16 +120,8 @@ def _divisions(config: RunConfig) -> Iterator[RunConfig]:
 
 
 def _recomputing(config: RunConfig) -> Iterator[RunConfig]:
-    def with_mode(part: Any, mode: str | None) -> Any:
-        return replace(
-            part,
-            recompute_granularity=mode,
-            recompute_method=None,
-            recompute_num_layers=None,
-            custom_recompute_split=None,
-            distribute_saved_activations=False,
-            cpu_offloading=False,
-        )
+    def with_mode(part: Any, mode: Any) -> Any:
+        return replace(part, **vars(PartConfig(recompute_granularity=mode)))
 
     model = config.model
     connector = replace(model.connector, distribute_saved_activations=False)
