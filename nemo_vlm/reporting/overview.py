@@ -8,6 +8,7 @@ from nemo_vlm.checkpoint.folders import read_record
 from nemo_vlm.config.files import as_dict, read_config
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.families.adapters import AdapterFolder
+from nemo_vlm.families.lineage import references
 from nemo_vlm.families.settings import trained_with
 from nemo_vlm.families.sources import Source, locate
 from nemo_vlm.printable import one_line
@@ -20,17 +21,16 @@ _TEXTS = ("prompt", "system")
 
 def overview(config: RunConfig, module: "VLMModule") -> list[tuple[str, str]]:
     summary, data, model = module.summary, module.data, config.model
-    lines = [("Model", f"{model.family}, from {_origin(config)}")]
+    origin = " and ".join(dict.fromkeys(references(model).values())) or "random weights"
+    lines = [("Model", f"{model.family}, from {origin}")]
     for part, (total, trained) in summary.parameters.items():
         share = (
             "all trained" if trained == total else f"{trained:,} trained" if trained else "frozen"
         )
         lines.append((f"  {part}", f"{total:,} parameters, {share}"))
-    if config.peft:
-        peft = config.peft
-        lines.append(
-            ("LoRA", f"rank {peft.rank}, alpha {peft.alpha:g}, on {', '.join(peft.parts)}")
-        )
+    if peft := config.peft:
+        parts = ", ".join(peft.parts)
+        lines.append(("LoRA", f"rank {peft.rank}, alpha {peft.alpha:g}, on {parts}"))
     validation = "none" if data.val_set is None else f"{len(data.val_set):,}"
     skipped = sum(len(d.problems) for d in (data.train_set, data.val_set) if d is not None)
     samples = f"{len(data.train_set):,} samples to train on, {validation} to validate on"
@@ -92,15 +92,6 @@ def _as_typed(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(value)}]"
     return json.dumps(one_line(value, 200), ensure_ascii=False)
-
-
-def _origin(config: RunConfig) -> str:
-    model = config.model
-    sources = [model.pretrained] if model.pretrained else []
-    sources = sources or [
-        path for path in (model.vision.pretrained, model.decoder.pretrained) if path
-    ]
-    return " and ".join(sources) or "random weights"
 
 
 def _layout(config: RunConfig, device: str) -> str:
