@@ -4,14 +4,12 @@ import math
 import re
 from typing import Any, get_args
 
-from safetensors import SafetensorError, safe_open
-
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import PARTS
 from nemo_vlm.config.run import LoraModule
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.registry import find_architecture
-from nemo_vlm.families.sources import ADAPTER_CONFIG, ADAPTER_FILE, Source
+from nemo_vlm.families.sources import ADAPTER_CONFIG, ADAPTER_FILE, Source, read_headers
 
 PREFIX = "base_model.model."  # of each tensor's name
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
@@ -41,16 +39,8 @@ class AdapterFolder:
                 f"{source.folder} has no {ADAPTER_FILE}. peft's save_pretrained writes it; "
                 "pickles are not read."
             )
-        try:
-            with safe_open(self.file, "np") as file:
-                self.shapes = {
-                    name.removeprefix(PREFIX): tuple(file.get_slice(name).get_shape())
-                    for name in file.keys()  # noqa: SIM118, not a mapping
-                }
-        except (SafetensorError, OSError) as error:
-            raise UserError(
-                f"{self.file} is cut short or damaged ({error}). Copy or download it again."
-            ) from None
+        headers = read_headers(self.file)
+        self.shapes = {name.removeprefix(PREFIX): shape for name, (shape, _) in headers.items()}
         self.architecture = find_architecture(Fields.read(source.model_files / "config.json"))
         self.roots = self.architecture.roots_in(self.shapes)
 

@@ -9,6 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.schema import nearest
 
@@ -132,6 +134,18 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{file} does not hold a JSON object. Copy or download it again.")
     return content
+
+
+def read_headers(file: Path) -> dict[str, tuple[tuple[int, ...], str]]:
+    """Returns the shape and dtype of each tensor in a safetensors file, and reads no tensor."""
+    try:
+        with safe_open(file, "np") as stream:
+            headers = {name: stream.get_slice(name) for name in stream.keys()}  # noqa: SIM118
+            return {name: (tuple(h.get_shape()), h.get_dtype()) for name, h in headers.items()}
+    except (SafetensorError, OSError) as error:
+        raise UserError(
+            f"{file} is cut short or damaged ({error}). Copy or download it again."
+        ) from None
 
 
 def _is_adapter(folder: Path) -> bool:

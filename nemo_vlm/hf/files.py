@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.families.sources import WEIGHTS_FILE, WEIGHTS_INDEX, read_json
+from nemo_vlm.families.sources import WEIGHTS_FILE, WEIGHTS_INDEX, read_headers, read_json
 from nemo_vlm.planning.shapes import Shapes
 
 Region = tuple[slice, ...]
@@ -33,17 +33,8 @@ class TensorFolder:
         self.dtypes: dict[str, str] = {}
         self._homes: dict[str, Path] = {}
         for shard in self.shards:
-            try:
-                with safe_open(shard, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118, not a mapping
-                        header = file.get_slice(name)
-                        self.shapes[name] = tuple(header.get_shape())
-                        self.dtypes[name] = header.get_dtype()
-                        self._homes[name] = shard
-            except (SafetensorError, OSError) as error:
-                raise UserError(
-                    f"{shard} is cut short or damaged ({error}). Copy or download it again."
-                ) from None
+            for name, (shape, dtype) in read_headers(shard).items():
+                self.shapes[name], self.dtypes[name], self._homes[name] = shape, dtype, shard
 
     def read(self, name: str, region: Region | None = None) -> Tensor:
         # The file is mapped anew each time, so pages already read do not pile up in this process.
