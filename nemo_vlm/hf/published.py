@@ -41,6 +41,16 @@ def stored_form(
     return form
 
 
+def places_in(form: dict[str, Stored], shapes: Shapes) -> dict[str, tuple[str, slice]]:
+    """Maps each of our weights to their tensor, and to our rows of it."""
+    places = {}
+    for theirs, stored in form.items():
+        row = 0
+        for name in stored.names:
+            places[name] = theirs, slice(row, row := row + shapes[name][0])
+    return places
+
+
 class PublishedWeights:
     """Reads published weights. Opening checks every header, so that no weight stays random."""
 
@@ -58,27 +68,22 @@ class PublishedWeights:
             if name.partition(".")[0] in parts
         }
         form = stored_form(model, architecture, architecture.roots_in(files.shapes), self.shapes)
-        self._homes: dict[str, tuple[str, int]] = {}  # their tensor, and our first row in it
-        for theirs, stored in form.items():
-            row = 0
-            for name in stored.names:
-                self._homes[name] = (theirs, row)
-                row += self.shapes[name][0]
+        self._places = places_in(form, self.shapes)
         self._check(form)
         if set(parts) == set(architecture.parts):
             self._check_rest(files.shapes.keys() - form.keys(), architecture)
 
     def read(self, name: str, region: Region | None = None) -> Tensor:
-        theirs, row = self._homes[name]
+        theirs, own = self._places[name]
         first, *others = region or tuple(slice(0, size) for size in self.shapes[name])
-        rows = slice(row + first.start, row + first.stop)
+        rows = slice(own.start + first.start, own.start + first.stop)
         if name == _PATCH_EMBEDDING:
             return self._files.read(theirs, (rows,)).flatten(1)[:, others[0]]
         return self._files.read(theirs, (rows, *others))
 
     def _check(self, form: dict[str, Stored]) -> None:
         files = self._files
-        if unknown := sorted(self.shapes.keys() - self._homes.keys()):
+        if unknown := sorted(self.shapes.keys() - self._places.keys()):
             raise UserError(
                 f"{files.folder} has nothing for the weight {unknown[0]}. "
                 "Remove the overrides that add it, or use model.pretrained=null."

@@ -13,7 +13,7 @@ from nemo_vlm.families.adapters import DOWN, PREFIX, UP, AdapterFolder
 from nemo_vlm.families.lineage import Sources
 from nemo_vlm.families.sources import Source
 from nemo_vlm.hf.files import Region, TensorFolder
-from nemo_vlm.hf.published import EMBEDDING, OUTPUT, stored_form
+from nemo_vlm.hf.published import EMBEDDING, OUTPUT, places_in, stored_form
 from nemo_vlm.planning.shapes import Shapes
 
 
@@ -95,9 +95,9 @@ class PeftWeights(TunedWeights):
         self.base_sources, self.base = dict.fromkeys(PARTS, source.base), dict.fromkeys(PARTS, base)
         self._adapter = adapter = AdapterFolder(source)
         self._files = TensorFolder(source.folder, [adapter.file])
-        self._places: dict[str, tuple[str, slice]] = {}  # their tensor, and our rows of it
         self.saved, self.adapted, unread = {}, [], set(adapter.shapes)
         form = stored_form(model, adapter.architecture, adapter.roots, self.shapes)
+        self._places = places_in(form, self.shapes)
         for theirs, stored in form.items():
             module, (outputs, *inputs) = theirs.removesuffix(".weight"), stored.shape
             down, up = (adapter.shapes.get(module + kind, ()) for kind in (DOWN, UP))
@@ -112,9 +112,6 @@ class PeftWeights(TunedWeights):
             if adapter.shapes.get(theirs) == stored.shape:
                 self.saved |= {name: self.shapes[name] for name in stored.names}
                 unread.remove(theirs)
-            row = 0
-            for name in stored.names:
-                self._places[name] = theirs, slice(row, row := row + self.shapes[name][0])
         # peft saves a tied embedding twice. Trained apart, the two no longer fit this architecture.
         if OUTPUT in unread and torch.equal(self._read(OUTPUT), self.read(EMBEDDING).float()):
             unread.remove(OUTPUT)
