@@ -3,7 +3,7 @@
 import hashlib
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
@@ -25,7 +25,7 @@ from nemo_vlm.data.pixels import read_pictures
 from nemo_vlm.data.positions import sample_positions
 from nemo_vlm.data.sample import Sample, VisionInput
 from nemo_vlm.data.tokenizer import any_of, load_tokenizer
-from nemo_vlm.families.media.layout import CountTokens, Layout
+from nemo_vlm.families.media.layout import CountTokens, Layout, VisionTransform
 from nemo_vlm.families.registry import media_rules
 from nemo_vlm.planning.costs import Costs
 
@@ -211,24 +211,24 @@ class SampleEncoder:
     def _measure_image(self, width: int, height: int, own: Settings | None) -> _ImageMeasure:
         layout = own_rules(self.rules, own).image((width, height))
         around = self._count_once(self.rules.opening + layout.text + self.rules.closing)
-        cost = sum(self._vision_cost(transform.grid) for transform in layout.transforms)
+        cost = self._encoding_cost(layout.transforms)
         return _ImageMeasure(layout, layout.tokens + around - len(layout.runs), cost)
 
     def _measure_exactly(self, conversation: Conversation) -> Measure:
         sample = self.encode(conversation)
-        costs = [
-            self._vision_cost(vision_input.transform.grid) for vision_input in sample.vision_inputs
-        ]
         media_cost = 0
         if sample.vision_inputs and _begins_with_media(conversation):
-            first = [
-                i for i, vision_input in enumerate(sample.vision_inputs) if vision_input.place == 0
-            ]
-            tokens = sum(sample.vision_inputs[i].transform.tokens for i in first)
-            media_cost = sum(costs[i] for i in first) + self._costs.decoder(tokens)
+            first = sample.first_transforms
+            tokens = sum(transform.tokens for transform in first)
+            media_cost = self._encoding_cost(first) + self._costs.decoder(tokens)
         cost = self._costs.decoder(len(sample)) + self._costs.output_head(len(sample.targets))
-        patches = sum(vision_input.transform.patches for vision_input in sample.vision_inputs)
-        return Measure(len(sample), patches, cost + sum(costs), media_cost)
+        patches = sum(transform.patches for transform in sample.transforms)
+        return Measure(
+            len(sample), patches, cost + self._encoding_cost(sample.transforms), media_cost
+        )
+
+    def _encoding_cost(self, transforms: Iterable[VisionTransform]) -> int:
+        return sum(self._vision_cost(transform.grid) for transform in transforms)
 
     def _check_length(self, tokens: _Tokens) -> None:
         if len(tokens) > self._data.seq_length:
@@ -278,9 +278,7 @@ class SampleEncoder:
             for transform in layout.transforms
         )
         visual_rows = is_placeholder.repeat(repeats).nonzero()[0]
-        edges = accumulate(
-            (vision_input.transform.tokens for vision_input in vision_inputs), initial=0
-        )
+        edges = accumulate((each.transform.tokens for each in vision_inputs), initial=0)
         label_rows = (tokens.supervised & ~is_placeholder).repeat(repeats)[1:].nonzero()[0]
         return Sample(
             tokens=ids,

@@ -73,9 +73,7 @@ def _bundles(samples: Mapping[int, Sample], pack_length: int, seq_length: int) -
 
 def _through_first_input(sample: Sample) -> Hashable:
     """Returns a key shared by samples that agree up to the end of their first image or video."""
-    first = [
-        vision_input.transform for vision_input in sample.vision_inputs if vision_input.place == 0
-    ]
+    first = sample.first_transforms
     end = sample.vision_rows[len(first) - 1][-1] + 1
     return sample.vision_inputs[0].media, *first, sample.tokens[:end].tobytes()
 

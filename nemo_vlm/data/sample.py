@@ -34,6 +34,15 @@ class Sample:
         return len(self.tokens)
 
     @property
+    def transforms(self) -> tuple[VisionTransform, ...]:
+        return tuple(vision_input.transform for vision_input in self.vision_inputs)
+
+    @property
+    def first_transforms(self) -> list[VisionTransform]:
+        """Returns the transforms of its first image or video, which may have several tiles."""
+        return [each.transform for each in self.vision_inputs if each.place == 0]
+
+    @property
     def answers(self) -> list[Ints]:
         """Splits the targets wherever unsupervised tokens come between them."""
         return np.split(self.targets, np.flatnonzero(np.diff(self.label_rows) > 1) + 1)

@@ -37,8 +37,7 @@ def measure_sample_sizes(config: RunConfig, encoder: SampleEncoder) -> SampleSiz
                 end = sample.vision_rows[0][0] if sample.vision_inputs else len(sample)
                 texts[index] = sample.tokens[:end].tolist()
                 places.update(vision_input.place for vision_input in sample.vision_inputs)
-                transforms = tuple(vision_input.transform for vision_input in sample.vision_inputs)
-                found.append(Example(len(sample), len(sample.targets), transforms))
+                found.append(Example(len(sample), len(sample.targets), sample.transforms))
         return tuple(found)
 
     largest = examples([*np.argsort(tokens)[-_LARGEST:], int(patches.argmax())])

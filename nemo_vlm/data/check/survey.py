@@ -133,10 +133,7 @@ class _Inspector:
                 found: list[tuple[str, float]] = [
                     ("tokens", len(sample)),
                     ("supervised_tokens", len(sample.targets)),
-                    (
-                        "visual_tokens",
-                        sum(vision_input.transform.tokens for vision_input in sample.vision_inputs),
-                    ),
+                    ("visual_tokens", sum(transform.tokens for transform in sample.transforms)),
                 ]
                 for (_, media), vision_inputs in groupby(
                     sample.vision_inputs, lambda v: (v.place, v.media)
