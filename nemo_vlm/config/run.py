@@ -68,6 +68,10 @@ class DataConfig:
     ignore: tuple[str, ...] = ()  # keys of the records that are known to be unread
     box_format: Literal["json", "markup"] | None = None  # None is the family's own
 
+    @property
+    def pack_limit(self) -> int:
+        return min(self.pack_length or self.seq_length, self.seq_length)
+
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineLayers:

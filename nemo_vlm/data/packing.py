@@ -40,12 +40,11 @@ def pack(
     indexed = samples if isinstance(samples, Mapping) else dict(enumerate(samples))
     if not data.packing:
         return [_join([_alone(index, indexed)], indexed) for index in indexed]
-    length = min(data.pack_length or data.seq_length, data.seq_length)
     if share:
-        bundles = _bundles(indexed, length, data.seq_length)
+        bundles = _bundles(indexed, data.pack_limit, data.seq_length)
     else:
         bundles = [_alone(index, indexed) for index in indexed]
-    return [_join(together, indexed) for together in _best_fit(bundles, length)]
+    return [_join(together, indexed) for together in _best_fit(bundles, data.pack_limit)]
 
 
 def _alone(index: int, samples: Mapping[int, Sample]) -> _Bundle:

@@ -59,7 +59,7 @@ class SampleSizes:
         if not data.packing:
             return self._pack(longest, longest, int(patches[0])), samples
         # Samples that share an image stay together past data.pack_length.
-        limit = max(_pack_length(config), min(self.largest_bundle, data.seq_length))
+        limit = max(data.pack_limit, min(self.largest_bundle, data.seq_length))
         own = 1 if self.largest_bundle else max(shortest - self.shared_text, 1)
         together = max(min(limit // own, self.keys_per_token * limit // shortest), 1)
         unshared = int(tokens[:together].sum())
@@ -74,7 +74,7 @@ class SampleSizes:
     def usual_packs(self, config: RunConfig) -> int:
         """How many packs a replica has in an ordinary step."""
         samples = samples_per_replica(config)
-        together = max(_pack_length(config) // self.workload.tokens, 1)
+        together = max(config.data.pack_limit // self.workload.tokens, 1)
         return ceil(samples / together) if config.data.packing else samples
 
     def _pack(self, tokens: int, keys: int, patches: int) -> PackSize:
@@ -116,7 +116,3 @@ def worst_sample_sizes(config: RunConfig, rules: MediaRules) -> SampleSizes:
         typical=(example,),
         largest=(),
     )
-
-
-def _pack_length(config: RunConfig) -> int:
-    return min(config.data.pack_length or config.data.seq_length, config.data.seq_length)

@@ -56,7 +56,7 @@ def simulate_packing(dataset: Dataset, encoder: SampleEncoder, config: RunConfig
         lengths += [len(p.tokens) for p in pack(samples, data, shares_prefixes(config, True))]
     if not lengths:
         return None
-    pack_length = min(data.pack_length or data.seq_length, data.seq_length)
+    pack_length = data.pack_limit
     return Packing(
         steps_per_epoch=steps.per_epoch,
         steps_simulated=simulated,
