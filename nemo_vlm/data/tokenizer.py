@@ -147,11 +147,6 @@ def load_tokenizer(config: RunConfig) -> Tokenizer:
     return tokenizer
 
 
-def _read_template(file: Path) -> str:
-    text = file.read_text(encoding="utf-8-sig")
-    return json.loads(text)["chat_template"] if file.suffix == ".json" else text
-
-
 def _byte_tokenizer(rules: type[MediaRules], template: str | None) -> Tokenizer:
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {byte: id_ for id_, byte in enumerate(alphabet)}
@@ -224,8 +219,11 @@ def _media_tokens(rules: type[MediaRules]) -> list[str]:
 
 def _processors_template(folder: Path) -> str | None:
     """Returns the processor's chat template, which handles images; the tokenizer's may not."""
-    files = (folder / "chat_template.jinja", folder / "chat_template.json")
-    return next((_read_template(file) for file in files if file.is_file()), None)
+    for file in folder / "chat_template.jinja", folder / "chat_template.json":
+        if file.is_file():
+            text = file.read_text(encoding="utf-8-sig")
+            return json.loads(text)["chat_template"] if file.suffix == ".json" else text
+    return None
 
 
 def _generation_eos_ids(folder: Path) -> list[int | None]:

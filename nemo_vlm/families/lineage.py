@@ -44,17 +44,12 @@ def read_origin(checkpoint: Path) -> dict[str, Any]:
     return origin
 
 
-def kept_base(checkpoint: Path, fingerprint: str, part: Part, is_whole: bool) -> Path:
-    """Returns the path of a kept base: one for a full model, or one per part of a composed one."""
-    return kept_copy(checkpoint, fingerprint, None if is_whole else part)
-
-
 def find_base(checkpoint: Path) -> Sources:
     """Returns the sources of a LoRA checkpoint. The caller must check their fingerprint."""
     origin, sources = read_origin(checkpoint), {}
     places = origin.get("sources", {})
     for part, place in places.items():
-        kept = kept_base(checkpoint, origin["fingerprint"], part, "connector" in places)
+        kept = kept_copy(checkpoint, origin["fingerprint"], None if "connector" in places else part)
         if kept.is_dir():
             sources[part] = locate(str(kept))
             continue

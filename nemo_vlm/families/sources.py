@@ -75,7 +75,10 @@ def locate(reference: str, weights: bool = True) -> Source:
 
 
 def kept_copy(beside: Path, fingerprint: str, part: str | None = None) -> Path:
-    """Returns where a run keeps the base with this fingerprint, next to the checkpoint `beside`."""
+    """Returns where a run keeps the base with this fingerprint, next to the checkpoint `beside`.
+
+    A full model has one copy, and a composed one a copy for each `part`.
+    """
     return beside.resolve().with_name("-".join(filter(None, ("base", fingerprint[:12], part))))
 
 

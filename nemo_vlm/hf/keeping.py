@@ -14,15 +14,8 @@ from nemo_vlm.checkpoint import folders
 from nemo_vlm.checkpoint.manifest import MANIFEST, read_manifest
 from nemo_vlm.config.model import PARTS, ModelConfig
 from nemo_vlm.config.progress import progress
-from nemo_vlm.families.lineage import (
-    EARLIER_EXPORT,
-    REPLACEABLE,
-    Sources,
-    find_base,
-    kept_base,
-    read_origin,
-)
-from nemo_vlm.families.sources import EXPORT_RECORD, Source, read_json
+from nemo_vlm.families.lineage import EARLIER_EXPORT, REPLACEABLE, Sources, find_base, read_origin
+from nemo_vlm.families.sources import EXPORT_RECORD, Source, kept_copy, read_json
 from nemo_vlm.hf.files import write_json
 from nemo_vlm.hf.weights import fingerprint_sources
 
@@ -75,7 +68,7 @@ def _needed(sources: Sources, checkpoints: Path) -> Iterator[tuple[Path, Source]
     is_whole, fingerprint = "connector" in sources, fingerprint_sources(sources)
     for part, source in sources.items():
         if source.is_transient and (part == "connector" or not is_whole):
-            yield kept_base(checkpoints / "any", fingerprint, part, is_whole), source
+            yield kept_copy(checkpoints / "any", fingerprint, None if is_whole else part), source
             if source.base:
                 yield from _needed(dict.fromkeys(PARTS, source.base), checkpoints)
             elif source.is_checkpoint and read_origin(source.folder)["fingerprint"]:
