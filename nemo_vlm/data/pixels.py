@@ -191,11 +191,8 @@ def _read(
             for done, size in enumerate(transform.sizes):
                 if (sizes := transform.sizes[: done + 1]) not in resized:
                     resized[sizes] = resized[sizes[:-1]].resize(size, resample)
-            yield (
-                resized[transform.sizes].crop(transform.crop)
-                if transform.crop
-                else resized[transform.sizes]
-            )
+            whole = resized[transform.sizes]
+            yield whole.crop(transform.crop) if transform.crop else whole
     else:
         first, *later = transforms[0].sizes
         frames = [frame for transform in transforms for frame in transform.frames]
@@ -212,12 +209,10 @@ def _slices(source: Source, depth: int) -> Iterator[tuple[int, VisionTransform]]
         slices, rows, columns = transform.grid
         for number in range(slices):
             frames = transform.frames[number * depth : (number + 1) * depth]
-            yield (
-                row,
-                replace(transform, grid=(1, rows, columns), frames=frames)
-                if slices > 1
-                else transform,
-            )
+            if slices == 1:
+                yield row, transform
+            else:
+                yield row, replace(transform, grid=(1, rows, columns), frames=frames)
             row += rows * columns
 
 

@@ -115,10 +115,8 @@ def write_adapter(
 
 def serving_advice(folder: Path) -> str:
     config = read_json(folder / ADAPTER_CONFIG)
-    base, rank = (
-        config["base_model_name_or_path"],
-        max([config["r"], *config["rank_pattern"].values()]),
-    )
+    base = config["base_model_name_or_path"]
+    rank = max([config["r"], *config["rank_pattern"].values()])
     most = next((allowed for allowed in _VLLM_RANKS if allowed >= rank), rank)
     command = ["vllm", "serve", base, "--enable-lora", "--max-lora-rank", str(most)]
     command += ["--generation-config", str(folder), "--lora-modules", f"tuned={folder}"]

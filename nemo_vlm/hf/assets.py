@@ -110,9 +110,8 @@ def _new_files(config: RunConfig, tokenizer: Tokenizer) -> Files:
         architecture = family_architecture(model.family)
         writer = architecture.writer
         assert writer, "every family has one; only the parts of composed models do not"
-        files = {"config.json": writer.config(model, tokenizer.vocabulary())} | writer.processors(
-            model
-        )
+        files = {"config.json": writer.config(model, tokenizer.vocabulary())}
+        files |= writer.processors(model)
         if _describes(files, architecture, model):
             return files | generation
     own = {"model_type": COMPOSED_TYPE, "model": run_settings(config)["model"]}

@@ -51,14 +51,9 @@ class Session:
         self, conversations: Sequence[Conversation], generation: GenerationConfig
     ) -> list[Answer]:
         """Answers the conversations, or raises BadSample for one that cannot be read."""
-        initialize_model_parallel(
-            self.config
-        )  # A Trainer in this process may have used other groups since.
-        config, tokenizer, shard = (
-            self.config,
-            self.encoder.tokenizer,
-            self.model.groups.pixel_shard,
-        )
+        config, tokenizer = self.config, self.encoder.tokenizer
+        initialize_model_parallel(config)  # a Trainer in this process may have used other groups
+        shard = self.model.groups.pixel_shard
         samples = [self.encoder.prompt(conversation) for conversation in conversations]
         packs = pack(samples, config.data, shares_prefixes(config, training=False))
         loaded = (

@@ -42,9 +42,9 @@ class _Communicator(P2PCommunicator):
     def _communicate_shapes(
         self, _to_next: Tensor | None, _to_prev: Tensor | None, recv_prev: bool, recv_next: bool
     ) -> tuple[Shape | None, Shape | None]:
-        return next(self._inputs) if recv_prev else None, next(
-            self._gradients
-        ) if recv_next else None
+        from_prev = next(self._inputs) if recv_prev else None
+        from_next = next(self._gradients) if recv_next else None
+        return from_prev, from_next
 
 
 def run_schedule(

@@ -74,10 +74,8 @@ class Activations:
     def _connector(self) -> MemoryUsage:
         model, layers, pack = self.model, self.layers["connector"], self.pack
         connector, outputs = model.connector, model.decoder.hidden_size
-        features, streams = (
-            layers.replicated(pack.patches, model.vision.hidden_size),
-            len(model.taps) + 1,
-        )
+        features = layers.replicated(pack.patches, model.vision.hidden_size)
+        streams = len(model.taps) + 1
         if not has_gradient(self.config, "connector"):
             return MemoryUsage(
                 0, streams * (features + layers.replicated(pack.tokens, outputs)) + 3 * features

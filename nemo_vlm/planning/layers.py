@@ -71,10 +71,8 @@ class Layers:
 
     def sublayer(self, spec: SublayerSpec, pack: LayerInput) -> MemoryUsage:
         """Adds the hidden dropout's mask, and the gradients of the residual and of the branch."""
-        use, branch = (
-            spec.activations(self, pack),
-            self.replicated(pack.rows, spec.stack.hidden_size),
-        )
+        use = spec.activations(self, pack)
+        branch = self.replicated(pack.rows, spec.stack.hidden_size)
         mask = self.mask(branch, spec.stack.hidden_dropout)
         gradients = self.hidden(spec.stack, pack.rows) + branch * self.sequence
         return MemoryUsage(
@@ -87,10 +85,8 @@ class Layers:
         """Adds the input that each branch's norm saves."""
         uses, late = [], pack if mlp_rows is None else LayerInput(mlp_rows)
         for each, own in (spec.mixer, pack), (spec.feed_forward, late):
-            uses += [
-                MemoryUsage(self.replicated(own.rows, each.stack.hidden_size)),
-                self.sublayer(each, own),
-            ]
+            uses.append(MemoryUsage(self.replicated(own.rows, each.stack.hidden_size)))
+            uses.append(self.sublayer(each, own))
         return in_turn(uses)
 
     def forward_only(self, stack: StackConfig, rows: float) -> MemoryUsage:

@@ -28,10 +28,8 @@ class StepTimer:
     def __init__(self, config: RunConfig, sample_sizes: SampleSizes, speeds: Speeds) -> None:
         self.sample_sizes, self.speeds = sample_sizes, speeds
         model, costs, examples = config.model, Costs(config.model), sample_sizes.typical
-        grids, count = (
-            [transform.grid for example in examples for transform in example.transforms],
-            len(examples),
-        )
+        grids = [transform.grid for example in examples for transform in example.transforms]
+        count = len(examples)
         self.rows: dict[Part, float] = {
             "vision": sum(example.patches for example in examples) / count,
             "decoder": sum(example.tokens for example in examples) / count,

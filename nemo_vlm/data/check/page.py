@@ -139,10 +139,8 @@ def _pictures(
 
 def _draw(box: Box, vision_input: VisionInput, picture: PIL.Image.Image) -> None:
     """Draws a box or a point on the resized picture, or on a tile that was cut from it."""
-    (width, height), (left, top, *_) = (
-        vision_input.transform.sizes[-1],
-        vision_input.transform.crop or (0, 0, 0, 0),
-    )
+    width, height = vision_input.transform.sizes[-1]
+    left, top, *_ = vision_input.transform.crop or (0, 0, 0, 0)
     xs = [x * width / box.image.width - left for x in box.coordinates[::2]]
     ys = [y * height / box.image.height - top for y in box.coordinates[1::2]]
     line = max(max(picture.size) // 200, 1)

@@ -86,9 +86,8 @@ def _by_number(name: str) -> str:
 
 
 def _members(path: Path) -> list[Member]:
-    members: list[
-        tuple[str, tuple[int, int] | str]
-    ] = []  # each name with its start and size, or with a symbolic link's target
+    # Each name with its start and size, or with a symbolic link's target.
+    members: list[tuple[str, tuple[int, int] | str]] = []
     places: Places = {}
     try:
         with tarfile.open(path, "r:") as archive:

@@ -63,6 +63,5 @@ def _shown_range(values: np.ndarray, white: float) -> tuple[float, float]:
 
 def _extremes(values: np.ndarray, where: np.ndarray) -> tuple[float, float]:
     some = values[np.unravel_index(where.argmax(), where.shape)]
-    return float(values.min(where=where, initial=some)), float(
-        values.max(where=where, initial=some)
-    )
+    low, high = values.min(where=where, initial=some), values.max(where=where, initial=some)
+    return float(low), float(high)
