@@ -1,6 +1,6 @@
 """Refuses architectures that cannot be built, and recompute settings that contradict."""
 
-from nemo_vlm.config.errors import require
+from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.model import (
     PARTS,
     DecoderConfig,
@@ -128,11 +128,10 @@ def _recompute_details(part: PartConfig) -> list[str]:
 def _check_whole_part(key: str, part: PartConfig) -> None:
     """A connector without transformer layers is recomputed whole or not at all."""
     selective = ["recompute_granularity=selective"] * (part.recompute_granularity == "selective")
-    for name in selective + _recompute_details(part):
-        require(
-            False,
-            f"{key}.{name} needs transformer layers, and this connector has none. It takes "
-            "recompute_granularity=full alone, and cpu_offloading.",
+    if names := selective + _recompute_details(part):
+        raise UserError(
+            f"{key}.{names[0]} needs transformer layers, and this connector has none. It takes "
+            "recompute_granularity=full alone, and cpu_offloading."
         )
 
 

@@ -77,12 +77,9 @@ def lora_settings(reference: str | None) -> dict[str, Any]:
     source = locate(reference, weights=False) if reference else None
     if source and source.base:
         return AdapterFolder(source).lora_settings()
-    if (
-        source
-        and source.is_checkpoint
-        and (lora := read_config(source.folder / "config.yaml").peft)
-    ):
-        return as_dict(lora)
+    stored = source and source.is_checkpoint and read_config(source.folder / "config.yaml")
+    if stored and stored.peft:
+        return as_dict(stored.peft)
     raise UserError(
         "peft=continue goes on with the adapter of model.pretrained, and "
         f"{reference or 'this model'} has none. Name a LoRA run or an adapter's folder, or use "

@@ -6,12 +6,12 @@ in `_key` is less certain, so its value is hidden only in callbacks and messages
 is read back, secrets are hidden only in the callbacks: every other setting must stay as it was.
 """
 
-import dataclasses
 import logging
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from nemo_vlm.config.errors import UserError
@@ -36,8 +36,8 @@ def scrub(text: str, config: RunConfig) -> str:
 def resumable(config: RunConfig) -> RunConfig:
     """Returns the config that a run stores for resuming and export, without callbacks' secrets."""
     callbacks = _cleaned(config.trainer.callbacks, _scrubber(config, _LIKELY_NAME), _LIKELY_NAME)
-    trainer = dataclasses.replace(config.trainer, callbacks=callbacks)
-    return dataclasses.replace(config, trainer=trainer)
+    trainer = replace(config.trainer, callbacks=callbacks)
+    return replace(config, trainer=trainer)
 
 
 def without_secrets(config: RunConfig) -> RunConfig:
@@ -103,11 +103,9 @@ def _secret_values(tree: Any, names: re.Pattern[str], name: str = "") -> Iterato
 
 
 def _cleaned(tree: Any, clean: Callable[[str], str], names: re.Pattern[str], name: str = "") -> Any:
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        values = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
-        return dataclasses.replace(
-            tree, **{k: _cleaned(v, clean, names) for k, v in values.items()}
-        )
+    if is_dataclass(tree) and not isinstance(tree, type):
+        values = {f.name: _cleaned(getattr(tree, f.name), clean, names) for f in fields(tree)}
+        return replace(tree, **values)
     if isinstance(tree, dict):
         return {key: _cleaned(value, clean, names, str(key)) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
