@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.globs import with_literal_brackets
 from nemo_vlm.config.schema import Settings
 from nemo_vlm.config.spellings import section
 
@@ -65,7 +66,7 @@ def _existing_source(key: str, name: str) -> str:
         return str(path)
     # The working folder's own name is not part of the pattern.
     pattern = os.path.join(glob.escape(str(Path.cwd())), os.path.expanduser(name))  # noqa: PTH111, PTH118
-    if any(glob.iglob(pattern, recursive=True)):  # noqa: PTH207
+    if any(glob.iglob(with_literal_brackets(pattern), recursive=True)):  # noqa: PTH207
         return os.path.normpath(pattern)
     raise UserError(f"{key}: no file or folder matches {path}.")
 

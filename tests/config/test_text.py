@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import read_config, write_config
 from nemo_vlm.config.run import DataSource
+from nemo_vlm.data.sources import find_files
 from nemo_vlm.resolve import load_config
 from tests.support.config import make_config
 
@@ -91,6 +92,14 @@ def test_lists_weights_and_globs(odd_files, typed, expected):
     assert [(source.path, source.weight) for source in sources] == [
         (str(odd_files / name), weight) for name, weight in expected.items()
     ]
+
+
+def test_a_glob_may_pass_through_a_folder_with_brackets(odd_files):
+    file = odd_files / "set [v1]" / "a.jsonl"
+    file.parent.mkdir()
+    file.touch()
+    sources = load_config(["data.train=set [v1]/*.jsonl"]).data.train
+    assert [found.path for found in find_files(sources, "data.train")] == [file]
 
 
 def test_columns_are_text(tmp_path):
