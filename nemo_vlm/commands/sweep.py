@@ -7,6 +7,7 @@ config and folder.
 
 import logging
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -164,6 +165,8 @@ def run_sweep(
             sweeper = getattr(sweeper, "sweeper", sweeper)  # a plug-in wraps its implementation
             sweeper.launcher = launcher
             sweeper.validate_batch_is_legal = lambda _: None  # the launcher does, in our words
+            if optuna := sys.modules.get("optuna"):  # its grid's last trial raises here if it fails
+                optuna.Study.stop = lambda _: None
             sweeper.sweep(arguments)
         except _FAILURES as error:
             raise UserError(f"The sweep did not finish: {error}") from None

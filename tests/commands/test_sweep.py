@@ -128,6 +128,14 @@ def test_an_experiment_can_hold_a_search_that_outlives_a_failure(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_grid_search_whose_last_job_fails_names_the_best(tmp_path):
+    grid = ("hydra/sweeper/sampler=grid", "hydra.sweeper.max_failure_rate=1", "optim.lr=0.1,0.2")
+    result, jobs = sweep(tmp_path, *OPTUNA, *grid, f"seed={sweep_job.FAILS_SECOND}", "run_dir=s")
+    assert (result.code, len(jobs)) == (0, 2), result.err
+    assert best(tmp_path / "s")["best_value"] == jobs[tmp_path / "s/0"][0]["optim"]["lr"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "code", "expected"),
     [

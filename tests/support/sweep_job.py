@@ -9,7 +9,7 @@ from nemo_vlm.commands.app import command
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import as_dict
 
-FAILS, IS_STOPPED, IS_REQUEUED = 13, 14, 15  # seeds
+FAILS, IS_STOPPED, IS_REQUEUED, FAILS_SECOND = 13, 14, 15, 16  # seeds
 
 
 @command("train")
@@ -23,7 +23,7 @@ def main(config):
     if config.data.val_fraction:
         rows = [{"val/loss": -1}, {"val/loss": config.optim.lr, "score": -config.seed}, {"step": 3}]
         record.with_name("metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    if config.seed == FAILS:
+    if config.seed == FAILS or (config.seed == FAILS_SECOND and record.parent.name == "1"):
         raise UserError("This job fails.")
     if config.seed == IS_REQUEUED and first_time:
         signal.raise_signal(signal.SIGUSR2)

@@ -716,6 +716,18 @@ def test_hydras_context_takes_the_callbacks_of_a_config():
 # Other libraries
 
 
+@relies_on("optuna.Study", "stop")
+def test_optunas_grid_stops_a_study_that_it_may_not_stop():
+    """Hydra's plug-in counts the trials itself, and hides this error only after a success."""
+    import optuna
+
+    study = optuna.create_study(sampler=optuna.samplers.GridSampler({"x": [1]}))
+    trial = study.ask()
+    trial.suggest_categorical("x", [1])
+    with pytest.raises(RuntimeError, match=r"Study\.stop"):
+        study.tell(trial, state=optuna.trial.TrialState.FAIL)
+
+
 @relies_on("wandb.sdk.data_types._private", "MEDIA_TMP.name")
 def test_wandb_stages_pictures_in_one_folder():
     """A fork that ends removes that folder, so we make it again before we log a picture."""
