@@ -28,6 +28,7 @@ _UPRIGHT = {
     (0, 1, 1, 0): Transpose.TRANSPOSE,
     (0, -1, -1, 0): Transpose.TRANSVERSE,
 }
+_TURNS = (None, Transpose.ROTATE_90, Transpose.ROTATE_180, Transpose.ROTATE_270)
 # A playlist can name web addresses, which are never fetched.
 _LOCAL_ONLY = {"protocol_whitelist": "file"}
 
@@ -42,11 +43,14 @@ class Timeline:
     stamps: list[int] | None  # each frame's presentation timestamp, if they can be trusted
     keyframes: list[int]  # the keyframes' timestamps
 
+    def __post_init__(self) -> None:
+        if type(self.turn) is int:  # release 0.1.0 took quarter turns, and a Transpose is an int
+            object.__setattr__(self, "turn", _TURNS[self.turn % 4])
+
     @property
     def quarter_turns(self) -> int:
         """Returns the counter-clockwise quarter turns. Mirroring is recorded only in `turn`."""
-        turns = (None, Transpose.ROTATE_90, Transpose.ROTATE_180, Transpose.ROTATE_270)
-        return turns.index(self.turn) if self.turn in turns else 0
+        return _TURNS.index(self.turn) if self.turn in _TURNS else 0
 
 
 _RECENT_CLIPS = 8
