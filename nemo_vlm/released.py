@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial, wraps
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from inspect import signature
 from types import ModuleType
 from typing import Any
 
@@ -50,6 +51,10 @@ NAMES = {
     "families.media": {
         "RULES": "families.registry.RULES",
         "media_rules": "families.registry.media_rules",
+        "CountTokens": "families.media.layout.CountTokens",
+        "MediaRules": "families.media.rules.MediaRules",
+        "SmolVLMRules": "families.media.smolvlm.SmolVLMRules",
+        **{f"Qwen{n}Rules": f"families.media.qwen.Qwen{n}Rules" for n in (2, 25, 3)},
     },
     "families.media.layout": {"Cut": "VisionTransform", "Run": "VisualTokenRun"},
     "hf.weights": {"ORIGIN": "families.lineage.ORIGIN"},
@@ -68,7 +73,7 @@ NAMES = {
     "planning.sample_sizes": {"Demand": "SampleSizes", "worst_demand": "worst_sample_sizes"},
 }
 
-# The members of classes, by today's module and class.
+# The members of classes, by today's module and class. Constructors take the old names too.
 MEMBERS = {
     **{
         owner: {"place": "sharded_parameters"}
@@ -97,6 +102,21 @@ MEMBERS = {
     "training.optimizer.Optimizer": {"pieces": "shards"},
 }
 
+# The other keyword arguments, by today's module and function. No model calls these in a step.
+KEYWORDS = {
+    "checkpoint.saving": {"Save.request": {"pieces": "shards"}},
+    "checkpoint.tensors": {"load_shards": {"pieces": "shards"}},
+    "data.encoder": {"SampleEncoder.pictures": {"view": "vision_input"}},
+    "data.media.clips": {"Timeline.__init__": {"quarter_turns": "turn"}},
+    "data.pixels": {"read_pictures": {"cuts": "transforms"}},
+    "hf.load": {"load_weights": {"pieces": "shards"}},
+    "models.model": {
+        "Model.replica": {"placement": "sharded", "divided_by_data": "sharded_by_data"}
+    },
+    "nn.lora": {"is_adapter": {"placement": "sharded"}},
+    "planning.memory": {"estimate_memory": {"demand": "sample_sizes"}},
+}
+
 
 class Finder:
     """Goes first in `sys.meta_path`, and takes only the modules that the tables name."""
@@ -108,8 +128,8 @@ class Finder:
             return None
         if short in MODULES:
             return ModuleSpec(name, _Moved(name, ""))
-        has_old_names = short in NAMES or any(key.rpartition(".")[0] == short for key in MEMBERS)
-        if has_old_names and (spec := PathFinder.find_spec(name, path)) and spec.origin:
+        homes = {*NAMES, *KEYWORDS, *(key.rpartition(".")[0] for key in MEMBERS)}
+        if short in homes and (spec := PathFinder.find_spec(name, path)) and spec.origin:
             spec.loader = _WithOldNames(name, spec.origin)
             return spec
         return None
@@ -128,13 +148,20 @@ class _WithOldNames(SourceFileLoader):
         vars(module)["__getattr__"] = partial(_old_name, short)
         for key, members in MEMBERS.items():
             home, _, owner = key.rpartition(".")
-            for old, new in members.items() if home == short else ():
-                setattr(getattr(module, owner), old, _Alias(new))
+            if home == short:
+                _add_members(getattr(module, owner), members)
+        for key, keywords in KEYWORDS.get(short, {}).items():
+            owner, _, name = key.rpartition(".")
+            _accept(getattr(module, owner) if owner else module, name, keywords)
+        if short == "planning.layers":
+            _accept_stacks(module.Layers)
 
 
 def _old_name(module: str, name: str) -> Any:
     if name not in NAMES.get(module, ()):
         raise AttributeError(f"module 'nemo_vlm.{module}' has no attribute {name!r}")
+    if name == "Sight":
+        _accept_sight()
     home, _, new = NAMES[module][name].rpartition(".")
     return getattr(import_module(f"nemo_vlm.{home or module}"), new)
 
@@ -145,3 +172,56 @@ class _Alias:
 
     def __get__(self, instance: Any, owner: type) -> Any:
         return getattr(owner if instance is None else instance, self.name)
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        setattr(instance, self.name, value)
+
+
+def _add_members(owner: type, members: dict[str, str]) -> None:
+    for old, new in members.items():
+        setattr(owner, old, _Alias(new))
+    if signature(owner).parameters.keys() & members.values():
+        _accept(owner, "__init__", members)
+
+
+def _accept(owner: Any, name: str, keywords: dict[str, str]) -> None:
+    """Lets a function take old keywords. They win, since `dataclasses.replace` passes both."""
+    function = getattr(owner, name)
+
+    @wraps(function)
+    def renaming(*arguments: Any, **named: Any) -> Any:
+        for old in keywords.keys() & named:
+            named[keywords[old]] = named.pop(old)
+        return function(*arguments, **named)
+
+    setattr(owner, name, renaming)
+
+
+@cache
+def _accept_sight() -> None:
+    """Wraps the layers only for a program that imports `Sight`, as every step calls them."""
+    layer = import_module("nemo_vlm.nn.layer")
+    for owner in layer.Attention, layer.Layer:
+        _accept(owner, "forward", {"sight": "metadata"})
+
+
+def _accept_stacks(owner: Any) -> None:
+    """Lets `Layers` size the standard layer from a stack's config, where it now takes specs."""
+    specs, by_spec = import_module("nemo_vlm.config.layers"), owner.layer
+
+    def mlp(self: Any, stack: Any, rows: float) -> Any:
+        return self.sublayer(specs.MLPSpec(stack=stack), specs.LayerInput(rows))
+
+    def attention(self: Any, stack: Any, *sizes: Any, **named: Any) -> Any:
+        return self.sublayer(specs.AttentionSpec(stack=stack), specs.LayerInput(*sizes, **named))
+
+    def by_stack(self: Any, stack: Any, *sizes: Any, mlp_rows: Any = None, **named: Any) -> Any:
+        spec = specs.LayerSpec(specs.AttentionSpec(stack=stack), specs.MLPSpec(stack=stack))
+        return by_spec(self, spec, specs.LayerInput(*sizes[:4], **named), *sizes[4:] or [mlp_rows])
+
+    @wraps(by_spec)
+    def layer(self: Any, *arguments: Any, **named: Any) -> Any:
+        is_stack = isinstance(arguments[0] if arguments else named.get("stack"), specs.StackConfig)
+        return (by_stack if is_stack else by_spec)(self, *arguments, **named)
+
+    owner.mlp, owner.attention, owner.layer = mlp, attention, layer
