@@ -146,7 +146,10 @@ class VLMModule(LightningModule):
         speed = self.speedometer.read(self._step, int(report.metrics["train/tokens"]))
         read = {"train/loss": optimizer.loss, **scale, "train/grad_norm": optimizer.grad_norm}
         terms = {f"train/{name}": mean for name, mean in optimizer.metrics.items()}
-        self._report(report.metrics | read | speed | terms)
+        own = report.metrics | read | speed
+        if taken := sorted(own.keys() & terms.keys()):
+            raise UserError(f"The run logs {taken[0]} itself. Rename that term of the objective.")
+        self._report(own | terms)
         if report.problems:
             self.guards.note_bad(report.problems)
             self._warn_of_skipped(report.problems)

@@ -10,6 +10,7 @@ from megatron.core import optimizer as megatron
 from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
 from torch import Tensor
 
+from nemo_vlm.config.errors import require
 from nemo_vlm.config.model import PARTS
 from nemo_vlm.config.run import OptimConfig
 from nemo_vlm.device.backend import building_optimizer
@@ -37,6 +38,9 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__([torch.zeros(1)], {})
         self.model, self.optim = model, model.run.optim
         self.megatron = _build(model)
+        self._trainable = [
+            (p.parameter, p.parameter.requires_grad) for p in model.sharded_parameters
+        ]
         self.adam = self.megatron.optimizer
         self.param_groups = self.adam.param_groups
         self.updates = 0
@@ -69,6 +73,11 @@ class Optimizer(torch.optim.Optimizer):
             group["lr"] = lr * getattr(self.optim.lr_scale, group["part"])
 
     def start_step(self, lr: float) -> None:
+        require(  # The matmuls add to DDP's buffers, whatever `requires_grad` has become.
+            all(weight.requires_grad == was for weight, was in self._trainable),
+            "A weight's requires_grad changed after the optimizer was built, which cannot follow "
+            "it. Set model.freeze, and train in stages with model.pretrained.",
+        )
         self.set_lr(lr)
         self.metrics = {}
         for chunk in self.model.chunks:

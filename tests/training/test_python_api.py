@@ -17,6 +17,7 @@ from PIL import Image
 
 import nemo_vlm
 from nemo_vlm import MegatronStrategy, UserError, VLMDataModule, VLMModule
+from nemo_vlm.models.objective import SFT
 from tests.support.commands import RunningCommand
 from tests.support.ranks import run_ranks
 from tests.support.runs import STEPS, Run, digests, end_of
@@ -296,6 +297,11 @@ class Clips(VLMModule):
         self.clip_gradients(optimizer, gradient_clip_val=0.5)
 
 
+class FreezesLate(VLMModule):
+    def on_train_start(self):
+        self.model.bare_chunks[0].decoder.requires_grad_(False)
+
+
 class SkipsABatch(VLMModule):
     def on_train_batch_start(self, batch, batch_idx):
         return -1 if batch_idx == 1 else None
@@ -315,6 +321,7 @@ def test_what_cannot_be_honoured_is_refused_with_the_key_to_use(tmp_path):
             (OwnOptimizer, {}, r"optim\.\*"),
             (OwnWeights, {}, "head.weight"),
             (Clips, {}, "optim.clip_grad"),
+            (FreezesLate, {}, "model.freeze"),
             (SkipsABatch, {}, "ended an epoch early"),
         ]:
             trainer = make_trainer(tmp_path, enable_checkpointing=False, **arguments)
@@ -327,6 +334,23 @@ def test_what_cannot_be_honoured_is_refused_with_the_key_to_use(tmp_path):
             make_trainer(tmp_path, strategy="auto").fit(VLMModule(config), VLMDataModule(config))
         with pytest.raises(UserError, match="tensor_model_parallel_size"):
             MegatronStrategy(tensor_model_paralel_size=2)
+
+    in_a_fork(script)
+
+
+class CountsTokens(SFT):
+    metrics = ("tokens",)
+
+    def sums(self, record, log_probs):
+        return super().sums(record, log_probs) | {"tokens": 1}
+
+
+def test_an_objectives_term_may_not_replace_one_of_the_runs_own_metrics(tmp_path):
+    def script():
+        objective = f"objective._target_={__name__}.CountsTokens"
+        config = nemo_vlm.load_config(*Run(tmp_path).arguments(objective))
+        with pytest.raises(UserError, match="train/tokens"):
+            make_trainer(tmp_path, max_steps=1).fit(VLMModule(config), VLMDataModule(config))
 
     in_a_fork(script)
 
