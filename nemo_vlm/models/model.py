@@ -11,6 +11,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from nemo_vlm.config.errors import require
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.pack import Pack
 from nemo_vlm.device.backend import current_device
@@ -55,7 +56,15 @@ class Model(nn.Module):
     def objective(self) -> Objective:
         """Builds the objective on first use, so that generating imports none of a user's code."""
         settings = self.run.objective
-        return SFT() if settings.type == "sft" else settings.build()
+        objective = SFT() if settings.type == "sft" else settings.build()
+        held = [objective, *vars(objective).values()]
+        weights = [w for each in held if isinstance(each, nn.Module) for w in each.parameters()]
+        require(
+            not any(isinstance(w, nn.Parameter) and w.requires_grad for w in (*held, *weights)),
+            f"{type(objective).__name__} has weights, which would be neither trained nor saved. "
+            "Freeze them with requires_grad_(False).",
+        )
+        return objective
 
     def shards(self, weights: Iterable[ShardedParameter] | None = None) -> list[Shard]:
         """Returns the checkpoint shards of `weights`, or by default of all this rank's weights."""

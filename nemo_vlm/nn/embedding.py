@@ -9,6 +9,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from nemo_vlm.config.errors import require
 from nemo_vlm.data.pack import shard_rows
 from nemo_vlm.nn.cross_entropy import SummedCrossEntropy
 from nemo_vlm.nn.matmul import is_buffered, linear
@@ -109,7 +110,13 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
 
         def score(rows: Tensor, targets: Tensor) -> dict[str, Tensor]:
             logits = self._whole_logits(rows).float()
-            values = {name: each.float() for name, each in per_token(logits, targets).items()}
+            found = per_token(logits, targets)
+            require(
+                isinstance(found, Mapping)
+                and all(getattr(each, "shape", ())[:1] == targets.shape for each in found.values()),
+                "The objective's per_token must return a dict of tensors with one value a token.",
+            )
+            values = {name: each.float() for name, each in found.items()}
             return values | {"log_probs": -F.cross_entropy(logits, targets, reduction="none")}
 
         return self._in_chunks(score, rows, targets, self.groups.tensor.size())

@@ -11,8 +11,11 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.dataset import open_datasets
 from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.models.loss import Totals, _in_order, step_loss
+from nemo_vlm.models.model import Model
 from nemo_vlm.models.objective import SFT
 from nemo_vlm.nn import embedding
+from nemo_vlm.nn.setup import Setup
+from nemo_vlm.parallel.groups import Groups
 from tests.support import reference
 from tests.support.commands import run_command
 from tests.support.config import make_config
@@ -201,3 +204,27 @@ def test_a_class_that_cannot_serve_is_refused(tmp_path, overrides, message):
 def test_sums_that_are_not_one_scalar_for_each_term_are_refused(returned):
     with pytest.raises(UserError, match=r"SFT.sums must return .* \['loss'\]"):
         _in_order(SFT(), "sums", returned)
+
+
+@pytest.mark.parametrize("returned", [torch.ones(3), {"z": torch.ones(())}, {"z": 1.0}])
+def test_per_token_must_give_one_value_a_token(returned, monkeypatch):
+    table = embedding.VocabParallelEmbedding(5, 4, 1.0, Setup())
+    monkeypatch.setattr(table, "_whole_logits", lambda rows: rows)  # It needs a process group.
+    with pytest.raises(UserError, match="per_token must return"):
+        table.scores(torch.ones(3, 4), torch.zeros(3, dtype=torch.long), lambda *_: returned)
+
+
+class WithWeights(SFT):
+    def __init__(self, head=False, scale=False):
+        self.head = torch.nn.Linear(1, 1).requires_grad_(head)
+        self.scale = torch.nn.Parameter(torch.ones(()), requires_grad=scale)
+
+
+@pytest.mark.parametrize("name", ["head", "scale"])
+def test_an_objective_may_hold_only_frozen_weights(tmp_path, name):
+    def built(*overrides):
+        return Model(make_config(tmp_path, own("WithWeights"), *overrides), Groups()).objective
+
+    assert isinstance(built(), WithWeights)
+    with pytest.raises(UserError, match="neither trained nor saved"):
+        built(f"objective.{name}=true")
