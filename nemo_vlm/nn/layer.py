@@ -117,6 +117,12 @@ def _add_and_norm(hidden: Tensor, update: Tensor, norm: Any, fp32: bool) -> tupl
 
 def _built(spec: SublayerSpec, setup: Setup, index: int, slot: str) -> nn.Module:
     """Builds a spec's module, and refuses one whose weights are not those that it describes."""
+    if slot == "mixer" and setup.groups.sequence_parallel:
+        require(
+            any(weight.split is not None for weight in spec.weights().values()),
+            f"{type(spec).__name__} has no ColumnLinear to gather a pack's rows, so it would mix "
+            "only this rank's. Set strategy.sequence_parallel=false.",
+        )
     gpus = [setup.device] if setup.device.type == "cuda" else []
     with torch.random.fork_rng(gpus, enabled=setup.seed is not None):
         if setup.seed is not None:  # torch's own modules draw, and replicas must start alike

@@ -18,7 +18,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from examples.short_conv import INPUTS, ShortConvSpec
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import read_config, write_config
-from nemo_vlm.config.layers import FeedForwardSpec, LayerInput, MemoryUsage, MLPSpec, Weight
+from nemo_vlm.config.layers import (
+    FeedForwardSpec,
+    LayerInput,
+    MemoryUsage,
+    MixerSpec,
+    MLPSpec,
+    Weight,
+)
 from nemo_vlm.data.dataset import open_datasets
 from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.pack import Boundaries
@@ -29,7 +36,7 @@ from nemo_vlm.inference.captured import can_capture
 from nemo_vlm.models.model import Model
 from nemo_vlm.nn.attention import AttentionMetadata
 from nemo_vlm.nn.kv_cache import KVCache
-from nemo_vlm.nn.layer import Layer
+from nemo_vlm.nn.layer import Layer, _built
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.groups import Groups
 from nemo_vlm.planning.costs import Costs
@@ -296,6 +303,19 @@ class PlainLinear(FeedForwardSpec):
 
     def activations(self, sizes, pack):
         return MemoryUsage()
+
+
+class PlainMixer(PlainLinear, MixerSpec):
+    pass
+
+
+def test_a_mixer_that_would_see_only_its_ranks_rows_is_refused(tmp_path):
+    decoder = make_config(tmp_path).model.decoder
+    stack = replace(decoder, mixer={"_target_": f"{__name__}.PlainMixer"})
+    setup = Setup(Groups(sequence_parallel=True))
+    assert _built(PlainLinear(stack=stack), setup, 0, "feed_forward").in_features == 64
+    with pytest.raises(UserError, match="sequence_parallel=false"):
+        _built(stack.layers[0].mixer, setup, 0, "mixer")
 
 
 def test_torchs_own_modules_start_from_the_runs_seed_on_every_rank(tmp_path):
