@@ -61,9 +61,9 @@ class MemoryUsage:
 
 
 class LayerInput(NamedTuple):
-    """The size of a whole pack, as a layer meets it."""
+    """The size of a packed micro-batch, before any ranks split it."""
 
-    rows: float
+    rows: float  # its tokens, or in the vision encoder its patches
     keys: float = 0  # more than the rows with shared prefixes, and in cross-attention
     reach: float = 0  # the most keys that one query sees
     rotary: bool = False
@@ -88,10 +88,13 @@ class SublayerSpec(ABC):
 
     @abstractmethod
     def activations(self, sizes: "Layers", pack: LayerInput) -> MemoryUsage:
-        """Returns the bytes that the module saves for its backward pass, and its peak."""
+        """Returns the bytes that the module saves for its backward pass, and its peak.
+
+        `sizes` gives the bytes that a tensor of so many rows and columns takes on one rank.
+        """
 
     def inference_bytes(self, sizes: "Layers", pack: LayerInput) -> float:
-        """Returns its peak where no gradient reaches it, beyond four residual streams."""
+        """Returns its peak with no backward pass. Planning adds four hidden states to it."""
         return self.activations(sizes, pack).peak
 
     def flops_per_token(self) -> int:
@@ -237,7 +240,7 @@ class MLPSpec(FeedForwardSpec):
         return resolve_name("nemo_vlm.nn.mlp:MLP")(self.stack, setup)
 
     def weights(self, outputs: int | None = None) -> Weights:
-        """A connector's ends at another width, `outputs`."""
+        """With `outputs`, it projects to that width, as a connector's MLP does."""
         stack, width, inner = self.stack, self.stack.hidden_size, self.stack.ffn_size
         weights = linear("gate", width, inner, stack.bias, split=0) if stack.gated else {}
         weights |= linear("up", width, inner, stack.bias, split=0)

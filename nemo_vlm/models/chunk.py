@@ -1,4 +1,4 @@
-"""A stretch of the model: some vision layers, perhaps the connector, some decoder layers."""
+"""One (virtual) pipeline stage: some vision layers, perhaps the connector, some decoder layers."""
 
 from collections.abc import Callable
 from dataclasses import replace

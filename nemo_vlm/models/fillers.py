@@ -1,4 +1,4 @@
-"""Work of weight zero, which keeps ranks in step."""
+"""Dummy packs and images that add nothing to the loss, so all ranks run the same collectives."""
 
 import math
 from dataclasses import replace

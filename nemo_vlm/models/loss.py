@@ -93,12 +93,12 @@ def queue_loss(model: Model, step: Step, backward: bool = False) -> Totals:
             dist.all_reduce(sums)
         return sums
 
+    # Each term's divisor, then the labels and the tokens: as planned, and without bad samples.
     own = sum((each.sum(axis=0) for each in counts.values()), nothing)
     found = planned = [n / model.run.strategy.ranks_per_replica for n in collectives.summed([*own])]
     sums, problems = run(planned), []
-    if collectives.any_rank(
-        bool(step.problems)
-    ):  # only the device knows which samples were left out
+    if collectives.any_rank(bool(step.problems)):
+        # Only the device knows which samples were left out.
         own = sum((usable[k].cpu().numpy() @ counts[k] for k in counts if k in usable), nothing)
         found = [n / groups.tensor_and_context.size() for n in collectives.summed([*own])]
         problems = all_problems(step.problems)

@@ -21,7 +21,7 @@ _BAND = 256  # rows drawn from one seed, so that a rank draws little more than i
 
 
 def sharded_parameters(module: nn.Module, path: str) -> Iterator[ShardedParameter]:
-    """Yields those of `module` and its children. Any that no `place` names are replicated."""
+    """Yields those of `module` and its children. Any that no module lists itself are replicated."""
     placed = list(module.sharded_parameters(path)) if hasattr(module, "sharded_parameters") else []  # type: ignore[operator]
     yield from placed
     known = {id(sharded.parameter) for sharded in placed}
