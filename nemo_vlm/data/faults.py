@@ -68,7 +68,7 @@ def unconfirmed_text(index: FileIndex, data: DataConfig) -> str | None:
 
     Training on its text alone would look like success.
     """
-    if len(index.links) or not index.notices.unread:
+    if len(index.links) or not index.notices.unread or "*" in data.ignore:
         return None
     keys = (*data.ignore, *index.notices.unread)
     listed = ",".join(

@@ -90,12 +90,15 @@ def lora_settings(reference: str | None) -> dict[str, Any]:
 def started_with(run_dir: Path, family: str | None) -> Settings:
     """Returns a stored run's values for the keys whose defaults differ between releases."""
     with suppress(UserError):  # the checks of a restart say what is wrong
-        settings = run_settings(read_config(run_dir / "config.yaml"))
-        model, data = settings["model"], settings["data"]
+        config = read_config(run_dir / "config.yaml")
+        model, data = (run_settings(config)[key] for key in ("model", "data"))
         if model["family"] == family:
+            # Release 0.1.0 stored no box format, and never asked about unread keys.
+            ignores_any = config.data.box_format is None or "*" in config.data.ignore
             return {
                 "model": {key: model[key] for key in ("tiled_image_size", "do_image_splitting")},
-                "data": {key: data[key] for key in ("video_sampling", "box_format")},
+                "data": {key: data[key] for key in ("video_sampling", "box_format")}
+                | {"ignore": ["*"] if ignores_any else None},
             }
     return {}
 

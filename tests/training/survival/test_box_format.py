@@ -1,4 +1,4 @@
-"""Release 0.1.0 wrote every Qwen's boxes as markup, and had no `data.box_format`."""
+"""Release 0.1.0 had no `data.box_format`: it wrote boxes as markup, and ignored unread keys."""
 
 import json
 import re
@@ -36,3 +36,14 @@ def test_a_run_that_was_stored_with_markup_resumes_with_it(tmp_path):
     assert_same_history(train(tmp_path / "old", *command, "trainer.max_steps=2"), markup)
     [(as_json, _)] = train(tmp_path / "new", *command, "trainer.max_steps=1")
     assert as_json != pytest.approx(markup[0][0], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_stored_run_on_text_with_an_unread_key_resumes_with_its_command(tmp_path):
+    data = write_lines(tmp_path / "text.jsonl", [llava("Hello?", "Yes.", source="mail")])
+    command, confirmed = (f"data.train={data}",), "data.ignore=[source]"
+    whole = train(tmp_path / "whole", *command, confirmed, "trainer.max_steps=3")
+    train(tmp_path / "old", *command, confirmed, "trainer.max_steps=1")
+    forget_the_key(tmp_path / "old")
+    train(tmp_path / "old", *command, "trainer.max_steps=2")
+    assert_same_history(train(tmp_path / "old", *command, "trainer.max_steps=3"), whole)
