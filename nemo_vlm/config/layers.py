@@ -128,9 +128,10 @@ class FeedForwardSpec(SublayerSpec):
 class MixerSpec(SublayerSpec):
     """Describes a module that mixes tokens, called as `module(rows, metadata)`."""
 
-    supports_context_parallel: ClassVar[bool] = False  # it exchanges rows among those ranks
-    can_share_prefix: ClassVar[bool] = False  # it follows `metadata.boundaries.key_rows`
-    can_generate: ClassVar[bool] = False  # it keeps what later tokens need in `metadata.cache`
+    # A subclass sets each of these to True if its module does what the comment says.
+    supports_context_parallel: ClassVar[bool] = False  # exchanges rows among those ranks
+    can_share_prefix: ClassVar[bool] = False  # follows `metadata.boundaries.key_rows`
+    can_generate: ClassVar[bool] = False  # keeps what later tokens need in `metadata.cache`
 
     def flops_per_pair(self) -> int:
         """Counts the work for one token and one that it sees. Linear-time mixers have none."""

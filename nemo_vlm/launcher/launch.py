@@ -31,13 +31,13 @@ from nemo_vlm.launcher.requeue import requeue_if_preempted
 from nemo_vlm.printable import unless_closed
 from nemo_vlm.run_folder.folder import RunFolder
 from nemo_vlm.run_folder.secrets import scrub
-from nemo_vlm.training.interruptions import STOP_SIGNALS, heeded_signals
+from nemo_vlm.training.interruptions import STOP_SIGNALS, handled_signals
 from nemo_vlm.training.shortages import explain_death
 
 logger = logging.getLogger(__name__)
 
 # Seconds that the other ranks get to end, or to give the real cause, once one has ended badly.
-_PATIENCE = {"failed": 0.0, "cut off": 10.0, "stopped": 20.0, "returned": 20.0}
+_GRACE_SECONDS = {"failed": 0.0, "cut off": 10.0, "stopped": 20.0, "returned": 20.0}
 
 
 @dataclass
@@ -86,7 +86,7 @@ def launch(
         with _running(config, job, local, gpus) as ranks:
             ending = _supervise(ranks, signals, config, local)
         if ending.kind != "stopped":
-            if ending.message and _first_to_speak(ending, local, started):
+            if ending.message and _should_report_error(ending, local, started):
                 report(scrub(ending.message, config))
         elif 0 in local.ranks:
             try:
@@ -103,7 +103,7 @@ def launch(
 @contextlib.contextmanager
 def handling_signals(handle: Callable[[int], None]) -> Iterator[None]:
     """Calls `handle` with the number of each stop signal that arrives meanwhile."""
-    before = {n: signal.signal(n, lambda n, _: handle(n)) for n in heeded_signals()}
+    before = {n: signal.signal(n, lambda n, _: handle(n)) for n in handled_signals()}
     try:
         yield
     finally:
@@ -179,7 +179,7 @@ def _supervise(
         for rank in running:
             rank.ending = _ending_of(rank, config)
         bad = [rank.ending for rank in ranks if rank.ending and rank.ending.code]
-        overdue = any(time.monotonic() >= end.time + _PATIENCE[end.kind] for end in bad)
+        overdue = any(time.monotonic() >= end.time + _GRACE_SECONDS[end.kind] for end in bad)
         if overdue or all(rank.ending for rank in ranks):
             order = ("failed", "stopped", "returned", "cut off")
             first = sorted(bad, key=lambda end: (order.index(end.kind), end.time))
@@ -207,7 +207,7 @@ def _stopped(how: str, config: RunConfig) -> str:
     return f"Stopped {how}. {folder.how_to_resume}" if folder.record() else f"Stopped {how}."
 
 
-def _first_to_speak(ending: Ending, local: LocalRanks, started: float) -> bool:
+def _should_report_error(ending: Ending, local: LocalRanks, started: float) -> bool:
     """Under torchrun or SLURM each rank has its own launcher. One on each node gives the cause."""
     if local.starter == "user" or local.master is None:
         return True

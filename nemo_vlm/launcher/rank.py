@@ -19,7 +19,7 @@ from nemo_vlm.config.run import RunConfig
 from nemo_vlm.launcher.console import calm
 from nemo_vlm.parallel.environment import set_cuda_queues, set_gloo_interface
 from nemo_vlm.processes import end_with_parent
-from nemo_vlm.training.interruptions import STOP_SIGNALS, Stopped, heeded_signals
+from nemo_vlm.training.interruptions import STOP_SIGNALS, Stopped, handled_signals
 from nemo_vlm.training.shortages import explain_shortage
 
 Job = Callable[[RunConfig], int | None]
@@ -51,7 +51,7 @@ def run_rank(
     gc.freeze()  # collecting what was inherited would only copy its pages
     end_with_parent(launcher)
     _take_children_along()
-    for number in heeded_signals():  # until training starts there is nothing to save
+    for number in handled_signals():  # until training starts there is nothing to save
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     atexit._clear()  # those are the launcher's

@@ -44,14 +44,14 @@ class Decoder(nn.Module):
         """Fills in the text around the visual tokens, which are in their rows already, if any."""
         groups, device = self.groups, self.embedding.weight.device
         is_text = pack.visual_sources < 0
-        # A placeholder need not have a row in the table.
+        # An image's token id may lie past the vocabulary.
         tokens = share(np.where(is_text, pack.tokens, 0), groups, groups.context)
         text = self.embedding(to_device(tokens, device))
         if not visual:
             return [text]
-        seen, *taps = visual
+        image_embeds, *taps = visual
         own_is_text = to_device(share(is_text, groups, groups.rows), device)
-        return [text.where(own_is_text[:, None], seen.to(text.dtype)), *taps]
+        return [text.where(own_is_text[:, None], image_embeds.to(text.dtype)), *taps]
 
     def decode(self, tensors: list[Tensor], pack: Pack, cache: KVCache | None) -> list[Tensor]:
         """Takes the hidden state through these layers, adding the next tap after each.
@@ -79,7 +79,7 @@ class Decoder(nn.Module):
     def step(self, tokens: Tensor, metadata: AttentionMetadata) -> Tensor:
         """Returns the logits after one more token of each answer. It needs the whole decoder.
 
-        It reads nothing from the host, so a GPU can replay it.
+        It reads nothing from the host, so a CUDA graph can capture it.
         """
         hidden = self.embedding(tokens)
         for layer in self.layers:

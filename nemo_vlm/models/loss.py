@@ -28,7 +28,7 @@ class Term(NamedTuple):
     """One step's totals for one of the objective's losses or metrics."""
 
     name: str
-    total: float  # from `queue_loss`, a scalar on the device
+    total: float  # from `step_loss_async`, a scalar on the device
     divisor: float
     is_loss: bool
 
@@ -37,7 +37,7 @@ class Term(NamedTuple):
 class Totals:
     """The totals of one step or several, over all ranks. Bad samples count in none of them."""
 
-    loss_sum: float = 0.0  # before any division; from `queue_loss`, a scalar on the device
+    loss_sum: float = 0.0  # before any division; from `step_loss_async`, a scalar on the device
     labels: int = 0
     tokens: int = 0
     problems: tuple[Problem, ...] = ()
@@ -66,12 +66,12 @@ class Totals:
 
 def step_loss(model: Model, step: Step, backward: bool = False) -> Totals:
     """With `backward`, the loss's gradients are added to the chunks' buffers."""
-    totals = queue_loss(model, step, backward)
+    totals = step_loss_async(model, step, backward)
     terms = tuple(term._replace(total=float(term.total)) for term in totals.terms)
     return replace(totals, loss_sum=float(totals.loss_sum), terms=terms)
 
 
-def queue_loss(model: Model, step: Step, backward: bool = False) -> Totals:
+def step_loss_async(model: Model, step: Step, backward: bool = False) -> Totals:
     """Does what `step_loss` does, but leaves the sums on the device and does not wait for it."""
     objective, groups = model.objective, model.groups
     names, losses = (*objective.losses, *objective.metrics), len(objective.losses)

@@ -58,7 +58,7 @@ class Objective(ABC):
 
 
 class SFT(Objective):
-    """The mean cross-entropy over supervised tokens. `Decoder.loss` is its fused form."""
+    """The mean cross-entropy over supervised tokens. `nn/cross_entropy.py` runs it, fused."""
 
     def sums(
         self, record: Record, log_probs: Sequence[Tensor], **per_token: Sequence[Tensor]

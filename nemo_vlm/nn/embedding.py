@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from nemo_vlm.config.errors import require
 from nemo_vlm.data.pack import shard_rows
 from nemo_vlm.nn.cross_entropy import SummedCrossEntropy
-from nemo_vlm.nn.matmul import is_buffered, linear
+from nemo_vlm.nn.matmul import has_main_grad, linear
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.mappings import enter_tensor_region, leave_tensor_region
 from nemo_vlm.parallel.sharding import ShardedParameter
@@ -25,13 +25,13 @@ class _Lookup(torch.autograd.Function):
     """Looks up rows and adds their gradient to DDP's buffer, with no table-sized temporary."""
 
     @staticmethod
-    def forward(ctx: Any, table: Tensor, places: Tensor) -> Tensor:
-        ctx.table, ctx.places = table, places
-        return F.embedding(places, table)
+    def forward(ctx: Any, table: Tensor, local_ids: Tensor) -> Tensor:
+        ctx.table, ctx.local_ids = table, local_ids
+        return F.embedding(local_ids, table)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
-        ctx.table.main_grad.index_add_(0, ctx.places, gradient.float())
+        ctx.table.main_grad.index_add_(0, ctx.local_ids, gradient.float())
         return None, None
 
 
@@ -52,14 +52,14 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Embeds a context-parallel rank's `[tokens]` as this rank's `[rows, width]`."""
-        own = self._own_tokens
-        places = tokens
+        own = self._vocab_range
+        local_ids = tokens
         if is_sharded := self.groups.tensor.size() > 1:
-            places = (tokens - own.start).clamp(0, len(self.weight) - 1)
-        if is_buffered(self.weight):
-            rows = _Lookup.apply(self.weight, places)
+            local_ids = (tokens - own.start).clamp(0, len(self.weight) - 1)
+        if has_main_grad(self.weight):
+            rows = _Lookup.apply(self.weight, local_ids)
         else:
-            rows = F.embedding(places, self.weight)
+            rows = F.embedding(local_ids, self.weight)
         if is_sharded:
             rows = rows.where(((tokens >= own.start) & (tokens < own.stop))[:, None], 0)
         return leave_tensor_region(rows, self.groups)
@@ -77,24 +77,24 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
         """Returns the weighted sum of `losses`, with no second pass for its gradient."""
         if not torch.is_grad_enabled():
             return (self.losses(rows, targets) * weights).sum()
-        group, own = self.groups.tensor, self._own_tokens
+        group, own = self.groups.tensor, self._vocab_range
         return SummedCrossEntropy.apply(
             enter_tensor_region(rows, self.groups),
             self.weight,
             targets - own.start,
             weights,
             len(own),
-            self._labels_at_once,
+            self._chunk_size,
             group,
             self.compiles,
         )
 
     @property
-    def _own_tokens(self) -> range:
+    def _vocab_range(self) -> range:
         return shard_rows(self.size, self.groups.tensor.rank(), self.groups.tensor.size())
 
     @property
-    def _labels_at_once(self) -> int:
+    def _chunk_size(self) -> int:
         return max(LOGITS_AT_ONCE[self.weight.device.type] // len(self.weight), 1)
 
     def losses(self, rows: Tensor, targets: Tensor) -> Tensor:
@@ -125,16 +125,16 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
         self, function: PerToken, rows: Tensor, targets: Tensor, shards: int = 1
     ) -> dict[str, Tensor]:
         """Applies `function` to a few labels at a time, and recomputes it in the backward pass."""
-        rows, at_once = enter_tensor_region(rows, self.groups), -(-self._labels_at_once // shards)
-        if len(rows) <= at_once:
+        rows, chunk_size = enter_tensor_region(rows, self.groups), -(-self._chunk_size // shards)
+        if len(rows) <= chunk_size:
             return dict(function(rows, targets))
-        chunks = zip(rows.split(at_once), targets.split(at_once), strict=True)
+        chunks = zip(rows.split(chunk_size), targets.split(chunk_size), strict=True)
         parts = [checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def _losses(self, rows: Tensor, targets: Tensor) -> dict[str, Tensor]:
         logits = F.linear(rows, self.weight).float()
-        if (real := len(self._own_tokens)) < len(self.weight):
+        if (real := len(self._vocab_range)) < len(self.weight):
             logits[:, real:] = -torch.inf
         return {"losses": tensor_parallel.vocab_parallel_cross_entropy(logits, targets)}
 

@@ -43,10 +43,10 @@ class SwiGLU(_Fused):
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         (fused,) = ctx.saved_tensors
         result = torch.empty_like(fused)
-        (gate, up), (of_gate, of_up) = fused.chunk(2, dim=1), result.chunk(2, dim=1)
-        torch.ops.aten.silu.out(gate, out=of_up).mul_(gradient)
-        torch.mul(gradient, up, out=of_gate)
-        torch.ops.aten.silu_backward.grad_input(of_gate, gate, grad_input=of_gate)
+        (gate, up), (grad_gate, grad_up) = fused.chunk(2, dim=1), result.chunk(2, dim=1)
+        torch.ops.aten.silu.out(gate, out=grad_up).mul_(gradient)
+        torch.mul(gradient, up, out=grad_gate)
+        torch.ops.aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
         return result
 
 
@@ -69,10 +69,10 @@ class RMSNorm(_Fused):
         rows, weight, scales = ctx.saved_tensors
         normed = rows * scales
         products = gradient * normed
-        of_weight = products.flatten(0, -2).sum(dim=0)
+        grad_weight = products.flatten(0, -2).sum(dim=0)
         along = (products @ weight.float()).unsqueeze(-1).div_(-weight.numel())
-        of_rows = normed.mul_(along).addcmul_(gradient, weight).mul_(scales)
-        return of_rows.to(rows.dtype), of_weight.to(weight.dtype), None
+        grad_input = normed.mul_(along).addcmul_(gradient, weight).mul_(scales)
+        return grad_input.to(rows.dtype), grad_weight.to(weight.dtype), None
 
 
 class Rotate(_Fused):

@@ -18,7 +18,7 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     On a few rows a CPU's BLAS spends its time repacking the weight, or uses one thread. With the
     weight on the left, in a block for each thread, it does neither.
     """
-    if torch.is_grad_enabled() and is_buffered(weight):
+    if torch.is_grad_enabled() and has_main_grad(weight):
         return _Accumulating.apply(rows, weight, bias)
     if rows.is_cuda or torch.is_grad_enabled() or not 0 < len(rows) <= _FEW_ROWS:
         return F.linear(rows, weight, bias)
@@ -28,7 +28,7 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return result if bias is None else result.add_(bias)
 
 
-def is_buffered(weight: Tensor) -> bool:
+def has_main_grad(weight: Tensor) -> bool:
     """Returns whether the gradient may go straight to DDP's buffer, which bypasses hooks."""
     return hasattr(weight, "main_grad") and not weight._backward_hooks
 
@@ -38,7 +38,7 @@ def weight_gradient(weight: Tensor, gradient: Tensor, inputs: Tensor) -> Tensor 
 
     That is None once DDP has given the weight a buffer: the matmul then accumulates into it.
     """
-    if not is_buffered(weight):
+    if not has_main_grad(weight):
         return F.pad(gradient.T @ inputs, (0, 0, 0, len(weight) - gradient.shape[1]))
     add_matmul(vars(weight)["main_grad"][: gradient.shape[1]], gradient.T, inputs)
     return None

@@ -5,7 +5,7 @@ import signal
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP)
 
 
-def heeded_signals() -> list[signal.Signals]:
+def handled_signals() -> list[signal.Signals]:
     """The stop signals, but for SIGHUP under `nohup`, which asks a run to outlive its terminal."""
     is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in STOP_SIGNALS if not (is_nohup and number == signal.SIGHUP)]
@@ -26,12 +26,12 @@ class StopRequest:
         self.signal = 0
 
     def listen(self) -> None:
-        for number in heeded_signals():
+        for number in handled_signals():
             signal.signal(number, self._note)
 
     def stop_listening(self) -> None:
         """From now on a stop signal ends the process at once."""
-        for number in heeded_signals():
+        for number in handled_signals():
             signal.signal(number, signal.SIG_DFL)
 
     def _note(self, number: int, frame: object) -> None:

@@ -26,7 +26,7 @@ from nemo_vlm.data.loader import Step
 from nemo_vlm.device.backend import current_device
 from nemo_vlm.hf.assets import write_assets
 from nemo_vlm.hf.load import check_weights, fingerprint
-from nemo_vlm.models.loss import Totals, queue_loss
+from nemo_vlm.models.loss import Totals, step_loss_async
 from nemo_vlm.models.model import Model
 from nemo_vlm.parallel.collectives import on_rank_zero
 from nemo_vlm.parallel.groups import initialize_model_parallel
@@ -230,7 +230,7 @@ class MegatronStrategy(DDPStrategy):
     def forward_backward(self, step: Step, lr: float) -> Totals:
         """Runs a step's schedule. Its loss stays on the device until the optimizer reads it."""
         self._optimizer.start_step(lr)
-        totals = queue_loss(self._vlm, step, backward=True)
+        totals = step_loss_async(self._vlm, step, backward=True)
         self._optimizer.has_labels = totals.labels > 0
         self._optimizer.metrics = totals.metrics
         return totals
