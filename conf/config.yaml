@@ -17,6 +17,8 @@ data:
   prompt: null  # the question for records that have none
   system: null  # the system turn for records that have none
   chat_template: null  # a template, or its file, in place of the checkpoint's
+  chat_template_kwargs: {}  # the template's variables, such as {enable_thinking: false}
+  split_turns: false  # each answer of a conversation is a sample of its own
   columns: {image: null, video: null, question: null, answer: null}  # null tries the usual names
   ignore: []  # keys of the records that are known to be unread
   box_format: null  # json or markup; null is the family's own

@@ -232,7 +232,18 @@ class DecoderConfig(StackConfig):
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     # The family decides how media are cut and written into the text, and the form of an export.
-    family: Literal["composed", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm"]
+    family: Literal[
+        "composed",
+        "gemma4",
+        "qwen2_vl",
+        "qwen2_5_vl",
+        "qwen3_vl",
+        "qwen3_vl_moe",
+        "qwen3_5",
+        "qwen3_5_moe",
+        "smolvlm",
+        "smolvlm2",
+    ]
     vision: VisionConfig
     connector: ConnectorConfig
     decoder: DecoderConfig

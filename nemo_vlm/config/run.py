@@ -67,6 +67,8 @@ class DataConfig:
     max_samples: int | None = None  # use only the first so many records
     ignore: tuple[str, ...] = ()  # keys of the records that are known to be unread
     box_format: Literal["json", "markup"] | None = None  # None is the family's own
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict, hash=False)
+    split_turns: bool = False  # each answer of a conversation is a sample of its own
 
     @property
     def pack_limit(self) -> int:

@@ -11,7 +11,7 @@ from nemo_vlm.families.qwen2_5_vl import QWEN2_5_VL
 from nemo_vlm.families.qwen2_vl import QWEN2_VL
 from nemo_vlm.families.qwen3_vl import QWEN3_VL
 from nemo_vlm.families.siglip import SIGLIP
-from nemo_vlm.families.smolvlm import SMOLVLM
+from nemo_vlm.families.smolvlm import SMOLVLM, SMOLVLM2
 from nemo_vlm.families.text import LLAMA, QWEN2, QWEN3
 
 COMPOSED_TYPE = "nemo_vlm_composed"  # our own export, with our settings and our weight names
@@ -21,6 +21,7 @@ ARCHITECTURES = {
     "qwen2_5_vl": QWEN2_5_VL,
     "qwen3_vl": QWEN3_VL,
     "idefics3": SMOLVLM,
+    "smolvlm": SMOLVLM2,
     "siglip": SIGLIP,
     "siglip_vision_model": SIGLIP,
     "llama": LLAMA,

@@ -1,5 +1,6 @@
 """Describes SmolVLM (Idefics3): SigLIP on square tiles, pixel shuffle and a Llama decoder."""
 
+from dataclasses import replace
 from typing import Any
 
 from nemo_vlm.config.model import ModelConfig
@@ -102,3 +103,4 @@ SMOLVLM = Architecture(
     roots={"vision": ("model.vision_model.",), "text": ("model.text_model.",)},
     writer=Writer(config=_write, processors=_processors, budgets=_budgets),
 )
+SMOLVLM2 = replace(SMOLVLM, family="smolvlm2")
