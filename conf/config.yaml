@@ -48,6 +48,7 @@ strategy:  # data parallelism takes the ranks left over
   pipeline_model_parallel_size: 1
   virtual_pipeline_model_parallel_size: null
   context_parallel_size: 1
+  expert_model_parallel_size: 1  # ranks of one pipeline stage that split the experts
   sequence_parallel: false
   use_distributed_optimizer: false
   overlap_grad_reduce: true

@@ -20,6 +20,7 @@ _MAY_BE_ZERO = {
     "deepstack_layers",
     "sliding_window_layers",
     "mrope_section",
+    "moe_aux_loss_coeff",
     "image_mean",
     "num_workers",
     "max_bad_fraction",
@@ -43,7 +44,7 @@ _BELOW_ONE = {
     "betas",
     "val_fraction",
 }
-_AT_MOST_ONE = {"max_bad_fraction", "top_p", "warmup_ratio"}
+_AT_MOST_ONE = {"max_bad_fraction", "top_p", "warmup_ratio", "rotary_percent"}
 
 
 def check_config(config: RunConfig, *, training: bool, runs_model: bool) -> None:

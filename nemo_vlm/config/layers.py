@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from inspect import isabstract
 from math import ceil, gcd, prod
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from nemo_vlm.config.errors import UserError, require
-from nemo_vlm.config.model import Normalization, StackConfig
+from nemo_vlm.config.model import DecoderConfig, Normalization, StackConfig
 from nemo_vlm.config.schema import Settings, build
 
 if TYPE_CHECKING:
@@ -27,9 +27,12 @@ class Weight(NamedTuple):
     shape: tuple[int, ...]  # of the whole weight, without fusing or padding
     split: int | None = None  # the axis that tensor parallelism splits; None is replicated
     is_linear: bool = False  # the matrix of a `ColumnLinear` or `RowLinear`, which LoRA can adapt
+    by_expert: bool = False  # its first axis counts experts, which expert parallelism splits
+    is_constant: bool = False  # it is loaded and exported, but never trained
 
 
 Weights = dict[str, Weight]
+BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 
 
 def linear(name: str, inputs: int, outputs: int, bias: bool, split: int | None) -> Weights:
@@ -41,6 +44,13 @@ def linear(name: str, inputs: int, outputs: int, bias: bool, split: int | None) 
 def norm(name: str, width: int, kind: Normalization, split: int | None = None) -> Weights:
     names = ("weight", "bias") if kind == "LayerNorm" else ("weight",)
     return {f"{name}.{each}": Weight((width,), split) for each in names}
+
+
+def with_bounds(weights: Weights, stack: StackConfig) -> Weights:
+    """Adds each linear layer's bounds, if the stack clips."""
+    layers = [name.removesuffix(".weight") for name, weight in weights.items() if weight.is_linear]
+    bounds = {f"{layer}.{end}": Weight((1,), is_constant=True) for layer in layers for end in BOUNDS}
+    return weights | bounds if stack.clipped_linears else weights
 
 
 def prefixed(prefix: str, weights: Weights) -> Weights:
@@ -69,12 +79,21 @@ class LayerInput(NamedTuple):
     rotary: bool = False
 
 
+class Carried(NamedTuple):
+    """Describes a `[rows, columns]` tensor that a layer reads beside the hidden state."""
+
+    columns: int  # on one rank
+    made_by: int  # the layer that makes it, or -1 for the embedding
+    by_head: bool = False  # tensor-parallel ranks split its columns, and never its rows
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SublayerSpec(ABC):
     """Describes a token mixer or a feed-forward. A subclass's own fields are its config keys."""
 
     stack: StackConfig
     layers: tuple[int, ...] | None = None  # the layers that are of this kind; None is all
+    index: int = 0  # of its layer, for a kind that sets it in `for_layer`
 
     supports_context_parallel: ClassVar[bool] = True
 
@@ -101,6 +120,14 @@ class SublayerSpec(ABC):
         """Counts a forward pass, with two FLOPs for a multiply-add."""
         return linear_flops(self.weights().values())
 
+    def for_layer(self, index: int) -> Self:
+        """Returns the spec of one of its layers, for a kind whose layers are not all alike."""
+        return self
+
+    def reads(self, tensor_ranks: int) -> dict[str, Carried]:
+        """Describes what the module takes from `metadata.carried`, by name."""
+        return {}
+
     def check(self) -> None:  # noqa: B027
         """Raises a `UserError` for settings that cannot be built."""
 
@@ -123,6 +150,17 @@ class SublayerSpec(ABC):
 
 class FeedForwardSpec(SublayerSpec):
     """Describes a module that works on each token alone, and is called as `module(rows)`."""
+
+    # If true, it is called as `module(rows, residual, metadata, keep)`, and returns the layer's
+    # output for the rows that `keep` picks. A router needs that, as it must see every row.
+    adds_residual: ClassVar[bool] = False
+
+    def expert_count(self) -> int:
+        return 0
+
+    def expert_traffic(self) -> int:
+        """Counts the values of each token that expert-parallel ranks exchange."""
+        return 0
 
 
 class MixerSpec(SublayerSpec):
@@ -154,17 +192,22 @@ class AttentionSpec(MixerSpec):
         """With `context_width`, it attends to inputs of that width."""
         stack, width, head = self.stack, self.stack.hidden_size, self.stack.head_size
         queries, keys = stack.num_attention_heads * head, stack.kv_heads * head
-        weights = linear("q", width, queries, stack.has_qkv_bias, split=0)
-        for name in "kv":
+        gates = queries * stack.attention_output_gate
+        weights = linear("q", width, queries + gates, stack.has_qkv_bias, split=0)
+        for name in self.key_layers():
             weights |= linear(name, context_width or width, keys, stack.has_qkv_bias, split=0)
         weights |= linear("o", queries, width, stack.bias, split=1)
-        for name in ("q_norm", "k_norm") if stack.qk_layernorm else ():
-            weights |= norm(name, head, stack.normalization)
+        for name in "q" + self.key_layers()[:1] if stack.qk_layernorm else "":
+            weights |= norm(f"{name}_norm", head, stack.normalization)
         if stack.headscale:
             weights["head_scale"] = Weight((stack.num_attention_heads,), split=0)
-        if stack.transformer_block_type == "normformer":
+        if stack.transformer_block_type in ("normformer", "sandwich"):
             weights |= norm("output_norm", width, stack.normalization)
-        return weights
+        return with_bounds(weights, stack)
+
+    def key_layers(self) -> str:
+        """Returns which of the linear layers k and v it has."""
+        return "kv"
 
     def activations(self, sizes: "Layers", pack: LayerInput) -> MemoryUsage:
         stack, (rows, keys, reach, rotary) = self.stack, pack
@@ -194,7 +237,8 @@ class AttentionSpec(MixerSpec):
         # The kernel's own result feeds the output layer, unless it is first joined or exchanged.
         copied = selective or not flash or sizes.context > 1
         output = max(sizes.linear(["o"], query, rows) - query * (not copied), 0)
-        output += query * stack.headscale + hidden * (stack.transformer_block_type == "normformer")
+        output += query * (stack.headscale + 3 * stack.attention_output_gate)
+        output += hidden * (stack.transformer_block_type in ("normformer", "sandwich"))
         before = sizes.linear("qkv", hidden, rows)
         kept = before + (fused if selective else core) + output
         return MemoryUsage(kept, before + core + fused * selective + gradients)
@@ -247,7 +291,10 @@ class MLPSpec(FeedForwardSpec):
         weights |= linear("up", width, inner, stack.bias, split=0)
         if stack.transformer_block_type == "normformer":
             weights |= norm("inner_norm", inner, stack.normalization, split=0)
-        return weights | linear("down", inner, outputs or width, stack.bias, split=1)
+        weights |= linear("down", inner, outputs or width, stack.bias, split=1)
+        if stack.transformer_block_type == "sandwich":
+            weights |= norm("output_norm", width, stack.normalization)
+        return with_bounds(weights, stack)
 
     def activations(self, sizes: "Layers", pack: LayerInput) -> MemoryUsage:
         stack, rows = self.stack, pack.rows
@@ -257,9 +304,7 @@ class MLPSpec(FeedForwardSpec):
             sizes.sharded(rows, stack.ffn_size),
         )
         raised = len(names) * inner
-        # The activation saves so many tensors of the inner width, its input included.
-        saves = {"quick_gelu": 2, "swiglu": 2, "geglu": 3, "reglu": 3}.get(stack.activation, 1)
-        saved = saves * inner + sizes.mask(inner, stack.ffn_dropout)
+        saved = activation_saves(stack) * inner + sizes.mask(inner, stack.ffn_dropout)
         if stack.transformer_block_type == "normformer":
             saved += inner * (2 * 4 / sizes.size + 1)
         before, product = sizes.linear(names, hidden, rows), sizes.linear(["down"], inner, rows)
@@ -267,6 +312,7 @@ class MLPSpec(FeedForwardSpec):
         gradient = sizes.weight_gradient(stack.hidden_size, stack.ffn_size)
         peak = max(saved + inner + max(product + gradient, raised), raised + len(names) * gradient)
         kept = raised if stack.recompute_granularity == "selective" else saved + product
+        kept += hidden * (stack.transformer_block_type == "sandwich")
         return MemoryUsage(before + kept, before + peak)
 
     def inference_bytes(self, sizes: "Layers", pack: LayerInput) -> float:
@@ -274,6 +320,11 @@ class MLPSpec(FeedForwardSpec):
 
     def fp8_widths(self, ranks: int) -> dict[str, float]:
         return {"ffn_hidden_size": ceil(self.stack.ffn_size / ranks)}
+
+
+def activation_saves(stack: StackConfig) -> int:
+    """Counts the tensors of the inner width that the activation saves, its input included."""
+    return {"quick_gelu": 2, "swiglu": 2}.get(stack.activation, 3 if stack.gated else 1)
 
 
 class LayerSpec(NamedTuple):
@@ -295,6 +346,24 @@ class LayerSpec(NamedTuple):
 
     def flops_per_token(self) -> int:
         return self.mixer.flops_per_token() + self.feed_forward.flops_per_token()
+
+
+def embedding_weights(decoder: DecoderConfig) -> Weights:
+    """Returns the weights that come before the decoder's first layer."""
+    vocabulary, width = decoder.vocab_size, decoder.hidden_size
+    weights = {"embedding.weight": Weight((vocabulary, width), split=0)}
+    if each := decoder.per_layer_width:
+        own = {"embedding.weight": Weight((vocabulary, each * decoder.depth), split=0)}
+        own |= linear("projection", width, each * decoder.depth, False, split=None)
+        weights |= prefixed("per_layer", own | norm("norm", each, decoder.normalization))
+    return weights
+
+
+def carried(stack: StackConfig, done: int, tensor_ranks: int) -> dict[str, Carried]:
+    """Returns what exists after the first `done` layers and is read by a later one."""
+    specs = [spec for layer in stack.layers[done:] for spec in layer]
+    wanted = [pair for spec in specs for pair in spec.reads(tensor_ranks).items()]
+    return {name: tensor for name, tensor in wanted if tensor.made_by < done}
 
 
 def layer_specs(stack: StackConfig) -> tuple[LayerSpec, ...]:
@@ -323,10 +392,10 @@ def _kinds(stack: StackConfig, slot: str, base: type, default: type) -> list[Any
         f"{key}._target_={target} must be a subclass of {base.__name__} that defines build, "
         "weights and activations.",
     )
-    spec, every = build(kind, settings, key, stack=stack), range(stack.depth)
+    spec, every = build(kind, settings, key, stack=stack, index=0), range(stack.depth)
     layers = every if spec.layers is None else spec.layers
     require(
         layers and all(index in every for index in layers),
         f"{key}.layers is {list(layers)}. List some of the layers from 0 to {stack.depth - 1}.",
     )
-    return [spec if index in layers else usual for index in every]
+    return [spec.for_layer(index) if index in layers else usual for index in every]

@@ -16,6 +16,7 @@ def check_layout(config: RunConfig, *, training: bool) -> None:
         )
     _check_world_size(config)
     _check_pipeline(strategy)
+    _check_expert_parallel(config)
     require(
         not strategy.sequence_parallel or strategy.tensor_model_parallel_size > 1,
         "strategy.sequence_parallel splits tokens among tensor-parallel ranks. Set "
@@ -46,6 +47,28 @@ def tensor_parallel_sizes(model: ModelConfig) -> list[int]:
     return [size for size in sizes if not any(spec.cannot_split(size) for spec in specs)]
 
 
+def expert_parallel_sizes(config: RunConfig) -> list[int]:
+    """Returns the sizes that divide both the experts and the ranks of one pipeline stage."""
+    ranks = config.trainer.world_size // config.strategy.pipeline_model_parallel_size
+    experts = config.model.decoder.num_experts or 1
+    return [size for size in range(1, ranks + 1) if ranks % size == experts % size == 0]
+
+
+def _check_expert_parallel(config: RunConfig) -> None:
+    size, sizes = config.strategy.expert_model_parallel_size, expert_parallel_sizes(config)
+    experts = config.model.decoder.num_experts
+    require(
+        experts or size == 1,
+        "strategy.expert_model_parallel_size does nothing in a model with no experts. Remove it.",
+    )
+    require(
+        size in sizes,
+        f"strategy.expert_model_parallel_size={size} must divide the {experts} experts and the "
+        "ranks of one pipeline stage. With these trainer.devices it can be "
+        f"{', '.join(map(str, sizes))}.",
+    )
+
+
 def _check_tensor_parallel(model: ModelConfig, ranks: int) -> None:
     for spec in model.sublayers:
         if what := spec.cannot_split(ranks):
@@ -69,6 +92,7 @@ def _check_generation(config: RunConfig, training: bool) -> None:
 
 def _check_fp8(decoder: StackConfig, ranks: int) -> None:
     """A CPU could take any width, but then a config that ran there would fail on a GPU."""
+    require(not decoder.num_experts, "model.decoder.fp8 has no kernel for experts. Turn it off.")
     widths = [item for spec in decoder.sublayers for item in spec.fp8_widths(ranks).items()]
     for name, width in [("hidden_size", decoder.hidden_size), *widths]:
         require(

@@ -9,8 +9,10 @@ if TYPE_CHECKING:
 
 Part = Literal["vision", "connector", "decoder"]
 PARTS: tuple[Part, ...] = ("vision", "connector", "decoder")
-Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "squared_relu", "geglu", "reglu", "swiglu"]
-Normalization = Literal["LayerNorm", "RMSNorm"]
+Activation = Literal[
+    "gelu", "gelu_tanh", "quick_gelu", "squared_relu", "geglu", "geglu_tanh", "reglu", "swiglu"
+]
+Normalization = Literal["LayerNorm", "RMSNorm", "ZeroCenteredRMSNorm"]  # the last by 1 + weight
 AttentionBackend = Literal["auto", "flash4", "flash3", "cudnn", "flash2", "sdpa"]
 
 
@@ -42,8 +44,12 @@ class StackConfig(PartConfig):
     qk_layernorm: bool = False
     normalization: Normalization = "LayerNorm"
     layernorm_epsilon: float = 1e-5
-    transformer_block_type: Literal["pre_ln", "post_ln", "normformer"] = "pre_ln"
+    # A sandwich has a norm before and after each sublayer.
+    transformer_block_type: Literal["pre_ln", "post_ln", "normformer", "sandwich"] = "pre_ln"
     headscale: bool = False
+    attention_output_gate: bool = False  # q is twice as wide: each head's query, then its gate
+    v_layernorm: bool = False  # an RMSNorm with no weight on each head's values
+    clipped_linears: bool = False  # each linear layer's input and output have stored bounds
     normalize_attention_scores: bool = True
     fp32_residual_connection: bool = False
     hidden_dropout: float = 0.0
@@ -96,7 +102,7 @@ class StackConfig(PartConfig):
 
     @property
     def gated(self) -> bool:
-        return self.activation in ("geglu", "reglu", "swiglu")
+        return self.activation in ("geglu", "geglu_tanh", "reglu", "swiglu")
 
     @property
     def output_std(self) -> float:
@@ -106,6 +112,11 @@ class StackConfig(PartConfig):
     @property
     def has_dropout(self) -> bool:
         return bool(self.hidden_dropout or self.attention_dropout or self.ffn_dropout)
+
+    @property
+    def num_experts(self) -> int:
+        """How many experts each of its expert layers has, or 0 if it has none."""
+        return max(layer.feed_forward.expert_count() for layer in self.layers)
 
     @property
     def can_share_prefix(self) -> bool:
@@ -123,6 +134,9 @@ class VisionConfig(StackConfig):
     image_size: int = 32  # images, or their tiles, become squares of this side; 0 keeps their shape
     spatial_merge_size: int = 1  # the sides of a grid of patches are multiples of this
     position_table_size: int = 4  # side of the learned table, interpolated to other grids; 0: none
+    # A table and a rotation for columns and for rows, in place of one of each for both.
+    axial_positions: bool = False
+    channels_last: bool = False  # the patch embedding reads `[frame, row, column, channel]`
     position_init_std: float | None = None  # of that table; None is init_method_std
     rotary_base: float | None = None  # of the 2-D rotary positions; None has none
     window_size: int | None = None  # in pixels; None is full attention in every layer
@@ -177,6 +191,16 @@ class PixelShuffleConfig(PartConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PoolingConfig(PartConfig):
+    """The mean of each square of patches, through a norm with no weight and one linear layer."""
+
+    type: Literal["pooling"] = "pooling"
+    merge_size: int = 3
+    standardize: bool = False  # by a stored bias and scale, before the norm
+    layernorm_epsilon: float = 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
 class MLPConfig(PartConfig):
     """Each patch through two linear layers."""
 
@@ -194,7 +218,7 @@ class CustomConnectorConfig(PartConfig):
 
 
 ConnectorConfig = (
-    PerceiverConfig | MergerConfig | PixelShuffleConfig | MLPConfig | CustomConnectorConfig
+    PerceiverConfig | MergerConfig | PixelShuffleConfig | PoolingConfig | MLPConfig | CustomConnectorConfig
 )
 
 
@@ -202,8 +226,9 @@ ConnectorConfig = (
 class RopeScaling:
     """transformers' rotary scalings, under its names."""
 
-    type: Literal["linear", "yarn", "llama3"]
+    type: Literal["linear", "yarn", "llama3", "proportional"]
     factor: float
+    partial_rotary_factor: float = 1.0  # proportional: the share of frequencies that are not 0
     original_max_position_embeddings: int | None = None  # yarn and llama3
     attention_factor: float | None = None  # yarn; None is 0.1 * ln(factor) + 1
     beta_fast: float = 32.0
@@ -221,12 +246,26 @@ class DecoderConfig(StackConfig):
     share_embeddings_and_output_weights: bool = False
     max_position_embeddings: int = 32768
     rotary_base: float = 10000.0
+    rotary_percent: float = 1.0  # the share of each head that turns, from its start
     rope_scaling: RopeScaling | None = None
     mrope_section: tuple[int, ...] | None = None  # frequencies for time, height, width; None is 1-D
     mrope_interleaved: bool = False
     sliding_window: int | None = None  # keys that a token sees, its own included
     sliding_window_layers: tuple[int, ...] = ()
+    bidirectional_images: bool = False  # in sliding layers, an image's tokens all see each other
+    scale_embeddings: bool = False  # by the square root of hidden_size
+    final_logit_softcapping: float | None = None  # logits become cap * tanh(logits / cap)
+    moe_aux_loss_coeff: float | None = None  # None is 0 with pretrained experts, else 0.01
     fp8: bool = False  # the layers' products take their operands in eight bits
+
+    @property
+    def rotary_size(self) -> int:
+        return int(self.head_size * self.rotary_percent)
+
+    @property
+    def per_layer_width(self) -> int:
+        """The width of the input that each layer takes from a second embedding, or 0."""
+        return getattr(self.layers[0].feed_forward, "hidden_size_per_layer_input", 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -267,6 +306,12 @@ class ModelConfig:
     @property
     def sublayers(self) -> list["SublayerSpec"]:
         return [spec for stack in self.stacks.values() for spec in stack.sublayers]
+
+    @property
+    def aux_loss_coeff(self) -> float:
+        if self.decoder.moe_aux_loss_coeff is not None:
+            return self.decoder.moe_aux_loss_coeff
+        return 0.0 if self.pretrained or self.decoder.pretrained else 0.01
 
     @property
     def taps(self) -> tuple[int, ...]:

@@ -76,15 +76,15 @@ def _check_vision(vision: VisionConfig, merge_size: int) -> None:
 
 def _check_decoder(decoder: DecoderConfig) -> None:
     require(
-        decoder.head_size % 2 == 0,
-        f"Rotary positions need an even head size, and the decoder's is {decoder.head_size}. "
+        decoder.rotary_size and decoder.rotary_size % 2 == 0,
+        f"Rotary positions need an even head size, and the decoder's is {decoder.rotary_size}. "
         "Change model.decoder.hidden_size, num_attention_heads or kv_channels.",
     )
     if (sections := decoder.mrope_section) is not None:
         require(
-            len(sections) == 3 and sum(sections) == decoder.head_size // 2,
+            len(sections) == 3 and sum(sections) == decoder.rotary_size // 2,
             f"model.decoder.mrope_section is {list(sections)}. It must be three numbers that sum "
-            f"to {decoder.head_size // 2}, half the head size.",
+            f"to {decoder.rotary_size // 2}, half the head size that turns.",
         )
     require(
         sections or not decoder.mrope_interleaved,
@@ -100,7 +100,15 @@ def _check_decoder(decoder: DecoderConfig) -> None:
         layers or not decoder.sliding_window,
         "model.decoder.sliding_window does nothing without model.decoder.sliding_window_layers.",
     )
-    if (scaling := decoder.rope_scaling) and scaling.type != "linear":
+    require(
+        layers or not decoder.bidirectional_images,
+        "model.decoder.bidirectional_images does nothing without model.decoder.sliding_window.",
+    )
+    require(
+        decoder.moe_aux_loss_coeff is None or decoder.num_experts,
+        "model.decoder.moe_aux_loss_coeff does nothing in a model with no experts. Remove it.",
+    )
+    if (scaling := decoder.rope_scaling) and scaling.type in ("yarn", "llama3"):
         require(
             scaling.original_max_position_embeddings,
             f"{scaling.type} scaling needs "

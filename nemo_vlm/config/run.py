@@ -7,7 +7,12 @@ from nemo_vlm.config.model import PARTS, ModelConfig, Part
 from nemo_vlm.config.objective import ObjectiveConfig, SFTConfig
 
 Precision = Literal["32", "bf16-mixed", "16-mixed"]
-LoraModule = Literal["q", "k", "v", "o", "gate", "up", "down", "projection"]
+LoraModule = Literal[
+    "q", "k", "v", "o", "gate", "up", "down", "projection",
+    "experts_up", "experts_down",
+    "in_q", "in_k", "in_v", "in_z", "in_b", "in_a", "out",
+    "per_layer_gate", "per_layer_projection",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +99,7 @@ class StrategyConfig:
     overlap_grad_reduce: bool
     pipeline_num_layers: PipelineLayers
     timeout_minutes: float
+    expert_model_parallel_size: int = 1  # ranks of one pipeline stage that split the experts
     overlap_param_gather: bool = True  # the distributed optimizer's, beside the next forward pass
     tp_comm_overlap: bool = False  # tensor parallelism's collectives, beside their products
 
