@@ -152,6 +152,11 @@ class VisionConfig(StackConfig):
         """The length of one flattened patch, `[channel, frame, row, column]`."""
         return 3 * self.temporal_patch_size * self.patch_size**2
 
+    @property
+    def position_table_shape(self) -> tuple[int, ...]:
+        side = self.position_table_size
+        return (2, side, self.hidden_size) if self.axial_positions else (side**2, self.hidden_size)
+
 
 @dataclass(frozen=True, kw_only=True)
 class PerceiverConfig(StackConfig):

@@ -4,13 +4,15 @@ These names are the same in every layout. Checkpoints, weight tables and adapter
 though the layers hold q, k and v, and gate and up, fused and padded.
 """
 
-from nemo_vlm.config.layers import MLPSpec, Weight, Weights, linear, norm, prefixed
+from nemo_vlm.config.layers import (
+    MLPSpec, Weight, Weights, embedding_weights, linear, norm, prefixed)
 from nemo_vlm.config.model import (
     MergerConfig,
     MLPConfig,
     ModelConfig,
     PerceiverConfig,
     PixelShuffleConfig,
+    PoolingConfig,
     StackConfig,
 )
 from nemo_vlm.config.run import LoraConfig
@@ -35,11 +37,14 @@ def model_weights(model: ModelConfig) -> Weights:
 def adapter_weights(model: ModelConfig, lora: LoraConfig) -> Weights:
     """Returns `<linear layer>.lora_a` and `.lora_b` for each layer that `lora` targets."""
     adapters: Weights = {}
-    for name, (shape, split, is_linear) in model_weights(model).items():
+    for name, weight in model_weights(model).items():
         layer, path = name.removesuffix(".weight"), name.split(".")
-        if is_linear and path[0] in lora.parts and path[-2] in (lora.modules or path):
-            adapters[f"{layer}.lora_a"] = Weight((lora.rank, shape[1]), 1 if split == 1 else None)
-            adapters[f"{layer}.lora_b"] = Weight((shape[0], lora.rank), 0 if split == 0 else None)
+        if weight.is_linear and path[0] in lora.parts and path[-2] in (lora.modules or path):
+            (*experts, outputs, inputs), split = weight.shape, weight.split
+            for kind, shape, axis in ("a", (lora.rank, inputs), 1), ("b", (outputs, lora.rank), 0):
+                adapters[f"{layer}.lora_{kind}"] = Weight(
+                    (*experts, *shape), axis if split == axis else None, by_expert=weight.by_expert
+                )
     return adapters
 
 
@@ -74,6 +79,10 @@ def connector_weights(model: ModelConfig) -> Weights:
             return weights
         case PixelShuffleConfig():
             return linear("projection", merged, outputs, False, split=None)
+        case PoolingConfig(standardize=standardize):
+            constant = Weight((inputs,), is_constant=True)
+            stored = {"std_bias": constant, "std_scale": constant} if standardize else {}
+            return stored | linear("projection", inputs, outputs, False, split=None)
     return mlp
 
 
@@ -83,7 +92,7 @@ def _vision(model: ModelConfig) -> Weights:
     if vision.patch_bias:
         weights["patch_embedding.bias"] = Weight((width,))
     if vision.position_table_size:
-        weights["position_embedding.weight"] = Weight((vision.position_table_size**2, width))
+        weights["position_embedding.weight"] = Weight(vision.position_table_shape)
     return weights | _stack(vision, vision.final_norm)
 
 
@@ -91,7 +100,7 @@ def _decoder(model: ModelConfig) -> Weights:
     decoder = model.decoder
     table = Weight((decoder.vocab_size, decoder.hidden_size), split=0)
     output = {} if decoder.share_embeddings_and_output_weights else {"output.weight": table}
-    return {"embedding.weight": table} | _stack(decoder, final_norm=True) | output
+    return embedding_weights(decoder) | _stack(decoder, final_norm=True) | output
 
 
 def _stack(stack: StackConfig, final_norm: bool) -> Weights:
