@@ -16,12 +16,14 @@ _FREE = {field.name for field in fields(PartConfig)} | {
     "ffn_dropout",
     "fp32_residual_connection",
     "fp8",
+    "moe_aux_loss_coeff",
     "init_method_std",
     "position_init_std",
     "output_layer_init_std",
     "max_position_embeddings",
 }
 _FREE_WHEN_COMPOSED = {"image_size", "spatial_merge_size"}  # the position table is interpolated
+_SLOTS = ("mixer", "feed_forward")
 # Where None stands for a value that follows from other keys, that value is what must agree.
 _IN_EFFECT = {
     "ffn_hidden_size": "ffn_size",
@@ -51,7 +53,7 @@ def check_identity(asked: Settings, implied: Settings) -> None:
 
 def imported_classes(model: Settings) -> dict[str, Any]:
     """Returns the `_target_` of each key that has a user's class. Layers of ours are left out."""
-    keys = [(part, slot) for part in PARTS for slot in ("mixer", "feed_forward")]
+    keys = [(part, slot) for part in PARTS for slot in _SLOTS]
     targets = {".".join(key): section(model, *key).get("_target_") for key in keys}
     found = {key: name for key, name in targets.items() if not str(name).startswith("nemo_vlm.")}
     found["connector"] = section(model, "connector").get("_target_")
@@ -65,10 +67,34 @@ def check_agreement(model: ModelConfig, published: ModelConfig) -> None:
         for name in (field.name for field in fields(ours)):
             in_effect = _IN_EFFECT[name] if hasattr(ours, _IN_EFFECT.get(name, "")) else name
             value, expected = getattr(ours, in_effect), getattr(theirs, in_effect)
-            if name not in free and value != expected:
+            if name in free or value == expected:
+                continue
+            if name in _SLOTS and _is_one_kind(value, expected):
+                _check_kind(f"{part}.{name}", _settings(ours, name), _settings(theirs, name))
+            else:
                 _refuse(f"{part}.{name}", value, expected)
     if model.pretrained and model.tokens_per_second != published.tokens_per_second:
         _refuse("tokens_per_second", model.tokens_per_second, published.tokens_per_second)
+
+
+def _is_one_kind(ours: Settings | None, theirs: Settings | None) -> bool:
+    """Returns whether both name one class. No other class that a checkpoint names is imported."""
+    return bool(ours and theirs and ours.get("_target_") == theirs.get("_target_"))
+
+
+def _settings(stack: Any, slot: str) -> Settings:
+    """Returns the settings of a stack's mixer or feed-forward, with those that are left unset."""
+    specs = [getattr(layer, slot) for layer in stack.layers]
+    layers = getattr(stack, slot).get("layers") or range(stack.depth)
+    spec = specs[min(layers)]
+    keys = (field.name for field in fields(spec) if field.name not in ("stack", "index"))
+    return {key: getattr(spec, key) for key in keys} | {"layers": sorted(set(layers))}
+
+
+def _check_kind(key: str, ours: Settings, theirs: Settings) -> None:
+    for name, value in ours.items():
+        if value != theirs[name]:
+            _refuse(f"{key}.{name}", value, theirs[name])
 
 
 def _refuse(key: str, value: Any, published: Any) -> NoReturn:

@@ -12,6 +12,8 @@ from nemo_vlm.families.media.rules import MediaRules
 
 Settings = dict[str, Any]  # in the shape of the whole config: {"model": ..., "data": ...}
 Files = dict[str, dict[str, Any]]  # JSON files by name
+# The parameters of transformers' module of experts, in its order, and the layers fused in each.
+EXPERT_LAYERS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,7 @@ class Architecture:
 
     `names` maps our modules to theirs. `*` stands for an index, and `{vision}` and `{text}` for a
     prefix out of `roots`. Modules that map to the same one are stacked in it, in the table's order.
+    An entry may also name one tensor, and then wins over the entry for its module.
     """
 
     parts: tuple[Part, ...]
@@ -39,6 +42,10 @@ class Architecture:
     roots: dict[str, tuple[str, ...]]  # the hub's form first, transformers' module names last
     patch_dimensions: int = 2  # of the convolution in transformers' patch embedding
     unused: tuple[str, ...] = ()  # patterns of stored tensors that our model does not use
+    # Patterns of stored tensors that it does not use either, but that an export must keep.
+    untrained: Callable[[ModelConfig], Collection[str]] = lambda model: ()
+    full_precision: tuple[str, ...] = ()  # patterns of tensors that are fp32 in a 16-bit model
+    transposes_experts: bool = False  # the hub's files hold `[experts, inputs, outputs]`
     writer: Writer | None = None
     # A vision-language model also has these two, and a standalone encoder or decoder neither.
     family: str | None = None  # its `model.family`, and the name of its file in conf/family/
@@ -62,13 +69,13 @@ class Architecture:
     def translate(self, ours: Collection[str], roots: dict[str, str]) -> dict[str, list[str]]:
         """Maps each transformers tensor name to the names of our tensors stacked in it."""
         theirs: dict[str, list[str]] = {}
-        for module, their_module in self.names.items():
-            pattern = re.compile(re.escape(module).replace(r"\*", r"(?P<index>\d+)") + r"\.\w+")
-            for match in filter(None, map(pattern.fullmatch, ours)):
-                index = match.groupdict().get("index", "")
-                kind = match[0].rpartition(".")[2]
-                name = f"{their_module.format(**roots).replace('*', index)}.{kind}"
-                theirs.setdefault(name, []).append(match[0])
+        for entry, their_entry in self.names.items():
+            pattern = re.escape(entry).replace(r"\*", r"(?P<index>\d+)") + r"(?P<kind>\.\w+|)"
+            for match in filter(None, map(re.compile(pattern).fullmatch, ours)):
+                index, kind = match.groupdict().get("index", ""), match["kind"]
+                if not kind or entry + kind not in self.names:
+                    name = their_entry.format(**roots).replace("*", index) + kind
+                    theirs.setdefault(name, []).append(match[0])
         return theirs
 
     def modules_in(self, theirs: str, roots: dict[str, str]) -> list[str]:
@@ -77,7 +84,7 @@ class Architecture:
         for module, their_module in self.names.items():
             pattern = re.escape(their_module.format(**roots)).replace(r"\*", r"(\d+)")
             if match := re.fullmatch(pattern, theirs):
-                modules.append(module.replace("*", "".join(match.groups())))
+                modules.append(module.replace("*", "".join(match.groups())).removesuffix(".weight"))
         return modules
 
 

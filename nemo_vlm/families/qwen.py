@@ -1,4 +1,4 @@
-"""Holds what Qwen2-VL, Qwen2.5-VL and Qwen3-VL have in common."""
+"""Holds what the Qwen families have in common."""
 
 from typing import Any
 
@@ -42,7 +42,14 @@ CLIP_STD = [0.26862954, 0.26130258, 0.27577711]
 # The checkpoints' own limits make a scanned page 11,000 tokens.
 _IMAGE_TOKENS = 1280
 _FRAME_TOKENS = 768
-_CLASS_NAMES = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL", "qwen3_vl": "Qwen3VL"}
+_CLASS_NAMES = {
+    "qwen2_vl": "Qwen2VL",
+    "qwen2_5_vl": "Qwen2_5_VL",
+    "qwen3_vl": "Qwen3VL",
+    "qwen3_vl_moe": "Qwen3VLMoe",
+    "qwen3_5": "Qwen3_5",
+    "qwen3_5_moe": "Qwen3_5Moe",
+}
 _TOKENS = {
     "image_token_id": "<|image_pad|>",
     "video_token_id": "<|video_pad|>",
@@ -140,13 +147,14 @@ def write_config(
 
 
 def write_processors(model: ModelConfig) -> Files:
+    is_qwen3 = model.family.startswith("qwen3")  # all of which use Qwen3-VL's processor
     processor = write_pixels(model.vision) | {
-        "processor_class": f"{_CLASS_NAMES[model.family]}Processor",
+        "processor_class": f"{_CLASS_NAMES['qwen3_vl' if is_qwen3 else model.family]}Processor",
         "patch_size": model.vision.patch_size,
         "temporal_patch_size": model.vision.temporal_patch_size,
         "merge_size": model.merge_size,
     }
-    video_class = "Qwen3VLVideoProcessor" if model.family == "qwen3_vl" else "Qwen2VLVideoProcessor"
+    video_class = "Qwen3VLVideoProcessor" if is_qwen3 else "Qwen2VLVideoProcessor"
     return {
         "preprocessor_config.json": processor | {"image_processor_type": "Qwen2VLImageProcessor"},
         "video_preprocessor_config.json": processor | {"video_processor_type": video_class},

@@ -17,16 +17,28 @@ _VISION_DEFAULTS = qwen.VISION_DEFAULTS | {
     "hidden_act": "gelu_pytorch_tanh",
     "patch_size": 16,
     "num_position_embeddings": 2304,
-    "deepstack_visual_indexes": [8, 16, 24],
 }
-_TEXT_DEFAULTS = text.QWEN_DEFAULTS | {"max_position_embeddings": 128000, "rope_theta": 5e5}
+TEXT_DEFAULTS = text.QWEN_DEFAULTS | {"max_position_embeddings": 128000, "rope_theta": 5e5}
 _MLP_NAMES = {"mlp.up": "linear_fc1", "mlp.down": "linear_fc2"}
 
 
 def _read(config: Fields, processor: Fields) -> Settings:
-    vision = config.section("vision_config").with_defaults(**_VISION_DEFAULTS)
-    decoder = config.section("text_config").with_defaults(**_TEXT_DEFAULTS)
+    decoder = config.section("text_config").with_defaults(**TEXT_DEFAULTS)
     decoder.require(use_sliding_window=False)
+    own = text.read_qwen3(decoder) | qwen.read_mrope(decoder, [24, 20, 20], interleaved=True)
+    return read_model("qwen3_vl", config, processor, own)
+
+
+def read_model(
+    family: str,
+    config: Fields,
+    processor: Fields,
+    decoder: dict[str, Any],
+    default_taps: tuple[int, ...] = (8, 16, 24),
+) -> Settings:
+    """Puts Qwen3-VL's vision encoder and merger before a decoder that has been read already."""
+    vision = config.section("vision_config")
+    vision = vision.with_defaults(**_VISION_DEFAULTS, deepstack_visual_indexes=list(default_taps))
     side, taps = math.isqrt(vision["num_position_embeddings"]), vision["deepstack_visual_indexes"]
     if side**2 != vision["num_position_embeddings"]:
         vision.refuse("num_position_embeddings", "it must be a square")
@@ -35,7 +47,7 @@ def _read(config: Fields, processor: Fields) -> Settings:
     # Qwen3-VL's own files say 0.5; a file that omits them gets the processor class's default.
     mean, std = (qwen.CLIP_MEAN, qwen.CLIP_STD) if processor.values else ([0.5] * 3, [0.5] * 3)
     model = {
-        "family": "qwen3_vl",
+        "family": family,
         "vision": qwen.read_vision(vision, processor, mean, std)
         | {
             "hidden_size": vision["hidden_size"],
@@ -46,14 +58,12 @@ def _read(config: Fields, processor: Fields) -> Settings:
             "deepstack_layers": taps,
         },
         "connector": qwen.read_merger(vision, "LayerNorm"),
-        "decoder": text.read_qwen3(decoder)
-        | qwen.read_mrope(decoder, [24, 20, 20], interleaved=True)
-        | text.tying(config),
+        "decoder": decoder | text.tying(config),
     }
     return {"model": model, "data": qwen.read_budgets(vision, processor)}
 
 
-def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
+def write_config(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
     vision, decoder = model.vision, model.decoder
     config = {
         "tie_word_embeddings": decoder.share_embeddings_and_output_weights,
@@ -89,5 +99,5 @@ QWEN3_VL = Architecture(
     },
     roots={"vision": ("model.visual.",), "text": ("model.language_model.",)},
     patch_dimensions=3,
-    writer=Writer(config=_write, processors=qwen.write_processors, budgets=qwen.budgets),
+    writer=Writer(config=write_config, processors=qwen.write_processors, budgets=qwen.budgets),
 )

@@ -5,11 +5,14 @@ from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.families.architecture import Architecture
 from nemo_vlm.families.fields import Fields
+from nemo_vlm.families.gemma4 import GEMMA4
 from nemo_vlm.families.media.layout import CountTokens
 from nemo_vlm.families.media.rules import MediaRules
 from nemo_vlm.families.qwen2_5_vl import QWEN2_5_VL
 from nemo_vlm.families.qwen2_vl import QWEN2_VL
+from nemo_vlm.families.qwen3_5 import QWEN3_5, QWEN3_5_MOE
 from nemo_vlm.families.qwen3_vl import QWEN3_VL
+from nemo_vlm.families.qwen3_vl_moe import QWEN3_VL_MOE
 from nemo_vlm.families.siglip import SIGLIP
 from nemo_vlm.families.smolvlm import SMOLVLM, SMOLVLM2
 from nemo_vlm.families.text import LLAMA, QWEN2, QWEN3
@@ -20,6 +23,10 @@ ARCHITECTURES = {
     "qwen2_vl": QWEN2_VL,
     "qwen2_5_vl": QWEN2_5_VL,
     "qwen3_vl": QWEN3_VL,
+    "qwen3_vl_moe": QWEN3_VL_MOE,
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5_MOE,
+    "gemma4": GEMMA4,
     "idefics3": SMOLVLM,
     "smolvlm": SMOLVLM2,
     "siglip": SIGLIP,

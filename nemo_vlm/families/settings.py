@@ -25,6 +25,7 @@ _INHERITED_DATA = (
 )
 _NOT_ARCHITECTURE = {
     *("pretrained", "tokenizer", "freeze", "compile", "attention_backend", "fp8"),
+    "moe_aux_loss_coeff",
     *(field.name for field in fields(PartConfig)),
 }
 

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
+from nemo_vlm.config.layers import SublayerSpec
 from nemo_vlm.config.model import DecoderConfig
 from nemo_vlm.families.architecture import Architecture, Settings, within
 from nemo_vlm.families.fields import Fields
+
+Spec = TypeVar("Spec", bound=SublayerSpec)
 
 GATED_ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "relu": "reglu"}
 
@@ -81,9 +84,11 @@ def read_qwen3(text: Fields) -> dict[str, Any]:
     return read_decoder(text) | _read_windows(text) | {"qk_layernorm": True}
 
 
-def read_decoder(text: Fields) -> dict[str, Any]:
+def read_decoder(text: Fields, partly_rotary: bool = False) -> dict[str, Any]:
     """Reads the settings that all these decoders have in common."""
-    text.require(is_causal=True, rope_interleaved=False, partial_rotary_factor=1.0)
+    text.require(is_causal=True, rope_interleaved=False)
+    for fields in () if partly_rotary else (text, rope_fields(text)):
+        fields.require(partial_rotary_factor=1.0)
     text.require(attention_chunk_size=None, per_layer_config={})
     heads = text["num_attention_heads"]
     if heads < 1:
@@ -120,7 +125,7 @@ def rope_fields(config: Fields) -> Fields:
 
 def _read_scaling(text: Fields) -> dict[str, Any] | None:
     rope = rope_fields(text)
-    rope.require(partial_rotary_factor=1.0, full_attention=None, sliding_attention=None)
+    rope.require(full_attention=None, sliding_attention=None)
     type_key = "rope_type" if rope.get("rope_type") else "type"
     kind = rope.get(type_key, "default")
     if kind in ("default", "mrope"):
@@ -153,6 +158,27 @@ def _read_windows(text: Fields) -> dict[str, Any]:
             text.refuse("layer_types", f"each of {depth} layers must be {' or '.join(allowed)}")
         layers = [index for index, kind in enumerate(kinds) if kind == "sliding_attention"]
     return {"sliding_window": window if layers else None, "sliding_window_layers": layers}
+
+
+def layer_types(text: Fields, other: str, full_every: int) -> list[str]:
+    """Returns each layer's type: `full_attention` or `other`. A file need not list them."""
+    depth, allowed = text["num_hidden_layers"], ("full_attention", other)
+    if (kinds := text.get("layer_types")) is None:
+        if full_every < 1:
+            text.refuse("layer_types", "without it, full layers need an interval of 1 or more")
+        return [allowed[(index + 1) % full_every > 0] for index in range(depth)]
+    if not isinstance(kinds, list) or len(kinds) != depth or any(k not in allowed for k in kinds):
+        text.refuse("layer_types", f"each of {depth} layers must be {' or '.join(allowed)}")
+    return kinds
+
+
+def target(kind: type[SublayerSpec]) -> str:
+    """Returns the `_target_` that chooses a kind of mixer or feed-forward."""
+    return f"{kind.__module__}.{kind.__name__}"
+
+
+def find_kind(decoder: DecoderConfig, kind: type[Spec]) -> Spec | None:
+    return next((spec for spec in decoder.sublayers if isinstance(spec, kind)), None)
 
 
 def write_decoder(decoder: DecoderConfig, token_ids: dict[str, int]) -> dict[str, Any]:

@@ -1,15 +1,17 @@
 """Reads a Hugging Face folder's weights under our names."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.layers import BOUNDS
 from nemo_vlm.config.model import ModelConfig, Part
-from nemo_vlm.families.architecture import Architecture
+from nemo_vlm.families.architecture import EXPERT_LAYERS, Architecture
 from nemo_vlm.hf.files import FLOATS, Region, TensorFolder
 from nemo_vlm.planning.shapes import Shapes, weight_shapes
 
@@ -25,20 +27,77 @@ class Stored:
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
+    transposed: bool = False  # it holds experts as `[experts, inputs, outputs]`
+    piece: tuple[int, slice] | None = None  # it holds only these rows of this expert
+
+    def gather(self, read: Callable[[str], Tensor]) -> Tensor:
+        """Returns the tensor's values in their stored order, from a reader of our weights."""
+        first, *others = map(read, self.names)
+        whole = torch.cat([first, *others]) if others else first
+        return whole[self.piece] if self.piece else whole.mT if self.transposed else whole
 
 
 def stored_form(
     model: ModelConfig, architecture: Architecture, roots: dict[str, str], shapes: Shapes
 ) -> dict[str, Stored]:
-    """Returns how transformers stores the weights in `shapes`."""
+    """Returns how transformers' modules hold the weights in `shapes`."""
     form = {}
     for theirs, names in architecture.translate(shapes, roots).items():
         rest = shapes[names[0]][1:]
-        if names == [_PATCH_EMBEDDING]:
+        if names == [_PATCH_EMBEDDING] and not model.vision.channels_last:
             side, frames = model.vision.patch_size, model.vision.temporal_patch_size
             rest = (3, *(frames, side, side)[-architecture.patch_dimensions :])
-        form[theirs] = Stored(tuple(names), (sum(shapes[name][0] for name in names), *rest))
+        shape = (sum(shapes[name][0] for name in names), *rest)
+        form[theirs] = Stored(tuple(names), () if theirs.endswith(BOUNDS) else shape)
     return form
+
+
+def file_form(
+    form: dict[str, Stored], found: Collection[str], turned: Collection[str]
+) -> dict[str, Stored]:
+    """Returns `form` with its experts as they are in files that hold the tensors `found`.
+
+    They may be fused, as in the modules; fused and among the `turned`; or one tensor for each.
+    """
+    in_files = {}
+    for theirs, stored in form.items():
+        module, _, kind = theirs.rpartition(".")
+        if kind in EXPERT_LAYERS and f"{module}.0.down_proj.weight" in found:
+            (count, outputs, inputs), layers = stored.shape, EXPERT_LAYERS[kind]
+            rows = outputs // len(layers)
+            for expert, (place, layer) in product(range(count), enumerate(layers)):
+                piece = expert, slice(place * rows, (place + 1) * rows)
+                name = f"{module}.{expert}.{layer}.weight"
+                in_files[name] = Stored(stored.names, (rows, inputs), piece=piece)
+        elif theirs in turned:
+            in_files[theirs] = replace(stored, shape=_turned(stored.shape), transposed=True)
+        else:
+            in_files[theirs] = stored
+    return in_files
+
+
+def turned_experts(
+    form: dict[str, Stored], architecture: Architecture, found: Shapes | None
+) -> list[str]:
+    """Names the tensors that are stored transposed in files with these shapes, or else on the hub.
+
+    As in transformers only the shape tells, so a square one never is.
+    """
+    return [
+        theirs
+        for theirs, stored in form.items()
+        if architecture.transposes_experts and theirs.rpartition(".")[2] in EXPERT_LAYERS
+        if stored.shape != (shape := _turned(stored.shape))
+        if found is None or found.get(theirs) == shape
+    ]
+
+
+def _turned(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[0], shape[2], shape[1]
+
+
+def matching(names: Iterable[str], patterns: Collection[str]) -> list[str]:
+    return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
 
 
 def places_in(form: dict[str, Stored], shapes: Shapes) -> dict[str, tuple[str, slice]]:
@@ -69,9 +128,17 @@ class PublishedWeights:
         }
         form = stored_form(model, architecture, architecture.roots_in(files.shapes), self.shapes)
         self._places = places_in(form, self.shapes)
+        self.turned = turned_experts(form, architecture, files.shapes)
+        form = file_form(form, files.shapes, self.turned)
+        self._pieces: dict[tuple[str, int], list[tuple[str, slice]]] = {}
+        for theirs, stored in form.items():
+            if stored.piece:
+                expert, rows = stored.piece
+                self._pieces.setdefault((stored.names[0], expert), []).append((theirs, rows))
         self._check(form)
         if set(parts) == set(architecture.parts):
-            self._check_rest(files.shapes.keys() - form.keys(), architecture)
+            unused = (*architecture.unused, *architecture.untrained(model), *_BUFFERS)
+            self._check_rest(files.shapes.keys() - form.keys(), unused)
 
     def read(self, name: str, region: Region | None = None) -> Tensor:
         theirs, own = self._places[name]
@@ -79,7 +146,23 @@ class PublishedWeights:
         rows = slice(own.start + first.start, own.start + first.stop)
         if name == _PATCH_EMBEDDING:
             return self._files.read(theirs, (rows,)).flatten(1)[:, others[0]]
+        if (name, 0) in self._pieces:
+            experts = range(rows.start, rows.stop)
+            return torch.stack([self._read_expert(name, expert, *others) for expert in experts])
+        if theirs in self.turned:
+            return self._files.read(theirs, (rows, *reversed(others))).mT
+        if not self._files.shapes[theirs]:
+            return self._files.read(theirs)[None][rows]
         return self._files.read(theirs, (rows, *others))
+
+    def _read_expert(self, name: str, expert: int, rows: slice, columns: slice) -> Tensor:
+        parts = []
+        for theirs, own in self._pieces[name, expert]:
+            start, stop = max(rows.start, own.start), min(rows.stop, own.stop)
+            if start < stop:
+                region = slice(start - own.start, stop - own.start), columns
+                parts.append(self._files.read(theirs, region))
+        return torch.cat(parts)
 
     def _check(self, form: dict[str, Stored]) -> None:
         files = self._files
@@ -96,12 +179,12 @@ class PublishedWeights:
                     "cannot be trained. Use the checkpoint that it was made from."
                 )
 
-    def _check_rest(self, rest: set[str], architecture: Architecture) -> None:
-        files, unused = self._files, (*architecture.unused, *_BUFFERS)
+    def _check_rest(self, rest: set[str], unused: Collection[str]) -> None:
+        files = self._files
         # Some tied checkpoints store the embedding twice.
         if OUTPUT in rest and torch.equal(files.read(OUTPUT), self.read(EMBEDDING)):
             rest = rest - {OUTPUT}
-        if extra := sorted(name for name in rest if not any(fnmatch(name, p) for p in unused)):
+        if extra := sorted(rest.difference(matching(rest, unused))):
             fix = "set tie_word_embeddings to false" if extra == [OUTPUT] else "correct it"
             raise UserError(
                 f"{files.folder} has the tensor {extra[0]}{_and_more(extra)}, which the model in "
