@@ -88,6 +88,11 @@ class Architecture:
         return modules
 
 
+def holds_experts(theirs: str) -> bool:
+    """Returns whether a name in transformers is that of a parameter with every expert's matrix."""
+    return theirs.endswith(tuple(f".experts.{name}" for name in EXPERT_LAYERS))
+
+
 def within(ours: str, theirs: str, names: dict[str, str]) -> dict[str, str]:
     """Prefixes both sides of a name table with the names of the parent module."""
     return {f"{ours}.{name}": f"{theirs}.{their_name}" for name, their_name in names.items()}

@@ -68,8 +68,8 @@ def _read_decoder(decoder: Fields) -> dict[str, Any]:
         "rotary_percent": float(rope["partial_rotary_factor"]),
     }
     if linear := [index for index, kind in enumerate(kinds) if kind == "linear_attention"]:
-        own["mixer"] = {"_target_": text.target(GatedDeltaNetSpec), "layers": linear}
-        own["mixer"] |= {key: decoder[f"linear_{key}"] for key in _MIXER_KEYS}
+        sizes = {key: decoder[f"linear_{key}"] for key in _MIXER_KEYS}
+        own["mixer"] = {"_target_": text.target(GatedDeltaNetSpec), "layers": linear} | sizes
     return own | qwen.read_mrope(decoder, [11, 11, 10], interleaved=True)
 
 

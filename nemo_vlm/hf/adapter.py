@@ -3,7 +3,7 @@
 import logging
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,15 @@ from torch import Tensor
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import PARTS
-from nemo_vlm.families.adapters import DOWN, PREFIX, UP
+from nemo_vlm.families.adapters import DOWN, PREFIX, UP, wrapper_name
+from nemo_vlm.families.architecture import holds_experts
 from nemo_vlm.families.registry import ARCHITECTURES
 from nemo_vlm.families.sources import ADAPTER_CONFIG, ADAPTER_FILE, read_json
 from nemo_vlm.hf.files import write_json, write_tensors
 from nemo_vlm.hf.published import EMBEDDING, OUTPUT, Stored, stored_form
 from nemo_vlm.hf.tuned import Adapter, TunedWeights, part_of
 from nemo_vlm.hf.weights import CheckpointWeights
-from nemo_vlm.planning.shapes import weight_shapes
+from nemo_vlm.planning.shapes import model_weights, weight_shapes
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
 
@@ -57,37 +58,50 @@ def write_adapter(
     if "decoder" in replaced:  # peft copies modules one by one, which unties them
         form.setdefault(OUTPUT, Stored((EMBEDDING,), shapes[EMBEDDING]))
 
-    adapters: dict[str, Tensor] = {}
+    # peft replaces whole modules, so a constant goes along only if it is inside one.
+    constants = {name for name, weight in model_weights(config.model).items() if weight.is_constant}
+    modules_in_full = _outermost(
+        name.rpartition(".")[0]
+        for name, stored in form.items()
+        if part_of(stored.names[0]) in replaced and stored.names[0] not in constants
+    )
+    adapters: dict[str, tuple[Tensor, Tensor]] = {}
     ranks: dict[str, int] = {}
     in_full: dict[str, Stored] = {}
     rank, parts = 0, set()
     for name, stored in form.items():
         module, part = name.removesuffix(".weight"), part_of(stored.names[0])
         if part in replaced:
-            in_full[PREFIX + name] = stored
+            if any(name.startswith(f"{outer}.") for outer in modules_in_full):
+                in_full[PREFIX + name] = stored
         elif any(layers := [list(_adapters(stages, ours)) for ours in stored.names]):
-            down, up = _joined(layers, [shapes[ours][0] for ours in stored.names], scale)
-            kernel = (1,) * len(stored.shape[2:])  # of a patch embedding
-            adapters[PREFIX + module + DOWN] = down.reshape(-1, *stored.shape[1:])
-            adapters[PREFIX + module + UP] = up.reshape(*up.shape, *kernel)
-            ranks[module] = len(down)
-            rank = max(rank, *(sum(len(each.down) for each in layer) for layer in layers))
+            if holds_experts(name):
+                adapters[module] = _joined_experts(layers[0], scale)
+            else:
+                down, up = _joined(layers, [shapes[ours][0] for ours in stored.names], scale)
+                kernel = (1,) * len(stored.shape[2:])  # of a patch embedding
+                adapters[module] = down.reshape(-1, *stored.shape[1:]), up.view(*up.shape, *kernel)
+            ranks[module] = sum(each.rank for layer in layers for each in layer)
+            rank = max(rank, *(sum(each.rank for each in layer) for layer in layers))
             parts.add(part)
+    experts = list(filter(holds_experts, adapters))
+    tensors = {
+        PREFIX + (wrapper_name(module, experts) if module in experts else module) + kind: tensor
+        for module, pair in adapters.items()
+        for kind, tensor in zip((DOWN, UP), pair, strict=True)
+    }
 
     def read(name: str) -> Tensor:
-        if name in adapters:
-            return adapters[name]
-        return torch.cat([weights.read(ours) for ours in in_full[name].names])
+        return tensors[name] if name in tensors else in_full[name].gather(weights.read)
 
     def alpha(rank: int) -> Any:
         """Returns the alpha for a rank, as an integer if possible: some readers insist on one."""
         number = lora.alpha * rank / lora.rank
         return int(number) if number == int(number) else number
 
-    saved = {name: tuple(item.shape) for name, item in (adapters | in_full).items()}
+    saved = {name: tuple(item.shape) for name, item in (tensors | in_full).items()}
     write_tensors(folder / ADAPTER_FILE, saved, dict.fromkeys(saved, dtype), read)
     others = {re.escape(module): own for module, own in ranks.items() if own != rank}
-    modules_in_full = {name.removeprefix(PREFIX).rpartition(".")[0] for name in in_full}
     write_json(
         folder / ADAPTER_CONFIG,
         {
@@ -96,13 +110,14 @@ def write_adapter(
             "base_model_name_or_path": base or stages[-1].base_sources["connector"].address,
             "r": rank,
             "lora_alpha": alpha(rank),
-            "lora_dropout": lora.dropout,
+            "lora_dropout": 0.0 if experts else lora.dropout,  # peft refuses any beside experts
             "bias": "none",
             "inference_mode": True,
-            "target_modules": list(ranks),
+            "target_modules": [module for module in ranks if module not in experts],
+            **({"target_parameters": experts} if experts else {}),  # unknown to older readers
             "rank_pattern": others,
             "alpha_pattern": {module: alpha(own) for module, own in others.items()},
-            "modules_to_save": sorted(modules_in_full) or None,
+            "modules_to_save": modules_in_full or None,
         },
     )
     if beyond := [part for part in PARTS if part in parts - {"decoder"} | replaced]:
@@ -140,6 +155,19 @@ def _adapters(stages: list[TunedWeights], name: str) -> Iterator[Adapter]:
     for above, stage in pairwise([None, *stages]):
         if stage and layer in stage.adapted and not (above and above.took_over(layer)):
             yield stage.adapter(layer)
+
+
+def _outermost(modules: Iterable[str]) -> list[str]:
+    """Returns, in order, those of the modules that are not inside another of them."""
+    every = set(modules)
+    return sorted(name for name in every if not any(name.startswith(f"{each}.") for each in every))
+
+
+def _joined_experts(adapters: list[Adapter], scale: float) -> tuple[Tensor, Tensor]:
+    """Joins adapters into peft's A `[experts * rank, inputs]` and B `[outputs, rank * experts]`."""
+    down = torch.cat([each.down for each in adapters], dim=1)
+    up = torch.cat([each.up * (each.scale / scale) for each in adapters], dim=2)
+    return down.flatten(0, 1), up.permute(1, 2, 0).flatten(1)
 
 
 def _joined(layers: list[list[Adapter]], rows: list[int], scale: float) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,8 @@ from nemo_vlm.families.lineage import ORIGIN
 from nemo_vlm.families.registry import ARCHITECTURES, COMPOSED_TYPE, family_architecture
 from nemo_vlm.families.settings import run_settings
 from nemo_vlm.families.sources import Source, read_json
-from nemo_vlm.hf.files import TensorFolder, write_json
+from nemo_vlm.hf.files import write_json
+from nemo_vlm.hf.original import UNTRAINED, Original, find_original
 from nemo_vlm.hf.weights import describe_origin, find_sources
 
 MODEL_FILES = (
@@ -60,7 +61,11 @@ def write_assets(
     _write_as_trained(config, tokenizer, folder)
     origin = describe_origin(sources, with_fingerprint=bool(config.peft))
     origin["sources"] |= places or {}
-    write_json(folder / ORIGIN, origin | {"dtypes": stored_dtypes(source) if source else None})
+    original = find_original(source, config.model) if source else Original()
+    origin |= {"dtypes": original.dtypes, "transposed": original.transposed}
+    write_json(folder / ORIGIN, origin | {"untrained": len(original.untrained)})
+    if original.untrained and not config.peft:
+        original.write_untrained(folder / UNTRAINED)
 
 
 def copy_assets(checkpoint: Path, config: RunConfig, folder: Path) -> None:
@@ -91,15 +96,6 @@ def _uses_own_tokenizer(config: RunConfig, source: Source) -> bool:
     )
     is_own = config.model.tokenizer == config.model.pretrained
     return is_own and has_template and not config.data.chat_template
-
-
-def stored_dtypes(source: Source) -> dict[str, str] | None:
-    """Returns the dtypes, by tensor name, of the Hugging Face folder that a source derives from."""
-    if source.base:
-        return stored_dtypes(source.base)
-    if source.is_checkpoint:
-        return read_json(source.assets / ORIGIN)["dtypes"]
-    return TensorFolder(source.folder).dtypes
 
 
 def _new_files(config: RunConfig, tokenizer: Tokenizer) -> Files:

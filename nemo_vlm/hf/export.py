@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,24 @@ from nemo_vlm.families.registry import ARCHITECTURES
 from nemo_vlm.families.settings import run_settings
 from nemo_vlm.families.sources import ADAPTERS_BASE, EXPORT_RECORD, Source, read_json
 from nemo_vlm.hf.adapter import lora_stages, write_adapter
-from nemo_vlm.hf.assets import MODEL_FILES, TOKENIZER_FILES, copy_assets, copy_files, stored_dtypes
+from nemo_vlm.hf.assets import MODEL_FILES, TOKENIZER_FILES, copy_assets, copy_files
 from nemo_vlm.hf.files import DTYPES, FLOATS, write_json, write_shards
 from nemo_vlm.hf.keeping import keep_earlier_export
-from nemo_vlm.hf.published import EMBEDDING, OUTPUT, Stored, stored_form
+from nemo_vlm.hf.original import Original, find_original
+from nemo_vlm.hf.published import (
+    EMBEDDING,
+    OUTPUT,
+    Stored,
+    file_form,
+    matching,
+    stored_form,
+    turned_experts,
+)
 from nemo_vlm.hf.rounding import CODES, Dtype, measure
 from nemo_vlm.hf.serving import dtype_advice
 from nemo_vlm.hf.tuned import TunedWeights, Weights, part_of
 from nemo_vlm.hf.weights import CheckpointWeights, fingerprint_sources, open_source
-from nemo_vlm.planning.shapes import Shapes, weight_shapes
+from nemo_vlm.planning.shapes import Shapes, model_weights, weight_shapes
 
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -41,6 +51,7 @@ class _Model:
     shapes: Shapes
     read: Callable[[str], Tensor]
     dtypes: dict[str, str]  # by the source's tensor names, if any, which also give its prefixes
+    original: Original
     before: dict[Part, Weights | None]  # the weights before training, for `rounding.measure`
     computed_in: set[torch.dtype] = field(default_factory=set)  # a full fine-tune's compute dtypes
 
@@ -58,20 +69,21 @@ def export(checkpoint: Path, out: Path, merge: bool = True, dtype: Dtype = "auto
             (folder / "config.json").unlink()  # or transformers would look for a full model
             write_adapter(weights, folder, base, CODES.get(dtype, "F32"))
             return ""
-        dtypes = weights.origin["dtypes"] or {
+        original = _original(weights)
+        dtypes = original.dtypes or {
             name: _exact_dtype(weights.dtype(name)) for name in weights.shapes
         }
         before = {part: weights.before_training(part) for part in weights.origin["sources"]}
         computed_in = set() if weights.adapted else set(map(weights.dtype, weights.saved))
-        read = _most_precise(weights)
-        model = _Model(weights.config.model, weights.shapes, read, dtypes, before, computed_in)
+        config, read = weights.config.model, _most_precise(weights)
+        model = _Model(config, weights.shapes, read, dtypes, original, before, computed_in)
         return _write_model(model, folder, dtype)
 
 
 def export_folder(model: ModelConfig, source: Source, out: Path, dtype: Dtype = "auto") -> str:
     """Re-exports a Hugging Face folder through the weight tables, merging any adapter."""
-    weights, dtypes = open_source(model, source, list(PARTS)), stored_dtypes(source) or {}
-    record = read_json(source.folder / EXPORT_RECORD)
+    weights, original = open_source(model, source, list(PARTS)), find_original(source, model)
+    dtypes, record = original.dtypes or {}, read_json(source.folder / EXPORT_RECORD)
     record.pop("base_fingerprint", None)
     before: dict[Part, Weights | None] = dict.fromkeys(PARTS)
     if isinstance(weights, TunedWeights):
@@ -81,9 +93,9 @@ def export_folder(model: ModelConfig, source: Source, out: Path, dtype: Dtype = 
         copy_files(source.model_files, folder, MODEL_FILES)
         copy_files(source.folder, folder, set(MODEL_FILES) - {"config.json"})
         copy_files(source.assets, folder, TOKENIZER_FILES)
-        whole = _Model(model, weights.shapes, weights.read, dtypes, before)
+        whole = _Model(model, weights.shapes, weights.read, dtypes, original, before)
         if dtype == "auto" and not source.base:
-            _write_weights(whole, folder, dtypes)
+            _write_weights(whole, _form(whole, folder), folder, dtypes)
             return ""
         return _write_model(whole, folder, dtype)
 
@@ -139,11 +151,17 @@ def _adapters_base(weights: CheckpointWeights, folder: Path, out: Path) -> tuple
     base, shapes = folder / ADAPTERS_BASE, weight_shapes(weights.config.model)
     base.mkdir()
     copy_files(folder, base, (*MODEL_FILES, *TOKENIZER_FILES))
-    dtypes = weights.origin["dtypes"] or dict.fromkeys(shapes, "F32")
-    model = _Model(weights.config.model, shapes, last.read_base, dtypes, dict.fromkeys(PARTS))
+    config, original = weights.config.model, _original(weights)
+    dtypes = original.dtypes or dict.fromkeys(shapes, "F32")
+    model = _Model(config, shapes, last.read_base, dtypes, original, dict.fromkeys(PARTS))
     _write_model(model, base, "auto")
     _write_record(base, {})
     return str(out.resolve() / ADAPTERS_BASE), _fingerprint(base)
+
+
+def _original(weights: CheckpointWeights) -> Original:
+    source = Source(str(weights.folder), weights.folder, is_checkpoint=True)
+    return find_original(source, weights.config.model)
 
 
 def _is_a_runs_own(export: Path) -> bool:
@@ -158,19 +176,36 @@ def _fingerprint(folder: Path) -> str:
 
 def _write_model(model: _Model, folder: Path, asked: Dtype) -> str:
     """Writes the weights in the dtype asked for, else the source's if it suffices, else float32."""
-    survival, dtypes = measure(model.shapes, model.read, model.before), model.dtypes
+    form, dtypes = _form(model, folder), model.dtypes
     own = next((name for name, code in CODES.items() if code in dtypes.values()), "float32")
+    precise = [] if own == "float32" else _full_precision(dtypes, folder)
+    # Neither these nor the constants, whose bounds may be infinite, can lose any training.
+    exact = {ours for name in precise if name in form for ours in form[name].names}
+    exact |= {name for name, weight in model_weights(model.config).items() if weight.is_constant}
+    rounded = {name: shape for name, shape in model.shapes.items() if name not in exact}
+    survival = measure(rounded, model.read, model.before)
     dtype: str = asked
     if asked == "auto":
         dtype = (
             own if survival.keeps(own) or getattr(torch, own) in model.computed_in else "float32"
         )
     if asked != "auto" or dtype != own:
-        dtypes = {name: CODES[dtype] if code in FLOATS else code for name, code in dtypes.items()}
-    _write_weights(model, folder, dtypes)
+        kept = {*precise, *(model.original.untrained if asked == "auto" else ())}
+        dtypes = {
+            name: CODES[dtype] if code in FLOATS and name not in kept else code
+            for name, code in dtypes.items()
+        }
+    _write_weights(model, form, folder, dtypes)
     _declare(dtype, folder / "config.json")
     as_computed = dtype != "float32" and getattr(torch, dtype) in model.computed_in
     return dtype_advice(dtype, survival, as_computed)
+
+
+def _full_precision(dtypes: dict[str, str], folder: Path) -> list[str]:
+    """Names the tensors that the family keeps in fp32 beside 16-bit ones, if the source does."""
+    architecture = ARCHITECTURES.get(read_json(folder / "config.json")["model_type"])
+    names = matching(dtypes, architecture.full_precision if architecture else ())
+    return [name for name in names if dtypes[name] == "F32"]
 
 
 def _declare(dtype: str, file: Path) -> None:
@@ -189,39 +224,44 @@ def _declare(dtype: str, file: Path) -> None:
         write_json(file, declared(config))
 
 
-def _write_weights(model: _Model, folder: Path, dtypes: dict[str, str]) -> None:
-    config, shapes = model.config, model.shapes
+def _form(model: _Model, folder: Path) -> dict[str, Stored]:
+    """Returns the tensors that hold the model's weights, in its source's form or else the hub's."""
+    config, shapes, dtypes = model.config, model.shapes, model.dtypes
     if missing := sorted(weight_shapes(config).keys() - shapes.keys()):
         raise UserError(f"Cannot export: the source lacks the tensor {missing[0]}.")
     architecture = ARCHITECTURES.get(read_json(folder / "config.json")["model_type"])
-    if architecture:
-        form = stored_form(config, architecture, architecture.roots_in(dtypes), shapes)
-        if OUTPUT in dtypes:  # a tied source may store the embedding twice
-            form.setdefault(OUTPUT, Stored((EMBEDDING,), shapes[EMBEDDING]))
-    else:
-        form = {name: Stored((name,), shape) for name, shape in shapes.items()}
+    if not architecture:
         if config.family != "composed":
             logging.getLogger(__name__).warning(
                 f"transformers' {config.family} cannot express this architecture, so the export "
                 "is in nemo-vlm's own form, which only model=auto loads."
             )
+        return {name: Stored((name,), shape) for name, shape in shapes.items()}
+    form = stored_form(config, architecture, architecture.roots_in(dtypes), shapes)
+    if OUTPUT in dtypes:  # a tied source may store the embedding twice
+        form.setdefault(OUTPUT, Stored((EMBEDDING,), shapes[EMBEDDING]))
+    if (turned := model.original.transposed) is None:
+        turned = turned_experts(form, architecture, None)
+    return file_form(form, dtypes, turned)
+
+
+def _write_weights(
+    model: _Model, form: dict[str, Stored], folder: Path, dtypes: dict[str, str]
+) -> None:
     # With no source, `dtypes` is keyed by our names, not by the names that are written.
     floats = {code for code in dtypes.values() if code in FLOATS}
-    usual = floats.pop() if len(floats) == 1 else "F32"
+    usual, untrained = floats.pop() if len(floats) == 1 else "F32", model.original.untrained
+    shapes = {name: stored.shape for name, stored in form.items()}
+    shapes |= {name: files.shapes[name] for name, files in untrained.items()}
+    read_once = lru_cache(maxsize=1)(model.read)  # one weight may give a tensor for each expert
 
-    with progress("Exporting", len(form), "tensors") as advance:
+    with progress("Exporting", len(shapes), "tensors") as advance:
 
-        def stacked(name: str) -> Tensor:
-            first, *others = (model.read(ours) for ours in form[name].names)
+        def read(name: str) -> Tensor:
             advance(1)
-            return torch.cat([first, *others]) if others else first
+            return untrained[name].read(name) if name in untrained else form[name].gather(read_once)
 
-        write_shards(
-            folder,
-            {name: stored.shape for name, stored in form.items()},
-            {name: dtypes.get(name, usual) for name in form},
-            stacked,
-        )
+        write_shards(folder, shapes, {name: dtypes.get(name, usual) for name in shapes}, read)
 
 
 def _exact_dtype(dtype: torch.dtype) -> str:

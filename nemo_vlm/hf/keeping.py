@@ -17,9 +17,10 @@ from nemo_vlm.config.progress import progress
 from nemo_vlm.families.lineage import EARLIER_EXPORT, REPLACEABLE, Sources, find_base, read_origin
 from nemo_vlm.families.sources import EXPORT_RECORD, Source, kept_copy, read_json
 from nemo_vlm.hf.files import write_json
+from nemo_vlm.hf.original import UNTRAINED
 from nemo_vlm.hf.weights import fingerprint_sources
 
-_LINKED = ("*.distcp", "model*.safetensors")  # large, and never modified in place
+_LINKED = ("*.distcp", "model*.safetensors", UNTRAINED)  # large, and never modified in place
 
 
 def keep_bases(model: ModelConfig, sources: Sources, checkpoints: Path) -> ModelConfig:

@@ -51,7 +51,7 @@ def check_weights(model: ModelConfig, lora: LoraConfig | None = None) -> None:
     sources = open_sources(model, find_sources(model))
     _check_shapes(model, sources, weight_shapes(model))
     for layer, source in _continued(model, sources, lora).items():
-        if lora and (rank := len(source.adapter(layer).down)) > lora.rank:
+        if lora and (rank := source.adapter(layer).rank) > lora.rank:
             raise UserError(
                 f"The adapter of {model.pretrained} has rank {rank}, so it cannot go on with "
                 f"peft.rank={lora.rank}. Use peft=continue, and leave peft.rank unset."
@@ -85,11 +85,12 @@ def _continued(
 
 def _take_over(shard: Shard, adapter: Adapter, lora: LoraConfig) -> None:
     """Loads an adapter into a shard. Ranks beyond its own keep their initial, no-op values."""
-    (rows, columns), rank = shard.region, len(adapter.down)
+    (*experts, rows, columns), rank = shard.region, adapter.rank
     if shard.name.endswith(".lora_a"):
-        shard.data[:rank] = adapter.down[:, columns]
+        shard.data[..., :rank, :] = adapter.down[*experts, :, columns]
     else:
-        shard.data[:, :rank] = adapter.up[rows] * (adapter.scale / (lora.alpha / lora.rank))
+        rescale = adapter.scale / (lora.alpha / lora.rank)
+        shard.data[..., :rank] = adapter.up[*experts, rows] * rescale
 
 
 def _check_shapes(model: ModelConfig, sources: dict[Part, Weights], shapes: Shapes) -> None:

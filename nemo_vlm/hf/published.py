@@ -11,7 +11,7 @@ from torch import Tensor
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.layers import BOUNDS
 from nemo_vlm.config.model import ModelConfig, Part
-from nemo_vlm.families.architecture import EXPERT_LAYERS, Architecture
+from nemo_vlm.families.architecture import EXPERT_LAYERS, Architecture, holds_experts
 from nemo_vlm.hf.files import FLOATS, Region, TensorFolder
 from nemo_vlm.planning.shapes import Shapes, weight_shapes
 
@@ -62,7 +62,7 @@ def file_form(
     in_files = {}
     for theirs, stored in form.items():
         module, _, kind = theirs.rpartition(".")
-        if kind in EXPERT_LAYERS and f"{module}.0.down_proj.weight" in found:
+        if holds_experts(theirs) and f"{module}.0.down_proj.weight" in found:
             (count, outputs, inputs), layers = stored.shape, EXPERT_LAYERS[kind]
             rows = outputs // len(layers)
             for expert, (place, layer) in product(range(count), enumerate(layers)):
@@ -86,7 +86,7 @@ def turned_experts(
     return [
         theirs
         for theirs, stored in form.items()
-        if architecture.transposes_experts and theirs.rpartition(".")[2] in EXPERT_LAYERS
+        if architecture.transposes_experts and holds_experts(theirs)
         if stored.shape != (shape := _turned(stored.shape))
         if found is None or found.get(theirs) == shape
     ]
@@ -128,8 +128,8 @@ class PublishedWeights:
         }
         form = stored_form(model, architecture, architecture.roots_in(files.shapes), self.shapes)
         self._places = places_in(form, self.shapes)
-        self.turned = turned_experts(form, architecture, files.shapes)
-        form = file_form(form, files.shapes, self.turned)
+        self._turned = turned_experts(form, architecture, files.shapes)
+        form = file_form(form, files.shapes, self._turned)
         self._pieces: dict[tuple[str, int], list[tuple[str, slice]]] = {}
         for theirs, stored in form.items():
             if stored.piece:
@@ -149,7 +149,7 @@ class PublishedWeights:
         if (name, 0) in self._pieces:
             experts = range(rows.start, rows.stop)
             return torch.stack([self._read_expert(name, expert, *others) for expert in experts])
-        if theirs in self.turned:
+        if theirs in self._turned:
             return self._files.read(theirs, (rows, *reversed(others))).mT
         if not self._files.shapes[theirs]:
             return self._files.read(theirs)[None][rows]

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import PARTS, ModelConfig, Part
-from nemo_vlm.families.adapters import DOWN, PREFIX, UP, AdapterFolder
+from nemo_vlm.families.adapters import DOWN, UP, AdapterFolder
+from nemo_vlm.families.architecture import holds_experts
 from nemo_vlm.families.lineage import Sources
 from nemo_vlm.families.sources import Source
 from nemo_vlm.hf.files import Region, TensorFolder
@@ -30,9 +31,18 @@ def part_of(name: str) -> Any:
 class Adapter(NamedTuple):
     """Holds a LoRA adapter, which adds `scale * up @ down` to a layer's weight."""
 
-    down: Tensor  # A: [rank, inputs]
-    up: Tensor  # B: [outputs, rank]
+    down: Tensor  # A: [rank, inputs], or for experts [experts, rank, inputs]
+    up: Tensor  # B: [outputs, rank], or [experts, outputs, rank]
     scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.down.shape[-2]
+
+    def within(self, region: Region) -> "Adapter":
+        """Returns the adapter of a region of the layer's weight."""
+        *experts, rows, columns = region
+        return Adapter(self.down[*experts, :, columns], self.up[*experts, rows], self.scale)
 
 
 class TunedWeights(ABC):
@@ -60,9 +70,9 @@ class TunedWeights(ABC):
         weight = self.read_unadapted(name, region)
         if (layer := name.removesuffix(".weight")) not in self.adapted:
             return weight
-        rows, columns = region or (slice(None), slice(None))
-        down, up, scale = self.adapter(layer)
-        return torch.addmm(weight.float(), up[rows], down[:, columns], alpha=scale)
+        down, up, scale = self.adapter(layer).within(region) if region else self.adapter(layer)
+        add_product = torch.baddbmm if weight.ndim == 3 else torch.addmm
+        return add_product(weight.float(), up, down, alpha=scale)
 
     def read_unadapted(self, name: str, region: Region | None = None) -> Tensor:
         return self.read_saved(name, region) if name in self.saved else self.read_base(name, region)
@@ -99,9 +109,8 @@ class PeftWeights(TunedWeights):
         form = stored_form(model, adapter.architecture, adapter.roots, self.shapes)
         self._places = places_in(form, self.shapes)
         for theirs, stored in form.items():
-            module, (outputs, *inputs) = theirs.removesuffix(".weight"), stored.shape
-            down, up = (adapter.shapes.get(module + kind, ()) for kind in (DOWN, UP))
-            if down and list(down[1:]) == inputs and up[:2] == (outputs, down[0]):
+            module = theirs.removesuffix(".weight")
+            if self._adapts(module, stored.shape):
                 self.adapted += [name.removesuffix(".weight") for name in stored.names]
                 unread -= {module + DOWN, module + UP}
                 # peft also saves the base weight of an adapted output layer, changed or not.
@@ -129,16 +138,28 @@ class PeftWeights(TunedWeights):
 
     def read_saved(self, name: str, region: Region | None = None) -> Tensor:
         theirs, rows = self._places[name]
-        return self._read(theirs)[rows].reshape(self.shapes[name])[region or ...]
+        return torch.atleast_1d(self._read(theirs))[rows].reshape(self.shapes[name])[region or ...]
 
     def adapter(self, layer: str) -> Adapter:
         theirs, rows = self._places[f"{layer}.weight"]
         module = theirs.removesuffix(".weight")
         down, up = (self._read(module + kind).flatten(1) for kind in (DOWN, UP))
+        if holds_experts(module):  # peft lists A's rows by expert, and B's columns by rank
+            count = self.shapes[f"{layer}.weight"][0]
+            down, up = down.unflatten(0, (count, -1)), up.unflatten(1, (-1, count)).permute(2, 0, 1)
+            return Adapter(down, up, self._adapter.scale(module))
         if len(up) > len(up := up[rows]):  # fused layers may each have ranks of their own
             used = up.any(dim=0)
             down, up = down[used], up[:, used]
         return Adapter(down, up, self._adapter.scale(module))
+
+    def _adapts(self, module: str, shape: tuple[int, ...]) -> bool:
+        """Returns whether the folder has an A and a B that fit a weight of this shape."""
+        down, up = (self._adapter.shapes.get(module + kind, ()) for kind in (DOWN, UP))
+        if down and holds_experts(module):
+            width = shape[0] * self._adapter.rank(module)
+            return (down, up) == ((width, shape[2]), (shape[1], width))
+        return bool(down) and down[1:] == shape[1:] and up[:2] == (shape[0], down[0])
 
     def _changes_table(self) -> bool:
         return EMBEDDING in self.saved and not torch.equal(
@@ -146,5 +167,4 @@ class PeftWeights(TunedWeights):
         )
 
     def _read(self, theirs: str) -> Tensor:
-        stored = PREFIX + theirs
-        return self._files.read(stored if stored in self._files.shapes else theirs).float()
+        return self._files.read(self._adapter.stored_names[theirs]).float()
