@@ -1,0 +1,30 @@
+family: gemma4
+pretrained: google/gemma-4-26B-A4B-it
+vision:
+  num_layers: 27
+  hidden_size: 1152
+  ffn_hidden_size: 4304
+  num_attention_heads: 16
+connector:
+  standardize: true
+decoder:
+  num_layers: 30
+  hidden_size: 2816
+  ffn_hidden_size: 2112
+  num_attention_heads: 16
+  num_query_groups: 8
+  max_position_embeddings: 262144
+  final_logit_softcapping: 30.0
+  sliding_window: 1024
+  sliding_window_layers:
+    [0, 1, 2, 3, 4, 6, 7, 8, 9, 10, 12, 13, 14, 15, 16, 18, 19, 20, 21, 22, 24, 25, 26, 27, 28]
+  bidirectional_images: true
+  mixer:
+    _target_: nemo_vlm.config.gemma4_layers.Gemma4AttentionSpec
+    global_key_value_heads: 2
+    global_k_eq_v: true
+  feed_forward:
+    _target_: nemo_vlm.config.gemma4_layers.Gemma4FeedForwardSpec
+    num_experts: 128
+    moe_router_topk: 8
+    moe_ffn_hidden_size: 704
