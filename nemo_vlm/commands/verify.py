@@ -98,6 +98,7 @@ def one_process(config: RunConfig) -> RunConfig:
             pipeline_model_parallel_size=1,
             virtual_pipeline_model_parallel_size=None,
             context_parallel_size=1,
+            expert_model_parallel_size=1,
             sequence_parallel=False,
             tp_comm_overlap=False,
             use_distributed_optimizer=False,

@@ -55,8 +55,8 @@ class Routed(NamedTuple):
         stack, copies = self.stack, pack.rows * self.topk / sizes.tensor
         column = copies / sizes.context * sizes.size
         inputs, inner = column * stack.hidden_size, column * self.width
-        scores = sizes.replicated(pack.rows, 3 * self.count * 4 / sizes.size)
-        kept = sizes.replicated(pack.rows, stack.hidden_size) + scores
+        router = stack.hidden_size * sizes.trained + 3 * self.count  # in fp32
+        kept = sizes.replicated(pack.rows, router * 4 / sizes.size)
         kept += sizes.linear(["experts_up"], inputs, copies) + (activation_saves(stack) + 1) * inner
         kept += sizes.linear(["experts_down"], inner, copies)
         return MemoryUsage(kept, kept + 2 * inputs + 2 * inner)
@@ -65,8 +65,8 @@ class Routed(NamedTuple):
         stack, key = self.stack, f"{self.stack.key}.feed_forward"
         require(stack.key == "model.decoder", f"{key}: only the decoder can have experts.")
         require(
-            0 < self.topk <= self.count and self.width > 0,
-            f"{key} needs a moe_ffn_hidden_size above 0, and a moe_router_topk from 1 to "
+            1 < self.topk <= self.count and self.width > 0,
+            f"{key} needs a moe_ffn_hidden_size above 0, and a moe_router_topk from 2 to "
             f"num_experts ({self.count}).",
         )
         require(

@@ -82,8 +82,10 @@ class GatedDeltaNetSpec(MixerSpec):
 
     def check(self) -> None:
         key = f"{self.stack.key}.mixer"
-        require(self.stack.key == "model.decoder", f"{key}: Gated DeltaNet is causal, so only the "
-            "decoder can have it.")
+        require(
+            self.stack.key == "model.decoder",
+            f"{key}: Gated DeltaNet is causal, so only the decoder can have it.",
+        )
         sizes = self.num_key_heads, self.num_value_heads, self.key_head_dim, self.value_head_dim
         require(
             min(*sizes, self.conv_kernel_dim) > 0 and sizes[1] % sizes[0] == 0,

@@ -1,4 +1,4 @@
-"""Describes the attention and the feed-forward of Gemma 4's decoder, which differ layer by layer."""
+"""Describes the attention and the feed-forward of Gemma 4's decoder, which vary by layer."""
 
 from dataclasses import dataclass, replace
 from pkgutil import resolve_name
@@ -18,6 +18,7 @@ from nemo_vlm.config.layers import (
     linear,
     linear_flops,
     norm,
+    per_layer_input,
     prefixed,
 )
 from nemo_vlm.config.model import DecoderConfig, RopeScaling
@@ -62,6 +63,12 @@ class Gemma4AttentionSpec(AttentionSpec):
         return max((i for i in own if self._slides(i) == self._slides(self.index)), default=-1)
 
     @property
+    def is_source(self) -> bool:
+        """Whether a later layer takes this one's keys and values."""
+        sharing = range(self.stack.depth - self.num_kv_shared_layers, self.stack.depth)
+        return any(replace(self, index=index).source == self.index for index in sharing)
+
+    @property
     def kv_name(self) -> str:
         return f"keys and values {self.source}"
 
@@ -90,6 +97,10 @@ class Gemma4AttentionSpec(AttentionSpec):
         require(
             self.layers is None and self.stack.qk_layernorm and self.global_head_dim > 0,
             f"{key} needs every layer, a global_head_dim above 0 and qk_layernorm.",
+        )
+        require(
+            not self.stack.attention_output_gate,
+            f"{key} has no output gate. Set {self.stack.key}.attention_output_gate=false.",
         )
         super().check()
 
@@ -126,7 +137,11 @@ class Gemma4FeedForwardSpec(FeedForwardSpec):
     @property
     def norms(self) -> list[str]:
         beside = ["dense_norm", "routed_input_norm", "routed_norm"] if self.routed else []
-        return [*beside, "output_norm", *["per_layer_norm"] * bool(self.hidden_size_per_layer_input)]
+        return [
+            *beside,
+            "output_norm",
+            *["per_layer_norm"] * bool(self.hidden_size_per_layer_input),
+        ]
 
     def build(self, setup: "Setup") -> "nn.Module":
         return resolve_name("nemo_vlm.nn.gemma4:Gemma4FeedForward")(self, setup)
@@ -146,7 +161,7 @@ class Gemma4FeedForwardSpec(FeedForwardSpec):
 
     def reads(self, tensor_ranks: int) -> dict[str, Carried]:
         width = self.hidden_size_per_layer_input
-        return {f"input {self.index}": Carried(width, made_by=-1)} if width else {}
+        return {per_layer_input(self.index): Carried(width, made_by=-1)} if width else {}
 
     def flops_per_token(self) -> int:
         dense = linear_flops(weight for weight in self.weights().values() if not weight.by_expert)
@@ -172,6 +187,10 @@ class Gemma4FeedForwardSpec(FeedForwardSpec):
         require(
             self.stack.key == "model.decoder" and self.layers is None,
             f"{self.stack.key}.feed_forward: Gemma 4's is for every layer of the decoder.",
+        )
+        require(
+            self.stack.transformer_block_type == "sandwich",
+            "Gemma 4's feed-forward needs model.decoder.transformer_block_type=sandwich.",
         )
         if self.routed:
             self.routed.check()

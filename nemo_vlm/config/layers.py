@@ -49,7 +49,9 @@ def norm(name: str, width: int, kind: Normalization, split: int | None = None) -
 def with_bounds(weights: Weights, stack: StackConfig) -> Weights:
     """Adds each linear layer's bounds, if the stack clips."""
     layers = [name.removesuffix(".weight") for name, weight in weights.items() if weight.is_linear]
-    bounds = {f"{layer}.{end}": Weight((1,), is_constant=True) for layer in layers for end in BOUNDS}
+    bounds = {
+        f"{layer}.{end}": Weight((1,), is_constant=True) for layer in layers for end in BOUNDS
+    }
     return weights | bounds if stack.clipped_linears else weights
 
 
@@ -359,9 +361,14 @@ def embedding_weights(decoder: DecoderConfig) -> Weights:
     return weights
 
 
+def per_layer_input(index: int) -> str:
+    """Names the input that a layer takes from the second embedding."""
+    return f"input {index}"
+
+
 def carried(stack: StackConfig, done: int, tensor_ranks: int) -> dict[str, Carried]:
     """Returns what exists after the first `done` layers and is read by a later one."""
-    specs = [spec for layer in stack.layers[done:] for spec in layer]
+    specs = [spec for layer in stack.layers[done:] for spec in (layer.mixer, layer.feed_forward)]
     wanted = [pair for spec in specs for pair in spec.reads(tensor_ranks).items()]
     return {name: tensor for name, tensor in wanted if tensor.made_by < done}
 

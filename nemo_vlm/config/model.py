@@ -223,7 +223,12 @@ class CustomConnectorConfig(PartConfig):
 
 
 ConnectorConfig = (
-    PerceiverConfig | MergerConfig | PixelShuffleConfig | PoolingConfig | MLPConfig | CustomConnectorConfig
+    PerceiverConfig
+    | MergerConfig
+    | PixelShuffleConfig
+    | PoolingConfig
+    | MLPConfig
+    | CustomConnectorConfig
 )
 
 

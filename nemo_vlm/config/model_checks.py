@@ -14,6 +14,12 @@ from nemo_vlm.config.model import (
 def check_model(model: ModelConfig) -> None:
     for spec in model.sublayers:
         spec.check()
+    for stack in model.stacks.values():
+        require(
+            (stack.normalization, stack.transformer_block_type)
+            != ("ZeroCenteredRMSNorm", "normformer"),
+            f"{stack.key}.transformer_block_type=normformer needs LayerNorm or RMSNorm.",
+        )
     _check_vision(model.vision, model.merge_size)
     _check_decoder(model.decoder)
     require(

@@ -8,7 +8,7 @@ code still see the real `torch.cuda`.
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, wraps
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -52,6 +52,18 @@ def _nothing(*_: Any, **__: Any) -> None:
     return None
 
 
+def _on_host(tensor: Any, as_numpy: bool = False, **_: Any) -> Any:
+    """megatron-core's converts only a GPU's tensors, and an all-to-all takes none as its sizes."""
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
+class _Stream:
+    """Stands in for a stream and its events. A CPU's work is done as soon as it is asked for."""
+
+    def __getattr__(self, _: str) -> Callable[..., "_Stream"]:
+        return lambda *_: self
+
+
 _TORCH = _StandIn(
     torch,
     cuda=_StandIn(
@@ -59,6 +71,8 @@ _TORCH = _StandIn(
         current_device=torch.get_default_device,  # "meta" when a model is only being counted
         synchronize=_nothing,
         current_stream=_nothing,
+        Stream=_Stream,
+        stream=nullcontext,
         empty_cache=_nothing,
         manual_seed=torch.default_generator.manual_seed,
         get_rng_state=_rng_state,
@@ -72,6 +86,8 @@ def _adapt(module: ModuleType) -> None:
         module.__dict__["torch"] = _TORCH
     if module.__name__ == "megatron.core.tensor_parallel.layers":
         module.__dict__["HAVE_TE"] = False
+    if module.__name__ == "megatron.core.transformer.moe.token_dispatcher":
+        module.__dict__["maybe_move_tensor_to_cpu"] = _on_host
     if module.__name__ == "megatron.core.tensor_parallel.random":
         module.__dict__.update(_get_cuda_rng_state=_rng_state, _set_cuda_rng_state=_set_rng_state)
         # It warns whenever the CPU generator is used, but here that is the only generator.

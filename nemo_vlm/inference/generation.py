@@ -80,6 +80,7 @@ def generate_all(
             else:
                 tokens = _next_tokens(model, [pack], iter([pack]), cache, running, settings)
         else:
+            model.serve_experts()
             return
         for continuation, token in zip(running, tokens, strict=True):
             continuation.ended = token in stop_ids or token == _UNREADABLE

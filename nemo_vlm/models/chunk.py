@@ -16,11 +16,12 @@ from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.pack import Pack
 from nemo_vlm.models.connectors.build import build_connector
 from nemo_vlm.models.decoder import Decoder
-from nemo_vlm.models.handoff import bundle, bundle_shape, unbundle
+from nemo_vlm.models.handoff import bundle, sent_shapes, unbundle
 from nemo_vlm.models.vision.cache import FeatureCache
 from nemo_vlm.models.vision.encoder import VisionEncoder
 from nemo_vlm.models.vision.pictures import cut_patches
 from nemo_vlm.nn.kv_cache import KVCache
+from nemo_vlm.nn.load_balance import LoadBalance
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.mappings import gather_rows, padded_length, take_rows, to_device
 from nemo_vlm.planning.stages import Chunk
@@ -51,6 +52,7 @@ class ModelChunk(MegatronModule):
         model, chunk = run.model, chunks[index]
         self.chunk, self.setup, self.trained_parts = chunk, setup, run.trained_parts
         self.model, self.post_process = model, chunk.is_last
+        self.previous = None if chunk.is_first else chunks[index - 1]
         self.vp_stage = (
             index // setup.groups.pipeline.size()
             if len(chunks) > setup.groups.pipeline.size()
@@ -83,32 +85,35 @@ class ModelChunk(MegatronModule):
         self._received = received[0]
 
     def forward(
-        self, pack: Pack, cache: KVCache | None = None, loss: PackLoss = Decoder.loss
+        self,
+        pack: Pack,
+        cache: KVCache | None = None,
+        loss: PackLoss = Decoder.loss,
+        balance: LoadBalance | None = None,
     ) -> Tensor | ModelOutput:
-        chunk = self.chunk
+        chunk, groups = self.chunk, self.setup.groups
         tensors: list[Tensor] = []
-        if chunk.is_first:
-            usable = self._usable(pack)
+        if self.previous:
+            shapes = sent_shapes(self.model, self.previous, pack, groups)
+            tensors, usable = unbundle(self._take_received(), shapes, len(pack.samples))
         else:
-            tensors, usable = unbundle(self._take_received(), len(pack.samples))
+            usable = self._usable(pack)
         if self.vision and len(pack.grids):
             tensors = self._see(pack) if chunk.is_first else self.vision.encode(tensors, pack.grids)
             if self.connector:
                 tokens = self.connector(tensors, pack.grids)
-                tensors = [
-                    take_rows(rows, pack.visual_sources, self.setup.groups) for rows in tokens
-                ]
+                tensors = [take_rows(rows, pack.visual_sources, groups) for rows in tokens]
         if self.decoder:
             if chunk.has_embedding:
                 tensors = self.decoder.embed(tensors, pack)
-            tensors = self.decoder.decode(tensors, pack, cache)
+            observer = balance.observer(pack, usable) if balance else None
+            tensors = self.decoder.decode(tensors, pack, cache, observer)
             if chunk.is_last and cache:
                 return ModelOutput(self.decoder.logits(tensors[0], pack), usable)
             if chunk.is_last:
                 return ModelOutput(loss(self.decoder, tensors[0], pack, usable), usable)
-        joined = bundle(tensors, usable, self.config.pipeline_dtype)
-        assert joined.shape == bundle_shape(self.model, chunk, pack, self.setup.groups)
-        return joined
+        assert [each.shape for each in tensors] == sent_shapes(self.model, chunk, pack, groups)
+        return bundle(tensors, usable, self.config.pipeline_dtype)
 
     def train(self, mode: bool = True) -> Self:
         """Sets the mode, but keeps frozen parts in eval mode so that they have no dropout."""

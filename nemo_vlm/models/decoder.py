@@ -1,19 +1,22 @@
 """The text decoder, or the stretch of it that a pipeline stage holds."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nemo_vlm.config.layers import carried
 from nemo_vlm.config.model import DecoderConfig
-from nemo_vlm.data.pack import Pack
+from nemo_vlm.data.pack import Ints, Pack
 from nemo_vlm.nn.attention import AttentionMetadata
 from nemo_vlm.nn.embedding import PerToken, VocabParallelEmbedding
+from nemo_vlm.nn.gemma4 import PerLayerEmbedding
 from nemo_vlm.nn.kv_cache import KVCache
 from nemo_vlm.nn.layer import Layer
-from nemo_vlm.nn.norms import build_norm
+from nemo_vlm.nn.load_balance import Observer
+from nemo_vlm.nn.norms import stack_norm
 from nemo_vlm.nn.recompute import State
 from nemo_vlm.nn.rotary import text_rotation
 from nemo_vlm.nn.setup import Setup
@@ -25,70 +28,105 @@ from nemo_vlm.planning.stages import Chunk
 class Decoder(nn.Module):
     def __init__(self, decoder: DecoderConfig, setup: Setup, chunk: Chunk) -> None:
         super().__init__()
-        self.decoder, self.groups, width = decoder, setup.groups, decoder.hidden_size
-        table = partial(
-            VocabParallelEmbedding, decoder.vocab_size, width, decoder.init_method_std, setup
-        )
+        self.decoder, self.groups = decoder, setup.groups
+        sizes = decoder.vocab_size, decoder.hidden_size, decoder.init_method_std
+        table = partial(VocabParallelEmbedding, *sizes, setup, decoder.final_logit_softcapping)
         self.tied = decoder.share_embeddings_and_output_weights
         if chunk.has_embedding or (chunk.is_last and self.tied):  # the last stage's is a copy
             self.embedding = table()
+        if chunk.has_embedding and decoder.per_layer_width:
+            self.per_layer = PerLayerEmbedding(decoder, setup)
         self.layers = LayerStack(decoder, chunk.decoder, setup)
         if chunk.is_last:
-            self.final_norm = build_norm(
-                width, decoder.normalization, decoder.layernorm_epsilon, setup
-            )
+            self.final_norm = stack_norm(decoder, setup)
             if not self.tied:
                 self.output = table()
+        # The names of what later layers read, after so many layers.
+        ranks, done = setup.groups.tensor.size(), range(decoder.depth + 1)
+        self.carried = [list(carried(decoder, count, ranks)) for count in done]
 
     def embed(self, visual: list[Tensor], pack: Pack) -> list[Tensor]:
-        """Fills in the text around the visual tokens, which are in their rows already, if any."""
+        """Fills in the text around the visual tokens, which are in their rows already, if any.
+
+        Returns the hidden state, the taps, and then each layer's own input if it has one.
+        """
         groups, device = self.groups, self.embedding.weight.device
         is_text = pack.visual_sources < 0
-        # An image's token id may lie past the vocabulary.
-        tokens = share(np.where(is_text, pack.tokens, 0), groups, groups.context)
-        text = self.embedding(to_device(tokens, device))
-        if not visual:
-            return [text]
-        image_embeds, *taps = visual
-        own_is_text = to_device(share(is_text, groups, groups.rows), device)
-        return [text.where(own_is_text[:, None], image_embeds.to(text.dtype)), *taps]
+        ids = np.where(is_text, pack.tokens, 0)  # an image's token id may lie past the vocabulary
+        tokens = to_device(share(ids, groups, groups.context), device)
+        hidden = self._embedded(tokens)
+        if visual:
+            own_is_text = to_device(share(is_text, groups, groups.rows), device)
+            hidden = hidden.where(own_is_text[:, None], visual[0].to(hidden.dtype))
+        own = {}
+        if self.decoder.per_layer_width:
+            is_pad = to_device(share(ids == 0, groups, groups.rows), device)
+            own = self.per_layer(hidden, tokens, is_pad)
+        return [hidden, *visual[1:], *(own[name] for name in self.carried[0])]
 
-    def decode(self, tensors: list[Tensor], pack: Pack, cache: KVCache | None) -> list[Tensor]:
+    def _embedded(self, tokens: Tensor) -> Tensor:
+        rows = self.embedding(tokens)
+        if not self.decoder.scale_embeddings:
+            return rows
+        # In half precision the factor is rounded first, as it was in pretraining.
+        return rows * torch.tensor(self.decoder.hidden_size**0.5, dtype=rows.dtype, device="cpu")
+
+    def decode(
+        self,
+        tensors: list[Tensor],
+        pack: Pack,
+        kv_cache: KVCache | None,
+        observer: Observer | None = None,
+    ) -> list[Tensor]:
         """Takes the hidden state through these layers, adding the next tap after each.
 
-        Returns it with the taps that are left. After the last layer it has only the label rows.
+        Returns it with the taps that are left, and then what else later layers read. After the
+        last layer it has only the label rows.
         """
         decoder, groups, indexes = self.decoder, self.groups, self.layers.indexes
-        hidden, *taps = tensors
         positions = share(pack.positions.T, groups, groups.context)
-        rotation = text_rotation(positions, decoder, hidden.device)
-        full = AttentionMetadata(pack.boundaries, rotation, causal=True, cache=cache)
+        rotation = cache(partial(text_rotation, positions, device=tensors[0].device))
+        ahead = _rest_of_image(pack) if decoder.bidirectional_images else None
         labelled = partial(take_rows, index=pack.label_rows, groups=groups)
 
         def step(layer: Layer, state: State) -> State:
-            keep = labelled if layer.index == decoder.depth - 1 else None
-            hidden = layer(state["hidden"], self._attention_metadata(layer.index, full), keep=keep)
-            if (tap := state.get(f"tap {layer.index}")) is not None:
+            index, slides = layer.index, layer.index in decoder.sliding_window_layers
+            metadata = AttentionMetadata(
+                pack.boundaries,
+                rotation(decoder.layers[index].mixer.stack),
+                causal=True,
+                window=decoder.sliding_window if slides else None,
+                cache=kv_cache,
+                ahead=ahead if slides else None,
+                carried={name: state[name] for name in self.carried[index]},
+                observe_router=partial(observer, index) if observer else None,
+            )
+            keep = labelled if index == decoder.depth - 1 else None
+            hidden = layer(state["hidden"], metadata, keep=keep)
+            if (tap := state.get(f"tap {index}")) is not None:
                 hidden = hidden + (keep(tap) if keep else tap).to(hidden.dtype)
-            return {"hidden": hidden}
+            made = [name for name in self.carried[index + 1] if name not in state]
+            return {"hidden": hidden} | {name: metadata.carried[name] for name in made}
 
+        names = self.carried[indexes.start]
+        hidden, *taps = tensors[: len(tensors) - len(names)]
         due = {f"tap {index}": tap for index, tap in zip(indexes, taps, strict=False)}
         left = taps[len(indexes) : decoder.depth - indexes.start]
-        return [self.layers({"hidden": hidden} | due, step)["hidden"], *left]
+        others = dict(zip(names, tensors[1 + len(taps) :], strict=True))
+        state = self.layers({"hidden": hidden} | due | others, step)
+        return [state["hidden"], *left, *(state[name] for name in self.carried[indexes.stop])]
 
     def step(self, tokens: Tensor, metadata: AttentionMetadata) -> Tensor:
         """Returns the logits after one more token of each answer. It needs the whole decoder.
 
         It reads nothing from the host, so a CUDA graph can capture it.
         """
-        hidden = self.embedding(tokens)
+        decoder, hidden = self.decoder, self._embedded(tokens)
+        sliding = replace(metadata, window=decoder.sliding_window)
         for layer in self.layers:
-            hidden = layer(hidden, self._attention_metadata(layer.index, metadata))
+            slides = layer.index in decoder.sliding_window_layers
+            hidden = layer(hidden, sliding if slides else metadata)
         return self._head.logits(self._normed(hidden))
-
-    def _attention_metadata(self, index: int, full: AttentionMetadata) -> AttentionMetadata:
-        slides = index in self.decoder.sliding_window_layers
-        return replace(full, window=self.decoder.sliding_window) if slides else full
 
     def loss(self, hidden: Tensor, pack: Pack, usable: Tensor) -> Tensor:
         """Returns this context-parallel rank's summed cross-entropy and label count, as `[2]`.
@@ -120,3 +158,12 @@ class Decoder(nn.Module):
 
     def _normed(self, hidden: Tensor) -> Tensor:
         return self.final_norm(hidden.to(self._head.weight.dtype))
+
+
+def _rest_of_image(pack: Pack) -> Ints | None:
+    """Counts the rows of its own image that follow each row. Text has none."""
+    is_text = np.append(pack.visual_sources < 0, True)
+    if is_text.all():
+        return None
+    rows, text = np.arange(len(pack.tokens)), np.flatnonzero(is_text)
+    return np.maximum(text[text.searchsorted(rows)] - rows - 1, 0)

@@ -21,6 +21,7 @@ from nemo_vlm.models.chunk import ModelOutput
 from nemo_vlm.models.decoder import Decoder
 from nemo_vlm.models.model import Model
 from nemo_vlm.models.objective import SFT, Objective, Record
+from nemo_vlm.nn.load_balance import LoadBalance
 from nemo_vlm.parallel import collectives
 
 
@@ -80,7 +81,12 @@ def step_loss_async(model: Model, step: Step, backward: bool = False) -> Totals:
     nothing = np.zeros(len(names) + 2)
     usable: dict[tuple, Tensor] = {}  # by a pack's samples, on the last stage
 
-    def run(divisors: list[float]) -> Any:
+    decoder = model.run.model.decoder
+    has_aux_loss = bool(backward and decoder.num_experts and model.run.model.aux_loss_coeff)
+
+    def run(divisors: list[float]) -> tuple[Any, LoadBalance | None]:
+        scale = _aux_loss_scale(model, tokens=divisors[-1]) if has_aux_loss else None
+        balance = LoadBalance(decoder, model.setup, scale) if decoder.num_experts else None
         sums = torch.zeros(len(names), dtype=torch.float64, device=model.setup.device)
 
         def finish(pack: Pack, output: ModelOutput) -> Tensor:
@@ -88,15 +94,17 @@ def step_loss_async(model: Model, step: Step, backward: bool = False) -> Totals:
             sums.add_(output.values.detach()[: len(names)] * (groups.tensor.rank() == 0))
             return sum(output.values[i] / (divisors[i] or math.inf) for i in range(losses))  # type: ignore[return-value]
 
-        model.run_packs(step.packs, step.decoded(), finish, backward=backward, loss=loss)
+        model.run_packs(
+            step.packs, step.decoded(), finish, backward=backward, loss=loss, balance=balance
+        )
         if dist.get_world_size() > 1:
             dist.all_reduce(sums)
-        return sums
+        return sums, balance
 
     # Each term's divisor, then the labels and the tokens: as planned, and without bad samples.
     own = sum((each.sum(axis=0) for each in counts.values()), nothing)
     found = planned = [n / model.run.strategy.ranks_per_replica for n in collectives.summed([*own])]
-    sums, problems = run(planned), []
+    (sums, balance), problems = run(planned), []
     if collectives.any_rank(bool(step.problems)):
         # Only the device knows which samples were left out.
         own = sum((usable[k].cpu().numpy() @ counts[k] for k in counts if k in usable), nothing)
@@ -104,15 +112,28 @@ def step_loss_async(model: Model, step: Step, backward: bool = False) -> Totals:
         problems = all_problems(step.problems)
     if backward and 0 < found[-1] < planned[-1]:  # some media failed only when they were decoded
         chunks: Any = model.chunks
-        if losses == 1:
+        if losses == 1 and not has_aux_loss:
             for chunk in chunks:
                 chunk.scale_gradients(planned[0] / (found[0] or math.inf))
         else:  # each loss needs its own factor, but their gradients are already mixed
             for chunk in chunks:
                 chunk.zero_grad_buffer()
-            sums = run(found)
+            sums, balance = run(found)
     terms = tuple(Term(name, sums[i], float(found[i]), i < losses) for i, name in enumerate(names))
+    if balance and found[-1]:
+        aux_loss, imbalance = balance.totals()
+        terms += (
+            Term("moe_aux_loss", aux_loss, found[-1], False),
+            Term("expert_imbalance", imbalance, 1, False),
+        )
     return Totals(sums[:losses].sum(), round(found[-2]), round(found[-1]), tuple(problems), terms)
+
+
+def _aux_loss_scale(model: Model, tokens: float) -> Tensor:
+    """The schedule applies fp16's loss scale only to what the last stage returns."""
+    scale = model.run.model.aux_loss_coeff / (tokens or math.inf)
+    on_device = torch.full((1,), scale, device=model.setup.device)
+    return (model.config.grad_scale_func or torch.clone)(on_device)
 
 
 def all_problems(own: list[Problem]) -> list[Problem]:

@@ -23,6 +23,8 @@ from nemo_vlm.models.objective import SFT, Objective
 from nemo_vlm.models.parallelize import parallelize
 from nemo_vlm.models.vision.cache import FeatureCache
 from nemo_vlm.nn.kv_cache import KVCache
+from nemo_vlm.nn.load_balance import LoadBalance
+from nemo_vlm.parallel import collectives
 from nemo_vlm.parallel.groups import Groups
 from nemo_vlm.parallel.schedule import run_schedule
 from nemo_vlm.parallel.sharding import Shard, ShardedParameter
@@ -78,6 +80,8 @@ class Model(nn.Module):
     def replica(self, sharded: ShardedParameter, sharded_by_data: bool = False) -> int:
         """Returns this rank's replica id among the ranks that hold the same shard, from 0."""
         groups = self.groups
+        if sharded.by_expert:
+            return 0 if sharded_by_data else groups.expert_data.rank()
         data = 0 if sharded_by_data else groups.data_and_context.rank()
         tensor = 0 if sharded.tensor_parallel else groups.tensor.rank()
         return (data * groups.tensor.size() + tensor) * 2 + sharded.parameter.__dict__["shared"]
@@ -91,14 +95,39 @@ class Model(nn.Module):
         backward: bool = False,
         cache: KVCache | None = None,
         loss: PackLoss = Decoder.loss,
+        balance: LoadBalance | None = None,
     ) -> None:
         """Runs the schedule over `packs`; the first chunk takes them from `loaded`, with pixels.
 
         On the last stage `finish` gets each output, and returns what is to be differentiated.
         """
+        count = self._most_of_any_rank(max(len(packs), 1))
+        self._run(packs, loaded, finish, count, backward, cache, loss, balance)
+
+    def serve_experts(self) -> None:
+        """Runs fillers until every rank has finished generating, as the others need its experts."""
+        while count := self._most_of_any_rank(0):
+            self._run([], iter(()), lambda _, output: output.values, count, cache=KVCache(0))
+
+    def _most_of_any_rank(self, packs: int) -> int:
+        """Expert-parallel ranks exchange tokens in every layer, so all must run as many packs."""
+        return max(collectives.gather(packs)) if self.groups.expert.size() > 1 else packs
+
+    def _run(
+        self,
+        packs: Sequence[Pack],
+        loaded: Iterator[Pack],
+        finish: Callable[[Pack, ModelOutput], Tensor],
+        count: int,
+        backward: bool = False,
+        cache: KVCache | None = None,
+        loss: PackLoss = Decoder.loss,
+        balance: LoadBalance | None = None,
+    ) -> None:
+        """Runs `count` micro-batches, with fillers after the packs."""
         model, groups = self.run.model, self.groups
         stages = groups.pipeline.size() if len(self.chunks) > 1 else 1
-        count = -(-max(len(packs), 1) // stages) * stages  # a virtual pipeline takes whole rounds
+        count += -count % stages  # a virtual pipeline takes whole rounds
 
         def completed(some: Iterable[Pack]) -> Iterator[Pack]:
             filled = islice(chain(some, repeat(FILLER)), count)
@@ -109,7 +138,8 @@ class Model(nn.Module):
         def forward(chunk: nn.Module, pack: Pack) -> Tensor:
             self.in_flight = pack
             # A filler's keys stay out of the cache, but it too must give logits.
-            result = chunk(pack, cache if pack.samples or not cache else KVCache(capacity=1), loss)
+            own = cache if pack.samples or not cache else KVCache(capacity=1)
+            result = chunk(pack, own, loss, balance)
             return finish(pack, result) if isinstance(result, ModelOutput) else result
 
         batches = [completed(loaded if c.chunk.is_first else packs) for c in self.bare_chunks]

@@ -47,7 +47,7 @@ def parallelize(
     """Builds this rank's chunks of `plan`. Training adds data parallelism, in `wrap_in_ddp`."""
     model, precision, note = config.model, chosen_precision(config.trainer.precision), ""
 
-    # 1. Tensor, sequence and context parallelism.
+    # 1. Tensor, sequence, context and expert parallelism.
     dtype, overlap = weights_dtype(config.trainer.precision), config.strategy.tp_comm_overlap
     setup = Setup(groups, dtype, device, tp_comm_overlap=overlap, seed=config.seed)
 
@@ -103,9 +103,10 @@ def _mark_parameters(chunk: ModelChunk, config: RunConfig) -> Iterator[ShardedPa
             is_tied = chunk.decoder is not None and chunk.decoder.tied and sharded.name == TIED
             parameter.__dict__.update(
                 part=part,
-                tensor_model_parallel=sharded.tensor_parallel,
+                allreduce=not sharded.by_expert,  # experts have buffers and an optimizer apart
+                tensor_model_parallel=sharded.tensor_parallel or sharded.by_expert,
                 # Each rank applies a replicated weight to its own rows, so the gradients add up.
-                sequence_parallel=not sharded.tensor_parallel,
+                sequence_parallel=not (sharded.tensor_parallel or sharded.by_expert),
                 shared_embedding=is_tied and not (holds.has_embedding and holds.is_last),
                 shared=is_tied and not holds.has_embedding,  # a copy, counted and saved once
             )

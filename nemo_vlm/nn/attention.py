@@ -1,8 +1,8 @@
 """Defines the attention layer: self-attention, or cross-attention to inputs of another width."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -11,18 +11,19 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from nemo_vlm.config.model import StackConfig
-from nemo_vlm.data.pack import Boundaries
+from nemo_vlm.data.pack import Boundaries, Ints
+from nemo_vlm.nn.clipped import column_linear, row_linear
 from nemo_vlm.nn.compiled import region
 from nemo_vlm.nn.dropout import own_randomness
-from nemo_vlm.nn.fused import Rotate
 from nemo_vlm.nn.kv_cache import KVCache, Newest
-from nemo_vlm.nn.linear import ColumnLinear, RowLinear
-from nemo_vlm.nn.norms import build_norm
+from nemo_vlm.nn.norms import stack_norm, unweighted_norm
 from nemo_vlm.nn.packed_attention import attend, attend_newest
-from nemo_vlm.nn.rotary import Rotation
+from nemo_vlm.nn.rotary import Rotation, rotate
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel import ulysses
 from nemo_vlm.parallel.sharding import ShardedParameter
+
+Heads = tuple[Tensor, Tensor, Tensor, Tensor | None]  # q, k, v and the output's gate
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,11 @@ class AttentionMetadata:
     window: int | None = None
     cache: KVCache | None = None
     newest: Newest | None = None  # in a captured decoding step, in place of the boundaries
+    ahead: Ints | None = None  # [rows]: how many later rows each one sees, though it is causal
+    # What a spec's `reads` describes. A layer that makes such a tensor puts it here.
+    carried: dict[str, Tensor] = field(default_factory=dict)
+    # Takes a router's `[rows, experts]` logits and its top k, and returns the logits to route by.
+    observe_router: Callable[[Tensor, int], Tensor] | None = None
 
 
 class Attention(nn.Module):
@@ -44,27 +50,30 @@ class Attention(nn.Module):
     adapter, and cannot cross-attend to another width.
     """
 
-    def __init__(self, stack: StackConfig, setup: Setup, context_width: int | None = None) -> None:
+    def __init__(
+        self,
+        stack: StackConfig,
+        setup: Setup,
+        context_width: int | None = None,
+        key_layers: str = "kv",
+    ) -> None:
         super().__init__()
         self.stack, self.groups, self.setup = stack, setup.groups, setup
         width, queries = stack.hidden_size, stack.num_attention_heads * stack.head_size
-        keys = dict.fromkeys("kv", stack.kv_heads * stack.head_size)
-        column = partial(
-            ColumnLinear, bias=stack.has_qkv_bias, std=stack.init_method_std, setup=setup
-        )
-        self.from_rows = column(width, {"q": queries} | ({} if context_width else keys))
+        keys = dict.fromkeys(key_layers, stack.kv_heads * stack.head_size)
+        own = {"q": queries * (1 + stack.attention_output_gate)} | ({} if context_width else keys)
+        column = partial(column_linear, stack, bias=stack.has_qkv_bias, setup=setup)
+        self.from_rows = column(width, own)
         self.from_context = column(context_width, keys) if context_width else None
-        self.o = RowLinear("o", queries, width, stack.bias, stack.output_std, setup)
+        self.o = row_linear(stack, "o", queries, width, setup)
 
         def norm(width: int, present: bool) -> nn.Module | None:
-            if not present:
-                return None
-            return build_norm(width, stack.normalization, stack.layernorm_epsilon, setup)
+            return stack_norm(stack, setup, width) if present else None
 
         # By these two names megatron-core knows to sum their gradients over tensor-parallel ranks.
         self.q_layernorm = norm(stack.head_size, stack.qk_layernorm)
-        self.k_layernorm = norm(stack.head_size, stack.qk_layernorm)
-        self.output_norm = norm(width, stack.transformer_block_type == "normformer")
+        self.k_layernorm = norm(stack.head_size, stack.qk_layernorm and bool(keys))
+        self.output_norm = norm(width, stack.transformer_block_type in ("normformer", "sandwich"))
         heads = stack.num_attention_heads // self.groups.tensor.size()
         self.head_scale = (
             nn.Parameter(torch.ones(heads, **setup.factory)) if stack.headscale else None
@@ -75,16 +84,19 @@ class Attention(nn.Module):
     ) -> Tensor:
         """Maps `[rows, width]` to the same shape."""
         projected = [self.from_rows(rows)]
-        if self.from_context:
+        if self.from_context is not None:
             projected += self.from_context.split(self.from_context(context))
         elif self.groups.tensor.size() > self.stack.kv_heads:
             projected = list(self.from_rows.split(*projected))
-        core = partial(self._core, metadata)
+        return self._output(self._selective(partial(self._core, metadata), *projected))
+
+    def _selective(self, core: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         selective = self.stack.recompute_granularity == "selective"
-        if selective and any(tensor.requires_grad for tensor in projected):
-            attended = tensor_parallel.checkpoint(core, False, *projected)
-        else:
-            attended = core(*projected)
+        if selective and any(tensor.requires_grad for tensor in inputs):
+            return tensor_parallel.checkpoint(core, False, *inputs)
+        return core(*inputs)
+
+    def _output(self, attended: Tensor) -> Tensor:
         if self.head_scale is not None:
             attended = attended * self.head_scale[:, None]
         output = self.o(attended.flatten(1))
@@ -94,13 +106,19 @@ class Attention(nn.Module):
         self, metadata: AttentionMetadata, columns: Tensor, *keys_and_values: Tensor
     ) -> Tensor:
         """Returns `[rows, heads, head_size]`. `columns` holds q, and k and v unless given."""
-        tables = (
-            (metadata.rotation.cos, metadata.rotation.sin) if metadata.rotation else (None, None)
-        )
-        compiles = self.setup.compiles and bool(metadata.rotation or self.q_layernorm)
-        query, key, value = region(_heads, compiles)(
-            self, *tables, columns, *map(self._own_kv_heads, keys_and_values)
-        )
+        *heads, gate = self._heads(metadata, columns, *map(self._own_kv_heads, keys_and_values))
+        attended = self._mix(metadata, *heads)  # type: ignore[arg-type]
+        return attended if gate is None else attended * gate
+
+    def _heads(self, metadata: AttentionMetadata, *columns: Tensor) -> Heads:
+        rotation = metadata.rotation
+        tables = (rotation.cos, rotation.sin) if rotation else (None, None)
+        compiles = self.setup.compiles and bool(rotation or self.q_layernorm)
+        return region(_heads, compiles)(self, *tables, *columns)
+
+    def _mix(
+        self, metadata: AttentionMetadata, query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
         heads, context = query.shape[1], self.groups.context
         if context.size() > 1:
             query, key, value = ulysses.scatter_heads(query, key, value, context)
@@ -139,6 +157,7 @@ class Attention(nn.Module):
                 boundaries,
                 causal=metadata.causal,
                 window=metadata.window,
+                ahead=metadata.ahead,
                 scale=scale,
                 dropout=dropout,
                 backend=self.setup.attention_backend,
@@ -152,21 +171,30 @@ class Attention(nn.Module):
             yield ShardedParameter.split(self.head_scale, lengths, 0, self.groups.tensor)
 
 
-def _heads(
-    layer: Attention, cos: Tensor | None, sin: Tensor | None, *columns: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns q, k and v as `[rows, heads, head_size]`, normalised and rotated."""
-    fused = len(columns) == 1
+def _heads(layer: Attention, cos: Tensor | None, sin: Tensor | None, *columns: Tensor) -> Heads:
+    """Returns each as `[rows, heads, head_size]`, normalised and rotated."""
+    stack, gate = layer.stack, None
     query, key, value = (
-        tensor.unflatten(1, (-1, layer.stack.head_size))
-        for tensor in (layer.from_rows.split(*columns) if fused else columns)
+        tensor.unflatten(1, (-1, stack.head_size))
+        for tensor in (layer.from_rows.split(*columns) if len(columns) == 1 else columns)
     )
-    if layer.q_layernorm and layer.k_layernorm:
-        query, key = layer.q_layernorm(query), layer.k_layernorm(key)
-    if cos is not None:
-        query, key = Rotate.of(query, cos, sin), Rotate.of(key, cos, sin)
+    if stack.attention_output_gate:
+        query, gate = query.unflatten(1, (-1, 2)).unbind(2)
+        gate = gate.sigmoid()
+    query = positioned(query, layer.q_layernorm, cos, sin)
+    key = positioned(key, layer.k_layernorm, cos, sin)
+    if stack.v_layernorm:
+        value = unweighted_norm(value, stack.layernorm_epsilon)
     # The gradient of a view that left the graph would be padded and added outside it.
-    return query, key, value.clone() if torch.compiler.is_compiling() else value
+    return query, key, value.clone() if torch.compiler.is_compiling() else value, gate
+
+
+def positioned(
+    heads: Tensor, norm: nn.Module | None, cos: Tensor | None, sin: Tensor | None
+) -> Tensor:
+    """Normalises and rotates queries or keys."""
+    heads = norm(heads) if norm else heads
+    return heads if cos is None or sin is None else rotate(heads, cos, sin)
 
 
 def _first(tensor: Tensor, rows: int) -> Tensor:

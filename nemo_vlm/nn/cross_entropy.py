@@ -30,6 +30,7 @@ class SummedCrossEntropy(torch.autograd.Function):
         chunk_size: int,
         group: Group,
         compiles: bool,
+        softcap: float | None = None,
     ) -> Tensor:
         total, grad_input = rows.new_zeros((), dtype=torch.float32), torch.empty_like(rows)
         grad_weight = grad_logits = last = None
@@ -39,9 +40,13 @@ class SummedCrossEntropy(torch.autograd.Function):
             if grad_weight is not None and grad_logits is not None:
                 add_matmul(grad_weight[:vocab_size], grad_logits.T, rows[last])
             last, grad_logits = slice(start, start + chunk_size), None  # frees the last chunk's
-            losses, grad_logits = _losses(
-                rows[last] @ weight[:vocab_size].T, targets[last], loss_mask[last], group, compiles
-            )
+            logits = capped(rows[last] @ weight[:vocab_size].T, softcap)
+            losses, grad_logits = _losses(logits, targets[last], loss_mask[last], group, compiles)
+            if softcap:
+                torch.ops.aten.tanh_backward(
+                    grad_logits, logits.div_(softcap), grad_input=grad_logits
+                )
+            del logits
             total += losses.sum()
             torch.mm(grad_logits, weight[:vocab_size], out=grad_input[last])
         # The last labels' matmul waits for the backward pass, which can add it to the buffer.
@@ -60,7 +65,11 @@ class SummedCrossEntropy(torch.autograd.Function):
             (ctx.weight.main_grad if grad_weight is None else grad_weight).addcmul_(
                 earlier, grad_output
             )
-        return _times(grad_input, grad_output), grad_weight, *[None] * 6
+        return _times(grad_input, grad_output), grad_weight, *[None] * 7
+
+
+def capped(logits: Tensor, softcap: float | None) -> Tensor:
+    return (logits / softcap).tanh_() * softcap if softcap else logits
 
 
 def _times(tensor: Tensor, grad_output: Tensor) -> Tensor:

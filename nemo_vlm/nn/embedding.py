@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_vlm.config.errors import require
 from nemo_vlm.data.pack import shard_rows
-from nemo_vlm.nn.cross_entropy import SummedCrossEntropy
+from nemo_vlm.nn.cross_entropy import SummedCrossEntropy, capped
 from nemo_vlm.nn.matmul import has_main_grad, linear
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.mappings import enter_tensor_region, leave_tensor_region
@@ -36,7 +36,9 @@ class _Lookup(torch.autograd.Function):
 
 
 class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
-    def __init__(self, size: int, width: int, std: float, setup: Setup) -> None:
+    def __init__(
+        self, size: int, width: int, std: float, setup: Setup, softcap: float | None = None
+    ) -> None:
         group = setup.groups.tensor
         super().__init__(
             -(-size // group.size()) * group.size(),
@@ -48,7 +50,7 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
         )
         nn.init.zeros_(self.weight)
         self.size, self.std, self.groups = size, std, setup.groups
-        self.compiles = setup.compiles
+        self.compiles, self.softcap = setup.compiles, softcap
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Embeds a context-parallel rank's `[tokens]` as this rank's `[rows, width]`."""
@@ -69,7 +71,7 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
         return self._whole_logits(enter_tensor_region(rows, self.groups))
 
     def _whole_logits(self, rows: Tensor) -> Tensor:
-        own = linear(rows, self.weight)
+        own = capped(linear(rows, self.weight), self.softcap)
         whole = tensor_parallel.gather_from_tensor_model_parallel_region(own, self.groups.tensor)
         return whole[:, : self.size]
 
@@ -87,6 +89,7 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
             self._chunk_size,
             group,
             self.compiles,
+            self.softcap,
         )
 
     @property
@@ -133,7 +136,7 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def _losses(self, rows: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        logits = F.linear(rows, self.weight).float()
+        logits = capped(F.linear(rows, self.weight), self.softcap).float()
         if (real := len(self._vocab_range)) < len(self.weight):
             logits[:, real:] = -torch.inf
         return {"losses": tensor_parallel.vocab_parallel_cross_entropy(logits, targets)}

@@ -37,7 +37,6 @@ class RoutedExperts(nn.Module):
             num_moe_experts=routed.count,
             moe_ffn_hidden_size=routed.width,
             moe_router_topk=routed.topk,
-            moe_router_dtype="fp32",
             moe_router_load_balancing_type="none",  # see nn.load_balance
             add_bias_linear=False,
         )
@@ -63,7 +62,8 @@ class RoutedExperts(nn.Module):
 
     def route(self, rows: Tensor, metadata: AttentionMetadata, keep: Keep) -> tuple[Tensor, Tensor]:
         """Returns the kept rows' weight for each expert, and which experts they go to."""
-        logits = self.router.gating(rows)
+        # The router's own `gating` needs Transformer Engine in megatron-core 0.16.
+        logits = F.linear(rows.float(), self.router.weight.float())
         if metadata.observe_router:
             logits = metadata.observe_router(logits, self.router.topk)
         return self.router.routing(keep(logits))

@@ -83,7 +83,7 @@ class Rotate(_Fused):
         # Halves that swap by indexing fuse into one kernel each way, which joined ones do not.
         halves = heads.unflatten(-1, (2, -1))
         signs = torch.arange(-1, 2, 2, device=heads.device)[:, None]
-        turned = halves * cos[:, None] + halves.flip(-2) * sin[:, None] * signs
+        turned = halves * cos.unsqueeze(-2) + halves.flip(-2) * sin.unsqueeze(-2) * signs
         return turned.flatten(-2).to(heads.dtype)
 
     @staticmethod

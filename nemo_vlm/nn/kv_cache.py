@@ -1,8 +1,11 @@
-"""Caches the keys and values that generation has computed so far."""
+"""Caches the keys and values, or the recurrent states, that generation has computed so far."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import Tensor, nn
+
+Recurrent = tuple[Tensor, ...]  # what a recurrent layer needs to go on from a row
 
 
 class Newest(NamedTuple):
@@ -27,6 +30,16 @@ class KVCache:
         self.capacity = capacity
         self._stores: dict[nn.Module, Tensor] = {}
         self._lengths: dict[nn.Module, int] = {}
+        # By layer and row: the state after that row, and whether only one answer goes on from it.
+        self._states: dict[nn.Module, dict[int, tuple[Recurrent, bool]]] = {}
+
+    def suspend(self, layer: nn.Module, states: Mapping[int, Recurrent], once: bool) -> None:
+        """Stores the states after some rows. With `once`, resuming from one forgets it."""
+        self._states.setdefault(layer, {}).update({row: (states[row], once) for row in states})
+
+    def resume(self, layer: nn.Module, rows: list[int]) -> list[Recurrent]:
+        stored = self._states[layer]
+        return [(stored.pop(row) if stored[row][1] else stored[row])[0] for row in rows]
 
     def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Appends `[rows, kv_heads, head_size]` and returns all that the layer has stored."""
@@ -51,6 +64,9 @@ class KVCache:
     def keep(self, rows: Tensor, capacity: int) -> None:
         """Moves these rows to the front and forgets the others. It never shrinks."""
         self.capacity = max(self.capacity, capacity)
+        places = {row: place for place, row in enumerate(rows.tolist())} if self._states else {}
+        for layer, states in self._states.items():
+            self._states[layer] = {places[row]: states[row] for row in states if row in places}
         for layer, store in self._stores.items():
             kept = store[:, rows]
             if store.shape[1] < self.capacity:

@@ -1,6 +1,7 @@
 """Defines the transformer layer that every part uses."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 # megatron-core would import these on first use: in each rank, not once before the ranks fork.
@@ -18,9 +19,11 @@ from nemo_vlm.config.layers import SublayerSpec
 from nemo_vlm.config.model import StackConfig
 from nemo_vlm.nn.attention import Attention, AttentionMetadata
 from nemo_vlm.nn.compiled import region
-from nemo_vlm.nn.norms import build_norm
+from nemo_vlm.nn.norms import stack_norm
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.nn.weights import derived_seed, sharded_parameters
+
+Keep = Callable[[Tensor], Tensor]  # picks some of a pack's rows
 
 
 class Layer(TransformerLayer):
@@ -32,12 +35,7 @@ class Layer(TransformerLayer):
     def __init__(
         self, stack: StackConfig, index: int, setup: Setup, context_width: int | None = None
     ) -> None:
-        def norm() -> nn.Module:
-            return build_norm(
-                stack.hidden_size, stack.normalization, stack.layernorm_epsilon, setup
-            )
-
-        spec = stack.layers[index]
+        spec, norm = stack.layers[index], partial(stack_norm, stack, setup)
         builders: dict[str, Callable[[], nn.Module]] = {
             "input_layernorm": norm,
             "self_attention": lambda: _built(spec.mixer, setup, index, "mixer"),
@@ -60,13 +58,14 @@ class Layer(TransformerLayer):
         )
         self.stack, self.index, self.crosses = stack, index, bool(context_width)
         self.compiles, self.can_generate = setup.compiles, spec.mixer.can_generate
+        self.adds_residual = spec.feed_forward.adds_residual
 
     def forward(
         self,
         hidden: Tensor,
         metadata: AttentionMetadata,
         context: tuple[AttentionMetadata, Tensor] | None = None,
-        keep: Callable[[Tensor], Tensor] | None = None,
+        keep: Keep | None = None,
     ) -> Tensor:
         """Maps `[rows, width]` to the same. Only the rows that `keep` picks go through the MLP."""
         if metadata.cache and not self.can_generate:
@@ -77,6 +76,10 @@ class Layer(TransformerLayer):
             norm = self.pre_cross_attn_layernorm
             stream = self._branch(*stream, norm, self.cross_attention, *context)
         hidden, update = stream
+        if self.adds_residual:
+            norm, fp32 = self.pre_mlp_layernorm, self.stack.fp32_residual_connection
+            hidden, normed = region(_add_and_norm, self.compiles)(hidden, update, norm, fp32)
+            return self.mlp(normed, hidden, metadata, keep or (lambda rows: rows))
         if keep:
             hidden, update = keep(_added(hidden, update, self.stack.fp32_residual_connection)), None
         hidden, update = self._branch(hidden, update, self.pre_mlp_layernorm, self.mlp)
@@ -110,7 +113,9 @@ def _normed(hidden: Tensor, norm: Any) -> Tensor:
     return norm(hidden.to(norm.weight.dtype))
 
 
-def _add_and_norm(hidden: Tensor, update: Tensor, norm: Any, fp32: bool) -> tuple[Tensor, Tensor]:
+def _add_and_norm(
+    hidden: Tensor, update: Tensor | None, norm: Any, fp32: bool
+) -> tuple[Tensor, Tensor]:
     hidden = _added(hidden, update, fp32)
     return hidden, _normed(hidden, norm)
 

@@ -29,7 +29,8 @@ class LoadBalance:
 
     def __init__(self, decoder: DecoderConfig, setup: Setup, scale: Tensor | None) -> None:
         self.decoder, self.groups, self.device = decoder, setup.groups, setup.device
-        self.scale = scale
+        self.layers = sum(bool(layer.feed_forward.expert_count()) for layer in decoder.layers)
+        self.scale = None if scale is None else scale / self.layers
         # By pack and layer, so that a recomputed layer counts once: the loss, then each load.
         self._found: dict[tuple[Any, int], Tensor] = {}
 
@@ -67,7 +68,7 @@ class LoadBalance:
 
         return observe
 
-    def totals(self) -> tuple[Tensor, Tensor]:
+    def totals(self) -> tuple[Any, Any]:
         """Returns the loss's sum over all ranks' tokens, and the busiest expert's load over the
         mean load. Both are means over the expert layers.
         """
@@ -78,6 +79,5 @@ class LoadBalance:
                 found[layer] += values
         if dist.get_world_size() > 1:
             dist.all_reduce(found)
-        layers = sum(bool(layer.feed_forward.expert_count()) for layer in decoder.layers)
         busiest = found[:, 1:].amax(dim=1) / found[:, 1:].mean(dim=1)
-        return found[:, 0].sum() / layers, busiest.nansum() / layers
+        return found[:, 0].sum() / self.layers, busiest.nansum() / self.layers

@@ -9,11 +9,11 @@ from megatron.core.tensor_parallel import CheckpointWithoutOutput
 from torch import Tensor, nn
 
 from nemo_vlm.config.model import Activation, StackConfig
+from nemo_vlm.nn.clipped import column_linear, row_linear
 from nemo_vlm.nn.compiled import region
 from nemo_vlm.nn.dropout import tensor_parallel_dropout
 from nemo_vlm.nn.fused import SwiGLU
-from nemo_vlm.nn.linear import ColumnLinear, RowLinear
-from nemo_vlm.nn.norms import TensorParallelNorm
+from nemo_vlm.nn.norms import TensorParallelNorm, stack_norm
 from nemo_vlm.nn.setup import Setup
 
 
@@ -29,12 +29,13 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "squared_relu": lambda x: F.relu(x).square(),
     "geglu": partial(_gated, F.gelu),
+    "geglu_tanh": partial(_gated, partial(F.gelu, approximate="tanh")),
     "reglu": partial(_gated, F.relu),
     "swiglu": SwiGLU.of,
 }
 
 
-def _activated(raised: Tensor, activation: Activation) -> Tensor:
+def activated(raised: Tensor, activation: Activation) -> Tensor:
     return _ACTIVATIONS[activation](raised)
 
 
@@ -44,25 +45,28 @@ class MLP(nn.Module):
         self.stack, self.groups, self.compiles = stack, setup.groups, setup.compiles
         width, inner = stack.hidden_size, stack.ffn_size
         names = dict.fromkeys(("gate", "up") if stack.gated else ("up",), inner)
-        self.up = ColumnLinear(width, names, stack.bias, stack.init_method_std, setup)
+        self.up = column_linear(stack, width, names, stack.bias, setup)
         self.inner_norm = (
             TensorParallelNorm(inner, stack.normalization, stack.layernorm_epsilon, setup)
             if stack.transformer_block_type == "normformer"
             else None
         )
-        self.down = RowLinear("down", inner, outputs or width, stack.bias, stack.output_std, setup)
+        self.down = row_linear(stack, "down", inner, outputs or width, setup)
+        is_sandwich = stack.transformer_block_type == "sandwich"
+        self.output_norm = stack_norm(stack, setup) if is_sandwich else None
 
     def forward(self, rows: Tensor) -> Tensor:
         """Maps `[rows, width]` to `[rows, outputs]`."""
         raised = self.up(rows)
         if self.stack.recompute_granularity != "selective" or not raised.requires_grad:
-            return self.down(self._activate(raised))
-        activation = CheckpointWithoutOutput(fp8=None)
-        output = self.down(activation.checkpoint(self._activate, raised))
-        activation.discard_output_and_register_recompute(output)
-        return output
+            output = self.down(self._activate(raised))
+        else:
+            activation = CheckpointWithoutOutput(fp8=None)
+            output = self.down(activation.checkpoint(self._activate, raised))
+            activation.discard_output_and_register_recompute(output)
+        return self.output_norm(output) if self.output_norm else output
 
     def _activate(self, raised: Tensor) -> Tensor:
-        inner = region(_activated, self.compiles)(raised, self.stack.activation)
+        inner = region(activated, self.compiles)(raised, self.stack.activation)
         inner = tensor_parallel_dropout(inner, self.stack.ffn_dropout, self.training, self.groups)
         return self.inner_norm(inner) if self.inner_norm else inner

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from nemo_vlm.config.model import Normalization
+from nemo_vlm.config.model import Normalization, StackConfig
 from nemo_vlm.data.pack import shard_rows
 from nemo_vlm.device.kernels import Kernels, kernels
 from nemo_vlm.nn import fused
@@ -15,14 +15,41 @@ from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.sharding import ShardedParameter
 
 
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Has a fused form for the CPU, where torch has none."""
+    return (fused.RMSNorm.formula if x.is_cuda else fused.RMSNorm.of)(x, weight, epsilon)
+
+
+def unweighted_norm(x: Tensor, epsilon: float) -> Tensor:
+    return rms_norm(x, x.new_ones(x.shape[-1]), epsilon)
+
+
 class RMSNorm(nn.RMSNorm):
-    """Extends torch's RMSNorm with a fused form for the CPU, where torch has none."""
+    eps: float
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x) if x.is_cuda else fused.RMSNorm.of(x, self.weight, self.eps)
+        return rms_norm(x, self.weight, self.eps)
+
+
+class ZeroCenteredRMSNorm(RMSNorm):
+    """Multiplies by `1 + weight`, in fp32, as half precision would round a small weight away."""
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x.float(), 1 + self.weight.float(), self.eps).to(x.dtype)
+
+
+def stack_norm(stack: StackConfig, setup: Setup, width: int | None = None) -> nn.Module:
+    """Builds a norm of the stack's kind, by default of its hidden size."""
+    width = width or stack.hidden_size
+    return build_norm(width, stack.normalization, stack.layernorm_epsilon, setup)
 
 
 def build_norm(width: int, kind: Normalization, epsilon: float, setup: Setup) -> nn.Module:
+    if kind == "ZeroCenteredRMSNorm":
+        return ZeroCenteredRMSNorm(width, eps=epsilon, **setup.factory)
     offered = Kernels() if setup.compiles else kernels()  # the compiler cannot see into Apex's
     norm = offered.layer_norm if kind == "LayerNorm" else offered.rms_norm
     return (RMSNorm if norm is nn.RMSNorm else norm)(width, eps=epsilon).to(**setup.factory)

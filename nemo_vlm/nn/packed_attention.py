@@ -1,5 +1,6 @@
 """Computes attention over packed sequences, for every part of the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
@@ -27,15 +28,17 @@ def attend(
     *,
     causal: bool = False,
     window: int | None = None,
+    ahead: Ints | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
     backend: AttentionBackend = "flash2",
 ) -> Tensor:
     """Takes `[queries, heads, head_size]`, and keys and values `[rows, kv_heads, head_size]`.
 
-    A causal query sees at most `window` keys, its own included. A query with no keys gives zeros.
+    A causal query sees at most `window` keys, its own included, and its `ahead` later ones. A
+    query with no keys gives zeros.
     """
-    if backend != "sdpa" and can_flash(query, dropout):
+    if backend != "sdpa" and ahead is None and can_flash(query, dropout):
         if backend == "cudnn" and suits_cudnn(query, boundaries, window):
             return cudnn_attend(query, key, value, boundaries, causal, scale)
         return flash_attend(query, key, value, boundaries, causal, window, scale)
@@ -45,10 +48,14 @@ def attend(
     plan = _plan(boundaries, query.device)
     query = _arranged(query, plan.query_rows)
     key, value = _arranged(key, plan.key_rows), _arranged(value, plan.key_rows)
-    results = []
-    for run, *tensors in zip(
+    results, counts = [], [run.count * run.queries for run in plan.runs]
+    aheads: Sequence[Tensor | None] = [None] * len(counts)
+    if ahead is not None:
+        aheads = _cut(_arranged(to_device(ahead, query.device), plan.query_rows), counts)
+    for run, later, *tensors in zip(
         plan.runs,
-        _cut(query, [run.count * run.queries for run in plan.runs]),
+        aheads,
+        _cut(query, counts),
         _cut(key, [run.count * run.keys for run in plan.runs]),
         _cut(value, [run.count * run.keys for run in plan.runs]),
         strict=True,
@@ -56,7 +63,9 @@ def attend(
         q, k, v = (
             t.unflatten(0, (run.count, len(t) // run.count)).transpose(1, 2) for t in tensors
         )
-        results.append(_attend_batch(q, k, v, causal, window, scale, dropout).transpose(1, 2))
+        unmasked = None if ahead is None or later is None else (later, int(ahead.max()))
+        attended = _attend_batch(q, k, v, causal, window, unmasked, scale, dropout)
+        results.append(attended.transpose(1, 2))
     flat = [result.flatten(0, 1) for result in results]
     return _arranged(torch.cat(flat) if len(flat) > 1 else flat[0], plan.result_rows)
 
@@ -165,6 +174,7 @@ def _attend_batch(
     value: Tensor,
     causal: bool,
     window: int | None,
+    ahead: tuple[Tensor, int] | None,  # for each query, and at most
     scale: float | None,
     dropout: float,
 ) -> Tensor:
@@ -188,16 +198,19 @@ def _attend_batch(
         )
 
     reach = min(window or keys, keys)
-    if not causal or (queries in (1, keys) and reach == keys):
+    if not causal or (queries in (1, keys) and reach == keys and not ahead):
         return sdpa(slice(None), slice(None), causal=causal and queries > 1)
     # SDPA's own causal mask has no window, and aligns the first query with the first key.
     blocks, earlier = [], keys - queries
     places = torch.arange(keys, device=query.device)
     for start in range(0, queries, _MASKED_BLOCK):
         stop = min(start + _MASKED_BLOCK, queries)
-        seen = slice(max(earlier + start - reach + 1, 0), earlier + stop)
+        seen = slice(
+            max(earlier + start - reach + 1, 0), earlier + stop + (ahead[1] if ahead else 0)
+        )
         distance = places[earlier + start : earlier + stop, None] - places[seen]
-        blocks.append(sdpa(slice(start, stop), seen, (distance >= 0) & (distance < reach)))
+        least = -ahead[0].view(-1, 1, queries, 1)[:, :, start:stop] if ahead else 0
+        blocks.append(sdpa(slice(start, stop), seen, (distance >= least) & (distance < reach)))
     return torch.cat(blocks, dim=2)
 
 

@@ -23,18 +23,28 @@ from nemo_vlm.parallel.mappings import to_device
 class Rotation:
     """Holds one pack's cosine and sine tables, built once for all its layers."""
 
-    cos: Tensor  # [rows, 1, head_size / 2]
+    cos: Tensor  # [rows, 1, frequencies], or [rows, 1, axes, frequencies]
     sin: Tensor
 
     @classmethod
     def of(cls, positions: Tensor, frequencies: NDArray, scale: float = 1.0) -> Self:
-        """Builds the tables from `[rows, head_size / 2]` positions, one for each frequency."""
+        """Builds the tables from `[rows, frequencies]` positions, one for each frequency."""
         angles = positions.float() * to_device(frequencies.astype(np.float32), positions.device)
         return cls(angles.cos()[:, None] * scale, angles.sin()[:, None] * scale)
 
     def __call__(self, heads: Tensor) -> Tensor:
         """Rotates `[rows, heads, head_size]`."""
-        return Rotate.of(heads, self.cos, self.sin)
+        return rotate(heads, self.cos, self.sin)
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turns as much of each head as there are frequencies for. Each axis has a part to itself."""
+    if cos.ndim == 4:
+        return Rotate.of(heads.unflatten(-1, (cos.shape[2], -1)), cos, sin).flatten(-2)
+    if rest := heads.shape[-1] - 2 * cos.shape[-1]:
+        turning, still = heads.split([2 * cos.shape[-1], rest], dim=-1)
+        return torch.cat([Rotate.of(turning, cos, sin), still], dim=-1)
+    return Rotate.of(heads, cos, sin)
 
 
 def text_rotation(positions: Ints, decoder: DecoderConfig, device: torch.device) -> Rotation:
@@ -51,6 +61,12 @@ def image_rotation(places: Ints, head_size: int, base: float, device: torch.devi
     return Rotation.of(positions, np.tile(frequencies, 2))
 
 
+def axial_rotation(places: Ints, head_size: int, base: float, device: torch.device) -> Rotation:
+    """Turns the first half of each head by the patch's column, and the second by its row."""
+    positions = to_device(places[:, ::-1], device)[:, :, None]
+    return Rotation.of(positions, _frequencies(head_size // 2, base))
+
+
 def _frequencies(size: int, base: float) -> NDArray:
     return (1.0 / base ** (torch.arange(0, size, 2, device="cpu").float() / size)).numpy()
 
@@ -58,7 +74,7 @@ def _frequencies(size: int, base: float) -> NDArray:
 @cache
 def _axes(decoder: DecoderConfig) -> Ints:
     """Returns the axis of each frequency: time (0), height (1) or width (2)."""
-    sections = decoder.mrope_section or (decoder.head_size // 2, 0, 0)
+    sections = decoder.mrope_section or (decoder.rotary_size // 2, 0, 0)
     if not decoder.mrope_interleaved:
         return np.repeat(np.arange(3), sections)
     index = np.arange(sum(sections))
@@ -68,9 +84,12 @@ def _axes(decoder: DecoderConfig) -> Ints:
 @cache
 def _scaled_frequencies(decoder: DecoderConfig) -> tuple[NDArray, float]:
     """Returns the frequencies, and the factor on their cosines and sines."""
-    plain, scaling = _frequencies(decoder.head_size, decoder.rotary_base), decoder.rope_scaling
+    plain, scaling = _frequencies(decoder.rotary_size, decoder.rotary_base), decoder.rope_scaling
     if scaling is None:
         return plain, 1.0
+    if scaling.type == "proportional":
+        turning = np.arange(len(plain)) < int(scaling.partial_rotary_factor * len(plain))
+        return plain * turning / scaling.factor, 1.0
     trained_length = scaling.original_max_position_embeddings or decoder.max_position_embeddings
     scale = 1.0
     if scaling.type == "linear":
@@ -86,12 +105,12 @@ def _scaled_frequencies(decoder: DecoderConfig) -> tuple[NDArray, float]:
 
 def _yarn_ramp(scaling: RopeScaling, trained_length: int, decoder: DecoderConfig) -> NDArray:
     """Returns 0 for frequencies with many turns in the trained length, rising to 1 for few."""
-    half = decoder.head_size // 2
+    half = decoder.rotary_size // 2
     fast, slow = (
         half * math.log(trained_length / (2 * math.pi * turns), decoder.rotary_base)
         for turns in (scaling.beta_fast, scaling.beta_slow)
     )
     if scaling.truncate:
         fast, slow = math.floor(fast), math.ceil(slow)
-    fast, slow = max(fast, 0), min(slow, decoder.head_size - 1)
+    fast, slow = max(fast, 0), min(slow, decoder.rotary_size - 1)
     return np.clip((np.arange(half) - fast) / (slow - fast or 0.001), 0, 1)

@@ -1,11 +1,13 @@
 """Names and initializes a module's weights, in the same way in every layout."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
 
+from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.sharding import ShardedParameter
 
 # megatron-core's attribute names, and ours.
@@ -33,6 +35,11 @@ def sharded_parameters(module: nn.Module, path: str) -> Iterator[ShardedParamete
             yield from sharded_parameters(child, f"{path}.{_NAMES.get(name, name)}")
 
 
+def constant(value: float, width: int, setup: Setup) -> nn.Parameter:
+    """Returns a weight that is loaded and exported like any other, but never trained."""
+    return nn.Parameter(torch.full((width,), value, **setup.factory), requires_grad=False)
+
+
 def derived_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
@@ -45,11 +52,12 @@ def initialize(weights: Iterable[ShardedParameter], seed: int) -> None:
             continue
         for shard in sharded.shards():
             rows, *columns = shard.region
-            for band in range(rows.start // _BAND * _BAND, rows.stop, _BAND):
+            step = max(_BAND // math.prod(shard.shape[1:-1]), 1)  # an expert is many rows
+            for band in range(rows.start // step * step, rows.stop, step):
                 generator = torch.Generator().manual_seed(derived_seed(seed, shard.name, band))
-                height = min(_BAND, shard.shape[0] - band)
+                height = min(step, shard.shape[0] - band)
                 values = torch.randn(height, *shard.shape[1:], generator=generator, device="cpu")
-                first, last = max(rows.start, band), min(rows.stop, band + _BAND)
+                first, last = max(rows.start, band), min(rows.stop, band + step)
                 values = values[first - band : last - band, *columns] * sharded.std
                 shard.data[first - rows.start : last - rows.start] = values
 

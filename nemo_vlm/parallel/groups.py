@@ -42,6 +42,8 @@ class Groups:
     tensor_and_context: Group = ALONE  # the tensor rank varies fastest
     data_and_context: Group = ALONE  # the ranks that hold the same weights
     sequence_parallel: bool = False
+    expert: Group = ALONE  # the ranks that split the experts, and exchange tokens
+    expert_data: Group = ALONE  # the ranks that hold the same experts
 
     @property
     def rows(self) -> Group:
@@ -83,6 +85,8 @@ def _join(strategy: StrategyConfig) -> Groups:
         pipeline_model_parallel_size=strategy.pipeline_model_parallel_size,
         virtual_pipeline_model_parallel_size=strategy.virtual_pipeline_model_parallel_size,
         context_parallel_size=strategy.context_parallel_size,
+        expert_model_parallel_size=strategy.expert_model_parallel_size,
+        expert_tensor_parallel_size=1,
         distributed_timeout_minutes=strategy.timeout_minutes,
         create_gloo_process_groups=False,
     )
@@ -94,6 +98,8 @@ def _join(strategy: StrategyConfig) -> Groups:
         tensor_and_context=parallel_state.get_tensor_and_context_parallel_group(),
         data_and_context=parallel_state.get_data_parallel_group(with_context_parallel=True),
         sequence_parallel=strategy.sequence_parallel,
+        expert=parallel_state.get_expert_model_parallel_group(),
+        expert_data=parallel_state.get_expert_data_parallel_group(),
     )
 
 

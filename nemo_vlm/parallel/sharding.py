@@ -49,6 +49,7 @@ class ShardedParameter:
     blocks: tuple[Block, ...]
     tensor_parallel: bool = False  # sharded among tensor-parallel ranks; if not, it is replicated
     std: float | None = None  # of its random initial values; None keeps those it was built with
+    by_expert: bool = False  # its first axis counts the experts of one expert-parallel rank
 
     @property
     def name(self) -> str | None:
@@ -91,6 +92,13 @@ class ShardedParameter:
                 )
             start += width
         return cls(parameter, tuple(blocks), tensor_parallel=group.size() > 1, std=std)
+
+    @classmethod
+    def of_experts(
+        cls, parameter: Tensor, name: str, experts: int, group: Any, std: float | None = None
+    ) -> Self:
+        blocks = cls.split(parameter, {name: experts}, 0, group).blocks
+        return cls(parameter, blocks, std=std, by_expert=True)
 
     def shards(
         self, values: Tensor | None = None, first: int = 0, prefix: str = "", replica: int = 0

@@ -23,11 +23,7 @@ def scatter_heads(
     copies = heads // kv_heads // served
     if copies > 1:
         key, value = key.repeat_interleave(copies, dim=1), value.repeat_interleave(copies, dim=1)
-    return (
-        _trade(query, per_rank, group),
-        _trade(key, per_rank // served, group),
-        _trade(value, per_rank // served, group),
-    )
+    return scatter(query, group), scatter(key, group), scatter(value, group)
 
 
 def gather_heads(attended: Tensor, heads: int, group: Group) -> Tensor:
@@ -36,7 +32,9 @@ def gather_heads(attended: Tensor, heads: int, group: Group) -> Tensor:
     return by_rank.transpose(0, 1).flatten(1, 2)[:, :heads]
 
 
-def _trade(tensor: Tensor, per_rank: int, group: Group) -> Tensor:
+def scatter(tensor: Tensor, group: Group) -> Tensor:
+    """Does for one tensor what `scatter_heads` does."""
+    per_rank = -(-tensor.shape[1] // group.size())
     tensor = F.pad(tensor, (0, 0, 0, per_rank * group.size() - tensor.shape[1]))
     by_rank = tensor.unflatten(1, (group.size(), per_rank)).transpose(0, 1)
     return all_to_all(group, by_rank.flatten(0, 1))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from nemo_vlm.config.layers import AttentionSpec, LayerInput, MemoryUsage
+from nemo_vlm.config.layers import AttentionSpec, LayerInput, MemoryUsage, carried
 from nemo_vlm.config.model import PARTS, MergerConfig, Part, PerceiverConfig, StackConfig
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.planning.layers import Layers, in_turn
@@ -43,7 +43,16 @@ class Activations:
             taps = sum(layer < chunk.vision.stop for layer in model.taps)
             return (1 + taps) * layers.hidden(model.vision, self.pack.patches)
         taps = len(model.taps[chunk.decoder.stop :])
-        return (1 + taps) * layers.hidden(model.decoder, self.pack.tokens)
+        others = self._carried(chunk.decoder.stop) if chunk.decoder.stop else 0
+        return (1 + taps) * layers.hidden(model.decoder, self.pack.tokens) + others
+
+    def _carried(self, done: int) -> float:
+        """Returns the bytes of what layers read beside the hidden state, after `done` of them."""
+        layers, tokens = self.layers["decoder"], self.pack.tokens
+        return sum(
+            layers.replicated(tokens, each.columns) * (layers.sequence if each.by_head else 1)
+            for each in carried(self.model.decoder, done, layers.tensor).values()
+        )
 
     def _vision(self, chunk: Chunk) -> Iterator[MemoryUsage]:
         vision, layers, patches = self.model.vision, self.layers["vision"], self.pack.patches
@@ -117,6 +126,8 @@ class Activations:
             yield MemoryUsage(0, 2 * hidden)
         taps = len(self.model.taps[chunk.decoder.start :])
         yield MemoryUsage(self._rotary_tables(decoder, pack.tokens) + taps * hidden)
+        # The norm that makes the layers' own inputs saves as much again.
+        yield MemoryUsage(self._carried(chunk.decoder.start) * (1 + chunk.has_embedding))
         inputs = LayerInput(pack.tokens, pack.keys, pack.longest_sample, rotary=True)
         measure = cache(layers.layer)
 

@@ -7,7 +7,7 @@ from nemo_vlm.config.layers import MemoryUsage
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.planning.activations import Activations
 from nemo_vlm.planning.layers import element_bytes, in_turn
-from nemo_vlm.planning.parameters import Parameters
+from nemo_vlm.planning.parameters import Parameters, by_copies
 from nemo_vlm.planning.sample_sizes import SampleSizes
 from nemo_vlm.planning.stages import Chunk
 
@@ -45,8 +45,6 @@ def estimate_memory(
     stages = strategy.pipeline_model_parallel_size
     pack, packs = sample_sizes.fullest_pack(config)
     activations = Activations(config, pack, device)
-    copies = config.data_parallel_size * strategy.context_parallel_size
-    sharers = copies if strategy.use_distributed_optimizer else 1
     per_parameter = 8 if size == 4 else 12  # two moments, and fp32 masters of half weights
     memories = []
     for stage, counts in enumerate(parameters):
@@ -56,11 +54,13 @@ def estimate_memory(
             for waiting, running in set(_backward_passes(stage, stages, len(uses), packs))
         ]
         vision, decoder, working, _ = max(moments, key=lambda moment: sum(moment[:3]))
+        shared = sum(count // copies for count, copies in by_copies(config, counts))
+        updated = shared if strategy.use_distributed_optimizer else counts.trained
         memories.append(
             Memory(
                 weights=counts.held * size,
                 gradients=counts.trained * 4,
-                optimizer=counts.trained * per_parameter // sharers,
+                optimizer=updated * per_parameter,
                 vision=round(vision),
                 decoder=round(decoder),
                 working=round(working),

@@ -41,8 +41,8 @@ def scaled_down(config: RunConfig) -> RunConfig:
 
     decoder, connector = narrow(model.decoder), model.connector
     if decoder.mrope_section:
-        spatial = decoder.head_size // 8
-        sections = (decoder.head_size // 2 - 2 * spatial, spatial, spatial)
+        spatial = decoder.rotary_size // 8
+        sections = (decoder.rotary_size // 2 - 2 * spatial, spatial, spatial)
         decoder = replace(decoder, mrope_section=sections)
     small = replace(
         model,

@@ -13,22 +13,38 @@ from nemo_vlm.planning.stages import Chunk
 class Parameters:
     held: int
     trained: int
+    trained_experts: int = 0  # among those that are trained; other ranks hold their copies
 
 
 def stage_parameters(config: RunConfig, chunks: list[Chunk]) -> list[Parameters]:
     """Counts each stage's parameters. A custom connector's are unknown, and left out."""
-    stages = config.strategy.pipeline_model_parallel_size
-    ranks = config.strategy.tensor_model_parallel_size
+    strategy, in_full = config.strategy, config.trained_in_full
+    stages, ranks = strategy.pipeline_model_parallel_size, strategy.tensor_model_parallel_size
     adapters = adapter_weights(config.model, config.peft) if config.peft else {}
-    in_full, held, trained = config.trained_in_full, [0] * stages, [0] * stages
-    for name, (shape, axis, _) in (model_weights(config.model) | adapters).items():
-        path, count = name.split("."), prod(shape)
-        if axis is not None:
-            count = count // shape[axis] * ceil(shape[axis] / ranks)
+    held, trained, experts = [0] * stages, [0] * stages, [0] * stages
+    for name, weight in (model_weights(config.model) | adapters).items():
+        path, count = name.split("."), prod(weight.shape)
+        if (axis := weight.split) is not None:
+            count = count // weight.shape[axis] * ceil(weight.shape[axis] / ranks)
+        if weight.by_expert:
+            count //= strategy.expert_model_parallel_size
+        trains = name in adapters or (path[0] in in_full and not weight.is_constant)
         for index in _holders(path, chunks, config):
             held[index % stages] += count
-            trained[index % stages] += count * (name in adapters or path[0] in in_full)
-    return [Parameters(*counts) for counts in zip(held, trained, strict=True)]
+            trained[index % stages] += count * trains
+            experts[index % stages] += count * trains * weight.by_expert
+    return [Parameters(*counts) for counts in zip(held, trained, experts, strict=True)]
+
+
+def by_copies(config: RunConfig, counts: Parameters) -> list[tuple[int, int]]:
+    """Returns the trained dense and expert parameters, each with how many ranks hold a copy."""
+    strategy = config.strategy
+    copies = config.data_parallel_size * strategy.context_parallel_size
+    in_stage = copies * strategy.tensor_model_parallel_size
+    return [
+        (counts.trained - counts.trained_experts, copies),
+        (counts.trained_experts, in_stage // strategy.expert_model_parallel_size),
+    ]
 
 
 def _holders(path: list[str], chunks: list[Chunk], config: RunConfig) -> Iterator[int]:
@@ -43,6 +59,8 @@ def _holders(path: list[str], chunks: list[Chunk], config: RunConfig) -> Iterato
                 holds = chunk.is_first
             case ["decoder", "embedding", *_]:
                 holds = chunk.has_embedding or (chunk.is_last and tied)
+            case ["decoder", "per_layer", *_]:
+                holds = chunk.has_embedding
             case _:
                 holds = chunk.is_last
         if holds:

@@ -23,6 +23,7 @@ def describe(estimate: Estimate, planner: Planner, given: RunConfig) -> Findings
         "pipeline": strategy.pipeline_model_parallel_size,
         "context": strategy.context_parallel_size,
         "data": config.data_parallel_size,
+        "expert": strategy.expert_model_parallel_size,
         "sequence_parallel": strategy.sequence_parallel,
         "distributed_optimizer": strategy.use_distributed_optimizer,
         "recompute": {
@@ -61,11 +62,12 @@ def as_text(found: Findings) -> Iterator[str]:
             yield "\nNo one change is enough. Use larger GPUs, a smaller model or smaller images."
         return
     yield f"\n{len(layouts)} layout(s) fit. The fastest first:"
+    sizes = (*_SIZES, *["expert"] * any(layout["expert"] > 1 for layout in layouts))
     yield from _table(
-        (*_SIZES, "recompute", "GB", "s/step"),
+        (*sizes, "recompute", "GB", "s/step"),
         [
             (
-                *(layout[size] for size in _SIZES),
+                *(layout[size] for size in sizes),
                 _recompute(layout),
                 f"{layout['peak_gb']:.1f}",
                 f"{layout['step_s']:.3g}",
@@ -85,6 +87,8 @@ def as_text(found: Findings) -> Iterator[str]:
 def _details(layout: Findings) -> Iterator[str]:
     pack = layout["fullest_pack"]
     switches = [key for key in ("sequence_parallel", "distributed_optimizer") if layout[key]]
+    if layout["expert"] > 1:
+        switches.insert(0, f"experts split {layout['expert']} ways")
     words = [" × ".join(f"{size} {layout[size]}" for size in _SIZES), *switches]
     yield f"  {', '.join(words).replace('_', ' ')}; recompute: {_recompute(layout)}"
     yield (

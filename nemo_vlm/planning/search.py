@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from nemo_vlm.config.layout_checks import tensor_parallel_sizes
+from nemo_vlm.config.layout_checks import expert_parallel_sizes, tensor_parallel_sizes
 from nemo_vlm.config.model import PartConfig
 from nemo_vlm.config.run import PipelineLayers, RunConfig
 from nemo_vlm.planning.activations import has_gradient
@@ -116,7 +116,15 @@ def _divisions(config: RunConfig) -> Iterator[RunConfig]:
             use_distributed_optimizer=gpus > tensor * stages,
             pipeline_num_layers=PipelineLayers(vision=None, decoder=None),
         )
-        yield replace(config, strategy=strategy)
+        for experts in expert_parallel_sizes(replace(config, strategy=strategy)):
+            # Tensor-parallel ranks that hold the same experts can share their optimizer's state.
+            shares = bool(model.decoder.num_experts) and gpus > experts * stages
+            own = replace(
+                strategy,
+                expert_model_parallel_size=experts,
+                use_distributed_optimizer=strategy.use_distributed_optimizer or shares,
+            )
+            yield replace(config, strategy=own)
 
 
 def _recomputing(config: RunConfig) -> Iterator[RunConfig]:

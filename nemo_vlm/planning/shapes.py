@@ -5,7 +5,14 @@ though the layers hold q, k and v, and gate and up, fused and padded.
 """
 
 from nemo_vlm.config.layers import (
-    MLPSpec, Weight, Weights, embedding_weights, linear, norm, prefixed)
+    MLPSpec,
+    Weight,
+    Weights,
+    embedding_weights,
+    linear,
+    norm,
+    prefixed,
+)
 from nemo_vlm.config.model import (
     MergerConfig,
     MLPConfig,

@@ -3,13 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from nemo_vlm.config.layers import MixerSpec
+from nemo_vlm.config.layers import LayerSpec
 from nemo_vlm.config.model import Part
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.planning.activations import has_gradient
 from nemo_vlm.planning.costs import Costs, layer_flops
 from nemo_vlm.planning.layers import element_bytes
-from nemo_vlm.planning.parameters import Parameters
+from nemo_vlm.planning.parameters import Parameters, by_copies
 from nemo_vlm.planning.recompute import layer_groups
 from nemo_vlm.planning.sample_sizes import SampleSizes, samples_per_replica
 from nemo_vlm.planning.stages import Chunk
@@ -61,7 +61,7 @@ class StepTimer:
         # The busiest stage never rests, once the first pack has filled the pipeline.
         turns = self.sample_sizes.usual_packs(config) * len(chunks) / stages
         pipeline = samples_per_replica(config) * (max(work) + (sum(work) - max(work)) / turns)
-        return pipeline + self._gradient_sum(config, max(stage.trained for stage in parameters))
+        return pipeline + max(self._gradient_sum(config, stage) for stage in parameters)
 
     def _chunk(self, config: RunConfig, chunk: Chunk) -> float:
         """Returns the seconds for one sample."""
@@ -77,27 +77,32 @@ class StepTimer:
                 attention = forward - self.rows[part] * sum(self._per_token[part][own])
                 flops += forward * (_passes(config, part) + again) + attention * selective
                 for layer, count in Counter(stack.layers[own]).items():
-                    exchanges = self._exchanges(config, part, layer.mixer)
+                    exchanges = self._exchanges(config, part, layer)
                     seconds += count * (1 + backward + again) * exchanges
         ranks = strategy.tensor_model_parallel_size * strategy.context_parallel_size
         return seconds + flops / ranks / (self.speeds.tflops * 1e12)
 
-    def _exchanges(self, config: RunConfig, part: Part, mixer: MixerSpec) -> float:
-        """Times a layer's two sums over tensor ranks, and its exchange among context ranks."""
-        strategy = config.strategy
+    def _exchanges(self, config: RunConfig, part: Part, layer: LayerSpec) -> float:
+        """Times a layer's sums over tensor ranks, and what context and expert ranks exchange."""
+        strategy, mixer = config.strategy, layer.mixer
         tensor, context = strategy.tensor_model_parallel_size, strategy.context_parallel_size
         column = self.rows[part] / context * element_bytes(config, "cuda")
         sums = self._sent(config, 4 * column * mixer.stack.hidden_size, tensor, 1)
-        traded = column * mixer.context_traffic(tensor, context)
-        return sums + self._sent(config, traded, context, tensor)
+        traded = self._sent(
+            config, column * mixer.context_traffic(tensor, context), context, tensor
+        )
+        routed = column / tensor * layer.feed_forward.expert_traffic()
+        return sums + traded + self._sent(config, routed, strategy.expert_model_parallel_size, 1)
 
-    def _gradient_sum(self, config: RunConfig, trained: int) -> float:
+    def _gradient_sum(self, config: RunConfig, counts: Parameters) -> float:
         """The distributed optimizer gathers weights, where the plain one gathers gradients."""
         strategy = config.strategy
         gathered = element_bytes(config, "cuda") if strategy.use_distributed_optimizer else 4
-        ranks = config.data_parallel_size * strategy.context_parallel_size
-        size = trained * (4 + gathered)
-        return self._sent(config, size, ranks, strategy.tensor_model_parallel_size)
+        strides = strategy.tensor_model_parallel_size, strategy.expert_model_parallel_size
+        return sum(
+            self._sent(config, trained * (4 + gathered), ranks, stride)
+            for (trained, ranks), stride in zip(by_copies(config, counts), strides, strict=True)
+        )
 
     def _sent(self, config: RunConfig, size: float, ranks: int, stride: int) -> float:
         """Seconds to send all but its own share of `size` bytes among ranks `stride` apart."""

@@ -104,6 +104,7 @@ def _layout(config: RunConfig, device: str) -> str:
         "pipeline": strategy.pipeline_model_parallel_size,
         "virtual pipeline": strategy.virtual_pipeline_model_parallel_size or 1,
         "context": strategy.context_parallel_size,
+        "expert": strategy.expert_model_parallel_size,
     }
     kinds = [f"{name} parallel {size}" for name, size in sizes.items() if size > 1]
     if strategy.sequence_parallel:

@@ -22,6 +22,9 @@ class _DataParallel(distributed.DistributedDataParallel):
     def finish_grad_sync(self, *arguments: Any, **named: Any) -> None:
         if self.dp_cp_group.size() > 1:  # even with nobody to sum with, gloo copies every gradient
             super().finish_grad_sync(*arguments, **named)
+        elif self.expt_dp_group.size() > 1:  # tensor-parallel ranks hold the same experts
+            for buckets in self.expert_parallel_bucket_groups:
+                buckets.finish_grad_sync(*arguments, **named)
 
     def scale_gradients(self, scaling_factor: float) -> None:
         """megatron-core 0.21 takes only a tensor."""
@@ -88,7 +91,8 @@ def wrap_in_ddp(model: Model) -> None:
         for index, chunk in enumerate(model.chunks)
     ]
     model.chunks = nn.ModuleList(chunks)
-    model.await_weights = partial(_await, [b for chunk in chunks for b in chunk.bucket_groups])
+    buckets = [b for c in chunks for b in c.bucket_groups + c.expert_parallel_bucket_groups]
+    model.await_weights = partial(_await, buckets)
     lend_megatron_add_matmul()
     for layer in model.modules():
         if isinstance(layer, layers.ColumnParallelLinear | layers.RowParallelLinear):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -37,12 +38,13 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, model: Model) -> None:
         super().__init__([torch.zeros(1)], {})
         self.model, self.optim = model, model.run.optim
-        self.megatron = _build(model)
+        self.chained = _build(model)  # megatron-core gives experts an optimizer of their own
+        self.megatron = self.chained[0]
         self._trainable = [
             (p.parameter, p.parameter.requires_grad) for p in model.sharded_parameters
         ]
         self.adam = self.megatron.optimizer
-        self.param_groups = self.adam.param_groups
+        self.param_groups = [group for each in self.chained for group in each.param_groups]
         self.updates = 0
         self.has_labels = True  # a step of bad samples alone has nothing to learn from
         self.loss = self.grad_norm = math.nan  # of the last step, before clipping
@@ -53,8 +55,10 @@ class Optimizer(torch.optim.Optimizer):
             group["weight_decay"] = self.optim.weight_decay * group["wd_mult"]
             if kernels().adam is torch.optim.AdamW:
                 group["fused"] = True
-        for master in self.megatron.get_parameters():
-            self.adam.state[master] = {name: torch.zeros_like(master) for name in MOMENTS}
+        for each in self.chained:
+            for master in each.get_parameters():
+                moments = {name: torch.zeros_like(master) for name in MOMENTS}
+                self.state[master] = each.optimizer.state[master] = moments
         self._count_updates()
         model.config.grad_scale_func = self.megatron.scale_loss if self.scaler else None
 
@@ -82,7 +86,8 @@ class Optimizer(torch.optim.Optimizer):
         self.metrics = {}
         for chunk in self.model.chunks:
             chunk.zero_grad_buffer()  # type: ignore[operator]
-        self.megatron.zero_grad()
+        for each in self.chained:
+            each.zero_grad()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Lightning calls this when the schedule has already made the step's gradients."""
@@ -90,11 +95,12 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
         """megatron-core's own `step` checks for overflow only in fp16, and else writes NaNs."""
         loss = closure()
-        if self.scaler:  # `prepare_grads` would unscale them in a pass of its own, and wait for it
-            self.megatron._copy_model_grads_to_main_grads()
-        else:
-            self.megatron.prepare_grads()
-        square = self._squared_norm()
+        for each in self.chained:
+            if self.scaler:  # `prepare_grads` would unscale them in a pass of its own, and wait
+                each._copy_model_grads_to_main_grads()
+            else:
+                each.prepare_grads()
+        square = torch.stack([self._squared_norm(each) for each in self.chained]).sum()
         scale = self.scaler.scale[0] if self.scaler else torch.ones_like(square)
         numbers = torch.stack([square, loss.to(square), scale, *self.metrics.values()])
         squared, self.loss, self.loss_scale, *means = numbers.tolist()  # the step's one wait
@@ -107,22 +113,23 @@ class Optimizer(torch.optim.Optimizer):
             self._update(divisor=self.loss_scale / self.clipped_by)
         return loss
 
-    def _squared_norm(self) -> Tensor:
+    def _squared_norm(self, inner: Any) -> Tensor:
         """Without Apex, megatron-core's own makes the host wait for each weight in turn."""
-        norm = torch.nn.utils.get_total_norm(grads_for_norm(self.megatron))
+        norm = torch.nn.utils.get_total_norm(grads_for_norm(inner))
         square = norm.to(self.model.setup.device).square()  # with no gradients it is on the host
-        dist.all_reduce(square, group=self.megatron.get_grad_stats_parallel_group())
+        dist.all_reduce(square, group=inner.get_grad_stats_parallel_group())
         return square.double()
 
     def _update(self, divisor: float) -> None:
         """torch's fused Adam divides the gradients as it reads them."""
-        if isinstance(self.adam, torch.optim.AdamW):
-            on_device = torch.full((), divisor, device=self.model.setup.device)
-            vars(self.adam)["grad_scale"] = None if divisor == 1 else on_device
-        elif divisor != 1 and (masters := self.megatron.get_parameters()):
-            torch._foreach_div_([master.grad for master in masters], divisor)
         self.model.await_weights()
-        self.megatron.step_with_ready_grads()
+        for each in self.chained:
+            if isinstance(each.optimizer, torch.optim.AdamW):
+                on_device = torch.full((), divisor, device=self.model.setup.device)
+                vars(each.optimizer)["grad_scale"] = None if divisor == 1 else on_device
+            elif divisor != 1 and (masters := each.get_parameters()):
+                torch._foreach_div_([master.grad for master in masters], divisor)
+            each.step_with_ready_grads()
         for chunk in self.model.chunks:
             chunk.start_gathering_weights()  # type: ignore[operator]
         self.updates += 1
@@ -144,7 +151,7 @@ class Optimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             if group.get("fused"):  # torch's counts for each weight, and they must not share
                 for master in group["params"]:
-                    self.adam.state[master]["step"] = master.new_tensor(self.updates)
+                    self.state[master]["step"] = master.new_tensor(self.updates)
             else:
                 group["step"] = self.updates
 
@@ -155,7 +162,7 @@ class Optimizer(torch.optim.Optimizer):
             shard
             for sharded, master, first in self._masters()
             for shard in sharded.shards(
-                {"master": master, "gradient": master.grad, **self.adam.state[master]}[kind],
+                {"master": master, "gradient": master.grad, **self.state[master]}[kind],
                 first,
                 prefix=f"optimizer.{kind}.",
                 replica=self.model.replica(sharded, by_data),
@@ -167,26 +174,20 @@ class Optimizer(torch.optim.Optimizer):
         trained = {
             p.parameter: p for p in self.model.sharded_parameters if p.parameter.requires_grad
         }
-        inner = self.megatron
         if not self.model.run.strategy.use_distributed_optimizer:
             yield from (
                 (p, getattr(weight, "main_param", weight), 0) for weight, p in trained.items()
             )
             return
-        for weights, shards in zip(
-            inner.model_fp32_groups + inner.model_float16_groups,
-            inner.shard_fp32_groups + inner.shard_fp32_from_float16_groups,
-            strict=True,
-        ):
+        for inner in self.chained:
+            weights = chain(*inner.model_fp32_groups, *inner.model_float16_groups)
+            shards = chain(*inner.shard_fp32_groups, *inner.shard_fp32_from_float16_groups)
             for weight, shard in zip(weights, shards, strict=True):
-                yield (
-                    trained[weight],
-                    shard,
-                    inner._get_model_param_range_map(weight)["param"].start,
-                )
+                own = inner._get_model_param_range_map(weight)["param"]
+                yield trained[weight], shard, own.start
 
 
-def _build(model: Model) -> Any:
+def _build(model: Model) -> list[Any]:
     optim, dtype = model.run.optim, model.setup.dtype
     config = megatron.OptimizerConfig(
         lr=optim.lr,
@@ -214,7 +215,7 @@ def _build(model: Model) -> Any:
         chained = megatron.get_megatron_optimizer(
             config, list(model.chunks), groups, use_gloo_process_groups=False
         )
-    return chained.chained_optimizers[0]
+    return [each for each in chained.chained_optimizers if each.optimizer is not None]
 
 
 def _in_part(part: str) -> ParamPredicate:

@@ -41,6 +41,7 @@ class _Tracer(StepCallback):
         numbers = {
             name: report.metrics[f"train/{name}"] for name in ("loss", "grad_norm", "tokens")
         }
+        numbers |= self.module.optimizer.metrics
         # Before clipping, which would spread one weight's error over all the others.
         gradients = _values(optimizer.shards("gradient"), 1 / optimizer.clipped_by)
         self._write(f"step-{report.step}", numbers, gradients)

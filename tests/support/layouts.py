@@ -21,6 +21,7 @@ _SHORT = {
     "pp": "strategy.pipeline_model_parallel_size",
     "vpp": "strategy.virtual_pipeline_model_parallel_size",
     "cp": "strategy.context_parallel_size",
+    "ep": "strategy.expert_model_parallel_size",
     "sp": "strategy.sequence_parallel",
     "zero": "strategy.use_distributed_optimizer",
     "vision": "strategy.pipeline_num_layers.vision",

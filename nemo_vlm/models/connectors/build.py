@@ -4,7 +4,7 @@ from torch import nn
 
 from nemo_vlm.config import model as configs
 from nemo_vlm.models.connectors.custom import CustomConnector
-from nemo_vlm.models.connectors.merging import MLPConnector, PatchMerger, PixelShuffle
+from nemo_vlm.models.connectors.merging import MLPConnector, PatchMerger, PixelShuffle, Pooling
 from nemo_vlm.models.connectors.perceiver import PerceiverConnector
 from nemo_vlm.nn.setup import Setup
 
@@ -19,6 +19,8 @@ def build_connector(model: configs.ModelConfig, seed: int, setup: Setup) -> nn.M
             return PatchMerger(connector, *widths, len(model.taps), setup)
         case configs.PixelShuffleConfig():
             return PixelShuffle(connector, *widths, setup)
+        case configs.PoolingConfig():
+            return Pooling(connector, *widths, setup)
         case configs.MLPConfig():
             return MLPConnector(connector, *widths, setup)
         case configs.CustomConnectorConfig():

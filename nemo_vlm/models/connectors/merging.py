@@ -2,16 +2,24 @@
 
 from collections import OrderedDict
 
+import torch
 from torch import Tensor, nn
 
-from nemo_vlm.config.model import MergerConfig, MLPConfig, PixelShuffleConfig, StackConfig
+from nemo_vlm.config.model import (
+    MergerConfig,
+    MLPConfig,
+    PixelShuffleConfig,
+    PoolingConfig,
+    StackConfig,
+)
 from nemo_vlm.data.pack import Ints
 from nemo_vlm.models.connectors.layerless import LayerlessConnector
 from nemo_vlm.models.vision.patches import merge_order
 from nemo_vlm.nn.linear import ColumnLinear
 from nemo_vlm.nn.mlp import MLP
-from nemo_vlm.nn.norms import build_norm
+from nemo_vlm.nn.norms import build_norm, unweighted_norm
 from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.weights import constant
 from nemo_vlm.parallel.groups import Groups
 from nemo_vlm.parallel.mappings import padded, take_rows
 
@@ -60,6 +68,30 @@ class PixelShuffle(LayerlessConnector):
 
     def connect(self, features: list[Tensor], grids: Ints) -> list[Tensor]:
         return [self.projection(_squares(features[0], grids, self.side, self.groups))]
+
+
+class Pooling(LayerlessConnector):
+    """Gemma 4's connector: the mean of each square of patches goes through one linear layer."""
+
+    def __init__(self, pooling: PoolingConfig, inputs: int, outputs: int, setup: Setup) -> None:
+        super().__init__(pooling, setup)
+        self.pooling = pooling
+        if pooling.standardize:
+            self.std_bias, self.std_scale = constant(0, inputs, setup), constant(1, inputs, setup)
+        self.projection = ColumnLinear(
+            inputs, {"projection": outputs}, False, _INIT_STD, setup.replicated()
+        )
+
+    def connect(self, features: list[Tensor], grids: Ints) -> list[Tensor]:
+        pooling, width = self.pooling, features[0].shape[1]
+        squares = _squares(features[0], grids, pooling.merge_size, self.groups)
+        # In fp32, as the product overflows fp16.
+        means = squares.unflatten(1, (-1, width)).mean(dim=1, dtype=torch.float32) * width**0.5
+        if pooling.standardize:
+            means = (means - self.std_bias) * self.std_scale
+        return [
+            self.projection(unweighted_norm(means, pooling.layernorm_epsilon).to(squares.dtype))
+        ]
 
 
 class MLPConnector(LayerlessConnector):

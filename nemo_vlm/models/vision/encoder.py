@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from nemo_vlm.config.model import VisionConfig
 from nemo_vlm.data.pack import Ints
-from nemo_vlm.models.vision.patches import PatchLayout, patch_layout, table_corners
+from nemo_vlm.models.vision.patches import PatchLayout, axial_rows, patch_layout, table_corners
 from nemo_vlm.nn.attention import AttentionMetadata
 from nemo_vlm.nn.layer import Layer
-from nemo_vlm.nn.norms import build_norm
+from nemo_vlm.nn.norms import stack_norm
 from nemo_vlm.nn.recompute import State
-from nemo_vlm.nn.rotary import image_rotation
+from nemo_vlm.nn.rotary import axial_rotation, image_rotation
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.nn.stack import LayerStack
 from nemo_vlm.nn.weights import initialize_alone
@@ -47,13 +47,11 @@ class VisionEncoder(nn.Module):
             if vision.patch_bias:
                 nn.init.zeros_(self.patch_embedding.bias)
             if vision.position_table_size:
-                rows = vision.position_table_size**2
-                self.position_embedding = nn.Embedding(rows, width, **setup.factory)
+                table = torch.zeros(vision.position_table_shape, **setup.factory)
+                self.position_embedding = nn.ParameterDict({"weight": table})
         self.layers = LayerStack(vision, chunk.vision if chunk else range(vision.depth), setup)
         if self.finishes and vision.final_norm:
-            self.final_norm = build_norm(
-                width, vision.normalization, vision.layernorm_epsilon, setup
-            )
+            self.final_norm = stack_norm(vision, setup)
         if alone:
             initialize_alone(self)
 
@@ -85,13 +83,16 @@ class VisionEncoder(nn.Module):
             colour = np.array([vision.image_mean, vision.image_std], dtype=np.float32)
             mean, std = to_device(colour, device)[:, :, None]
             pixels = (pixels.unflatten(1, (3, -1)) / 255).sub_(mean).div_(std).flatten(1)
+        if vision.channels_last:
+            pixels = pixels.unflatten(1, (3, -1)).mT.flatten(1)
         hidden = self.patch_embedding(pixels.to(self.patch_embedding.weight.dtype))
         if vision.position_table_size:
+            lookup = axial_rows if vision.axial_positions else table_corners
             corners, weights = (
                 to_device(share(array, groups, groups.rows), device)
-                for array in table_corners(grids, vision.position_table_size)
+                for array in lookup(grids, vision.position_table_size)
             )
-            table = self.position_embedding.weight.float()
+            table = self.position_embedding.weight.float().flatten(0, -2)
             positions = F.embedding_bag(corners, table, per_sample_weights=weights, mode="sum")
             hidden = hidden + positions.to(hidden.dtype)
         order = self._layout(grids).order
@@ -104,7 +105,8 @@ class VisionEncoder(nn.Module):
         rotation = None
         if vision.rotary_base:
             places = share(layout.places, groups, groups.context)
-            rotation = image_rotation(places, vision.head_size, vision.rotary_base, hidden.device)
+            build = axial_rotation if vision.axial_positions else image_rotation
+            rotation = build(places, vision.head_size, vision.rotary_base, hidden.device)
         full, windowed = (
             AttentionMetadata(layout.slices, rotation),
             AttentionMetadata(layout.windows, rotation),

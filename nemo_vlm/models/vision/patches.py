@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_vlm.config.errors import require
 from nemo_vlm.data.pack import Boundaries, Ints
 
 Grid = tuple[int, int, int]  # temporal slices, rows, columns
@@ -71,6 +72,17 @@ def table_corners(grids: Ints, side: int) -> tuple[Ints, NDArray[np.float32]]:
     """
     corners = [_corners(rows, columns, side) for rows, columns in slice_sizes(grids).tolist()]
     return np.concatenate([c[0] for c in corners]), np.concatenate([c[1] for c in corners])
+
+
+def axial_rows(grids: Ints, side: int) -> tuple[Ints, NDArray[np.float32]]:
+    """Does the same for a table of `side` columns and then `side` rows, which are added up."""
+    require(
+        grids[:, 1:].max() <= side,
+        f"An image is {grids[:, 1:].max()} patches long, and the vision encoder has positions for "
+        f"{side}. Lower data.max_pixels.",
+    )
+    places = patch_layout(tuple(map(tuple, grids.tolist())), None).places
+    return places[:, ::-1] + [0, side], np.ones(places.shape, dtype=np.float32)
 
 
 @lru_cache(maxsize=64)

@@ -1,0 +1,67 @@
+"""Defines linear layers that clamp their inputs and outputs to stored bounds, as Gemma 4's do."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nemo_vlm.config.layers import BOUNDS
+from nemo_vlm.config.model import StackConfig
+from nemo_vlm.nn.linear import ColumnLinear, RowLinear
+from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.weights import constant
+from nemo_vlm.parallel.sharding import ShardedParameter
+
+
+def column_linear(
+    stack: StackConfig, inputs: int, outputs: dict[str, int], bias: bool, setup: Setup
+) -> "ColumnLinear | ClippedColumns":
+    kind = ClippedColumns if stack.clipped_linears else ColumnLinear
+    return kind(inputs, outputs, bias, stack.init_method_std, setup)
+
+
+def row_linear(stack: StackConfig, name: str, inputs: int, outputs: int, setup: Setup) -> nn.Module:
+    layer = RowLinear(name, inputs, outputs, stack.bias, stack.output_std, setup)
+    return Clipped(layer, setup) if stack.clipped_linears else layer
+
+
+class Clipped(nn.Module):
+    def __init__(self, layer: ColumnLinear | RowLinear, setup: Setup) -> None:
+        super().__init__()
+        self.layer = layer
+        self.bounds = nn.ParameterList(
+            constant(-math.inf if end.endswith("min") else math.inf, 1, setup) for end in BOUNDS
+        )
+
+    def forward(self, rows: Tensor) -> Tensor:
+        input_min, input_max, output_min, output_max = self.bounds
+        return self.layer(rows.clamp(input_min, input_max)).clamp(output_min, output_max)
+
+    def sharded_parameters(self, path: str) -> Iterator[ShardedParameter]:
+        yield from self.layer.sharded_parameters(path)
+        for end, bound in zip(BOUNDS, self.bounds, strict=True):
+            yield ShardedParameter.replicated(f"{path}.{end}", bound)
+
+
+class ClippedColumns(nn.ModuleDict):
+    """Stands in for a `ColumnLinear`. Its layers clamp the input differently, so none is fused."""
+
+    def __init__(
+        self, inputs: int, outputs: dict[str, int], bias: bool, std: float, setup: Setup
+    ) -> None:
+        layers = {n: ColumnLinear(inputs, {n: outputs[n]}, bias, std, setup) for n in outputs}
+        super().__init__({name: Clipped(layer, setup) for name, layer in layers.items()})
+        self.widths = [layer.widths[0] for layer in layers.values()]
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return torch.cat([layer(rows) for layer in self.values()], dim=1)
+
+    def split(self, fused: Tensor) -> tuple[Tensor, ...]:
+        return fused.split(self.widths, dim=1)
+
+    def sharded_parameters(self, path: str) -> Iterator[ShardedParameter]:
+        layer: Any
+        for name, layer in self.items():
+            yield from layer.sharded_parameters(f"{path.rpartition('.')[0]}.{name}")

@@ -1,0 +1,113 @@
+"""Defines the attention, the feed-forward and the per-layer embedding of Gemma 4's decoder."""
+
+import math
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nemo_vlm.config.gemma4_layers import Gemma4AttentionSpec, Gemma4FeedForwardSpec
+from nemo_vlm.config.layers import per_layer_input
+from nemo_vlm.config.model import DecoderConfig, StackConfig
+from nemo_vlm.nn.attention import Attention, AttentionMetadata, positioned
+from nemo_vlm.nn.compiled import region
+from nemo_vlm.nn.embedding import VocabParallelEmbedding
+from nemo_vlm.nn.experts import RoutedExperts
+from nemo_vlm.nn.layer import Keep
+from nemo_vlm.nn.linear import ColumnLinear
+from nemo_vlm.nn.norms import stack_norm, unweighted_norm
+from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.weights import constant
+
+
+class Gemma4Attention(Attention):
+    """May take its values from its keys, or both from an earlier layer."""
+
+    def __init__(self, spec: Gemma4AttentionSpec, setup: Setup) -> None:
+        super().__init__(spec.stack, setup, key_layers=spec.key_layers())
+        self.kv_name, self.is_source = spec.kv_name, spec.is_source
+
+    def forward(
+        self, rows: Tensor, metadata: AttentionMetadata, context: Tensor | None = None
+    ) -> Tensor:
+        assert metadata.rotation
+        query, *own = self.from_rows.split(self.from_rows(rows))
+        by_head, tables = (-1, self.stack.head_size), (metadata.rotation.cos, metadata.rotation.sin)
+        if own:
+            own = [self._own_kv_heads(columns) for columns in own]
+            query, key, value, _ = self._heads(metadata, query, own[0], own[-1])
+        else:
+            turn = region(positioned, self.setup.compiles)
+            query = turn(query.unflatten(1, by_head), self.q_layernorm, *tables)
+            key, value = metadata.carried[self.kv_name].to(query).unflatten(1, by_head).chunk(2, 1)
+        if self.is_source:
+            metadata.carried[self.kv_name] = torch.cat([key, value], dim=1).flatten(1)
+        return self._output(self._selective(partial(self._mix, metadata), query, key, value))
+
+
+class Gemma4FeedForward(nn.Module):
+    def __init__(self, spec: Gemma4FeedForwardSpec, setup: Setup) -> None:
+        super().__init__()
+        stack, hidden, norm = spec.stack, spec.stack.hidden_size, partial(stack_norm, spec.stack)
+        self.stack, self.dtype, self.input_name = stack, setup.dtype, per_layer_input(spec.index)
+        self.dense, self.output_norm = spec.dense.build(setup), norm(setup)
+        self.routed = RoutedExperts(spec.routed, setup) if spec.routed else None
+        if self.routed:
+            self.dense_norm, self.routed_norm = norm(setup), norm(setup)
+            self.routed_input_norm = norm(setup)
+            self.router_scale = nn.Parameter(torch.ones(hidden, **setup.factory))
+            self.expert_scales = nn.Parameter(torch.ones(spec.num_experts, **setup.factory))
+        if width := spec.hidden_size_per_layer_input:
+            self.per_layer_gate = _replicated(stack, "per_layer_gate", hidden, width, setup)
+            self.per_layer_projection = _replicated(
+                stack, "per_layer_projection", width, hidden, setup
+            )
+        self.per_layer_norm = norm(setup) if width else None
+        self.layer_scalar = constant(1, 1, setup)
+
+    def forward(
+        self, rows: Tensor, residual: Tensor, metadata: AttentionMetadata, keep: Keep
+    ) -> Tensor:
+        stack, update, hidden = self.stack, self.dense(keep(rows)), keep(residual)
+        if self.routed:
+            normed = unweighted_norm(residual.to(self.dtype), stack.layernorm_epsilon)
+            scaled = normed * self.router_scale * stack.hidden_size**-0.5
+            weights, chosen = self.routed.route(scaled, metadata, keep)
+            rows = self.routed_input_norm(hidden.to(self.dtype))
+            routed = self.routed(rows, weights * self.expert_scales, chosen)
+            update = self.dense_norm(update) + self.routed_norm(routed)
+        hidden = hidden + F.dropout(self.output_norm(update), stack.hidden_dropout, self.training)
+        if self.per_layer_norm:
+            gate = F.gelu(self.per_layer_gate(hidden.to(self.dtype)), approximate="tanh")
+            own = gate * keep(metadata.carried[self.input_name]).to(self.dtype)
+            hidden = hidden + self.per_layer_norm(self.per_layer_projection(own))
+        return hidden * self.layer_scalar
+
+
+class PerLayerEmbedding(nn.Module):
+    """Makes each layer's own input, from a second table and from the first layer's input."""
+
+    def __init__(self, decoder: DecoderConfig, setup: Setup) -> None:
+        super().__init__()
+        self.width, widths = decoder.per_layer_width, decoder.per_layer_width * decoder.depth
+        self.embedding = VocabParallelEmbedding(
+            decoder.vocab_size, widths, decoder.init_method_std, setup
+        )
+        self.projection = _replicated(decoder, "projection", decoder.hidden_size, widths, setup)
+        self.norm = stack_norm(decoder, setup, self.width)
+
+    def forward(self, hidden: Tensor, tokens: Tensor, is_pad: Tensor) -> dict[str, Tensor]:
+        """Media take the pad token's row, which transformers never trains."""
+        own = self.embedding(tokens)
+        own = own.detach().where(is_pad[:, None], own) * own.new_tensor(math.sqrt(self.width))
+        projected = self.projection(hidden) * hidden.shape[1] ** -0.5
+        by_layer = (-1, self.width)
+        inputs = self.norm(projected.unflatten(1, by_layer)) + own.unflatten(1, by_layer)
+        return {per_layer_input(i): each for i, each in enumerate((inputs * 0.5**0.5).unbind(1))}
+
+
+def _replicated(
+    stack: StackConfig, name: str, inputs: int, outputs: int, setup: Setup
+) -> ColumnLinear:
+    return ColumnLinear(inputs, {name: outputs}, False, stack.init_method_std, setup.replicated())
