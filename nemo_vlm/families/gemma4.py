@@ -10,7 +10,14 @@ from nemo_vlm.families import gemma4_text, text
 from nemo_vlm.families.architecture import Architecture, Files, Settings, Writer, within
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.images import read_pixels, write_pixels
-from nemo_vlm.families.media.gemma4 import BEGIN, BUDGETS, DEFAULT_BUDGET, END, Gemma4Rules
+from nemo_vlm.families.media.gemma4 import (
+    AUDIO_TOKENS,
+    BEGIN,
+    BUDGETS,
+    DEFAULT_BUDGET,
+    END,
+    Gemma4Rules,
+)
 
 _VISION_DEFAULTS = {
     "hidden_size": 768,
@@ -35,7 +42,7 @@ _LAYER_NAMES = {
     **{ours: f"{theirs}.linear" for ours, theirs in _LINEARS.items()},
     **{f"{ours}.{end}": f"{theirs}.{end}" for ours, theirs in _LINEARS.items() for end in BOUNDS},
 }
-_TOKENS = {"image_token_id": Gemma4Rules.image_token, "boi_token_id": BEGIN, "eoi_token_id": END}
+_TOKENS = {"image_token": Gemma4Rules.image_token, "boi_token": BEGIN, "eoi_token": END}
 
 
 def _read(config: Fields, processor: Fields) -> Settings:
@@ -91,7 +98,7 @@ def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
     return {
         "architectures": ["Gemma4ForConditionalGeneration"],
         "model_type": "gemma4",
-        **{key: token_ids[token] for key, token in _TOKENS.items()},
+        **{f"{key}_id": token_ids[token] for key, token in _TOKENS.items()},
         "tie_word_embeddings": model.decoder.share_embeddings_and_output_weights,
         "text_config": gemma4_text.write_decoder(model.decoder, token_ids),
         "vision_config": gemma4_text.write_stack(vision)
@@ -119,7 +126,8 @@ def _processors(model: ModelConfig) -> Files:
     images = pixels | {"image_processor_type": "Gemma4ImageProcessor"}
     return {
         "preprocessor_config.json": images,
-        # The processor does not load without all three of its parts.
+        # The processor does not work without these names, or without all three of its parts.
+        "tokenizer_config.json": _TOKENS | AUDIO_TOKENS,
         "processor_config.json": {
             "processor_class": "Gemma4Processor",
             "image_processor": images,

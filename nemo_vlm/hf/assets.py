@@ -57,7 +57,8 @@ def write_assets(
         copy_files(source.model_files, folder, MODEL_FILES)
     else:
         for name, content in _new_files(config, tokenizer).items():
-            write_json(folder / name, content)
+            saved = read_json(folder / name) if name in TOKENIZER_FILES else {}
+            write_json(folder / name, content | saved)
     _write_as_trained(config, tokenizer, folder)
     origin = describe_origin(sources, with_fingerprint=bool(config.peft))
     origin["sources"] |= places or {}

@@ -8,6 +8,7 @@ from nemo_vlm.families.media.layout import Layout, Size
 from nemo_vlm.families.media.rules import MediaRules
 
 BEGIN, END = "<|image>", "<image|>"
+AUDIO_TOKENS = {"boa_token": "<|audio>", "audio_token": "<|audio|>", "eoa_token": "<audio|>"}
 BUDGETS = (70, 140, 280, 560, 1120)  # the processor accepts no others
 DEFAULT_BUDGET = 280
 
@@ -15,6 +16,7 @@ DEFAULT_BUDGET = 280
 class Gemma4Rules(MediaRules):
     image_token = video_token = "<|image|>"
     required_tokens = (BEGIN, image_token, END)
+    optional_tokens = (*AUDIO_TOKENS.values(), "<|video|>")
 
     def check_settings(self) -> None:
         if self.vision.image_size:
