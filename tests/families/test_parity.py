@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.published import FAMILIES, tiny_checkpoint
+from tests.support.published import FAMILIES, NEWER, tiny_checkpoint
 from tests.support.reference import (
     Inputs,
     assert_identical,
@@ -36,7 +36,7 @@ def case(family, decoder, packing, name, *marks):
 @pytest.mark.parametrize(
     ("family", "decoder", "packing"),
     [
-        *(case(family, {}, True, "packed") for family in FAMILIES),
+        *(case(family, {}, True, "packed") for family in FAMILIES + NEWER),
         case("qwen2_vl", WINDOWS | LINEAR, True, "sliding-linear"),
         case("qwen2_5_vl", WINDOWS | YARN, False, "sliding-yarn-unpacked"),
         case("qwen3_vl", YARN, False, "yarn-unpacked"),

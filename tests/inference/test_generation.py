@@ -21,6 +21,13 @@ from tests.support.layouts import tiny_config
         ("qwen2_5_vl", "dp=2 pp=2 vpp=2"),
         ("qwen3_vl", "tp=2 sp pp=2 cp=2"),
         ("smolvlm", "cp=3"),
+        ("qwen3_vl_moe", "dp=2 ep=2 data.global_batch_size=3"),
+        ("qwen3_5", "data.global_batch_size=2"),
+        ("qwen3_5_moe", "tp=2 cp=2 ep=2"),
+        ("gemma4_moe", "dp=1"),
+        ("gemma4_small", "pp=2"),
+        pytest.param("gemma4", "tp=2 sp cp=2", marks=pytest.mark.exhaustive),
+        pytest.param("qwen3_5_moe", "dp=2 pp=2 vpp=2 ep=2", marks=pytest.mark.exhaustive),
         *(
             pytest.param(family, settings, marks=pytest.mark.exhaustive)
             for family in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm")

@@ -9,10 +9,13 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from nemo_vlm.data.dataset import open_datasets
 from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.packing import pack, shares_prefixes
+from nemo_vlm.verification.comparison import compare
 from tests.support.layouts import (
     MODELS,
     assert_agree,
@@ -22,6 +25,8 @@ from tests.support.layouts import (
     traced,
     traced_in_one_process,
 )
+from tests.support.published import NEWER, tiny_checkpoint
+from tests.support.reference import read_tensors
 
 pytestmark = pytest.mark.slow
 
@@ -29,6 +34,14 @@ RECOMPUTE = " ".join(
     f"model.{part}.recompute_granularity=full" for part in ("vision", "connector", "decoder")
 )
 LORA = "peft=lora peft.rank=3 peft.parts=[vision,connector,decoder]"
+SELECTIVE = " ".join(f"model.{p}.recompute_granularity=selective" for p in ("vision", "decoder"))
+
+
+def short(settings):
+    for long, name in (RECOMPUTE, "recompute"), (SELECTIVE, "selective"), (LORA, "lora"):
+        settings = settings.replace(long, name)
+    return settings[:70]
+
 
 # Each layout, and the model that CI tries it on. `make test-all` tries it on every model.
 LAYOUTS = {
@@ -77,7 +90,7 @@ LAYOUTS = {
             settings,
             model,
             marks=() if model == usual else pytest.mark.exhaustive,
-            id=f"{settings.replace(RECOMPUTE, 'recompute').replace(LORA, 'lora')[:70]} {model}",
+            id=f"{short(settings)} {model}",
         )
         for settings, usual in LAYOUTS.items()
         for model in MODELS
@@ -86,6 +99,62 @@ LAYOUTS = {
 )
 def test_a_layout_agrees_with_one_process(tmp_path, settings, model):
     assert_like_one_process(tiny_config(tmp_path, model, settings))
+
+
+AUX = "model.decoder.moe_aux_loss_coeff=0.5"
+WITH_EXPERTS = ("qwen3_vl_moe", "qwen3_5_moe", "gemma4_moe")
+# As above. Those with `ep` are for the models with experts, whose auxiliary loss is always on.
+NEWER_LAYOUTS = {
+    "dp=2 ep=2": "qwen3_vl_moe",
+    "dp=4 ep=2 zero": "qwen3_5_moe",
+    "tp=2 ep=2": "gemma4_moe",
+    f"tp=2 sp cp=2 ep=4 {RECOMPUTE}": "qwen3_5_moe",
+    "dp=2 pp=2 vpp=2 ep=2 zero": "qwen3_vl_moe",
+    f"cp=2 ep=2 {LORA}": "gemma4_moe",
+    "dp=2 ep=2 zero peft=lora peft.modules=[experts_down]": None,
+    "dp=2 tp=2 pp=2 ep=2 zero strategy.overlap_param_gather=false": None,
+    "tp=2 zero": "qwen3_5_moe",
+    f"tp=2 sp pp=2 cp=2 {RECOMPUTE}": "gemma4_small",
+    f"tp=2 pp=2 vpp=2 {SELECTIVE}": None,
+    f"tp=2 {SELECTIVE}": "gemma4_small",
+    f"cp=3 {SELECTIVE}": "qwen3_5",
+    "pp=2 cp=2": "gemma4",
+    "dp=2 pp=3 model.freeze=[vision]": None,
+    f"tp=2 sp {LORA}": None,
+}
+
+
+@pytest.mark.parametrize(
+    ("settings", "model"),
+    [
+        pytest.param(
+            f"{settings} {AUX}" if model in WITH_EXPERTS else settings,
+            model,
+            marks=() if model == usual else pytest.mark.exhaustive,
+            id=f"{short(settings)} {model}",
+        )
+        for settings, usual in NEWER_LAYOUTS.items()
+        for model in (WITH_EXPERTS if "ep=" in settings else NEWER)
+    ],
+)
+def test_experts_and_the_other_kinds_of_layers_agree(tmp_path, settings, model):
+    assert_like_one_process(tiny_config(tmp_path, model, settings))
+
+
+def test_a_rank_whose_experts_get_no_token(tmp_path):
+    """One hidden value is made large for every token, and the routers read it."""
+    folder = tiny_checkpoint("qwen3_vl_moe", tmp_path / "model")
+    tensors = read_tensors(folder)
+    for name, tensor in tensors.items():
+        if name.endswith(("embed_tokens.weight", "merger.linear_fc2.bias")):
+            tensor[..., 0] = 30
+        elif name.endswith("mlp.gate.weight"):
+            tensor[:, 0] = torch.tensor([1, 1, -1, -1])
+    save_file(tensors, folder / "model.safetensors")
+    config = tiny_config(tmp_path, "qwen3_vl_moe", f"dp=2 ep=2 {AUX} model.pretrained={folder}")
+    assert_like_one_process(config)
+    first = next(compare(Path(config.run_dir), traced_in_one_process(config)))
+    assert first.numbers["expert_imbalance"] == (2, 2)  # two experts of four take every token
 
 
 @pytest.mark.parametrize(
@@ -129,6 +198,9 @@ def test_one_rank_has_only_text_while_the_other_has_a_video(tmp_path):
         ("qwen2_5_vl", "dp=1"),
         ("qwen3_vl", "pp=2 cp=2"),
         ("smolvlm", "tp=2 sp"),
+        ("qwen3_5_moe", f"cp=2 ep=2 {AUX}"),
+        ("gemma4_moe", f"dp=1 {AUX}"),
+        pytest.param("gemma4_small", "tp=2 sp pp=2", marks=pytest.mark.exhaustive),
         pytest.param("qwen3_vl", "tp=2 sp pp=2 cp=2", marks=pytest.mark.exhaustive),
         pytest.param("smolvlm", "dp=2", marks=pytest.mark.exhaustive),
     ],
@@ -157,10 +229,16 @@ def shares_rows(config):
 
 
 @pytest.mark.parametrize(
-    "settings",
-    ["dp=2", "pp=2 vpp=2 cp=2", pytest.param("tp=2 sp pp=2 cp=2", marks=pytest.mark.exhaustive)],
+    ("model", "common", "settings"),
+    [
+        ("qwen3_vl", "", "dp=2"),
+        ("qwen3_vl", "", "pp=2 vpp=2 cp=2"),
+        ("qwen3_vl_moe", AUX, "dp=2 ep=2"),
+        pytest.param("qwen3_vl", "", "tp=2 sp pp=2 cp=2", marks=pytest.mark.exhaustive),
+        pytest.param("qwen3_vl_moe", AUX, "pp=2 cp=2 ep=2", marks=pytest.mark.exhaustive),
+    ],
 )
-def test_a_sample_that_fails_to_decode_counts_for_nothing(tmp_path, settings):
+def test_a_sample_that_fails_to_decode_counts_for_nothing(tmp_path, model, common, settings):
     def good_ones(records):
         return [records[2], records[4], records[5]]
 
@@ -169,7 +247,7 @@ def test_a_sample_that_fails_to_decode_counts_for_nothing(tmp_path, settings):
         (tmp_path / "cut.png").write_bytes(whole[: len(whole) // 2])  # its header still reads
         return [*good_ones(records), records[8] | {"images": [str(tmp_path / "cut.png")]}]
 
-    bad, good = (with_records(tmp_path, "qwen3_vl", each) for each in (with_a_bad_one, good_ones))
-    ours = tiny_config(tmp_path, "qwen3_vl", f"{settings} {bad} data.max_bad_fraction=0.5")
-    reference = traced_in_one_process(tiny_config(tmp_path, "qwen3_vl", good))
+    bad, good = (with_records(tmp_path, model, each) for each in (with_a_bad_one, good_ones))
+    ours = tiny_config(tmp_path, model, f"{common} {settings} {bad} data.max_bad_fraction=0.5")
+    reference = traced_in_one_process(tiny_config(tmp_path, model, f"{common} {good}"))
     assert_agree(traced(ours, tmp_path / "ours"), reference)

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 # The rates differ by part, and a resume must keep them apart.
 RECIPE = "optim.schedule=constant optim.lr_scale.vision=0.3 data.shuffle=true logger=none"
 LORA = "peft=lora peft.parts=[vision,decoder] peft.train_in_full=[connector]"
+AUX = "model.decoder.moe_aux_loss_coeff=0.5"
 
 
 def train(folder, model, settings, steps):
@@ -27,6 +28,10 @@ def train(folder, model, settings, steps):
     [
         ("qwen2_5_vl", "", ["tp=4 sp", "pp=2 vpp=2", "dp=3 zero", "dp=2 cp=2 zero", "dp=1"]),
         ("qwen3_vl", LORA, ["dp=2 tp=2 zero", "pp=2"]),
+        ("qwen3_5_moe", AUX, ["dp=2 ep=2 zero", "dp=1", "tp=2 ep=2"]),
+        pytest.param(
+            "gemma4_moe", LORA, ["dp=4 ep=2 zero", "pp=2", "cp=4 ep=4"], marks=pytest.mark.exhaustive
+        ),
         pytest.param(
             "perceiver", "", ["tp=4", "dp=2 pp=2 zero", "tp=2"], marks=pytest.mark.exhaustive
         ),

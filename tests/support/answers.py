@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import cache, partial
 
+import numpy as np
+
 from nemo_vlm.config.run import GenerationConfig
 from nemo_vlm.data.dataset import open_datasets
 from nemo_vlm.inference.session import Session
@@ -37,7 +39,7 @@ def answers(config, settings=GREEDY):
 @cache
 def transformers_answers(family, folder):
     model, inputs, expected = load_model(folder), Inputs(folder), []
-    stop_ids = [inputs.tokenizer.eos_token_id, *MORE_STOPS]
+    stop_ids = [*np.atleast_1d(model.generation_config.eos_token_id).tolist(), *MORE_STOPS]
     for example in examples_of(family):
         prompt = inputs.prompt(example)
         made = model.generate(**prompt, max_new_tokens=8, do_sample=False, eos_token_id=stop_ids)

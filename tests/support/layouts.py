@@ -12,7 +12,7 @@ from nemo_vlm.launcher.launch import launch
 from nemo_vlm.verification.comparison import compare
 from nemo_vlm.verification.tracing import trace
 from tests.support.config import make_config
-from tests.support.published import FAMILIES, tiny_checkpoint
+from tests.support.published import FAMILIES, NEWER, tiny_checkpoint
 from tests.support.reference import write_examples, write_records
 
 MODELS = (*FAMILIES, "perceiver")
@@ -71,7 +71,7 @@ def compiled_cache():
 def examples_of(name):
     """The first four have a video, text alone and several images."""
     folder = Path(_scratch().name, name, "data")
-    examples, _ = write_examples(folder, name if name in FAMILIES else "qwen2_vl")
+    examples, _ = write_examples(folder, name if name in FAMILIES + NEWER else "qwen2_vl")
     return [examples[index] for index in (4, 1, 2, 8, 0, 3, 5, 6, 7)]
 
 
@@ -83,7 +83,7 @@ def model_and_data(name):
     """
     folder = Path(_scratch().name, name)
     data = write_records(examples_of(name), folder / "train.jsonl")
-    if name in FAMILIES:
+    if name in FAMILIES + NEWER:
         model = ["model=auto", f"model.pretrained={tiny_checkpoint(name, folder / 'model')}"]
     else:
         connector = [f"model.connector.{setting}" for setting in _PERCEIVER.split()]

@@ -86,7 +86,7 @@ def write_examples(folder, family):
     def clip(count, fps, as_file):
         if not family.startswith("qwen"):
             return image(40, 23)
-        unit = 32 if family == "qwen3_vl" else 28
+        unit = 32 if family.startswith("qwen3") else 28
         frames = [image(3 * unit, 2 * unit) for _ in range(count)]
         return Clip(frames, fps, _encode(frames, fps, folder / "clip.mkv") if as_file else None)
 
@@ -125,7 +125,7 @@ def _encode(frames, fps, file):
 
 
 class Inputs:
-    """A folder's own processor. Qwen's needs torchvision, so its two halves are joined here."""
+    """A folder's own processor. Most need torchvision, so their two halves are joined here."""
 
     def __init__(self, folder):
         self.kind = json.loads((Path(folder) / "config.json").read_text())["model_type"]
@@ -133,7 +133,9 @@ class Inputs:
             self.processor = transformers.AutoProcessor.from_pretrained(folder)
             self.tokenizer = self.processor.tokenizer
         else:
-            self.pictures = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+            family = "Gemma4" if self.kind == "gemma4" else "Qwen2VL"
+            pictures = getattr(transformers, f"{family}ImageProcessorPil")
+            self.pictures = pictures.from_pretrained(folder)
             self.processor = self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 
     def prompt(self, example):
@@ -158,6 +160,8 @@ class Inputs:
         if self.kind == "idefics3":
             return dict(self.processor(text=text, images=images or None, return_tensors="pt"))
         inputs = dict(self.pictures(images, return_tensors="pt")) if images else {}
+        if self.kind == "gemma4":
+            return self._with_gemmas_tokens(text, inputs)
         for grid in inputs.get("image_grid_thw", ()):
             text = text.replace("<|image_pad|>", "<|done|>" * int(grid.prod() // 4), 1)
         text = text.replace("<|done|>", "<|image_pad|>")
@@ -167,6 +171,13 @@ class Inputs:
         ids = self.tokenizer(text, return_tensors="pt")["input_ids"]
         image, video = self.tokenizer.convert_tokens_to_ids(["<|image_pad|>", "<|video_pad|>"])
         return inputs | {"input_ids": ids, "mm_token_type_ids": (ids == image) + 2 * (ids == video)}
+
+    def _with_gemmas_tokens(self, text, inputs):
+        for count in inputs.pop("num_soft_tokens_per_image", ()):
+            text = text.replace("<|image|>", f"<|image>{'<|done|>' * int(count)}<image|>", 1)
+        ids = self.tokenizer(text.replace("<|done|>", "<|image|>"), return_tensors="pt").input_ids
+        is_image = ids == self.tokenizer.image_token_id
+        return inputs | {"input_ids": ids, "mm_token_type_ids": is_image.long()}
 
     def _add_video(self, clip, text, inputs):
         numbers = list(range(len(clip.frames)))
@@ -181,7 +192,7 @@ class Inputs:
         inputs["video_grid_thw"] = torch.tensor([[pairs, rows, columns]])
         if self.kind == "qwen2_5_vl":
             inputs["second_per_grid_ts"] = torch.tensor([2 / clip.fps])
-        if self.kind != "qwen3_vl":
+        if not self.kind.startswith("qwen3"):
             return text.replace("<|video_pad|>", tokens * pairs)
         times = transformers.Qwen3VLProcessor._calculate_timestamps(None, numbers, clip.fps)
         block = "<|vision_start|>{}<|vision_end|>".format
