@@ -6,12 +6,14 @@ import pytest
 import torch
 import transformers
 
+from nemo_vlm.config.model import PARTS
 from nemo_vlm.data.tokenizer import load_tokenizer
 from nemo_vlm.families.registry import family_architecture
 from nemo_vlm.hf.assets import write_assets
 from nemo_vlm.hf.published import stored_form
 from nemo_vlm.planning.shapes import weight_shapes
 from tests.support.config import make_config
+from tests.support.reference import Inputs, load_model, mean_loss, read_tensors, train, write_examples
 
 # The values in each model's files on the hub, which does not count scalars.
 PUBLISHED = {
@@ -72,3 +74,46 @@ def test_a_preset_has_the_published_size_and_transformers_tensors(tmp_path, pres
     assert count(expected.values()) + untrained(theirs) == PUBLISHED[preset]
     # The preset does not contradict the config.json that describes it.
     make_config(tmp_path, f"model={preset}", f"model.pretrained={assets}", command="plan")
+
+
+SMALL = {
+    "vision": "num_layers=2 hidden_size=64 ffn_hidden_size=128 num_attention_heads=4",
+    "decoder": "num_layers=4 hidden_size=48 vocab_size=320 num_attention_heads=2 num_query_groups=2",
+}
+EXPERTS = "feed_forward.num_experts=10 feed_forward.moe_ffn_hidden_size=20"
+LINEAR = "mixer.layers=[0,2] mixer.num_key_heads=1 mixer.num_value_heads=2"
+GEMMA = "ffn_hidden_size=64 sliding_window_layers=[0,2] sliding_window=9"
+SHARING = "mixer.num_kv_shared_layers=2 feed_forward.double_wide_layers=2"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("preset", "decoder", "others"),
+    [
+        ("gemma4_e2b", f"{GEMMA} {SHARING}", "data.max_pixels=161280"),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in (
+                ("gemma4_26b_a4b", f"{GEMMA} {EXPERTS}", "data.max_pixels=161280"),
+                ("qwen3_vl_30b_a3b", EXPERTS, "model.vision.deepstack_layers=[0]"),
+                ("qwen3_5_0_8b", f"{LINEAR} ffn_hidden_size=64", ""),
+                ("qwen3_5_35b_a3b", f"{LINEAR} {EXPERTS}", ""),
+            )
+        ),
+    ],
+)
+def test_a_preset_from_random_weights_exports_the_same_model(tmp_path, preset, decoder, others):
+    examples, data = write_examples(tmp_path / "data", "images")
+    sizes = SMALL | {"decoder": f"{SMALL['decoder']} {decoder}"}
+    options = [f"model.{part}.{each}" for part in sizes for each in sizes[part].split()]
+    options += [f"model.{part}.init_method_std=0.1" for part in sizes]
+    options += [f"optim.lr_scale.{part}=0" for part in PARTS]
+    options += [f"model={preset}", "model.pretrained=null", f"data.train={data}", *others.split()]
+    [(loss, _)] = train(tmp_path / "run", *options, "trainer.max_steps=1")
+
+    inputs = Inputs(out := tmp_path / "run/hf")
+    batch = [inputs.supervised(example) for example in examples[:3]]
+    assert mean_loss(load_model(out), batch).item() == pytest.approx(loss, rel=1e-5)
+    if preset.startswith("qwen3_vl"):  # as on the hub, which is the form that servers expect
+        experts = read_tensors(out)["model.language_model.layers.0.mlp.experts.down_proj"]
+        assert experts.shape == (10, 20, 48)

@@ -217,3 +217,16 @@ def test_peft_and_we_read_our_adapter_as_the_merged_model(tmp_path, family, targ
     assert_same_weights(adapted, merged)
     with pytest.raises(AssertionError):
         assert_same_weights(load_model(source), merged)
+
+
+def test_tensors_kept_in_fp32_do_not_widen_a_16_bit_export(tmp_path):
+    options = {"as_published": True, "dtype": "bfloat16"}
+    source = tiny_checkpoint("qwen3_5", tmp_path / "source", **options)
+    model = get_peft_model(load_model(source), LoraConfig(target_modules=["q_proj"]))
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:  # 16 bits hold this update, unless rounding A_log counts against it
+            parameter.data.zero_()[0, 0] = 0.5
+    model.save_pretrained(adapter := tmp_path / "adapter")
+    export_folder(model_of(tmp_path, adapter), locate(str(adapter)), tmp_path / "out")
+
+    assert headers(tmp_path / "out") == headers(source)
