@@ -23,6 +23,7 @@ from megatron.core.dist_checkpointing.strategies import torch as torch_dist
 from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter, WriteItem
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.layers import BOUNDS
 from nemo_vlm.config.progress import Advance
 from nemo_vlm.parallel.sharding import Shard
 
@@ -63,7 +64,8 @@ class ShardWriter(FileSystemWriter):
 class _CheckingPlanner(torch_dist.MCoreSavePlanner):
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
         tensor = super().resolve_data(write_item)
-        if not tensor.isfinite().all():
+        is_bound = write_item.index.fqn.endswith(BOUNDS)  # an infinite one clips nothing
+        if not (is_bound or tensor.isfinite().all()):
             raise UserError(f"{write_item.index.fqn} holds NaN or infinite values. Lower optim.lr")
         self.advance(tensor.nbytes)
         return tensor
