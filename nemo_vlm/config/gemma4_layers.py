@@ -50,11 +50,15 @@ class Gemma4AttentionSpec(AttentionSpec):
         stack = replace(
             self.stack,
             kv_channels=self.global_head_dim,
-            num_query_groups=self.global_key_value_heads or self.stack.kv_heads,
+            num_query_groups=self.global_kv_heads,
             rotary_base=self.global_rotary_base,
             rope_scaling=RopeScaling(type="proportional", factor=1.0, partial_rotary_factor=share),
         )
         return replace(self, index=index, stack=stack)
+
+    @property
+    def global_kv_heads(self) -> int:
+        return self.global_key_value_heads or self.stack.kv_heads
 
     @property
     def source(self) -> int:
