@@ -30,6 +30,7 @@ _IN_EFFECT = {
     "num_query_groups": "kv_heads",
     "kv_channels": "head_size",
     "qkv_bias": "has_qkv_bias",
+    "global_key_value_heads": "global_kv_heads",
 }
 
 
@@ -65,8 +66,7 @@ def check_agreement(model: ModelConfig, published: ModelConfig) -> None:
     for part in PARTS:
         ours, theirs = model.part(part), published.part(part)
         for name in (field.name for field in fields(ours)):
-            in_effect = _IN_EFFECT[name] if hasattr(ours, _IN_EFFECT.get(name, "")) else name
-            value, expected = getattr(ours, in_effect), getattr(theirs, in_effect)
+            value, expected = _in_effect(ours, name), _in_effect(theirs, name)
             if name in free or value == expected:
                 continue
             if name in _SLOTS and _is_one_kind(value, expected):
@@ -75,6 +75,10 @@ def check_agreement(model: ModelConfig, published: ModelConfig) -> None:
                 _refuse(f"{part}.{name}", value, expected)
     if model.pretrained and model.tokens_per_second != published.tokens_per_second:
         _refuse("tokens_per_second", model.tokens_per_second, published.tokens_per_second)
+
+
+def _in_effect(owner: object, name: str) -> Any:
+    return getattr(owner, _IN_EFFECT.get(name, name), getattr(owner, name))
 
 
 def _is_one_kind(ours: Settings | None, theirs: Settings | None) -> bool:
@@ -88,7 +92,7 @@ def _settings(stack: Any, slot: str) -> Settings:
     layers = getattr(stack, slot).get("layers") or range(stack.depth)
     spec = specs[min(layers)]
     keys = (field.name for field in fields(spec) if field.name not in ("stack", "index"))
-    return {key: getattr(spec, key) for key in keys} | {"layers": sorted(set(layers))}
+    return {key: _in_effect(spec, key) for key in keys} | {"layers": sorted(set(layers))}
 
 
 def _check_kind(key: str, ours: Settings, theirs: Settings) -> None:

@@ -158,7 +158,7 @@ def _read_attention(decoder: Fields, sliding: list[int]) -> dict[str, Any]:
     return {
         "_target_": text.target(Gemma4AttentionSpec),
         "global_head_dim": head,
-        "global_key_value_heads": None if kv_heads == decoder["num_key_value_heads"] else kv_heads,
+        "global_key_value_heads": kv_heads,
         "global_rotary_base": base,
         "global_rotary_share": share,
         "global_k_eq_v": decoder["attention_k_eq_v"],

@@ -13,7 +13,14 @@ from nemo_vlm.hf.assets import write_assets
 from nemo_vlm.hf.published import stored_form
 from nemo_vlm.planning.shapes import weight_shapes
 from tests.support.config import make_config
-from tests.support.reference import Inputs, load_model, mean_loss, read_tensors, train, write_examples
+from tests.support.reference import (
+    Inputs,
+    load_model,
+    mean_loss,
+    read_tensors,
+    train,
+    write_examples,
+)
 
 # The values in each model's files on the hub, which does not count scalars.
 PUBLISHED = {
