@@ -85,7 +85,7 @@ def test_a_preset_has_the_published_size_and_transformers_tensors(tmp_path, pres
 
 SMALL = {
     "vision": "num_layers=2 hidden_size=64 ffn_hidden_size=128 num_attention_heads=4",
-    "decoder": "num_layers=4 hidden_size=48 vocab_size=320 num_attention_heads=2 num_query_groups=2",
+    "decoder": "num_layers=4 hidden_size=48 num_attention_heads=2 num_query_groups=2",
 }
 EXPERTS = "feed_forward.num_experts=10 feed_forward.moe_ffn_hidden_size=20"
 LINEAR = "mixer.layers=[0,2] mixer.num_key_heads=1 mixer.num_value_heads=2"
@@ -111,7 +111,7 @@ SHARING = "mixer.num_kv_shared_layers=2 feed_forward.double_wide_layers=2"
 )
 def test_a_preset_from_random_weights_exports_the_same_model(tmp_path, preset, decoder, others):
     examples, data = write_examples(tmp_path / "data", "images")
-    sizes = SMALL | {"decoder": f"{SMALL['decoder']} {decoder}"}
+    sizes = SMALL | {"decoder": f"{SMALL['decoder']} vocab_size=320 {decoder}"}
     options = [f"model.{part}.{each}" for part in sizes for each in sizes[part].split()]
     options += [f"model.{part}.init_method_std=0.1" for part in sizes]
     options += [f"optim.lr_scale.{part}=0" for part in PARTS]
