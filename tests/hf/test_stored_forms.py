@@ -225,7 +225,7 @@ def test_tensors_kept_in_fp32_do_not_widen_a_16_bit_export(tmp_path):
     model = get_peft_model(load_model(source), LoraConfig(target_modules=["q_proj"]))
     for name, parameter in model.named_parameters():
         if "lora_" in name:  # 16 bits hold this update, unless rounding A_log counts against it
-            parameter.data.zero_()[0, 0] = 0.5
+            parameter.data.zero_()[0, 0] = 0.25
     model.save_pretrained(adapter := tmp_path / "adapter")
     export_folder(model_of(tmp_path, adapter), locate(str(adapter)), tmp_path / "out")
 
