@@ -104,9 +104,8 @@ def heats(workload: Workload, options: argparse.Namespace) -> list[tuple[list[st
 
 def run_workload(name: str, options: argparse.Namespace, scratch: Path) -> Iterator[Trial | Failed]:
     workload, steps, began = WORKLOADS[name], 1 + options.steps, time.time()
-    model = workload.model or make_checkpoint(
-        options.size, [options.data], options.out / options.size
-    )
+    shape = workload.size or options.size
+    model = workload.model or make_checkpoint(shape, [options.data], options.out / shape)
     data = (options.videos if workload.videos else options.data).resolve()
     cache = scratch / "cache"
     cache.mkdir()

@@ -25,6 +25,9 @@ _CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 
+_SMALL_QWEN3_VISION = {"depth": 6, "hidden_size": 256, "intermediate_size": 1024}
+_SMALL_QWEN3_VISION |= {"num_heads": 4, "patch_size": 16}
+
 # By name: the prefix of transformers' classes, the decoder and the vision encoder.
 SIZES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "qwen2.5-vl-3b-quarter": (
@@ -42,6 +45,22 @@ SIZES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
         | {"rope_parameters": {"rope_theta": 5e6, "mrope_section": [24, 20, 20]}},
         {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16}
         | {"patch_size": 16, "deepstack_visual_indexes": [5, 11, 17]},
+    ),
+    "qwen3-vl-30b-a3b-quarter": (  # a quarter of the experts
+        "Qwen3VLMoe",
+        {"num_hidden_layers": 8, "hidden_size": 512, "vocab_size": 8192, "head_dim": 128}
+        | {"num_attention_heads": 8, "num_key_value_heads": 1}
+        | {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 192}
+        | {"rope_parameters": {"rope_theta": 5e6, "mrope_section": [24, 20, 20]}},
+        _SMALL_QWEN3_VISION | {"deepstack_visual_indexes": [1, 3, 5]},
+    ),
+    "qwen3.5-2b-quarter": (
+        "Qwen3_5",
+        {"num_hidden_layers": 8, "hidden_size": 512, "intermediate_size": 1536, "vocab_size": 8192}
+        | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 256}
+        | {"linear_num_key_heads": 4, "linear_num_value_heads": 4}
+        | {"rope_parameters": {"rope_theta": 1e7, "mrope_section": [11, 11, 10]}},
+        _SMALL_QWEN3_VISION,
     ),
     "toy": (  # only to see that the benchmarks run
         "Qwen2_5_VL",
@@ -64,7 +83,7 @@ def make_checkpoint(size: str, data: Iterable[Path], folder: Path) -> Path:
         return folder
     prefix, text, vision = SIZES[size]
     tokenizer = _train_tokenizer(data, text["vocab_size"])
-    tokenizer.chat_template = _CHATML if prefix == "Qwen3VL" else _DEFAULT_SYSTEM + _CHATML
+    tokenizer.chat_template = _CHATML if prefix.startswith("Qwen3") else _DEFAULT_SYSTEM + _CHATML
     tokenizer.save_pretrained(folder)
 
     def token(name: str) -> int:
@@ -95,7 +114,8 @@ def make_checkpoint(size: str, data: Iterable[Path], folder: Path) -> Path:
         "merge_size": 2,
         "size": {"shortest_edge": 4 * (2 * patch) ** 2, "longest_edge": 16384 * (2 * patch) ** 2},
     }
-    if prefix == "Qwen3VL":
+    if prefix.startswith("Qwen3"):
+        processor["processor_class"] = "Qwen3VLProcessor"
         processor |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor, indent=2))
     return folder

@@ -32,6 +32,7 @@ class Workload:
     title: str
     overrides: tuple[str, ...]
     model: str | None = None  # None is the benchmark's own checkpoint
+    size: str | None = None  # of that checkpoint; None is what --size names
     videos: bool = False
     warm_cache: bool = False  # by an untimed run of the same steps; otherwise it starts empty
 
@@ -50,6 +51,8 @@ WORKLOADS = {
     ),
     "grouped": Workload("Questions grouped by image", (_IMAGES, "data.group_by_media=true")),
     "video": Workload("Video", ("data.video_max_tokens=512",), videos=True),
+    "experts": Workload("Qwen3-VL with experts", (_IMAGES,), size="qwen3-vl-30b-a3b-quarter"),
+    "linear": Workload("Qwen3.5", (_IMAGES,), size="qwen3.5-2b-quarter"),
     "lora": Workload(
         "SmolVLM-256M with LoRA, cache cold",
         ("peft=lora", "data.max_pixels=262144"),
