@@ -18,6 +18,7 @@ _ROLES: dict[str, Role] = {
 _CALL_ROLES = ("function_call", "tool_call")
 _LOSS_KEYS = ("loss", "weight", "loss_scale", "loss_weight")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_AUDIO_PARTS = ("audio", "audio_url", "input_audio")
 _MEDIA_PARTS = {
     **dict.fromkeys(("image", "image_url", "input_image"), "image"),
     **dict.fromkeys(("video", "video_url"), "video"),
@@ -179,7 +180,7 @@ def _add_part(message: Message, raw: Any, path: str, ledger: Ledger) -> None:
         message.content.append(as_text(raw))
         return
     part = ledger.open(raw, path, "a part of a turn")
-    implied = next((key for key in (*_MEDIA_PARTS, "text") if key in part), None)
+    implied = next((key for key in (*_MEDIA_PARTS, *_AUDIO_PARTS, "text") if key in part), None)
     name = plain_name(str(part.pop("type", implied)))
     if name in _MEDIA_PARTS:
         kind = _MEDIA_PARTS[name]
@@ -187,6 +188,8 @@ def _add_part(message: Message, raw: Any, path: str, ledger: Ledger) -> None:
         key = next((key for key in keys if not is_empty(part.get(key))), None)
         source = read_source(part.pop(key), f"{path}{key}.", ledger) if key else None
         message.content.append(MediaPart(kind, source, part))
+    elif name in _AUDIO_PARTS:
+        raise BadSample(f"audio is not supported, and a turn has an {name} part")
     elif name not in _TEXT_PARTS and (name, message.role) != ("reasoning", "assistant"):
         raise BadSample(f"a part of unknown type {name!r:.40}; use text, image or video")
     elif (text := pop_first(part, ("text", "value"))) is None:

@@ -37,6 +37,7 @@ Members = dict[str, bytes]  # the files beside a record in a tar, by name
 
 _FRAME_KEYS = ("sample_fps", "fps", "timestamps")  # they time a list of frames
 _KTO_KEYS = ("label", "kto_tag")
+_AUDIO_KEYS = ("audio", "audio_path", "audio_url")
 
 
 class RecordReader:
@@ -77,7 +78,7 @@ class RecordReader:
         read_inline_images(messages)
         if self._media_keys.isdisjoint(names) and not (members or _naming_parts(messages)):
             images, videos = pop_file(record, is_flat, names, ledger)
-        _check_purpose(record)
+        _check_purpose(record, self._ignored)
         _check_answers(messages)
         if len(videos) > 1 and all(map(_is_frame, videos)):
             videos = [videos]
@@ -189,10 +190,15 @@ def pop_file(
     return [], []
 
 
-def _check_purpose(record: Record) -> None:
+def _check_purpose(record: Record, ignored: Collection[str]) -> None:
     """Refuses a record that was made for another kind of training."""
-    if "audios" in record and not is_empty(record["audios"]):
-        raise BadSample("audio is not supported, and the record has audios")
+    # Release 0.1.0 knew only `audios`, and its runs resume with "*".
+    for key in ("audios",) if "*" in ignored else ("audios", *_AUDIO_KEYS):
+        if key in record and not is_empty(record[key]):
+            raise BadSample(
+                f"audio is not supported, and the record has {key}; "
+                f"to train without it, add {key} to data.ignore"
+            )
     for key in _KTO_KEYS:
         label = plain_name(str(record[key])) if key in record else None
         if label == "false":
