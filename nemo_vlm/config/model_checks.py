@@ -20,7 +20,6 @@ def check_model(model: ModelConfig) -> None:
             != ("ZeroCenteredRMSNorm", "normformer"),
             f"{stack.key}.transformer_block_type=normformer needs LayerNorm or RMSNorm.",
         )
-    _check_vision(model.vision, model.merge_size)
     _check_vision(model.vision, model.merge_size, is_tiled=bool(model.tiled_image_size))
     _check_decoder(model.decoder)
     require(
