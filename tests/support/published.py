@@ -328,6 +328,9 @@ def _randomize(family, name, tensor):
     kind, is_decoder = name.rpartition(".")[2], "language_model" in name
     if kind == "A_log":  # a slow decay, or state that leaks between samples would be forgotten
         tensor.uniform_(-5, -1)
+    elif name.endswith("linear_attn.norm.weight"):
+        # Near 1, transformers' own gradients move by 3e-4 in three steps if weights move by a bit.
+        tensor *= 0.1
     elif kind in ("layer_scalar", "scale", "per_expert_scale", "std_scale"):
         tensor.uniform_(0.6, 1.4)
     elif kind == "std_bias":
@@ -337,7 +340,7 @@ def _randomize(family, name, tensor):
     elif kind in ("gate_up_proj", "down_proj", "position_embedding_table"):
         tensor.normal_(0, tensor.shape[-1] ** -0.5)
     elif family.startswith("qwen3_5") and is_decoder and name.endswith("norm.weight"):
-        tensor -= float("linear_attn" not in name)  # the others multiply by 1 + weight
+        tensor -= 1  # these multiply by 1 + weight
     elif family in GEMMA_KINDS and name.endswith("q_norm.weight"):
         tensor *= len(tensor) ** -0.5  # as nothing else scales the attention scores
 
