@@ -43,10 +43,29 @@ _SIZES = (
     "decoder.kv_channels=32 decoder.vocab_size=4096"
 )
 _QWEN = f"{_SIZES} pretrained=null decoder.mrope_section=[4,6,6]"
+_EXPERTS = "decoder.feed_forward.num_experts=16 decoder.feed_forward.moe_ffn_hidden_size=48"
 MODELS = {
     "qwen2.5": ("qwen2_5_vl_3b", f"{_QWEN} vision.full_attention_layers=[3]"),
     "qwen2": ("qwen2_vl_7b", _QWEN),
     "qwen3": ("qwen3_vl_8b", f"{_QWEN} vision.deepstack_layers=[1,2] vision.position_table_size=8"),
+    "experts": (
+        "qwen3_vl_30b_a3b",
+        f"{_QWEN} vision.deepstack_layers=[1,2] vision.position_table_size=8 {_EXPERTS}",
+    ),
+    "qwen3.5": (
+        "qwen3_5_2b",
+        f"{_SIZES} pretrained=null decoder.mrope_section=[2,1,1] vision.position_table_size=8 "
+        "decoder.mixer.layers=[0,1,2] decoder.mixer.num_key_heads=2 "
+        "decoder.mixer.num_value_heads=4 decoder.mixer.key_head_dim=64 "
+        "decoder.mixer.value_head_dim=64",
+    ),
+    "gemma": (
+        "gemma4_e2b",
+        f"{_SIZES} pretrained=null vision.position_table_size=256 decoder.sliding_window=64 "
+        "decoder.sliding_window_layers=[0,2] decoder.mixer.num_kv_shared_layers=2 "
+        "decoder.mixer.global_head_dim=64 decoder.feed_forward.double_wide_layers=2 "
+        "decoder.feed_forward.hidden_size_per_layer_input=16",
+    ),
     "perceiver": ("perceiver_tiny", f"{_SIZES} vision.image_size=128"),
 }
 _STRATEGY = {
@@ -54,6 +73,7 @@ _STRATEGY = {
     "pp": "pipeline_model_parallel_size",
     "vpp": "virtual_pipeline_model_parallel_size",
     "cp": "context_parallel_size",
+    "ep": "expert_model_parallel_size",
     "sp": "sequence_parallel",
     "distributed": "use_distributed_optimizer",
 }
@@ -90,6 +110,8 @@ CASES = (
     *("pp=2 vpp=2", "pp=4", "tp=4 sp", "cp=2 distributed full", "tp=2 sp pp=2 selective"),
     *("lora", "lora full", "lora tp=2 sp", "lora pp=2", "frozen", "dropout", "unpacked", "bf16"),
     *("qwen2", "qwen3", "qwen3 pp=2 full", "qwen3 lora cp=2", "perceiver"),
+    *("experts", "experts dp=2 ep=2 distributed", "experts lora tp=2 sp ep=2"),
+    *("qwen3.5", "qwen3.5 selective cp=2", "gemma", "gemma pp=2 full"),
     *("vocabulary", "vocabulary lora", "vocabulary qwen2 dp=2 distributed"),
 )
 BOUNDED = ("grouped",)  # the estimate takes no credit for shared images: it need only not be low

@@ -144,7 +144,16 @@ IDLE_SETTINGS = [
         "sequence_parallel off",
     ),
 ]
+EP = "strategy.expert_model_parallel_size"
+MOE = "model=qwen3_5_35b_a3b model.pretrained=null"
 LAYOUTS = [
+    (f"{EP}=2 trainer.devices=2", "does nothing in a model with no experts"),
+    ("model.decoder.moe_aux_loss_coeff=0.1", "does nothing in a model with no experts"),
+    (f"{MOE} {EP}=3 trainer.devices=6", "it can be 1, 2."),
+    (f"{MOE} {EP}=4 {PP}=2 trainer.devices=4", "it can be 1, 2."),
+    (f"{MOE} model.decoder.feed_forward.moe_router_topk=1", "moe_router_topk from 2"),
+    (f"{MOE} model.decoder.mixer.num_key_heads=1 {TP}=2 trainer.devices=2", "1 linear key heads"),
+    (f"{MOE} model.decoder.fp8=true", "no kernel for experts"),
     (f"{TP}=2 {PP}=2 trainer.devices=6", "Set trainer.devices to 4, 8, 12"),
     (f"{TP}=4 trainer.num_nodes=2", "Set trainer.devices to 2, 4, 6"),
     (f"{TP}=3 trainer.devices=3", "works with 1, 2, 4."),

@@ -11,6 +11,8 @@ from nemo_vlm.data.tokenizer import load_tokenizer
 from nemo_vlm.families.registry import family_architecture
 from nemo_vlm.hf.assets import write_assets
 from nemo_vlm.hf.published import stored_form
+from nemo_vlm.models.model import Model
+from nemo_vlm.parallel.groups import Groups
 from nemo_vlm.planning.shapes import weight_shapes
 from tests.support.config import make_config
 from tests.support.reference import (
@@ -72,6 +74,8 @@ def test_a_preset_has_the_published_size_and_transformers_tensors(tmp_path, pres
     expected = {name: tuple(tensor.shape) for name, tensor in theirs.state_dict().items()}
     if theirs.lm_head.weight is theirs.get_input_embeddings().weight:
         del expected["lm_head.weight"]
+    built = Model(config, Groups(), device=torch.device("meta")).shards()
+    assert {shard.name: shard.shape for shard in built} == weight_shapes(config.model)
     architecture = family_architecture(config.model.family)
     shapes = weight_shapes(config.model)
     form = stored_form(config.model, architecture, architecture.module_roots, shapes)

@@ -9,8 +9,10 @@ from torch.testing import assert_close
 from nemo_vlm.config.model import DecoderConfig
 from nemo_vlm.device.backend import HAS_GPU, is_ampere_or_later, weights_dtype
 from nemo_vlm.device.kernels import add_matmul
-from nemo_vlm.nn import attention_backends
+from nemo_vlm.nn import attention_backends, delta_rule
 from nemo_vlm.nn.fp8 import FP8Linear
+from nemo_vlm.nn.grouped import GroupedLinear
+from nemo_vlm.nn.setup import Setup
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
 
@@ -60,3 +62,24 @@ def test_fp8_products_equal_their_emulation(compiles):
     rows, weight, direction = (torch.randn(n).bfloat16() for n in ((70, 64), (96, 64), (70, 96)))
     for found, expected in zip(results("cuda", compiles), results("cpu", False), strict=True):
         assert_close(found.cpu(), expected, rtol=2**-7, atol=0.02)  # one step of bf16
+
+
+def test_flash_linear_attention_agrees_with_the_chunked_form():
+    pytest.importorskip("fla")
+    error = delta_rule.kernel_error(128, 128, torch.bfloat16, torch.device("cuda"))
+    assert error < attention_backends.TOLERANCE
+
+
+def test_the_grouped_product_gives_each_expert_its_own_rows():
+    torch.manual_seed(0)
+    setup, counts = Setup(dtype=torch.bfloat16, device=torch.device("cuda")), [3, 0, 90, 1]
+    layer = GroupedLinear("experts_up", (4, 100, 60), 1.0, setup)
+    torch.nn.init.normal_(layer.weight)
+    rows = torch.randn(sum(counts), 60, requires_grad=True, **setup.factory)
+    pairs = zip(rows.split(counts), layer.weight, strict=True)
+    found, expected = (
+        [output, *torch.autograd.grad(output.square().sum(), (rows, layer.weight))]
+        for output in (layer(rows, counts), torch.cat([own @ weight.T for own, weight in pairs]))
+    )
+    for ours, plain in zip(found, expected, strict=True):
+        assert (ours - plain).norm() < 0.01 * plain.norm()

@@ -30,6 +30,8 @@ ROOT = Path(__file__).parents[2]
     ("model", "settings"),
     [
         *((model, "model.decoder.cpu_offloading") for model in MODELS),
+        ("qwen3_5", ""),
+        ("gemma4_small", ""),
         ("qwen3_vl", f"{LORA} model.decoder.recompute_granularity=full"),
         ("qwen2_vl", "model.compile=false model.attention_backend=sdpa"),
     ],
@@ -60,6 +62,13 @@ def test_a_switch_changes_no_gradient(tmp_path, settings):
     if "overlap" in settings and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     assert_like_one_process(tiny_config(tmp_path, "qwen3_vl", settings))
+
+
+@pytest.mark.parametrize("model", ["qwen3_5_moe", "gemma4_moe"])
+def test_experts_agree_in_fp32(tmp_path, model):
+    """Half precision would send some tokens to other experts."""
+    ranks = "dp=2 ep=2" if torch.cuda.device_count() > 1 else ""
+    assert_like_one_process(tiny_config(tmp_path, model, ranks))
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,15 @@ def test_a_linear_layer_adds_its_gradient_with_the_kernel_that_we_lend(tmp_path)
     assert on_ranks(tmp_path, check) == [([[2, 4]] * 3, True, [[3, 2]])]
 
 
+@relies_on("megatron.core.transformer.moe.token_dispatcher", "maybe_move_tensor_to_cpu")
+def test_the_dispatcher_converts_its_sizes_with_a_function_that_ignores_a_cpu():
+    """An all-to-all refuses tensors as its sizes, so on a CPU we convert them."""
+    from megatron.core.transformer.moe import moe_utils, token_dispatcher
+
+    assert torch.is_tensor(moe_utils.maybe_move_tensor_to_cpu(torch.ones(2), as_numpy=True))
+    assert "maybe_move_tensor_to_cpu(" in inspect.getsource(token_dispatcher)
+
+
 @pytest.mark.slow
 @relies_on(
     "megatron.core.pipeline_parallel.p2p_communication.P2PCommunicator", "_communicate_shapes"
