@@ -134,13 +134,14 @@ class Template:
         # Imported late because it takes a second. It does not import torch.
         from transformers.utils.chat_template_utils import render_jinja_template
 
+        variables = self._named_tokens | self.variables | variables
         try:
             rendered: Any = render_jinja_template(
                 [messages],
                 tools=tools,
                 chat_template=self.source,
                 add_generation_prompt=prompt,
-                **(self._named_tokens | self.variables | variables),
+                **variables,
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise TemplateFailure(str(error)) from None
