@@ -169,6 +169,11 @@ def _keep_explicit_choices(asked: Settings, filled: Settings) -> None:
     """Undoes the filling where a default must not stand beside what the user gave."""
     for name, keys in _NULL_TURNS_OFF.items():
         filled[name] |= {key: value for key, value in section(asked, name).items() if key in keys}
+    # Variables add to the inherited ones. A null removes one, and a null or {} removes them all.
+    if "chat_template_kwargs" in section(asked, "data"):
+        own = section(asked, "data", "chat_template_kwargs")
+        merged = filled["data"]["chat_template_kwargs"] | own if own else {}
+        filled["data"]["chat_template_kwargs"] = {k: v for k, v in merged.items() if v is not None}
     budget, data = section(asked, "data").get("max_pixels"), filled["data"]
     for key in ("min_pixels", "video_max_pixels"):
         if budget and data[key] and asked["data"].get(key) is None:

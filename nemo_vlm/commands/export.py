@@ -37,7 +37,7 @@ def main(config: RunConfig, options: ExportOptions) -> None:
     announce_imports()
     from nemo_vlm.hf.adapter import serving_advice
     from nemo_vlm.hf.export import export, export_folder
-    from nemo_vlm.hf.serving import video_advice
+    from nemo_vlm.hf.serving import input_advice
 
     if source.is_checkpoint:
         advice = export(source.folder, options.out, options.merge, options.dtype)
@@ -47,6 +47,6 @@ def main(config: RunConfig, options: ExportOptions) -> None:
     if not options.merge:
         advice = serving_advice(options.out)
     is_ours = bool(trained_with(source, config.model.family))
-    video = video_advice(config.model, config.data) if is_ours else ""
-    for text in filter(None, (advice, video)):
+    inputs = input_advice(config.model, config.data) if is_ours else ""
+    for text in filter(None, (advice, inputs)):
         print(text)

@@ -28,7 +28,7 @@ _OF_TRAINING = [
 _OF_DATASETS = [
     *_under("data", "train val val_fraction columns encoding max_bad_fraction truncate"),
     *_under("data", "global_batch_size group_by_media num_workers prefetch_mb max_samples ignore"),
-    *("feature_cache", "logger", "objective"),
+    *("data.split_turns", "feature_cache", "logger", "objective"),
 ]
 _OF_RUNNING = [
     *("data", "strategy", "trainer", "generation", "seed"),
@@ -44,6 +44,7 @@ _IDLE = {
     ),
 }
 _GROUPS = ("peft", "logger", "objective")
+_OPEN_SECTIONS = ("trainer.callbacks.", "objective.", "data.chat_template_kwargs.")
 
 
 def refuse_idle(command: str, typed: Mapping[str, object]) -> None:
@@ -53,7 +54,7 @@ def refuse_idle(command: str, typed: Mapping[str, object]) -> None:
         idle = [*idle, "data.train"]  # it is read only for its data.val_fraction
     known = key_types(RunConfig)
     for key, value in typed.items():
-        is_real = key in known or key.startswith(("trainer.callbacks.", "objective."))
+        is_real = key in known or key.startswith(_OPEN_SECTIONS)
         if key in _GROUPS:
             is_real = value != "none"
         if is_real and any(f"{key}.".startswith(f"{name}.") for name in idle):

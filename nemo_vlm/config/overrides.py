@@ -5,10 +5,12 @@ text, and their values are quoted here.
 """
 
 import glob
+import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
@@ -25,6 +27,9 @@ _TEXT = (str, Path, DataSource)
 
 def to_hydra(key: str, value: str, kind: Any, sweeping: bool) -> str:
     """Returns the override that sets `key`, of type `kind`, whether or not a YAML file has it."""
+    if get_origin(kind) is dict:
+        with suppress(ValueError):  # JSON, as servers take it, quotes keys, and Hydra does not
+            value = quote(json.loads(value))
     takes_list = any(item in _TEXT for item in get_args(kind))
     if value == "null" or not is_text(kind):
         parse(f"{key}={value}")
@@ -40,7 +45,7 @@ def to_hydra(key: str, value: str, kind: Any, sweeping: bool) -> str:
 
 def is_text(kind: Any) -> bool:
     """Returns whether a key of this type takes text, or a list of texts."""
-    return any(item in _TEXT for item in (kind, *get_args(kind)))
+    return get_origin(kind) is not dict and any(item in _TEXT for item in (kind, *get_args(kind)))
 
 
 def parse(override: str) -> Override:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 from os.path import commonprefix
 from typing import Any
@@ -9,19 +10,31 @@ from typing import Any
 from nemo_vlm.data import boxes
 from nemo_vlm.data.conversation import BadSample, Box, Conversation, Image, Media, Reference, Turn
 from nemo_vlm.data.template import Message, TemplateFailure
-from nemo_vlm.data.tokenizer import SUPERVISION, Tokenizer
+from nemo_vlm.data.tokenizer import SUPERVISION, Tokenizer, any_of, with_reasoning
 from nemo_vlm.families.media.rules import MediaRules
 
 _FIX = "set data.chat_template to one that can"
 _RECENT_TURNS = 16
 _JSON_VALUE = re.compile(r'[:,\[]\s*"\Z')  # the opening quote of one
+# A generation prompt may have opened the block, so data often has only its end.
+_THOUGHT = re.compile(r"(?:\s*<think>)?(.*?)</think>\n*", re.DOTALL)
+
+_SPLIT = "data.split_turns=true makes each answer a sample of its own"
+DROPS_EARLIER = (
+    f"the chat template drops the reasoning of an earlier turn, so it is not taught; {_SPLIT}, "
+    "and teaches it"
+)
+DROPS_ALL = f"the chat template drops the reasoning, so it is not taught; {_FIX} write it"
 
 
 class Chat:
     """Renders conversations as text, in which each image or video is still one placeholder."""
 
-    def __init__(self, tokenizer: Tokenizer, rules: MediaRules) -> None:
+    def __init__(self, tokenizer: Tokenizer, rules: MediaRules, as_generated: bool = False) -> None:
+        """With `as_generated`, the last answer follows all of the generation prompt."""
         self._escape, self._template, self._rules = tokenizer.escape, tokenizer.template, rules
+        self._as_generated = as_generated
+        self._ends = re.compile(any_of([self._template.end_of_turn, self._template.end_of_call]))
         self._video_kind = "image" if rules.video_token == rules.image_token else "video"
         self._template_writes_media = self._template.writes_part(
             "image", rules.image_token
@@ -34,29 +47,49 @@ class Chat:
         for _, start, stop in self._answers(conversation, messages, tools, text):
             pieces += [text[done:start], text[start:stop]]
             done = stop
+        if self._as_generated and self._template.omits_empty_thought and len(pieces) == 2:
+            prompt = self._render(messages[:-1], tools, prompt=True)
+            if self._template.thought[1] not in pieces[1]:
+                pieces[0] = prompt
         return SUPERVISION.join([*pieces, text[done:]])
 
     def warnings(self, conversation: Conversation) -> Iterator[str]:
-        """Yields warnings about the tools and reasoning that the template leaves out."""
-        if conversation.tools and "tools" not in self._template.source:
+        """Yields warnings about the ways in which the template and the sample are at odds."""
+        template = self._template
+        if conversation.tools and "tools" not in template.source:
             yield f"the chat template does not write the record's tools; {_FIX}"
-        if not any(map(reasoning_of, conversation.turns)):
-            return
-        messages, tools = self._messages(conversation)
-        text = self._render(messages, tools, prompt=False)
-        last = conversation.turns[-1]
-        dropped = [
-            turn
-            for turn, start, stop in self._answers(conversation, messages, tools, text)
-            if self._escape(reasoning_of(turn)) not in text[start:stop]
-        ]
-        if dropped and dropped[-1] is last:
-            yield f"the chat template drops the reasoning, so it is not taught; {_FIX} write it"
-        elif dropped:
+        if template.thinking_is_off and any(map(self._reasoning, conversation.turns)):
             yield (
-                "the chat template drops the reasoning of an earlier turn, so it is not taught; "
-                "to teach it, add a record that ends with that turn"
+                "an answer has reasoning, but the generation prompt turns thinking off; "
+                "set data.chat_template_kwargs.enable_thinking=true"
             )
+        elif template.omits_empty_thought and not self._as_generated:
+            yield (
+                "the generation prompt ends in an empty thought that the chat template leaves out "
+                f"of finished answers; {_SPLIT}, which follows that prompt"
+            )
+
+    def thoughts(self, conversation: Conversation) -> Iterator[tuple[str, str | None]]:
+        """Yields each supervised answer's reasoning, with a warning if the template drops it."""
+        messages, tools = self._messages(conversation)
+        found = {}
+        for place, turn in enumerate(conversation.turns):
+            if reasoning := self._reasoning(turn):
+                # The reasoning itself might also be in the answer, but no text holds this mark.
+                mark = f"{SUPERVISION}{place}{SUPERVISION}"
+                found[mark] = place, self._escape(reasoning)
+                if "reasoning_content" in messages[place]:
+                    messages[place]["reasoning_content"] = mark
+                else:
+                    messages[place] |= self._template.message(turn.role, with_reasoning(mark, "A"))
+        shown = set(self._render(messages, tools, prompt=False).split(SUPERVISION)[1::2])
+        question = self._template.message("user", "Q")
+        for mark, (place, reasoning) in found.items():
+            if str(place) in shown:
+                yield reasoning, None
+            else:
+                as_last = self._render([question, messages[place]], None, prompt=False)
+                yield reasoning, DROPS_EARLIER if mark in as_last else DROPS_ALL
 
     def prompt_text(self, conversation: Conversation) -> str:
         return self._render(*self._messages(conversation), prompt=True)
@@ -64,6 +97,18 @@ class Chat:
     def plain_text(self, turn: Turn) -> str:
         """Returns a turn's text, without its media."""
         return self._write([part for part in turn.parts if not isinstance(part, Media)], turn)
+
+    def reference(self, turn: Turn) -> str:
+        """Returns all that the model should generate for an answer, as the metrics read it."""
+        reasoning = turn.reasoning.strip() if self._template.writes_reasoning else ""
+        return with_reasoning(reasoning, self.plain_text(turn))
+
+    def _reasoning(self, turn: Turn) -> str:
+        """Returns a supervised turn's reasoning, from its own field or the start of the answer."""
+        if not has_reasoning(turn):
+            return ""
+        typed = _THOUGHT.match(self.plain_text(turn))
+        return (turn.reasoning or (typed[1] if typed else "")).strip()
 
     def write(self, part: str | Box | Reference) -> str:
         return part if isinstance(part, str) else boxes.write(part, self._rules)
@@ -86,8 +131,7 @@ class Chat:
         But both have as many turns before the answer, and users cannot type the end of a turn. The
         prompts of a long conversation leave out its middle, to avoid quadratic time.
         """
-        end = self._template.end_of_turn
-        starts = [0, *(found.end() for found in re.finditer(re.escape(end), text))]
+        starts = [0, *(found.end() for found in self._ends.finditer(text))]
         answers = [
             place for place, turn in enumerate(conversation.turns) if turn.role == "assistant"
         ]
@@ -95,8 +139,8 @@ class Chat:
         def prompt(recent: int, place: int) -> tuple[int, str]:
             """Renders a prompt. Returns how many turns end in it, and the text after them."""
             shown = messages[: answers[0]] + messages[recent:place]
-            written = self._render(shown, tools, prompt=True)
-            return written.count(end), written.rpartition(end)[2]
+            *ended, opening = self._ends.split(self._render(shown, tools, prompt=True))
+            return len(ended), opening
 
         recent, left_out = answers[0] if answers else 0, 0
         for number, place in enumerate(answers):
@@ -131,7 +175,9 @@ class Chat:
         shared = commonprefix([rest, opening])  # noqa: RUF071
         # A prompt's <think> and an answer's <table> begin alike, by chance.
         start = len(shared if shared == opening else re.sub(r"<[^<>\s]*\Z", "", shared))
-        if start < len(opening.removesuffix(self._template.generation_prompt)):
+        # After a tool's result, a prompt may only open the reasoning.
+        history = opening.removesuffix(self._template.generation_prompt)
+        if start < len(history.removesuffix(self._template.thought[0])):
             return None
         return starts[ended] + start, starts[ended + 1]
 
@@ -151,6 +197,8 @@ class Chat:
     def _message(self, turn: Turn) -> Message:
         if turn.role not in self._template.roles:
             raise BadSample(f"the chat template cannot write a {turn.role} turn; {_FIX}")
+        if turn.role == "assistant" and self._template.writes_reasoning and not turn.reasoning:
+            turn = self._with_reasoning_apart(turn)
         parts: list[dict[str, str]] = []
         # Neighbouring texts are escaped as one, or two halves could make a special token.
         for is_media, neighbours in groupby(turn.parts, lambda part: isinstance(part, Media)):
@@ -168,8 +216,21 @@ class Chat:
         if turn.tool_calls:
             if "tool_calls" not in self._template.source:
                 raise BadSample(f"the chat template cannot write tool calls; {_FIX}")
+            if self._template.puts_call_text_last and self.plain_text(turn).strip():
+                raise BadSample(
+                    "the chat template writes a tool call's text after the result; "
+                    "remove the text, or give it as reasoning_content"
+                )
             message["tool_calls"] = self._escape_all(turn.tool_calls)
         return message
+
+    def _with_reasoning_apart(self, turn: Turn) -> Turn:
+        """Moves reasoning typed in <think> to its own field, where the template looks for it."""
+        text = self.plain_text(turn)
+        typed = _THOUGHT.match(text)
+        if not typed or "<think>" in typed[1]:  # text before it would be lost
+            return turn
+        return replace(turn, parts=(text[typed.end() :],), reasoning=typed[1].strip("\n"))
 
     def _media_part(self, media: Media) -> dict[str, str]:
         rules, is_image = self._rules, isinstance(media, Image)
@@ -186,11 +247,6 @@ class Chat:
         return self._escape(value) if isinstance(value, str) else value
 
 
-def reasoning_of(turn: Turn) -> str:
-    """Returns a supervised turn's reasoning, from its own field or the start of the answer."""
-    if not turn.supervised:
-        return ""
-    first = turn.parts[0] if turn.parts else ""
-    if turn.reasoning or not isinstance(first, str) or "</think>" not in first:
-        return turn.reasoning.strip()
-    return first.partition("</think>")[0].rpartition("<think>")[2].strip()
+def has_reasoning(turn: Turn) -> bool:
+    typed = (isinstance(part, str) and "</think>" in part for part in turn.parts)
+    return turn.supervised and (bool(turn.reasoning) or any(typed))

@@ -1,7 +1,7 @@
 """Defines the conversation that every record format is read into."""
 
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -106,3 +106,15 @@ class Conversation:
     @property
     def media(self) -> list[Media]:
         return [part for turn in self.turns for part in turn.parts if isinstance(part, Media)]
+
+    @property
+    def answer_ends(self) -> list[int]:
+        """Returns the number of turns up to and including each supervised answer."""
+        return [count for count, turn in enumerate(self.turns, start=1) if turn.supervised]
+
+    def until(self, end: int) -> "Conversation":
+        """Returns the first `end` turns, with only the last one supervised. 0 keeps it whole."""
+        if not end:
+            return self
+        history = (replace(turn, supervised=False) for turn in self.turns[: end - 1])
+        return replace(self, turns=(*history, self.turns[end - 1]))

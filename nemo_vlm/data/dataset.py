@@ -55,7 +55,7 @@ class Dataset:
         )
         if checksum != row["checksum"]:
             raise BadSample("the record has changed since the run started")
-        return conversation
+        return conversation.until(int(row["end"]))
 
     def problem(self, sample: int, cause: str) -> Problem:
         index, row = self._find(sample)
@@ -115,7 +115,7 @@ def mix(
     files = files[: len(indexes)]  # data.max_samples may leave the others unread
     held = np.zeros(sum(len(index.rows) for index in indexes), bool)
     if hold_out:
-        held = mixing.held_out(len(held), *mixing.media_links(indexes), hold_out)
+        held = mixing.held_out(len(held), *mixing.split_links(indexes), hold_out)
     chosen, first = [], 0
     for file, index in zip(files, indexes, strict=True):
         kept = first + np.flatnonzero(~held[first : first + len(index.rows)])

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data import boxes
-from nemo_vlm.data.chat import Chat, reasoning_of
+from nemo_vlm.data.chat import Chat, has_reasoning
 from nemo_vlm.data.conversation import BadSample, Conversation, Image, Media, Settings, Turn, Video
 from nemo_vlm.data.formats.values import is_empty, plain_name
+from nemo_vlm.data.notices import Thought
 from nemo_vlm.data.overlong import Shortener
 from nemo_vlm.data.own_settings import own_rules, video_layout
 from nemo_vlm.data.pack import Ints
@@ -63,7 +64,7 @@ class SampleEncoder:
         self._model, self._data, self._objective = config.model, config.data, config.objective
         self.rules = media_rules(config.model, config.data, count_tokens)
         self.tokenizer = load_tokenizer(config)
-        self._chat = Chat(self.tokenizer, self.rules)
+        self._chat = Chat(self.tokenizer, self.rules, as_generated=config.data.split_turns)
         self._costs = Costs(config.model)
         self._shorten = Shortener(config.data, self._count)
         self._slots = re.compile(any_of(self.rules.slots))
@@ -88,7 +89,7 @@ class SampleEncoder:
         """Returns a hash of every setting that can change the result of `measure`."""
         names = "seq_length truncate min_pixels max_pixels fps max_frames video_max_pixels"
         budgets = [getattr(self._data, name) for name in (*names.split(), "video_max_tokens")]
-        budgets += [self._data.video_sampling, boxes.box_format(self.rules)]
+        budgets += [self._data.video_sampling, self._data.split_turns, boxes.box_format(self.rules)]
         costs = self._image(640, 480, None), self._costs.decoder(1000), self._costs.output_head(1)
         vision, depth = self._model.vision, self._model.vision.temporal_patch_size
         shapes = self._model.family, self._model.tiled_image_size, vision.image_size, depth
@@ -153,8 +154,7 @@ class SampleEncoder:
 
     def warnings(self, conversation: Conversation) -> Iterator[str]:
         """Yields a warning for each way in which a usable sample may teach the wrong thing."""
-        if conversation.tools or any(map(reasoning_of, conversation.turns)):
-            yield from self._chat.warnings(self._shorten.conversation(conversation, truncate=True))
+        yield from self._chat.warnings(conversation)
         if not (corners := boxes.typed_corners(conversation)):
             return
         sizes = {(m.width, m.height, m.settings) for m in conversation.media if type(m) is Image}
@@ -166,6 +166,13 @@ class SampleEncoder:
                     "rescaled; if they are the original's pixels, write <bbox> and give objects"
                 )
                 return
+
+    def thoughts(self, conversation: Conversation) -> list[Thought]:
+        """Measures each supervised answer's reasoning, and says if the template drops it."""
+        if not any(map(has_reasoning, conversation.turns)):
+            return []
+        found = self._chat.thoughts(self._shorten.conversation(conversation, truncate=True))
+        return [Thought(self._count(text), loss) for text, loss in found]
 
     def encode(self, conversation: Conversation) -> Sample:
         media, truncate = conversation.media, self._data.truncate
@@ -198,7 +205,7 @@ class SampleEncoder:
             sample,
             label_rows=np.array([len(sample) - 1]),
             targets=np.zeros(1, dtype=np.int64),
-            reference=self._chat.plain_text(turns[answers[-1]]) if answers else None,
+            reference=self._chat.reference(turns[answers[-1]]) if answers else None,
         )
 
     def pictures(self, vision_input: VisionInput) -> list[PIL.Image.Image]:

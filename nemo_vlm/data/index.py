@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
@@ -16,7 +17,7 @@ from nemo_vlm.config.run import DataConfig
 from nemo_vlm.data import containers
 from nemo_vlm.data.cache import Cache
 from nemo_vlm.data.containers.base import BadFile, Layout, Located
-from nemo_vlm.data.conversation import BadSample, File
+from nemo_vlm.data.conversation import BadSample, Conversation, File
 from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.index_cache import LINK, ROW, FileIndex, IndexCache, MediaStamps
 from nemo_vlm.data.notices import Notices
@@ -111,26 +112,34 @@ def _measure(
     stamps: dict[str, int] = {}
     files.media.stamps = stamps
     notices, name = Notices(), str(path)
-    for start, size, line in spans.tolist():
+
+    @contextmanager
+    def noting_problems(line: int, end: int = 0) -> Iterator[None]:
         try:
-            conversation, checksum = files.read(path, layout, start, size)
-            found = encoder.measure(conversation)
-            warnings = list(encoder.warnings(conversation))
+            yield
         except BadSample as error:
-            problems.append((line, str(error)))
-            continue
+            problems.append((line, f"up to turn {end}: {error}" if end else str(error)))
         except MemoryError:  # not a bad sample, because another rank may have room for it
             raise UserError(
                 f"{path}:{line}: the record does not fit in memory. "
                 "Lower data.limits.record_mb to leave it out."
             ) from None
-        shown = conversation.media
-        notices.add(name, line, conversation.unread, warnings, is_text=not shown)
+
+    def add(sample: Conversation, start: int, size: int, line: int, end: int, crc: int) -> None:
+        found, shown = encoder.measure(sample), sample.media
+        warnings, thoughts = list(encoder.warnings(sample)), encoder.thoughts(sample)
+        notices.add(name, line, sample.unread, warnings, thoughts, is_text=not shown)
         for media in shown:
             for file in media.file if isinstance(media.file, tuple) else (media.file,):
-                links.append((line, _media_key(file)))
-        measures = (found.tokens, found.patches, found.cost, found.media_cost)
-        rows.append((start, size, line, checksum, *measures))
+                links.append((line, end, _media_key(file)))
+        rows.append((start, size, line, end, crc, *found))
+
+    for start, size, line in spans.tolist():
+        with noting_problems(line):
+            conversation, checksum = files.read(path, layout, start, size)
+            for end in conversation.answer_ends if files.data.split_turns else [0]:
+                with noting_problems(line, end):
+                    add(conversation.until(end), start, size, line, end, checksum)
     return _Findings(np.array(rows, ROW), np.array(links, LINK), problems, stamps, notices)
 
 

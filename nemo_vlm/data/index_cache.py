@@ -26,6 +26,7 @@ ROW = np.dtype(
         ("start", "i8"),
         ("size", "i8"),
         ("line", "u4"),
+        ("end", "u4"),  # for `Conversation.until`: with data.split_turns, a row is one answer
         ("checksum", "u4"),
         ("tokens", "i4"),
         ("patches", "i4"),
@@ -33,9 +34,9 @@ ROW = np.dtype(
         ("media_cost", "f8"),
     ]
 )
-LINK = np.dtype([("line", "u4"), ("media", "i8")])  # a record shows this media file
+LINK = np.dtype([("line", "u4"), ("end", "u4"), ("media", "i8")])  # a row shows this media file
 
-_FORMAT = 5  # raise it when the same file would give another index
+_FORMAT = 6  # raise it when the same file would give another index
 _MEDIA_CHECKED = 50_000
 
 
@@ -70,7 +71,7 @@ class MediaStamps:
 class FileIndex:
     path: Path
     layout: Layout
-    rows: NDArray[np.void]  # ROW: the usable records, in file order
+    rows: NDArray[np.void]  # ROW: the usable samples, in file order
     links: NDArray[np.void]  # LINK, in the order that the media appear
     problems: list[tuple[int, str]]  # line and cause
     notes: list[str]
@@ -80,7 +81,7 @@ class FileIndex:
 
     @property
     def records(self) -> int:
-        return len(self.rows) + len(self.problems)
+        return len(np.union1d(self.rows["line"], [line for line, _ in self.problems]))
 
     @classmethod
     def unreadable(cls, path: Path, fault: str) -> Self:

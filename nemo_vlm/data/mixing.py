@@ -19,9 +19,21 @@ def media_links(indexes: Sequence[FileIndex]) -> tuple[Ints, Ints]:
     """Returns (record, media file) pairs as two arrays. Records are numbered across the files."""
     records, first = [], 0
     for index in indexes:
-        records.append(first + np.searchsorted(index.rows["line"], index.links["line"]))
+        records.append(first + np.searchsorted(_places(index.rows), _places(index.links)))
         first += len(index.rows)
     return np.concatenate(records), np.concatenate([index.links["media"] for index in indexes])
+
+
+def _places(rows: NDArray[np.void]) -> NDArray[np.uint64]:
+    return rows["line"].astype(np.uint64) << np.uint64(32) | rows["end"]
+
+
+def split_links(indexes: Sequence[FileIndex]) -> tuple[Ints, Ints]:
+    """Returns the media links, and pairs that link the answers of a split conversation alike."""
+    starts = np.concatenate([np.diff(index.rows["line"], prepend=-1) != 0 for index in indexes])
+    split = np.flatnonzero(np.concatenate([index.rows["end"] for index in indexes]))
+    records, media = media_links(indexes)
+    return np.concatenate([records, split]), np.concatenate([media, starts.cumsum()[split]])
 
 
 def _first_showing(records: Ints, media: Ints) -> Ints:

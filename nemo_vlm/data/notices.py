@@ -2,8 +2,8 @@
 
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import astuple, dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 40, 40
@@ -24,14 +24,46 @@ class Tally:
         return f"{self.file}:{self.line}"
 
 
+class Thought(NamedTuple):
+    """Describes one answer's reasoning."""
+
+    tokens: int
+    loss: str | None  # a warning, if the chat template drops it
+
+
+@dataclass
+class Reasoning:
+    """Counts the answers that have reasoning and its tokens, and what the template drops."""
+
+    answers: int = 0
+    tokens: int = 0
+    lost_answers: int = 0
+    lost_tokens: int = 0
+
+    def add(self, thought: Thought) -> None:
+        self.answers += 1
+        self.tokens += thought.tokens
+        if thought.loss:
+            self.lost_answers += 1
+            self.lost_tokens += thought.tokens
+
+
 @dataclass
 class Notices:
     unread: dict[str, Tally] = field(default_factory=dict)  # by key
     warnings: dict[str, Tally] = field(default_factory=dict)  # by message
     without_media: int = 0
+    reasoning: Reasoning = field(default_factory=Reasoning)
 
     def add(
-        self, file: str, line: int, unread: dict[str, Any], warnings: list[str], *, is_text: bool
+        self,
+        file: str,
+        line: int,
+        unread: dict[str, Any],
+        warnings: list[str],
+        thoughts: Sequence[Thought] = (),
+        *,
+        is_text: bool,
     ) -> None:
         self.without_media += is_text
         for key, value in unread.items():
@@ -39,7 +71,9 @@ class Notices:
                 self.unread[key] = Tally(file, line, f"{_SHORT.repr(value):.80}")
             self.unread[key].count += 1
             self.unread[key].without_media += is_text
-        for words in warnings:
+        for thought in thoughts:
+            self.reasoning.add(thought)
+        for words in dict.fromkeys([*warnings, *(each.loss for each in thoughts if each.loss)]):
             self.warnings.setdefault(words, Tally(file, line)).count += 1
 
     @classmethod
@@ -48,6 +82,7 @@ class Notices:
             _summed(part.unread for part in parts),
             _summed(part.warnings for part in parts),
             sum(part.without_media for part in parts),
+            Reasoning(*map(sum, zip(*(astuple(part.reasoning) for part in parts), strict=True))),
         )
 
     @classmethod
@@ -56,7 +91,7 @@ class Notices:
             {name: Tally(**tally) for name, tally in saved[kind].items()}
             for kind in ("unread", "warnings")
         )
-        return cls(unread, warnings, saved["without_media"])
+        return cls(unread, warnings, saved["without_media"], Reasoning(**saved["reasoning"]))
 
     def unread_lines(self) -> Iterator[str]:
         for key, tally in self.unread.items():
@@ -66,6 +101,12 @@ class Notices:
     def messages(self) -> Iterator[str]:
         for words, tally in self.warnings.items():
             yield f"In {tally.count:,} sample(s), first at {tally.place}, {words}."
+        if (reasoning := self.reasoning).lost_answers:
+            yield (
+                f"The reasoning of {reasoning.lost_answers:,} of {reasoning.answers:,} answer(s) "
+                f"is lost: {reasoning.lost_tokens:,} of its {reasoning.tokens:,} tokens "
+                f"({reasoning.lost_tokens / reasoning.tokens:.0%})."
+            )
         if self.unread:
             heading = "These keys are not read. List them in data.ignore if that is as you mean it:"
             yield "\n".join([heading, *self.unread_lines()])

@@ -1,12 +1,23 @@
 """Wraps a chat template, and learns its behaviour by rendering small conversations."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.families.media.rules import MediaRules
 
 Message = dict[str, Any]
+
+# What opens and closes an answer's reasoning: in most templates, and in Gemma 4's.
+THINK, CHANNEL = ("<think>", "</think>"), ("<|channel>thought\n", "<channel|>")
+# Rendering gives these their values, as it does the special tokens' names.
+_RESERVED = (
+    *("messages", "conversations", "tools", "documents", "chat_template", "add_generation_prompt"),
+    *("continue_final_message", "return_assistant_tokens_mask", "raise_exception", "strftime_now"),
+    *("bos_token", "eos_token", "pad_token", "unk_token"),
+)
+_CALL = {"type": "function", "function": {"name": "FUNCTION", "arguments": {}}}
 
 _CHATML = """\
 {% if tools %}{{ '<|im_start|>system\\n<tools>\\n' }}{% for tool in tools %}\
@@ -33,12 +44,22 @@ class TemplateFailure(Exception):
 
 
 class Template:
-    def __init__(self, source: str, named_tokens: dict[str, str], control: re.Pattern[str]) -> None:
+    def __init__(
+        self,
+        source: str,
+        named_tokens: dict[str, str],
+        control: re.Pattern[str],
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
         """Probes the template with small conversations.
 
         `named_tokens` holds tokens such as bos_token, and `control` matches any special token.
+        `variables` is `data.chat_template_kwargs`.
         """
         self.source, self._named_tokens = source, named_tokens
+        self.variables = dict(variables or {})
+        if self.variables:
+            _check_variables(self.variables, source, {*_RESERVED, *named_tokens})
         self.written = ""  # all that it wrote for the conversations that it was tried on
         self.takes_strings = self._shows([_message("user", "QUESTION")], "QUESTION")
         question, answer = self.message("user", "QUESTION"), self.message("assistant", "ANSWER")
@@ -57,7 +78,7 @@ class Template:
                 "The chat template must write each message, and end an answer with a special "
                 "token such as {{ eos_token }}. Set data.chat_template to one that does."
             )
-        self.end_of_turn = end[0]
+        self.end_of_turn = self.end_of_call = end[0]
         self.written += chat + prompt
 
         system, tool = self.message("system", "SYSTEM"), self.message("tool", "RESULT")
@@ -66,6 +87,31 @@ class Template:
             self.roles.add("system")
         if self._shows([question, answer, tool], "RESULT"):
             self.roles.add("tool")
+        self.puts_call_text_last = False  # after the result, where no model generates it
+        if "tool_calls" in source:
+            self._probe_calls(question, tool, control)
+
+        self.thought = CHANNEL if CHANNEL[1] in source else THINK
+        reasoned = answer | {"reasoning_content": "REASONING"}
+        self.writes_reasoning = self._shows([question, reasoned], "REASONING")
+        self.thinking_is_off = (
+            prompt == self._try([question], True, enable_thinking=False)
+        ) and self._try([question], True, enable_thinking=True) not in (prompt, "")
+        is_closed = self.generation_prompt.rstrip().endswith(self.thought[1])
+        # The prompt ends in an empty thought, which even the last finished answer leaves out.
+        self.omits_empty_thought = is_closed and self.generation_prompt not in chat
+
+    def _probe_calls(self, question: Message, result: Message, control: re.Pattern[str]) -> None:
+        """Finds what ends a tool call in a template that keeps its result in the same turn."""
+        call = self.message("assistant", "") | {"tool_calls": [_CALL]}
+        tokens = control.findall(self._try([question, call]).partition("FUNCTION")[2])
+        if not tokens or self.end_of_turn in tokens:
+            return
+        self.end_of_call = tokens[-1]
+        text = self._try([question, call | self.message("assistant", "ANSWER"), result])
+        if "RESULT" in text:
+            self.roles.add("tool")
+            self.puts_call_text_last = "ANSWER" in text.partition("RESULT")[2]
 
     def message(self, role: str, text: str) -> Message:
         """Returns a text-only message, in the form that this template takes."""
@@ -77,13 +123,18 @@ class Template:
         return self._shows([_message("user", parts)], placeholder)
 
     def render(
-        self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False
+        self,
+        messages: list[Message],
+        tools: list[Any] | None = None,
+        *,
+        prompt: bool = False,
+        **variables: Any,
     ) -> str:
         """Renders the messages, with the generation prompt at the end if `prompt`."""
         # Imported late because it takes a second. It does not import torch.
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        variables: dict[str, Any] = self._named_tokens
+        variables = self._named_tokens | self.variables | variables
         try:
             rendered: Any = render_jinja_template(
                 [messages],
@@ -98,12 +149,45 @@ class Template:
         return text
 
     def _shows(self, messages: list[Message], text: str) -> bool:
-        try:
-            rendered = self.render(messages)
-        except TemplateFailure:
-            return False
+        rendered = self._try(messages)
         self.written += rendered
         return text in rendered
+
+    def _try(self, messages: list[Message], prompt: bool = False, **variables: Any) -> str:
+        try:
+            return self.render(messages, prompt=prompt, **variables)
+        except TemplateFailure:
+            return ""
+
+
+def _check_variables(variables: dict[str, Any], source: str, reserved: set[str]) -> None:
+    from jinja2 import Environment, TemplateSyntaxError, meta
+
+    # transformers adds the `generation` tag, which only marks the text inside it.
+    plain = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", source)
+    environment = Environment(extensions=["jinja2.ext.loopcontrols"])
+    try:
+        read = meta.find_undeclared_variables(environment.parse(plain)) - reserved
+    except TemplateSyntaxError:
+        return  # rendering it says what is wrong
+    options = ", ".join(sorted(name for name in read if _is_option(name, plain)))
+    for name, value in variables.items():
+        key = f"data.chat_template_kwargs.{name}"
+        require(name not in reserved, f"{key} is a reserved name, which rendering sets. Remove it.")
+        require(
+            name in read,
+            f"The chat template never reads {name}. It reads {options or 'no variable'}. "
+            f"Correct the name, or set {key}=null.",
+        )
+        # Templates test it with `is false`, which 0 and "no" would fail without a word.
+        is_valid = name != "enable_thinking" or isinstance(value, bool)
+        require(is_valid, f"{key} must be true or false, not {value!r}.")
+
+
+def _is_option(name: str, source: str) -> bool:
+    """Tells a variable from a name that the template sets for itself, but not on every path."""
+    has_default = re.search(rf"\b{name}\s*(is (not )?(un)?defined|\|\s*default)", source)
+    return bool(has_default) or not re.search(rf"\bset\s+{name}\b", source)
 
 
 def _message(role: str, content: str | list[dict[str, str]]) -> Message:

@@ -3,17 +3,18 @@
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.run import DataConfig, RunConfig
 from nemo_vlm.data.pack import Ints
-from nemo_vlm.data.template import Template, chatml
+from nemo_vlm.data.template import THINK, Template, chatml
 from nemo_vlm.families.media.rules import MediaRules
 from nemo_vlm.families.registry import RULES
 
@@ -39,13 +40,17 @@ class Tokenizer:
         eos_ids: Iterable[int],
         write_files: Callable[[Path], object],
         media_tokens: Iterable[str] = (),
+        variables: Mapping[str, Any] | None = None,
     ) -> None:
         self._backend, self._write_files = backend, write_files
         added = backend.get_added_tokens_decoder()
         self._special = {token.content: id_ for id_, token in added.items() if token.special}
         special = {text: id_ for text, id_ in self._special.items() if text not in MARKUP}
-        self.template = Template(chat_template, named_tokens, re.compile(any_of(special)))
-        self.stop_ids = tuple(dict.fromkeys([special[self.template.end_of_turn], *eos_ids]))
+        self.template = Template(
+            chat_template, named_tokens, re.compile(any_of(special)), variables
+        )
+        ends = self.template.end_of_turn, self.template.end_of_call
+        self.stop_ids = tuple(dict.fromkeys([*(special[end] for end in ends), *eos_ids]))
         # Control tokens structure a chat. Any other special token is there to be taught.
         named = [token for name, token in named_tokens.items() if name in _CONTROL_NAMES]
         reserved = "\n".join([chat_template, self.template.written, *named, *media_tokens])
@@ -79,7 +84,7 @@ class Tokenizer:
 
     def describe(self) -> str:
         """Returns a string of everything that decides the ids of a conversation."""
-        return self._backend.to_str() + self.template.source
+        return self._backend.to_str() + self.template.source + repr(self.template.variables)
 
     def escape(self, text: str) -> str:
         """Returns a user's text in a form in which `encode` finds no control token."""
@@ -114,12 +119,29 @@ class Tokenizer:
         kept = [int(id_) for id_ in ids if control_tokens or id_ not in self._control_ids]
         return self._backend.decode(kept, skip_special_tokens=False)
 
+    def decode_answer(self, ids: Sequence[int]) -> str:
+        """Returns a generated answer, with reasoning that control tokens marked put in <think>."""
+        opening, closing = self.template.thought
+        label = self._control_pattern.sub("", opening)
+        if (end := self._control.get(closing)) in ids:
+            place = ids.index(end)
+            reasoning = self.decode(ids[:place]).removeprefix(label).strip()
+            return with_reasoning(reasoning, self.decode(ids[place:]).strip())
+        if end is not None and self.decode(ids, control_tokens=True).startswith(opening):
+            return f"{THINK[0]}\n{self.decode(ids).removeprefix(label)}".strip()  # it was cut off
+        return self.decode(ids).strip()
+
     def save(self, folder: Path) -> None:
         """Saves the tokenizer and the template in use, for transformers' AutoTokenizer."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         self._write_files(folder)
         (folder / "chat_template.jinja").write_text(self.template.source, encoding="utf-8")
+
+
+def with_reasoning(reasoning: str, answer: str) -> str:
+    """Returns both as one text, in the form that people read and the metrics know."""
+    return f"{THINK[0]}\n{reasoning}\n{THINK[1]}\n\n{answer}" if reasoning else answer
 
 
 def any_of(texts: Iterable[str]) -> str:
@@ -129,11 +151,10 @@ def any_of(texts: Iterable[str]) -> str:
 
 def load_tokenizer(config: RunConfig) -> Tokenizer:
     model, rules = config.model, RULES[config.model.family]
-    template = config.data.chat_template
     if model.tokenizer == "bytes":
-        tokenizer = _byte_tokenizer(rules, template)
+        tokenizer = _byte_tokenizer(rules, config.data)
     else:
-        tokenizer = _published_tokenizer(model.tokenizer, rules, template)
+        tokenizer = _published_tokenizer(model.tokenizer, rules, config.data)
     # A placeholder is never embedded, so only its id may lie past the embedding table.
     placeholders = (rules.image_token, rules.video_token)
     needed = 1 + max(
@@ -147,7 +168,7 @@ def load_tokenizer(config: RunConfig) -> Tokenizer:
     return tokenizer
 
 
-def _byte_tokenizer(rules: type[MediaRules], template: str | None) -> Tokenizer:
+def _byte_tokenizer(rules: type[MediaRules], data: DataConfig) -> Tokenizer:
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {byte: id_ for id_, byte in enumerate(alphabet)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
@@ -163,12 +184,11 @@ def _byte_tokenizer(rules: type[MediaRules], template: str | None) -> Tokenizer:
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", **named}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
 
-    return Tokenizer(backend, template or chatml(rules), named, [], write_files, media)
+    template = data.chat_template or chatml(rules)
+    return Tokenizer(backend, template, named, [], write_files, media, data.chat_template_kwargs)
 
 
-def _published_tokenizer(
-    reference: str, rules: type[MediaRules], template: str | None
-) -> Tokenizer:
+def _published_tokenizer(reference: str, rules: type[MediaRules], data: DataConfig) -> Tokenizer:
     from transformers import AutoTokenizer
 
     from nemo_vlm.families.sources import locate
@@ -203,14 +223,14 @@ def _published_tokenizer(
         if isinstance(token, str)
     }
     own = published.chat_template
-    template = template or _processors_template(folder)
+    template = data.chat_template or _processors_template(folder)
     template = template or (own.get("default") if isinstance(own, dict) else own)
     template = template or chatml(rules, backend.token_to_id("<|im_end|>") is not None)
     published.chat_template = template
     eos_ids = [published.eos_token_id, *_generation_eos_ids(folder)]
     known_ids = [id_ for id_ in eos_ids if id_ is not None]
-    save = published.save_pretrained
-    return Tokenizer(backend, template, named, known_ids, save, _media_tokens(rules))
+    save, variables = published.save_pretrained, data.chat_template_kwargs
+    return Tokenizer(backend, template, named, known_ids, save, _media_tokens(rules), variables)
 
 
 def _media_tokens(rules: type[MediaRules]) -> list[str]:

@@ -21,7 +21,7 @@ _PIXEL_BUDGETS = ("min_pixels", "max_pixels", "video_max_pixels")
 _INHERITED_DATA = (
     *_PIXEL_BUDGETS,
     *("seq_length", "fps", "max_frames", "video_max_tokens", "prompt", "system", "columns"),
-    *("video_sampling", "box_format"),
+    *("video_sampling", "box_format", "chat_template_kwargs", "split_turns"),
 )
 _NOT_ARCHITECTURE = {
     *("pretrained", "tokenizer", "freeze", "compile", "attention_backend", "fp8"),

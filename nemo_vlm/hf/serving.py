@@ -30,6 +30,22 @@ def dtype_advice(dtype: str, survival: Survival, as_computed: bool) -> str:
     )
 
 
+def input_advice(model: ModelConfig, data: DataConfig) -> str:
+    """Returns what a server must be told, to give the model its inputs as training did."""
+    return "\n".join(filter(None, (template_advice(data), video_advice(model, data))))
+
+
+def template_advice(data: DataConfig) -> str:
+    if not (variables := data.chat_template_kwargs):
+        return ""
+    keywords = ", ".join(f"{name}={value!r}" for name, value in variables.items())
+    return (
+        "To write prompts as in training:\n"
+        f"  transformers  call apply_chat_template with {keywords}\n"
+        f'  vLLM, SGLang  add "chat_template_kwargs": {json.dumps(variables)} to each request'
+    )
+
+
 def video_advice(model: ModelConfig, data: DataConfig) -> str:
     """Returns the flags that sample video as in training, or "" if servers take no video."""
     if not RULES[model.family].has_video_processor:

@@ -38,7 +38,7 @@ def answer_all(
     places = -(-model.run.data.global_batch_size // replicas)
     with progress("Answering", prompts.samples, "answers") as advance:
         for made in generate_all(model, batches(), tokenizer.stop_ids, settings, places):
-            prediction = tokenizer.decode(made.tokens).strip()
+            prediction = tokenizer.decode_answer(made.tokens)
             answers.append(Answer(made.index, prediction, references[made.index], not made.ended))
             advance(replicas)  # the other replicas keep about the same pace
     by_index = {a.index: a for own in collectives.gather(answers, patient=True) for a in own}

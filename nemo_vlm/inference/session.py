@@ -64,6 +64,6 @@ class Session:
         )
         made = generate(self.model, packs, loaded, tokenizer.stop_ids, settings)
         return [
-            Answer(each.index, tokenizer.decode(each.tokens).strip(), None, not each.ended)
+            Answer(each.index, tokenizer.decode_answer(each.tokens), None, not each.ended)
             for each in sorted(made, key=lambda m: m.index)
         ]

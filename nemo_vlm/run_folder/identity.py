@@ -37,6 +37,7 @@ _FREE_TO_CHANGE = (
     *(f"model.{part}.{field.name}" for part in PARTS for field in dataclasses.fields(PartConfig)),
 )
 _KINDS = [f"model.{part}.{slot}" for part in PARTS for slot in ("mixer", "feed_forward")]
+_VARIABLES = "data.chat_template_kwargs"
 _SHOWN = 12
 _FILES_SHOWN = 3
 
@@ -94,7 +95,7 @@ def refuse_if_different(
 ) -> None:
     """Refuses to resume a different run. `files` are the checkpoint's and this start's data."""
     before = {"peft.new_adapter": True, "objective.type": "sft"} | before  # 0.1.0's defaults
-    before = dict.fromkeys(_KINDS) | before
+    before = dict.fromkeys(_KINDS) | {_VARIABLES: {}, "data.split_turns": False} | before
     hidden = identity(without_secrets(config), {})  # as release 0.1.0 recorded a user's text
     now = now | {key: value for key, value in hidden.items() if before.get(key) == value}
     changed = {key for key, value in now.items() if before.get(key, value) != value}
@@ -172,7 +173,8 @@ def _listed(files: dict[str, int]) -> str:
 def _flatten(tree: dict[str, Any], prefix: str = "") -> Settings:
     flat: Settings = {}
     for key, value in tree.items():
-        if isinstance(value, dict):
+        # The variables stay one value, so that adding or dropping one is a change too.
+        if isinstance(value, dict) and f"{prefix}{key}" != _VARIABLES:
             # A section may be null instead, and a user's kind of layer may gain or lose a key.
             flat[f"{prefix}{key}"] = sorted(value) if f"{prefix}{key}" in _KINDS else "set"
             flat |= _flatten(value, f"{prefix}{key}.")

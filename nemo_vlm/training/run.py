@@ -20,7 +20,7 @@ from nemo_vlm.hf.assets import write_assets
 from nemo_vlm.hf.export import check_free, export
 from nemo_vlm.hf.keeping import keep_bases
 from nemo_vlm.hf.load import check_weights, fingerprint
-from nemo_vlm.hf.serving import video_advice
+from nemo_vlm.hf.serving import input_advice
 from nemo_vlm.hf.weights import describe_origin, find_sources
 from nemo_vlm.parallel.collectives import gather, on_rank_zero
 from nemo_vlm.parallel.groups import initialize_model_parallel
@@ -202,7 +202,7 @@ def _export(config: RunConfig, folder: RunFolder, step: int, is_new: bool) -> Pa
         check_free(folder.export, _NO_EXPORT)
         advice = export(folder.checkpoints / f"step-{step}", folder.export)
         terminal.say(
-            "\n".join(filter(None, (f"\n{advice}", video_advice(config.model, config.data))))
+            "\n".join(filter(None, (f"\n{advice}", input_advice(config.model, config.data))))
         )
     return folder.export
 

@@ -1,0 +1,418 @@
+"""A template's variables, an answer's reasoning, and answers as samples of their own."""
+
+import json
+import re
+
+import pytest
+import transformers
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.data.dataset import open_datasets
+from nemo_vlm.data.encoder import SampleEncoder
+from nemo_vlm.inference.metrics import is_right
+from nemo_vlm.resolve import load_config
+from nemo_vlm.run_folder.identity import BASE, identity, refuse_if_different
+from tests.support import records as r
+from tests.support.commands import run_command
+from tests.support.config import make_config
+from tests.support.published import tiny_checkpoint
+from tests.support.reference import train
+from tests.support.samples import chat, whole_text, with_data
+
+_LAST_QUESTION = """
+{%- set asked = namespace(at=0) %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set asked.at = loop.index %}{% endif %}
+{%- endfor %}"""
+# It behaves as Qwen3.5's does.
+QWEN = (
+    _LAST_QUESTION
+    + r"""
+{%- for m in messages %}
+  {{- '<|im_start|>' + m.role + '\n' }}
+  {%- if m.role == 'assistant' and loop.index > asked.at %}
+    {{- '<think>\n' + m.reasoning_content | default('') | trim + '\n</think>\n\n' }}
+  {%- endif %}
+  {{- m.content | trim }}
+  {%- for call in m.tool_calls or [] %}
+    {{- '<tool_call>' + call.function.name }}
+    {%- for name, value in call.function.arguments | items %} {{ name }}={{ value }}{% endfor %}
+    {{- '</tool_call>' }}
+  {%- endfor %}
+  {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+  {{- '<|im_start|>assistant\n<think>\n' + ('\n</think>\n\n' if enable_thinking is false else '') }}
+{%- endif %}"""
+)
+# As the larger Gemma 4's does. A tool's results are inside the turn that called it.
+GEMMA = (
+    _LAST_QUESTION
+    + r"""
+{%- set enable_thinking = enable_thinking | default(false) %}
+{{- '<|turn>system\n<|think|>\n<turn|>\n' if enable_thinking }}
+{%- for m in messages %}
+  {%- set before = loop.previtem or {} %}
+  {%- if m.role == 'tool' %}
+    {%- if before.tool_calls or before.role == 'tool' %}
+      {{- ('' if before.tool_calls else '<|tool_response>') + m.content + '<tool_response|>' }}
+      {{- before.content if before.tool_calls }}
+    {%- endif %}
+  {%- else %}
+    {%- if before.role != 'tool' %}
+      {{- '<|turn>' + ('model' if m.role == 'assistant' else m.role) + '\n' }}
+    {%- endif %}
+    {%- if m.reasoning_content and loop.index > asked.at %}
+      {{- '<|channel>thought\n' + m.reasoning_content + '\n<channel|>' }}
+    {%- endif %}
+    {%- for call in m.tool_calls or [] %}<|tool_call>{{ call.function.name }}<tool_call|>
+    {%- endfor %}
+    {{- '<|tool_response>' if m.tool_calls else m.content | trim + '<turn|>\n' }}
+  {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt and messages[-1].role == 'tool' %}
+  {{- '<|channel>thought\n' if enable_thinking }}
+{%- elif add_generation_prompt %}
+  {{- '<|turn>model\n' + ('' if enable_thinking else '<|channel>thought\n<channel|>') }}
+{%- endif %}"""
+)
+GEMMA_TOKENS = [
+    *("<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|think|>", "<|image|>"),
+    *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
+]
+THINK = "data.chat_template_kwargs.enable_thinking"
+ON, OFF = {"enable_thinking": True}, {"enable_thinking": False}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def answer(text, reasoning=None, **more):
+    fields = {"reasoning_content": reasoning} if reasoning else {}
+    return {"role": "assistant", "content": text, **fields, **more}
+
+
+TWO = [user("Colour?"), answer(" Red. ", "Warm"), user("Shape?"), answer("Square.", "Four sides")]
+PLAIN = [user("Colour?"), answer("<table>"), user("Shape?"), answer("Square.")]
+CALL = {"type": "function", "function": {"name": "look", "arguments": {"at": "sky"}}}
+TOOLS = [
+    *(user("Weather?"), answer("", "Look up", tool_calls=[CALL, CALL])),
+    *({"role": "tool", "content": "Rain"}, {"role": "tool", "content": "Wind"}, answer("Wet.")),
+]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("source")
+    tiny_checkpoint("qwen3_vl", folder, text_config={"vocab_size": 400})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(GEMMA_TOKENS, special_tokens=True)
+    tokenizer.chat_template = QWEN
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tokenizer(source):
+    return transformers.AutoTokenizer.from_pretrained(source)
+
+
+def auto(folder, source, *overrides, command="train"):
+    return make_config(
+        folder, "model=auto", f"model.pretrained={source}", *overrides, command=command
+    )
+
+
+@pytest.fixture(scope="module")
+def config(source):
+    return auto(source.parent, source)
+
+
+@pytest.fixture
+def start(tmp_path, config):
+    def started(template, variables, *conversations, **data):
+        """Returns the encoder, and the datasets that start-up makes of these turns."""
+        file = r.write_lines(tmp_path / "a.jsonl", [{"messages": each} for each in conversations])
+        data |= {"chat_template": template, "chat_template_kwargs": variables}
+        own = with_data(config, train=r.config_for(tmp_path, file).data.train, **data)
+        encoder = SampleEncoder(own)
+        return encoder, *open_datasets(own, encoder)
+
+    return started
+
+
+def answers(encoder, sample):
+    return [encoder.tokenizer.decode(ids, control_tokens=True) for ids in sample.answers]
+
+
+@pytest.mark.parametrize(
+    ("template", "variables", "turns", "expected"),
+    [
+        (QWEN, {}, TWO, ["Red.<|im_end|>", "Four sides\n</think>\n\nSquare.<|im_end|>"]),
+        (QWEN, OFF, PLAIN, ["<table><|im_end|>", "Square.<|im_end|>"]),
+        (
+            QWEN,
+            ON,
+            TOOLS,
+            [
+                f"Look up\n</think>\n\n{'<tool_call>look at=sky</tool_call>' * 2}<|im_end|>",
+                "\n</think>\n\nWet.<|im_end|>",
+            ],
+        ),
+        (
+            GEMMA,
+            ON,
+            TWO,
+            ["Red.<turn|>", "<|channel>thought\nFour sides\n<channel|>Square.<turn|>"],
+        ),
+        (GEMMA, {}, PLAIN, ["<table><turn|>", "Square.<turn|>"]),
+        (
+            GEMMA,
+            ON,
+            TOOLS,
+            [
+                "<|channel>thought\nLook up\n<channel|>"
+                f"{'<|tool_call>look<tool_call|>' * 2}<|tool_response>",
+                "Wet.<turn|>",
+            ],
+        ),
+    ],
+    ids=[f"{name}-{case}" for name in ("qwen", "gemma") for case in ("on", "off", "tools")],
+)
+def test_answers_are_supervised_as_the_template_renders_them(
+    start, tokenizer, template, variables, turns, expected
+):
+    encoder, dataset, _ = start(template, variables, turns)
+    sample, prompt = encoder.encode(dataset[0]), encoder.prompt(dataset[0])
+
+    options = {"chat_template": template, "return_dict": False, **variables}
+    assert sample.tokens.tolist() == tokenizer.apply_chat_template(turns, **options)
+    assert answers(encoder, sample) == expected
+    asked = tokenizer.apply_chat_template(turns[:-1], add_generation_prompt=True, **options)
+    assert prompt.tokens.tolist() == asked
+    assert all(ids[-1] in encoder.tokenizer.stop_ids for ids in sample.answers)
+
+
+@pytest.mark.parametrize("template", [QWEN, GEMMA], ids=["qwen", "gemma"])
+@pytest.mark.parametrize("form", ["<think>\n{}\n</think>\n\n{}", "{}</think>{}"])
+def test_typed_reasoning_is_the_same_as_its_field(start, template, form):
+    typed = [
+        answer(form.format(turn["reasoning_content"], turn["content"])) if place % 2 else turn
+        for place, turn in enumerate(TWO)
+    ]
+    encoder, dataset, _ = start(template, ON, TWO, typed)
+    first, second = (encoder.encode(dataset[index]) for index in (0, 1))
+    assert first.tokens.tolist() == second.tokens.tolist()
+    assert first.label_rows.tolist() == second.label_rows.tolist()
+
+
+def test_a_call_whose_text_would_follow_its_result_is_bad(start):
+    turns = [TOOLS[0], answer("One moment.", tool_calls=[CALL]), *TOOLS[2:]]
+    with pytest.raises(UserError, match="tool call's text after the result"):
+        start(GEMMA, ON, turns)
+
+
+@pytest.mark.parametrize(
+    ("template", "variables", "turns", "expected"),
+    [
+        (QWEN, ON, TWO, ["Warm\n</think>\n\nRed.", "Four sides\n</think>\n\nSquare."]),
+        (QWEN, OFF, PLAIN, ["<table>", "Square."]),
+        (GEMMA, OFF, PLAIN, ["<table>", "Square."]),
+        (
+            GEMMA,
+            ON,
+            TWO,
+            [
+                f"<|channel>thought\n{a}\n<channel|>{b}"
+                for a, b in [("Warm", "Red."), ("Four sides", "Square.")]
+            ],
+        ),
+    ],
+    ids=["qwen-on", "qwen-off", "gemma-off", "gemma-on"],
+)
+def test_split_answers_follow_their_generation_prompts(
+    start, tokenizer, caplog, template, variables, turns, expected
+):
+    encoder, dataset, _ = start(template, variables, turns, split_turns=True)
+    options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
+
+    assert len(dataset) == 2 and not caplog.text
+    for index, text in enumerate(expected):
+        sample, text = encoder.encode(dataset[index]), text + encoder.tokenizer.template.end_of_turn
+        prompt = tokenizer.apply_chat_template(turns[: 2 * index + 1], **options, **variables)
+        assert whole_text(encoder, sample) == f"{prompt}{text}\n"
+        assert answers(encoder, sample) == [text]
+
+
+def test_split_answers_keep_their_own_media_losses_and_problems(start, tmp_path):
+    r.write_examples(tmp_path)
+    picture = user([{"type": "image", "image": "a.png"}])
+    turns = [user("A"), answer("1"), user("B"), answer("2", loss=False), picture, answer("3")]
+    long = [user("C"), answer("4"), user("D"), answer("5" * 300)]
+    changes = {"split_turns": True, "seq_length": 200, "max_bad_fraction": 0.5}
+    template = QWEN.replace("m.content | trim", "m.content if m.content is string else IMAGE")
+    template = template.replace("IMAGE", "m.content[0].text")
+    _, dataset, _ = start(template, {}, turns, long, [picture, answer("6")], **changes)
+
+    taught = [[turn for turn in each if "*" in turn] for each in r.transcripts(dataset)]
+    assert taught == [[f"assistant*: {number}"] for number in "1346"]
+    assert (dataset.patches > 0).tolist() == [False, True, False, True]
+    assert dataset.media_groups[1] == dataset.media_groups[3] != dataset.media_groups[0]
+    (problem,) = dataset.problems
+    assert problem.line == 2 and re.match(r"up to turn 4: \d+ tokens", problem.cause)
+
+
+def test_a_split_conversation_is_held_out_whole_and_counts_as_one_record(start, tmp_path):
+    conversations = [[user(f"{number}"), answer("a")] * 3 for number in range(8)]
+    _, *sides = start(QWEN, {}, *conversations, split_turns=True, val_fraction=0.5)
+    kept, held = ({turns[0] for turns in r.transcripts(side)} for side in sides)
+    assert (len(kept), len(held), len(sides[1])) == (4, 4, 12)
+
+    files = [r.write_lines(tmp_path / name, [{"messages": PLAIN}] * 2) for name in ("b", "c")]
+    config = r.config_for(tmp_path, *files, split_turns=True, max_samples=3)
+    assert len(open_datasets(config, SampleEncoder(config))[0]) == 6
+
+
+def test_start_up_says_how_much_reasoning_is_lost(start, caplog):
+    echo = [user("A"), answer("Red", "Red"), user("B"), answer("Yes")]
+    for _ in ("indexed", "from the cache"):
+        caplog.clear()
+        encoder, *_ = start(QWEN, {}, TWO, echo, TWO[:2])
+        warm, four, red = (
+            len(encoder.tokenizer.encode(t)[0]) for t in ("Warm", "Four sides", "Red")
+        )
+        assert re.search(r"In 2 sample.*earlier turn.*data\.split_turns=true", caplog.text)
+        lost = f"2 of 4 answer(s) is lost: {warm + red} of its {2 * warm + four + red} tokens"
+        assert lost in caplog.text
+
+
+def test_splitting_is_not_offered_where_it_would_not_help(start, caplog):
+    start(QWEN.replace("m.reasoning_content", "m.nothing"), {}, TWO)
+    assert "2 of 2 answer(s) is lost" in caplog.text and "set data.chat_template" in caplog.text
+    assert "split_turns" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("template", "variables", "turns", "warning"),
+    [
+        (QWEN, OFF, TWO[:2], f"{THINK}=true"),
+        (GEMMA, {}, TWO[:2], f"{THINK}=true"),
+        (GEMMA, {}, PLAIN, "empty thought"),
+    ],
+    ids=["qwen", "gemma", "empty"],
+)
+def test_a_prompt_at_odds_with_the_data_is_warned_of(
+    start, caplog, template, variables, turns, warning
+):
+    start(template, variables, turns)
+    assert warning in caplog.text
+
+
+@pytest.mark.parametrize("template", [QWEN, GEMMA], ids=["qwen", "gemma"])
+def test_generated_reasoning_has_room_and_is_not_scored(start, template):
+    encoder, dataset, _ = start(template, ON, TWO[2:])
+    reference = encoder.prompt(dataset[0]).reference
+    prediction = encoder.tokenizer.decode_answer(encoder.encode(dataset[0]).targets[:-1].tolist())
+    assert reference == "<think>\nFour sides\n</think>\n\nSquare."
+    assert reference.endswith(prediction) and is_right(prediction, "Square.")
+
+
+def test_a_thought_that_is_cut_off_does_not_pass_for_an_answer(config):
+    tokenizer = SampleEncoder(with_data(config, chat_template=GEMMA)).tokenizer
+    ids, _ = tokenizer.encode("<|channel>thought\nFour si")
+    assert tokenizer.decode_answer(ids.tolist()) == "<think>\nFour si"
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        f"{THINK}=false",
+        "data.chat_template_kwargs={enable_thinking:false}",
+        'data.chat_template_kwargs={"enable_thinking": false}',
+    ],
+)
+def test_variables_work_as_typed(tmp_path, source, typed):
+    encoder = SampleEncoder(auto(tmp_path, source, typed))
+    assert whole_text(encoder, encoder.prompt(chat("A"))).endswith("</think>\n\n")
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"thinking": False}, "never reads thinking. It reads enable_thinking. "),
+        ({"role": "user"}, "never reads role"),
+        ({"messages": []}, "reserved"),
+        ({"eos_token": "."}, "reserved"),
+        ({"enable_thinking": "no"}, "true or false"),
+    ],
+)
+@pytest.mark.parametrize("template", [QWEN, GEMMA], ids=["qwen", "gemma"])
+def test_a_variable_that_would_do_nothing_is_refused(config, template, variables, cause):
+    with pytest.raises(UserError, match=cause):
+        SampleEncoder(with_data(config, chat_template=template, chat_template_kwargs=variables))
+
+
+@pytest.mark.parametrize(
+    ("command", "typed"), [("export", f"{THINK}=false"), ("generate", "data.split_turns=true")]
+)
+def test_a_command_that_would_ignore_them_refuses_them(source, command, typed):
+    with pytest.raises(UserError, match="does nothing"):
+        load_config([f"model.pretrained={source}", typed], command)
+
+
+@pytest.mark.parametrize("change", [{"chat_template_kwargs": OFF}, {"split_turns": True}])
+def test_they_are_part_of_the_index_and_of_the_run(tmp_path, config, change):
+    changed = with_data(config, **change)
+    assert SampleEncoder(changed).identity != SampleEncoder(config).identity
+
+    before, now = (identity(each, {BASE: "the same"}) for each in (config, changed))
+    released = {key: value for key, value in before.items() if key[5:] not in change}
+    refuse_if_different(released, before, tmp_path, config)
+    for was, is_now in (before, now), (released, now), (now, before):
+        with pytest.raises(UserError, match=f"data.{next(iter(change))}: was"):
+            refuse_if_different(was, is_now, tmp_path, changed if is_now is now else config)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        r.messages("q", "a", audio="a.wav"),
+        r.messages([{"type": "input_audio", "input_audio": {"data": ""}}], "a"),
+        r.messages([{"audio": "a.wav"}, {"text": "q"}], "a"),
+    ],
+)
+def test_audio_is_refused_by_name(tmp_path, record):
+    with pytest.raises(UserError, match="audio is not supported"):
+        r.load(r.write_lines(tmp_path / "a.jsonl", [record]))
+
+
+@pytest.mark.slow
+def test_check_data_reports_the_loss(tmp_path, source):
+    file, report = r.write_lines(tmp_path / "a.jsonl", [{"messages": TWO}]), tmp_path / "report"
+    common = ("model=auto", f"model.pretrained={source}", f"data.train={file}", f"report={report}")
+    whole = run_command("check-data", *common)
+    assert "1 of 2 answer(s) is lost" in whole.out and "data.split_turns=true" in whole.out
+
+    split = run_command("check-data", *common, "data.split_turns=true")
+    found = json.loads(report.read_text())
+    assert (split.code, found["usable"], found["reasoning"]["lost_tokens"]) == (0, 2, 0)
+
+
+@pytest.mark.slow
+def test_what_follows_a_run_inherits_them_and_its_export_names_them(tmp_path, source):
+    file, run = r.write_lines(tmp_path / "a.jsonl", [{"messages": PLAIN}] * 2), tmp_path / "first"
+    own = (f"{THINK}=false", "data.split_turns=true", f"data.train={file}", "trainer.max_steps=1")
+    train(run, "model=auto", f"model.pretrained={source}", *own)
+
+    for folder, command in (run, "generate"), (run, "evaluate"), (run / "hf", "train"):
+        data = auto(tmp_path, folder, command=command).data
+        assert (data.chat_template_kwargs, data.split_turns) == (OFF, True)
+    for typed, expected in [
+        (f"{THINK}=true", ON),
+        ("data.chat_template_kwargs.more=1", OFF | {"more": 1}),
+        (f"{THINK}=null", {}),
+        ("data.chat_template_kwargs={}", {}),
+    ]:
+        assert auto(tmp_path, run, typed).data.chat_template_kwargs == expected
+    exported = run_command("export", f"model.pretrained={run}", f"out={tmp_path / 'out'}")
+    assert '"chat_template_kwargs": {"enable_thinking": false}' in exported.out
