@@ -14,7 +14,7 @@ from nemo_vlm.config.model import (
 def check_model(model: ModelConfig) -> None:
     for spec in model.sublayers:
         spec.check()
-    _check_vision(model.vision, model.merge_size)
+    _check_vision(model.vision, model.merge_size, is_tiled=bool(model.tiled_image_size))
     _check_decoder(model.decoder)
     require(
         len(model.taps) <= model.decoder.depth,
@@ -37,7 +37,7 @@ def check_recompute(model: ModelConfig) -> None:
             _check_whole_part(key, part)
 
 
-def _check_vision(vision: VisionConfig, merge_size: int) -> None:
+def _check_vision(vision: VisionConfig, merge_size: int, is_tiled: bool) -> None:
     for name in ("image_mean", "image_std"):
         require(len(getattr(vision, name)) == 3, f"model.vision.{name} must list 3 values, R G B.")
     for name in ("full_attention_layers", "deepstack_layers"):
@@ -51,9 +51,10 @@ def _check_vision(vision: VisionConfig, merge_size: int) -> None:
         vision.window_size or not vision.full_attention_layers,
         "model.vision.full_attention_layers does nothing without model.vision.window_size.",
     )
+    margin = vision.image_size % vision.patch_size if is_tiled else 0  # cut off each tile
     unit = vision.patch_size * max(merge_size, vision.spatial_merge_size)
     require(
-        vision.image_size % unit == 0,
+        (vision.image_size - margin) % unit == 0,
         f"model.vision.image_size ({vision.image_size}) must be a multiple of {unit}, the patch "
         "size times the side of the squares that the connector merges.",
     )

@@ -234,7 +234,7 @@ class Chat:
 
     def _media_part(self, media: Media) -> dict[str, str]:
         rules, is_image = self._rules, isinstance(media, Image)
-        if self._template_writes_media:
+        if self._template_writes_media and (is_image or not rules.video_is_text):
             return {"type": "image" if is_image else self._video_kind}
         placeholder = rules.image_token if is_image else rules.video_token
         return {"type": "text", "text": rules.opening + placeholder + rules.closing}

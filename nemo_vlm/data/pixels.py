@@ -199,7 +199,7 @@ def _read(
         for picture in read_frames(media, frames, first, resample):
             for size in later:
                 picture = picture.resize(size, resample)
-            yield picture
+            yield picture.crop(crop) if (crop := transforms[0].crop) else picture
 
 
 def _slices(source: Source, depth: int) -> Iterator[tuple[int, VisionTransform]]:

@@ -1,4 +1,7 @@
-"""Describes SmolVLM (Idefics3): SigLIP on square tiles, pixel shuffle and a Llama decoder."""
+"""Describes SmolVLM (Idefics3): SigLIP on square tiles, pixel shuffle and a Llama decoder.
+
+SmolVLM2 is the same model under other names, with a video processor.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -9,13 +12,14 @@ from nemo_vlm.families import siglip, text
 from nemo_vlm.families.architecture import Architecture, Files, Settings, Writer
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.images import ACTIVATIONS, read_pixels, write_pixels
-from nemo_vlm.families.media.smolvlm import SmolVLMRules, longest_side
+from nemo_vlm.families.media.smolvlm import SmolVLM2Rules, SmolVLMRules, longest_side
 
 _VISION_DEFAULTS = siglip.DEFAULTS | {
     "hidden_size": 1152,
     "num_attention_heads": 16,
     "patch_size": 32,
 }
+_VIDEO_SAMPLING = {"fps": 1.0, "max_frames": 64}  # of every published SmolVLM2
 
 
 def _read(config: Fields, processor: Fields) -> Settings:
@@ -103,4 +107,47 @@ SMOLVLM = Architecture(
     roots={"vision": ("model.vision_model.",), "text": ("model.text_model.",)},
     writer=Writer(config=_write, processors=_processors, budgets=_budgets),
 )
-SMOLVLM2 = replace(SMOLVLM, family="smolvlm2")
+
+
+def _read_2(config: Fields, processor: Fields) -> Settings:
+    sampling = processor.section("video_sampling").with_defaults(**_VIDEO_SAMPLING)
+    return {
+        "model": _read(config, processor)["model"] | {"family": "smolvlm2"},
+        "data": {key: sampling[key] for key in _VIDEO_SAMPLING},
+    }
+
+
+def _write_2(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
+    names = {"architectures": ["SmolVLMForConditionalGeneration"], "model_type": "smolvlm"}
+    return _write(model, token_ids) | names
+
+
+def _processors_2(model: ModelConfig) -> Files:
+    name = {"processor_class": "SmolVLMProcessor"}
+    files = {file: settings | name for file, settings in _processors(model).items()}
+    files["preprocessor_config.json"]["image_processor_type"] = "SmolVLMImageProcessor"
+    video = {
+        "video_processor_type": "SmolVLMVideoProcessor",
+        "max_image_size": {"longest_edge": model.vision.image_size},
+    }
+    return files | {"video_preprocessor_config.json": name | write_pixels(model.vision) | video}
+
+
+def _budgets_2(model: ModelConfig, data: DataConfig) -> dict[str, dict[str, Any]]:
+    images = _budgets(model, data)["image_processor"]
+    size, frames = images["size"], SmolVLM2Rules(model, data).max_frames
+    # Older readers look for the sampling in the image processor's file.
+    sampling = {"video_sampling": {"fps": data.fps, "max_frames": frames, "video_size": size}}
+    return {
+        "image_processor": images | sampling,
+        "video_processor": {"size": size, "fps": data.fps, "num_frames": frames} | sampling,
+    }
+
+
+SMOLVLM2 = replace(
+    SMOLVLM,
+    family="smolvlm2",
+    media_rules=SmolVLM2Rules,
+    read=_read_2,
+    writer=Writer(config=_write_2, processors=_processors_2, budgets=_budgets_2),
+)

@@ -51,9 +51,21 @@ def video_advice(model: ModelConfig, data: DataConfig) -> str:
     if not RULES[model.family].has_video_processor:
         return ""
     rules = media_rules(model, replace(data, video_sampling="processor"))
-    assert isinstance(rules, Qwen2Rules)
+    lines = [
+        "To sample video as in training:",
+        "  transformers  call the processor with do_sample_frames=True",
+        *(_server_flags(rules) if isinstance(rules, Qwen2Rules) else ()),
+    ]
+    if data.video_sampling == "fill":
+        lines.append(
+            "This run has data.video_sampling=fill, so some videos will still get other frames."
+        )
+    return "\n".join(lines)
+
+
+def _server_flags(rules: Qwen2Rules) -> list[str]:
     limits = rules.video_limits
-    frames = {"fps": data.fps, "max_frames": limits.max_frames}
+    frames = {"fps": rules.data.fps, "max_frames": limits.max_frames}
     pixels = {
         "min_pixels": limits.min_pixels,
         "max_pixels": limits.max_pixels,
@@ -63,12 +75,7 @@ def video_advice(model: ModelConfig, data: DataConfig) -> str:
     def flag(name: str, settings: dict[str, float]) -> str:
         return shlex.join([name, json.dumps({"video": settings})])
 
-    caveat = (
-        "\nThis run has data.video_sampling=fill, so some videos will still get other frame sizes."
-    )
-    return (
-        "To sample video as in training:\n"
-        "  transformers  call the processor with do_sample_frames=True\n"
-        f"  vLLM          {flag('--media-io-kwargs', frames)}\n"
-        f"  SGLang        {flag('--mm-process-config', frames | pixels)}"
-    ) + (caveat if data.video_sampling == "fill" else "")
+    return [
+        f"  vLLM          {flag('--media-io-kwargs', frames)}",
+        f"  SGLang        {flag('--mm-process-config', frames | pixels)}",
+    ]

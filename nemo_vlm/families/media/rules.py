@@ -30,6 +30,7 @@ class MediaRules:
     optional_tokens: tuple[str, ...] = ()  # ordinary text where the tokenizer lacks them
     box_format = "markup"  # what the family was trained on; the default of `data.box_format`
     has_video_processor = False  # in transformers, for `data.video_sampling` to follow
+    video_is_text = False  # a video's layout begins with words, and templates must see it so
 
     def __init__(
         self, model: ModelConfig, data: DataConfig, count_tokens: CountTokens | None = None
@@ -39,7 +40,7 @@ class MediaRules:
         self.multiple = self.vision.patch_size * lcm(
             self.vision.spatial_merge_size, model.merge_size
         )
-        if self.vision.image_size % self.multiple:
+        if self.seen_side % self.multiple:
             raise UserError(
                 f"model.vision.image_size={self.vision.image_size} does not divide into merged "
                 f"patches of {self.multiple} pixels. Change it, or the connector's merge_size."
@@ -50,6 +51,11 @@ class MediaRules:
                 "follow. Set data.video_sampling=null."
             )
         self.check_settings()
+
+    @property
+    def seen_side(self) -> int:
+        """Returns how much of a square picture's side the vision encoder reads."""
+        return self.vision.image_size
 
     def check_settings(self) -> None:
         if self.vision.image_size:
