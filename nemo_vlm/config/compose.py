@@ -131,7 +131,8 @@ class Composer:
         match = nearest(name, options)
         fix = f"Did you mean {group}={match}?" if match else f"Choose from {', '.join(options)}."
         if group == "model" and not match:
-            fix += " For a hub id or a folder, write model=auto model.pretrained=NAME."
+            any_model = "For a hub id or a folder, write model=auto model.pretrained=NAME."
+            fix = any_model if "/" in name else f"{fix} {any_model}"
         return f"There is no {group}={name}. {fix}"
 
     def _explain(self, error: BaseException) -> str:
