@@ -46,19 +46,19 @@ SIZES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
         {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16}
         | {"patch_size": 16, "deepstack_visual_indexes": [5, 11, 17]},
     ),
-    "qwen3-vl-30b-a3b-quarter": (  # a quarter of the experts
+    "qwen3-vl-30b-a3b-quarter": (
         "Qwen3VLMoe",
         {"num_hidden_layers": 8, "hidden_size": 512, "vocab_size": 8192, "head_dim": 128}
         | {"num_attention_heads": 8, "num_key_value_heads": 1}
-        | {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 192}
+        | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 192}
         | {"rope_parameters": {"rope_theta": 5e6, "mrope_section": [24, 20, 20]}},
         _SMALL_QWEN3_VISION | {"deepstack_visual_indexes": [1, 3, 5]},
     ),
-    "qwen3.5-2b-quarter": (
+    "qwen3.5-4b-quarter": (
         "Qwen3_5",
-        {"num_hidden_layers": 8, "hidden_size": 512, "intermediate_size": 1536, "vocab_size": 8192}
-        | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 256}
-        | {"linear_num_key_heads": 4, "linear_num_value_heads": 4}
+        {"num_hidden_layers": 8, "hidden_size": 640, "intermediate_size": 2304, "vocab_size": 8192}
+        | {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256}
+        | {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
         | {"rope_parameters": {"rope_theta": 1e7, "mrope_section": [11, 11, 10]}},
         _SMALL_QWEN3_VISION,
     ),

@@ -52,7 +52,7 @@ WORKLOADS = {
     "grouped": Workload("Questions grouped by image", (_IMAGES, "data.group_by_media=true")),
     "video": Workload("Video", ("data.video_max_tokens=512",), videos=True),
     "experts": Workload("Qwen3-VL with experts", (_IMAGES,), size="qwen3-vl-30b-a3b-quarter"),
-    "linear": Workload("Qwen3.5", (_IMAGES,), size="qwen3.5-2b-quarter"),
+    "linear": Workload("Qwen3.5", (_IMAGES,), size="qwen3.5-4b-quarter"),
     "lora": Workload(
         "SmolVLM-256M with LoRA, cache cold",
         ("peft=lora", "data.max_pixels=262144"),

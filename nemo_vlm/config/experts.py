@@ -31,13 +31,13 @@ class Routed(NamedTuple):
     """Describes a router and its experts. Follows `nn/experts.py`."""
 
     stack: StackConfig
-    count: int
+    experts: int
     topk: int
     width: int
 
     def weights(self) -> Weights:
         """`experts_up` is each expert's gate, and then its up layer."""
-        count, hidden = self.count, self.stack.hidden_size
+        count, hidden = self.experts, self.stack.hidden_size
         return {
             "router.weight": Weight((count, hidden)),
             "experts_up.weight": Weight((count, 2 * self.width, hidden), None, True, True),
@@ -45,7 +45,7 @@ class Routed(NamedTuple):
         }
 
     def flops_per_token(self) -> int:
-        return 2 * self.stack.hidden_size * (self.count + 3 * self.topk * self.width)
+        return 2 * self.stack.hidden_size * (self.experts + 3 * self.topk * self.width)
 
     def traffic(self) -> int:
         return 2 * self.topk * self.stack.hidden_size
@@ -55,7 +55,7 @@ class Routed(NamedTuple):
         stack, copies = self.stack, pack.rows * self.topk / sizes.tensor
         column = copies / sizes.context * sizes.size
         inputs, inner = column * stack.hidden_size, column * self.width
-        router = stack.hidden_size * sizes.trained + 3 * self.count  # in fp32
+        router = stack.hidden_size * sizes.trained + 3 * self.experts  # in fp32
         kept = sizes.replicated(pack.rows, router * 4 / sizes.size)
         kept += sizes.linear(["experts_up"], inputs, copies) + (activation_saves(stack) + 1) * inner
         kept += sizes.linear(["experts_down"], inner, copies)
@@ -65,9 +65,9 @@ class Routed(NamedTuple):
         stack, key = self.stack, f"{self.stack.key}.feed_forward"
         require(stack.key == "model.decoder", f"{key}: only the decoder can have experts.")
         require(
-            1 < self.topk <= self.count and self.width > 0,
+            1 < self.topk <= self.experts and self.width > 0,
             f"{key} needs a moe_ffn_hidden_size above 0, and a moe_router_topk from 2 to "
-            f"num_experts ({self.count}).",
+            f"num_experts ({self.experts}).",
         )
         require(
             stack.gated and not stack.bias and not stack.ffn_dropout,

@@ -53,20 +53,20 @@ def chunked_rule(
     system, scores = key @ key.mT * between * rate, query @ key.mT * between
     from_start, to_end = decayed.float().exp(), between[..., -1:, :].mT
 
-    counts = [level.count for level in segments.levels]
+    counts = [level.chunks for level in segments.levels]
     tensors = query, key, value, rate, from_start, to_end, system, scores
     outputs, finals = [], []
     for level, *own in zip(segments.levels, *(t.split(counts) for t in tensors), strict=True):
         query, key, value, rate, from_start, to_end, system, scores = own
         if states is not None:
-            states = states[: level.count] if level.parents is None else states[level.parents]
+            states = states[: level.chunks] if level.parents is None else states[level.parents]
             value = value.addcmul(from_start, key @ states, value=-1)
         updates = torch.linalg.solve_triangular(
             system, rate * value, upper=False, unitriangular=True
         )
         output = scores @ updates
         outputs.append(output if states is None else output.addcmul(from_start, query @ states))
-        if needed := level.count if keeps else level.continued:
+        if needed := level.chunks if keeps else level.continued:
             added = key[:needed].mT @ (updates[:needed] * to_end[:needed])
             left = from_start[:needed, ..., -1:, :]
             states = added if states is None else added.addcmul(states[:needed], left)

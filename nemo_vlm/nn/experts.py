@@ -34,7 +34,7 @@ class RoutedExperts(nn.Module):
         self.stack, self.groups, self.compiles = stack, setup.groups, setup.compiles
         config = setup.replicated().megatron_config(
             hidden_size=stack.hidden_size,
-            num_moe_experts=routed.count,
+            num_moe_experts=routed.experts,
             moe_ffn_hidden_size=routed.width,
             moe_router_topk=routed.topk,
             moe_router_load_balancing_type="none",  # see nn.load_balance
@@ -50,7 +50,7 @@ class RoutedExperts(nn.Module):
             GroupedLinear(name, routed.weights()[f"{name}.weight"].shape, std, setup)
             for name, std in stds.items()
         )
-        own = routed.count // group.size()
+        own = routed.experts // group.size()
         # With no ranks to exchange with, the all-gather one sorts the rows only once.
         kind = (
             token_dispatcher.MoEAlltoAllTokenDispatcher

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_vlm.device.kernels import add_matmul
-from nemo_vlm.nn.lora import is_adapted
+from nemo_vlm.nn.lora import is_adapted, mark_as_adapter
 from nemo_vlm.nn.matmul import has_main_grad
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.mappings import to_device
@@ -36,7 +36,7 @@ class GroupedLinear(nn.Module):
         if self.lora:
             self.lora_a, self.lora_b = zeros(self.lora.rank, inputs), zeros(outputs, self.lora.rank)
             self.stds["lora_a"] = 1 / math.sqrt(3 * inputs)
-            vars(self.lora_a)["is_adapter"] = vars(self.lora_b)["is_adapter"] = True
+            mark_as_adapter(self.lora_a, self.lora_b)
 
     def forward(self, rows: Tensor, counts: list[int]) -> Tensor:
         """Maps `[rows, inputs]` to `[rows, outputs]`. Each expert takes the next `counts` rows."""

@@ -17,6 +17,11 @@ def is_adapted(name: str, setup: Setup) -> bool:
     return setup.lora is not None and name in (setup.lora.modules or (name,))
 
 
+def mark_as_adapter(*parameters: nn.Parameter) -> None:
+    for parameter in parameters:
+        parameter.is_adapter = True  # type: ignore[attr-defined]
+
+
 def is_adapter(sharded: ShardedParameter) -> bool:
     return getattr(sharded.parameter, "is_adapter", False)
 
@@ -32,8 +37,7 @@ class _Adapter(nn.Module):
         self.std = 1 / math.sqrt(3 * inputs)
         self.lora_a = nn.Parameter(torch.zeros(setup.lora.rank, own_inputs, **setup.factory))
         self.lora_b = nn.Parameter(torch.zeros(own_outputs, setup.lora.rank, **setup.factory))
-        for parameter in self.parameters():
-            parameter.is_adapter = True  # type: ignore[attr-defined]
+        mark_as_adapter(self.lora_a, self.lora_b)
 
 
 class ColumnAdapter(_Adapter):

@@ -19,8 +19,8 @@ from nemo_vlm.parallel.mappings import to_device
 class Level(NamedTuple):
     """Describes the chunks that have equally many before them, and so can run together."""
 
-    count: int
-    parents: Tensor | None  # [count]: each one's state, among those that the level before made
+    chunks: int
+    parents: Tensor | None  # [chunks]: each one's state, among those that the level before made
     # Its first so many chunks have a later one, and need their final state.
     continued: int
 
@@ -63,8 +63,14 @@ def plan_segments(boundaries: Boundaries, history: int, device: torch.device) ->
         windows.append(np.concatenate([earlier, np.arange(starts[segment], starts[segment + 1])]))
     tails = np.stack([window[len(window) - history :] for window in windows])
     convolved = np.arange(rows) + history * np.arange(len(ends)).repeat(lengths)
-    indexes = (to_device(each, device) for each in (np.concatenate(windows), tails, convolved))
-    return Segments(resumed, ends, *indexes, *_chunks(boundaries, parents, bool(resumed), device))  # type: ignore[arg-type]
+    return Segments(
+        resumed,
+        ends,
+        to_device(np.concatenate(windows), device),
+        to_device(tails, device),
+        to_device(convolved, device),
+        *_chunks(boundaries, parents, bool(resumed), device),
+    )
 
 
 def _chunks(

@@ -32,6 +32,7 @@ class Layers:
         self.device, self.on_cpu = device, device == "cpu"
         self.size = element_bytes(config, device)
         self.may_flash = not (self.on_cpu or self.size == 4 or config.trainer.deterministic)
+        self.compiles = not self.on_cpu if config.model.compile == "auto" else config.model.compile
         self.tensor = strategy.tensor_model_parallel_size
         self.context = strategy.context_parallel_size
         self.sequence = self.tensor if strategy.sequence_parallel else 1
@@ -103,7 +104,8 @@ class Layers:
         inputs = rows * width * self.size
         earlier = 4 * width * columns * chunked * self.trained  # chunks' gradient of the table
         kept = inputs + (inputs + self.size * logits) * self.trained + earlier
-        working = (self.size + 4 + 4 * (self.size < 4)) * logits
+        # Compiled, the softmax goes from the logits to their gradient with nothing in fp32.
+        working = (self.size + (self.size if self.compiles else 4 + 4 * (self.size < 4))) * logits
         table = self.size * logits + self.weight_gradient(width, vocabulary)
         return MemoryUsage(kept, 2 * inputs + earlier + max(working, table))
 

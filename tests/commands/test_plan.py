@@ -158,9 +158,10 @@ def test_a_mistake_is_refused_by_name(mistake, named):
 
 @pytest.mark.slow
 def test_a_30b_model_with_experts_gets_a_layout_on_eight_gpus(plan, tmp_path):
-    given = "model=qwen3_vl_30b_a3b", OFFLINE, "model.freeze=[vision]"
-    result, found = plan(*given, "plan.gpus=8", "plan.gpu_memory_gb=80", "peft=lora")
+    given = "model=qwen3_vl_30b_a3b", OFFLINE
+    result, found = plan(*given, "plan.gpus=8", "plan.gpu_memory_gb=80")
     best = found["layouts"][0]
     assert result.code == 0 and best["expert"] > 1 and "experts split" in result.out
-    config = make_config(tmp_path, *given, "peft=lora", *best["overrides"])
+    assert best["peak_gb"] > 31.07 * 18 / 8  # no layout can do with less
+    config = make_config(tmp_path, *given, *best["overrides"])
     assert config.strategy.expert_model_parallel_size == best["expert"]

@@ -30,7 +30,10 @@ def train(folder, model, settings, steps):
         ("qwen3_vl", LORA, ["dp=2 tp=2 zero", "pp=2"]),
         ("qwen3_5_moe", AUX, ["dp=2 ep=2 zero", "dp=1", "tp=2 ep=2"]),
         pytest.param(
-            "gemma4_moe", LORA, ["dp=4 ep=2 zero", "pp=2", "cp=4 ep=4"], marks=pytest.mark.exhaustive
+            "gemma4_moe",
+            LORA,
+            ["dp=4 ep=2 zero", "pp=2", "cp=4 ep=4"],
+            marks=pytest.mark.exhaustive,
         ),
         pytest.param(
             "perceiver", "", ["tp=4", "dp=2 pp=2 zero", "tp=2"], marks=pytest.mark.exhaustive

@@ -275,6 +275,20 @@ def test_megatron_reads_the_marks_on_a_parameter(tmp_path):
 
 
 @pytest.mark.slow
+@relies_on("megatron.core.(parameter)", "allreduce")
+def test_an_expert_has_a_buffer_apart(tmp_path):
+    """Its gradient is summed over the ranks that hold the same expert, and not over the others."""
+
+    def check():
+        weights = torch.nn.ParameterList(torch.zeros(size) for size in (1, 2))
+        weights[1].allreduce = False
+        (buffer,) = in_ddp(weights).expert_parallel_buffers
+        return [len(weight) for weight in buffer.params]
+
+    assert on_ranks(tmp_path, check) == [[2]]
+
+
+@pytest.mark.slow
 @relies_on("megatron.core.optimizer", "Adam", "distrib_optimizer.Adam", "USING_PYTORCH_OPTIMIZER")
 @relies_on("torch.Tensor", "type")
 def test_megatron_builds_the_adam_that_we_name(tmp_path):

@@ -92,7 +92,7 @@ class VisionEncoder(nn.Module):
                 to_device(share(array, groups, groups.rows), device)
                 for array in lookup(grids, vision.position_table_size)
             )
-            table = self.position_embedding.weight.float().flatten(0, -2)
+            table = self.position_embedding["weight"].float().flatten(0, -2)
             positions = F.embedding_bag(corners, table, per_sample_weights=weights, mode="sum")
             hidden = hidden + positions.to(hidden.dtype)
         order = self._layout(grids).order

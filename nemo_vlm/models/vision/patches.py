@@ -82,7 +82,7 @@ def axial_rows(grids: Ints, side: int) -> tuple[Ints, NDArray[np.float32]]:
         f"{side}. Lower data.max_pixels.",
     )
     places = patch_layout(tuple(map(tuple, grids.tolist())), None).places
-    return places[:, ::-1] + [0, side], np.ones(places.shape, dtype=np.float32)
+    return places[:, ::-1] + np.array([0, side]), np.ones(places.shape, dtype=np.float32)
 
 
 @lru_cache(maxsize=64)
