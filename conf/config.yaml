@@ -88,7 +88,7 @@ checkpoint:  # the last step is always saved; null turns the first two, or keep_
   every_n_steps: null
   every_minutes: 30
   keep_last: 2
-  keep_best: val/loss  # or val/exact_match
+  keep_best: val/loss  # or val/exact_match; GRPO has val/reward
   background: true  # write while training goes on
   export: true  # write hf/ at the end, for the published families
 

@@ -10,9 +10,11 @@ from typing import Any
 
 from nemo_vlm.config.checks import check_config
 from nemo_vlm.config.compose import Composer
-from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.files import CONF, shipped
+from nemo_vlm.config.layout_checks import check_layout
 from nemo_vlm.config.model import PARTS, CustomConnectorConfig, ModelConfig
+from nemo_vlm.config.objective import DistillConfig
 from nemo_vlm.config.places import default_cache_dir, default_run_dir, settle_paths
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.config.schema import Settings, build, check_given
@@ -89,7 +91,42 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     media_rules(config.model, config.data)  # refuses budgets that the family cannot honour
     if command not in _BUILD_NO_MODEL:
         plan_stages(config)
+    if command == "evaluate" and config.objective.type not in ("sft", "custom"):
+        raise UserError(
+            f"nemo-vlm-evaluate scores answers against the data's, not objective="
+            f"{config.objective.type}. Set objective=sft, and for pairs data.columns.answer=chosen."
+        )
+    if isinstance(config.objective, DistillConfig) and command != "export":
+        _check_teacher(config, runs_model=command not in _BUILD_NO_MODEL)
     return config
+
+
+def teacher_config(config: RunConfig) -> RunConfig:
+    """Returns the run that `objective.teacher` makes, frozen, in its student's layout."""
+    assert isinstance(config.objective, DistillConfig)
+    if not config.objective.teacher:  # `nemo-vlm-verify` has scaled the student down
+        return config.for_teacher(config.model)
+    settings = {"model": {"pretrained": config.objective.teacher}, "logger": {"type": "none"}}
+    return config.for_teacher(resolve(settings, "export").model)
+
+
+def _check_teacher(config: RunConfig, runs_model: bool) -> None:
+    def inputs(run: RunConfig) -> tuple[Any, ...]:
+        rules, vision = media_rules(run.model, config.data), run.model.vision
+        sizes = vision.patch_size, vision.temporal_patch_size, run.model.tokens_per_second
+        return type(rules), rules.image((640, 480)), sizes
+
+    require(getattr(config.objective, "teacher", ""), "objective.teacher is empty. Name a model.")
+    try:
+        teacher = teacher_config(config)
+        require(
+            inputs(teacher) == inputs(config),
+            "It cuts images into other tokens than the student does. Choose one of its family.",
+        )
+        if runs_model:
+            check_layout(teacher, training=False)
+    except UserError as error:
+        raise UserError(f"objective.teacher: {error}") from None
 
 
 def _implied(model: Settings, command: str) -> Settings:
@@ -139,8 +176,12 @@ def _defaults(known: Settings, command: str) -> Settings:
     if known.get("peft") and not set(shipped("peft/lora")) - {"modules"} <= set(known["peft"]):
         raise UserError(f"peft.{next(iter(known['peft']))} does nothing alone. Add peft=lora.")
     from_scratch = not _pretrained_parts(model)
+    objective = section(known, "objective").get("type")
+    compares = objective in ("dpo", "grpo")
     applies = {
-        "experiment/digits": from_scratch and not section(known, "data").get("train"),
+        "defaults/lora_with_reference": compares and bool(known.get("peft")),
+        f"defaults/{objective}": compares,
+        "experiment/digits": from_scratch and not (compares or section(known, "data").get("train")),
         "defaults/lora": bool(known.get("peft")),
         "defaults/scratch": from_scratch,
         f"family/{model['family']}": (CONF / f"family/{model['family']}.yaml").exists(),

@@ -18,6 +18,7 @@ from nemo_vlm.planning.report import Findings, as_text, describe
 from nemo_vlm.planning.sample_sizes import SampleSizes, worst_sample_sizes
 from nemo_vlm.planning.search import Planner, on_gpus
 from nemo_vlm.planning.step_time import Speeds
+from nemo_vlm.resolve import teacher_config
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,10 @@ def plan(given: RunConfig, settings: PlanConfig) -> Findings:
     speeds = Speeds(settings.tflops, settings.node_gb_per_s, settings.network_gb_per_s)
     room = settings.gpu_memory_gb * (1 - settings.headroom) * 1e9
 
+    teacher = teacher_config(config).model if config.objective.type == "distill" else None
+
     def planner_of(run: RunConfig) -> Planner:
-        return Planner(run, _sample_sizes(run), speeds, room)
+        return Planner(run, _sample_sizes(run), speeds, room, teacher)
 
     planner = planner_of(config)
     ranked = planner.layouts(config)
@@ -137,5 +140,9 @@ def _assumptions(
         f"A GPU sustains {settings.tflops:g} TFLOP/s, and sends {settings.node_gb_per_s:g} GB/s in "
         f"its node and {settings.network_gb_per_s:g} GB/s beyond, never while it computes."
     )
+    if data.holds == "prompts":
+        yield "Every sampled answer has objective.max_completion_length tokens."
+    if config.objective.type not in ("sft", "custom"):
+        yield "The weights include a teacher's or a reference's. Their passes are not timed."
     yield "Times only rank layouts. They leave out shared prefixes, cached features and offloading."
     yield "The memory estimate has been checked on CPUs, and never on a GPU."

@@ -12,6 +12,7 @@ from typing import Any
 from nemo_vlm.commands.app import command
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.model import PARTS, PartConfig
+from nemo_vlm.config.objective import ObjectiveConfig
 from nemo_vlm.config.run import PipelineLayers, RunConfig
 from nemo_vlm.launcher.cluster import count_gpus, local_ranks
 from nemo_vlm.launcher.launch import launch
@@ -21,6 +22,8 @@ from nemo_vlm.verification.comparison import Comparison, compare
 
 _WORST_SHOWN = 5
 _MOST_RANKS = 8  # past this, data parallelism shrinks to two replicas
+_SAMPLED_TOKENS = 6
+_BY_CHANCE = "nemo_vlm.verification.tracing.by_chance"
 _DROPOUTS = ("hidden_dropout", "attention_dropout", "ffn_dropout")
 
 
@@ -75,12 +78,23 @@ def comparable(config: RunConfig, steps: int) -> RunConfig:
     return replace(
         config,
         model=replace(config.model, decoder=decoder, attention_backend="auto"),
+        objective=_comparable_objective(config.objective),
         peft=config.peft and replace(config.peft, dropout=0.0),
         optim=replace(
             config.optim, eps=max(config.optim.eps, 1e-4), warmup_steps=0, warmup_ratio=None
         ),
         trainer=replace(config.trainer, max_steps=steps, precision="32", profile=False),
     )
+
+
+def _comparable_objective(objective: ObjectiveConfig) -> ObjectiveConfig:
+    """Shortens sampled answers. A real reward may give them all the same, and so no gradient."""
+    if objective.reads != "prompts":
+        return objective
+    changes: dict[str, Any] = {"max_completion_length": _SAMPLED_TOKENS}
+    if objective.type == "grpo":
+        changes |= {"rewards": (_BY_CHANCE,), "reward_weights": None}
+    return replace(objective, **changes)
 
 
 def one_process(config: RunConfig) -> RunConfig:

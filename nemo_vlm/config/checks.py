@@ -9,6 +9,7 @@ from typing import Any
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.layout_checks import check_layout
 from nemo_vlm.config.model_checks import check_model, check_recompute
+from nemo_vlm.config.objective_checks import check_objective
 from nemo_vlm.config.run import DataConfig, GenerationConfig, RunConfig
 
 # Every number must be above 0, but for those named here.
@@ -35,6 +36,7 @@ _MAY_BE_ZERO = {
     "warmup_ratio",
     "temperature",
     "top_k",
+    *("beta", "label_smoothing", "simpo_gamma", "sft_weight", "tolerance"),
 }
 _BELOW_ONE = {
     "dropout",
@@ -57,6 +59,7 @@ def check_config(config: RunConfig, *, training: bool, runs_model: bool) -> None
     _check_generation(config.generation)
     _check_logger(config)
     _check_peft(config)
+    check_objective(config)
     if runs_model:
         check_layout(config, training=training)
     if training:
@@ -76,6 +79,8 @@ def _numbers(value: Any, key: str) -> Iterator[tuple[str, float]]:
 
 def _check_range(key: str, number: float) -> None:
     names = set(key.split("."))
+    if "reward_weights" in names:  # a penalty's is below 0
+        return
     if names & _BELOW_ONE:
         require(0 <= number < 1, f"{key} must be at least 0 and below 1, not {number}.")
     elif names & _MAY_BE_ZERO:
@@ -167,6 +172,10 @@ def _check_training(config: RunConfig) -> None:
     require(
         optim.min_loss_scale <= optim.initial_loss_scale,
         "optim.min_loss_scale is above optim.initial_loss_scale. Lower it.",
+    )
+    require(
+        config.checkpoint.keep_best != "val/reward" or config.objective.type == "grpo",
+        "checkpoint.keep_best=val/reward needs objective=grpo.",
     )
     interval = trainer.val_check_interval
     require(

@@ -20,8 +20,9 @@ def settle_paths(settings: Settings) -> None:
         if settings.get(key) is not None:
             settings[key] = str(absolute(settings[key]))
     model, data = section(settings, "model"), section(settings, "data")
-    for owner in (model, section(model, "vision"), section(model, "decoder")):
-        for key in ("pretrained", "tokenizer"):
+    objective = section(settings, "objective")
+    for owner in (model, section(model, "vision"), section(model, "decoder"), objective):
+        for key in ("teacher",) if owner is objective else ("pretrained", "tokenizer"):
             name = owner.get(key)
             if name and name != "bytes" and absolute(name).exists():  # or else it is a hub id
                 owner[key] = str(absolute(name))

@@ -1,10 +1,10 @@
 """Every setting of a run but the model's architecture. The values come from `conf/`."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal
 
 from nemo_vlm.config.model import PARTS, ModelConfig, Part
-from nemo_vlm.config.objective import ObjectiveConfig, SFTConfig
+from nemo_vlm.config.objective import DPOConfig, GRPOConfig, Holds, ObjectiveConfig, SFTConfig
 
 Precision = Literal["32", "bf16-mixed", "16-mixed"]
 LoraModule = Literal[
@@ -75,9 +75,19 @@ class DataConfig:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict, hash=False)
     split_turns: bool = False  # each answer of a conversation is a sample of its own
 
+    holds: ClassVar[Holds] = "conversations"  # not a key: `RunConfig` takes it from the objective
+
     @property
     def pack_limit(self) -> int:
         return min(self.pack_length or self.seq_length, self.seq_length)
+
+
+class PairsConfig(DataConfig):
+    holds = "pairs"
+
+
+class PromptsConfig(DataConfig):
+    holds = "prompts"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,7 +181,7 @@ class CheckpointConfig:
     every_n_steps: int | None
     every_minutes: float | None
     keep_last: int
-    keep_best: Literal["val/loss", "val/exact_match"] | None
+    keep_best: Literal["val/loss", "val/exact_match", "val/reward"] | None
     background: bool
     export: bool
 
@@ -217,6 +227,32 @@ class RunConfig:
     seed: int
     run_dir: str
     cache_dir: str
+
+    def __post_init__(self) -> None:
+        """The readers of files get only `data`, which must tell them what records to expect."""
+        kinds = {kind.holds: kind for kind in (DataConfig, PairsConfig, PromptsConfig)}
+        object.__setattr__(self, "data", kinds[self.objective.reads](**vars(self.data)))
+
+    def for_teacher(self, model: ModelConfig) -> "RunConfig":
+        """Returns the run of a frozen `model` on the same ranks, with stages of its own."""
+        own, experts = self.model, self.strategy.expert_model_parallel_size
+        strategy = replace(
+            self.strategy,
+            pipeline_num_layers=PipelineLayers(vision=None, decoder=None),
+            expert_model_parallel_size=experts if model.decoder.num_experts else 1,
+        )
+        model = replace(
+            model, freeze=PARTS, compile=own.compile, attention_backend=own.attention_backend
+        )
+        return replace(self, model=model, strategy=strategy, peft=None, objective=SFTConfig())
+
+    @property
+    def reference(self) -> Literal["weights", "log_probs"] | None:
+        """What is kept of the model that the run began with, if the objective compares with it."""
+        objective = self.objective
+        if not (isinstance(objective, DPOConfig | GRPOConfig) and objective.has_reference):
+            return None
+        return "log_probs" if isinstance(objective, DPOConfig) and not self.peft else "weights"
 
     @property
     def data_parallel_size(self) -> int:

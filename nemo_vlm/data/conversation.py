@@ -102,6 +102,7 @@ class Conversation:
     unread: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     # The record's keys and values, except its turns and media. An objective may read them.
     fields: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    rejected: "Conversation | None" = None  # of a preference record, whose chosen side this is
 
     @property
     def media(self) -> list[Media]:

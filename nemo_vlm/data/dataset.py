@@ -105,7 +105,7 @@ def open_validation(config: RunConfig, encoder: SampleEncoder) -> Dataset:
         return _validation(find_files(config.data.val, "data.val"), config, encoder, cache)
     if config.data.train:
         raise UserError("There is no validation data. Set data.val.")
-    return _validation(_digits("val", cache), config, encoder, cache)
+    return _validation(_digits("val", config.data, cache), config, encoder, cache)
 
 
 def mix(
@@ -134,12 +134,15 @@ def source_files(data: DataConfig, cache: Cache) -> tuple[list[SourceFile], list
     val = find_files(data.val, "data.val")
     if data.train:
         return find_files(data.train, "data.train", leave_out=val), val
-    return _digits("train", cache), val or ([] if data.val_fraction else _digits("val", cache))
+    return _digits("train", data, cache), val or (
+        [] if data.val_fraction else _digits("val", data, cache)
+    )
 
 
-def _digits(split: digits.Split, cache: Cache) -> list[SourceFile]:
-    name = f"digits-{split}-v{digits.VERSION}.jsonl"
-    return [SourceFile(cache.need(name, partial(digits.write_split, split)), 1.0)]
+def _digits(split: digits.Split, data: DataConfig, cache: Cache) -> list[SourceFile]:
+    pairs = data.holds == "pairs"
+    name = f"digits-{split}{'-pairs' * pairs}-v{digits.VERSION}.jsonl"
+    return [SourceFile(cache.need(name, partial(digits.write_split, split, pairs=pairs)), 1.0)]
 
 
 def _speaks() -> bool:

@@ -19,14 +19,16 @@ WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight",
 Split = Literal["train", "val"]
 
 
-def write_split(split: Split, out: BinaryIO, shuffled: bool = False) -> None:
+def write_split(split: Split, out: BinaryIO, shuffled: bool = False, pairs: bool = False) -> None:
     """Writes a split as JSON Lines with the images embedded. Every fifth digit is held out.
 
     `shuffled` pairs each answer with some other sample's image, so that there is nothing to learn.
+    `pairs` adds a wrong digit, as the rejected answer.
     """
     table = _table()
     numbers = np.flatnonzero((np.arange(len(table)) % 5 == 4) == (split == "val"))
     shown = np.random.default_rng(0).permutation(numbers) if shuffled else numbers
+    wrong = np.random.default_rng(1).integers(1, 10, len(table))
     for number, pixels in zip(numbers.tolist(), table[shown, :64], strict=True):
         png = io.BytesIO()
         grey = np.rint(pixels.reshape(8, 8) * (255 / 16)).astype(np.uint8)
@@ -37,16 +39,18 @@ def write_split(split: Split, out: BinaryIO, shuffled: bool = False) -> None:
             "question": QUESTION,
             "answer": WORDS[table[number, 64]],
         }
+        if pairs:
+            record["rejected"] = WORDS[(table[number, 64] + wrong[number]) % 10]
         out.write(json.dumps(record).encode() + b"\n")
 
 
-def write_digits(folder: Path, shuffled: bool = False) -> tuple[Path, Path]:
+def write_digits(folder: Path, shuffled: bool = False, pairs: bool = False) -> tuple[Path, Path]:
     """Writes the files for `data.train` and `data.val`, and returns their paths."""
     folder.mkdir(parents=True, exist_ok=True)
     train, val = folder / "train.jsonl", folder / "val.jsonl"
     with train.open("wb") as train_out, val.open("wb") as val_out:
-        write_split("train", train_out, shuffled)
-        write_split("val", val_out, shuffled)
+        write_split("train", train_out, shuffled, pairs)
+        write_split("val", val_out, shuffled, pairs)
     return train, val
 
 

@@ -13,11 +13,13 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
+from nemo_vlm.config.objective import CustomObjectiveConfig, GRPOConfig
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data import boxes
+from nemo_vlm.data.branches import Branch, branched, paired
 from nemo_vlm.data.chat import Chat, has_reasoning
 from nemo_vlm.data.conversation import BadSample, Conversation, Image, Media, Settings, Turn, Video
-from nemo_vlm.data.formats.values import is_empty, plain_name
+from nemo_vlm.data.formats.values import as_text, is_empty, plain_name
 from nemo_vlm.data.notices import Thought
 from nemo_vlm.data.overlong import Shortener
 from nemo_vlm.data.own_settings import own_rules, video_layout
@@ -94,14 +96,14 @@ class SampleEncoder:
         vision, depth = self._model.vision, self._model.vision.temporal_patch_size
         shapes = self._model.family, self._model.tiled_image_size, vision.image_size, depth
         described = repr((budgets, costs, shapes, self.rules.multiple)) + self.tokenizer.describe()
-        if self._declared[0]:
+        if self._declared[0] or self._data.holds != "conversations":
             described += repr((self._objective, *map(list, self._declared)))
         return hashlib.sha256(described.encode()).hexdigest()
 
     @cached_property
     def _declared(self) -> tuple[Mapping[str, Callable[[Any], Any]], Mapping[str, Any]]:
         """Returns the converters of the fields that the objective reads, and their defaults."""
-        if self._objective.type == "sft":
+        if not isinstance(self._objective, CustomObjectiveConfig):
             return {}, {}
         objective = self._objective.build()
         return objective.fields, objective.field_defaults
@@ -124,7 +126,7 @@ class SampleEncoder:
         """Estimates a sample's size and cost. It is exact wherever the sample might be too long."""
         self._read_fields(conversation)
         text = answers = media_tokens = patches = cost = media_cost = 0
-        is_plain = not conversation.tools
+        is_plain = not conversation.tools and self._data.holds == "conversations"
         for turn in conversation.turns:
             is_plain = is_plain and not (turn.tool_calls or turn.reasoning or turn.role == "tool")
             before = text
@@ -155,6 +157,8 @@ class SampleEncoder:
     def warnings(self, conversation: Conversation) -> Iterator[str]:
         """Yields a warning for each way in which a usable sample may teach the wrong thing."""
         yield from self._chat.warnings(conversation)
+        if conversation.rejected and conversation.rejected.turns == conversation.turns:
+            yield "the chosen and the rejected answer are the same, so the pair teaches nothing"
         if not (corners := boxes.typed_corners(conversation)):
             return
         sizes = {(m.width, m.height, m.settings) for m in conversation.media if type(m) is Image}
@@ -175,9 +179,35 @@ class SampleEncoder:
         return [Thought(self._count(text), loss) for text, loss in found]
 
     def encode(self, conversation: Conversation) -> Sample:
+        """Returns what is trained on. Answers that are yet to be sampled take their most tokens."""
+        if self._data.holds == "pairs":
+            return paired(*self.sides(conversation))
+        if self._data.holds == "prompts":
+            limit = self._objective.max_completion_length  # type: ignore[union-attr]
+            longest = [Branch(np.zeros(limit, dtype=np.int64), limit)]
+            copies = getattr(self._objective, "num_generations", 1)
+            return branched(self.prompt(conversation), longest * copies)
+        return self._supervised(conversation, self._training_text(conversation))
+
+    def sides(self, conversation: Conversation) -> list[Sample]:
+        """Encodes a pair's sides apart. A video shrinks in both as far as it must in the longer."""
+        assert conversation.rejected
+        sides = conversation, conversation.rejected
+        texts, lengths = list(map(self._training_text, sides)), [0, 0]
+        if any(isinstance(media, Video) for media in conversation.media):
+            lengths = [self._count(self._slots.sub("", text)) for text in texts]
+        return [
+            self._supervised(side, text, spare=max(lengths) - length)
+            for side, text, length in zip(sides, texts, lengths, strict=True)
+        ]
+
+    def _training_text(self, conversation: Conversation) -> str:
+        shortened = self._shorten.conversation(conversation, self._data.truncate)
+        return self._chat.training_text(shortened)
+
+    def _supervised(self, conversation: Conversation, text: str, spare: int = 0) -> Sample:
         media, truncate = conversation.media, self._data.truncate
-        text = self._chat.training_text(self._shorten.conversation(conversation, truncate))
-        tokens = self._fit(text, media, truncate)
+        tokens = self._fit(text, media, truncate, spare)
         if not truncate:
             self._check_length(tokens)
         sample = self._sample(tokens, media)
@@ -201,12 +231,32 @@ class SampleEncoder:
         tokens = self._fit(text, question.media, truncate=False)
         self._check_length(tokens)
         sample = self._sample(tokens, question.media)
-        return replace(
+        sample = replace(
             sample,
             label_rows=np.array([len(sample) - 1]),
             targets=np.zeros(1, dtype=np.int64),
             reference=self._chat.reference(turns[answers[-1]]) if answers else None,
         )
+        if isinstance(self._objective, GRPOConfig):
+            return self._for_rewards(sample, question, self._objective)
+        return sample
+
+    def _for_rewards(self, prompt: Sample, question: Conversation, grpo: GRPOConfig) -> Sample:
+        """Adds what the rewards read, and takes that off the conversation's unread keys."""
+        columns, truth = question.fields, prompt.reference
+        if is_empty(truth):
+            question.unread.pop("solution", None)
+            truth = as_text(columns.get("solution")) or None
+        if truth is None and grpo.needs_truth:
+            raise BadSample("the rewards need a true answer: a last assistant turn, or solution")
+        if not grpo.own_rewards:
+            return replace(prompt, reference=truth)
+        for name in columns:
+            question.unread.pop(name, None)
+        turns = [{"role": t.role, "content": self._chat.plain_text(t)} for t in question.turns]
+        if truth is not None and is_empty(columns.get("solution")):
+            columns = columns | {"solution": truth}
+        return replace(prompt, reference=truth, fields={"prompt": turns, "columns": columns})
 
     def pictures(self, vision_input: VisionInput) -> list[PIL.Image.Image]:
         """Decodes a vision input as the model sees it: one picture, or a video's frames."""
@@ -245,8 +295,8 @@ class SampleEncoder:
                 f"data.seq_length={self._data.seq_length}"
             )
 
-    def _fit(self, text: str, media: list[Media], truncate: bool) -> _Tokens:
-        """Tokenizes the text. Videos with no budget of their own shrink to fit `seq_length`."""
+    def _fit(self, text: str, media: list[Media], truncate: bool, spare: int = 0) -> _Tokens:
+        """Tokenizes the text. Videos with no budget shrink to leave `spare` of `seq_length`."""
         pieces = self._slots.split(text)
         if len(pieces) != len(media) + 1:
             raise BadSample(
@@ -261,10 +311,16 @@ class SampleEncoder:
 
         limit, own_budget = self._data.seq_length, self._data.video_max_tokens
         tokens = within(own_budget or limit)
-        if len(tokens) <= limit or own_budget or all(isinstance(item, Image) for item in media):
+        if (
+            len(tokens) <= limit - spare
+            or own_budget
+            or all(isinstance(item, Image) for item in media)
+        ):
             return tokens
         # A search, because frames bring text of their own, such as their times.
-        too_large = bisect_right(range(limit), limit, key=lambda budget: len(within(budget)))
+        too_large = bisect_right(
+            range(limit), limit - spare, key=lambda budget: len(within(budget))
+        )
         return within(max(too_large - 1, 0))
 
     def _layout(self, media: Media, budget: int) -> Layout:

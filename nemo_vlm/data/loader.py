@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -15,6 +15,7 @@ from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.pack import Pack, shard_rows
 from nemo_vlm.data.packing import pack, shares_prefixes
 from nemo_vlm.data.pixels import Source, Uncut, decode_uncut, list_sources
+from nemo_vlm.data.sample import Sample
 from nemo_vlm.data.steps import Steps
 from nemo_vlm.data.workers import Workers
 
@@ -30,6 +31,9 @@ class Step:
     sources: list[list[Source]]  # of each pack's pixels
     load: Callable[[int], Pack] | None = field(default=None, repr=False)
     decode: Callable[[int], Pack] | None = field(default=None, repr=False)
+    # For an objective that samples: the prompts, and what makes a step of them with their answers.
+    samples: dict[int, Sample] = field(default_factory=dict, repr=False)
+    repack: Callable[[Mapping[int, Sample]], "Step"] | None = field(default=None, repr=False)
 
     def decoded(self) -> Iterator[Pack]:
         """Yields the packs, with their `pictures` on a rank that needs them, and keeps none."""
@@ -63,7 +67,8 @@ class _Work:
         packs = pack(samples, self.config.data, self.share)
         references = {i: sample.reference for i, sample in samples.items() if self.prompts}
         sources = [[source.lightened() for source in list_sources(p, samples)] for p in packs]
-        return Step(number, packs, problems, references, sources)
+        kept = samples if self.config.data.holds == "prompts" else {}
+        return Step(number, packs, problems, references, sources, samples=kept)
 
     def decode(self, sources: list[Source], rows: range) -> Uncut:
         read_media = lru_cache(maxsize=1)(lambda index: self.dataset[index].media)
@@ -112,12 +117,14 @@ class StepLoader:
         work = _Work(dataset, encoder, config, steps, rank, share, prompts)
         self.workers = Workers(work, worker_count(config))
         self._dataset, self._config, self._shard = dataset, config, pixel_shard
+        self._share = share
 
     def steps(self, start: int, stop: int) -> Iterator[Step]:
         ahead = _Prefetch(self.workers, range(start, stop), self._config, self._shard)
         try:
             for _ in range(start, stop):
                 step = ahead.next_step()
+                step.repack = partial(self._repack, step.number, step.problems)
                 if self._shard is None:
                     yield step
                     continue
@@ -140,7 +147,26 @@ class StepLoader:
     def _load(
         self, ahead: "_Prefetch", step: Step, join: Callable[[Uncut, Pack], Pack], place: int
     ) -> Pack:
-        decoded, bare = ahead.take(step, place), step.packs[place]
+        return self._joined(step, place, ahead.take(step, place), join)
+
+    def _repack(self, number: int, problems: list[Problem], samples: Mapping[int, Sample]) -> Step:
+        """The workers decode the media again, as other packs divide them otherwise among ranks."""
+        packs = pack(samples, self._config.data, self._share)
+        step = Step(number, packs, problems, {}, [list_sources(each, samples) for each in packs])
+        if (shard := self._shard) is None:
+            return step
+        decoding = [
+            self.workers.submit("decode", sources, shard_rows(each.patches, *shard))
+            for each, sources in zip(packs, step.sources, strict=True)
+        ]
+        return replace(
+            step, decode=lambda at: self._joined(step, at, decoding[at].result(), Uncut.attach)
+        )
+
+    def _joined(
+        self, step: Step, place: int, decoded: Uncut, join: Callable[[Uncut, Pack], Pack]
+    ) -> Pack:
+        bare = step.packs[place]
         for sample, cause in decoded.causes.items():
             problem = self._dataset.problem(bare.samples[sample].index, cause)
             if problem not in step.problems:

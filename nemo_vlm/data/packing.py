@@ -62,7 +62,7 @@ def _bundles(samples: Mapping[int, Sample], pack_length: int, seq_length: int) -
             bundles += _split(indexes, samples, seq_length)
             continue
         sample = samples[indexes[0]]
-        text = sample.vision_rows[0][0] if sample.vision_inputs else len(sample)
+        text = sample.vision_rows[0][0] if sample.vision_inputs else sample.trunk
         key = sample.tokens[:LONG_PREFIX].tobytes() if text >= LONG_PREFIX else indexes[0]
         by_text[key] += indexes
     for indexes in by_text.values():
@@ -95,7 +95,7 @@ def _split(indexes: list[int], samples: Mapping[int, Sample], limit: int) -> Ite
 
 def _common_length(one: Sample, other: Sample) -> int:
     """Returns the length of two samples' common prefix, which never ends inside an image."""
-    length = min(len(one), len(other))
+    length = min(one.trunk, other.trunk)
     differences = np.flatnonzero(one.tokens[:length] != other.tokens[:length])
     length = int(differences[0]) if len(differences) else length
     for sample, twin in (one, other), (other, one):
@@ -137,13 +137,15 @@ def _join(bundles: list[_Bundle], samples: Mapping[int, Sample]) -> Pack:
             queries.append(bundle.prefix)
             keys.append(shared)
         for index in bundle.indexes:
-            own = len(samples[index]) - bundle.prefix
-            rows = np.concatenate([shared, np.arange(length, length + own)])
-            length += own
-            packed.append(PackedSample(index, rows, samples[index].answers, samples[index].fields))
-            if own:
-                queries.append(own)
-                keys.append(rows)
+            sample = samples[index]
+            rows = np.r_[shared, length : (length := length + len(sample) - bundle.prefix)]
+            packed.append(PackedSample(index, rows, sample.answers, sample.fields))
+            trunk = stop = sample.trunk
+            segments = [(trunk - bundle.prefix, rows[:trunk])]
+            for own, _ in sample.branches:
+                segments.append((own, np.r_[rows[:trunk], rows[stop : (stop := stop + own)]]))
+            queries += [own for own, _ in segments if own]
+            keys += [seen for own, seen in segments if own]
     key_lengths = [len(rows) for rows in keys]
     key_rows = np.concatenate(keys) if key_lengths != queries else None
 

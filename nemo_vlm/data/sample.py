@@ -29,9 +29,16 @@ class Sample:
     targets: Ints  # [labels]; a prompt has one label row, whose target means nothing
     reference: str | None = None  # a prompt's answer in the data
     fields: dict[str, Any] = field(default_factory=dict)  # those that the objective declares
+    # Answers that each follow the prompt, and end `tokens`: the rows and the labels of each.
+    branches: tuple[tuple[int, int], ...] = ()
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @property
+    def trunk(self) -> int:
+        """Counts the tokens before its branches."""
+        return len(self) - sum(rows for rows, _ in self.branches)
 
     @property
     def transforms(self) -> tuple[VisionTransform, ...]:
@@ -44,5 +51,7 @@ class Sample:
 
     @property
     def answers(self) -> list[Ints]:
-        """Splits the targets wherever unsupervised tokens come between them."""
+        """Splits the targets by branch, or wherever unsupervised tokens come between them."""
+        if self.branches:
+            return np.split(self.targets, np.cumsum([labels for _, labels in self.branches])[:-1])
         return np.split(self.targets, np.flatnonzero(np.diff(self.label_rows) > 1) + 1)

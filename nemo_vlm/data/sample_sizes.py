@@ -37,7 +37,8 @@ def measure_sample_sizes(config: RunConfig, encoder: SampleEncoder) -> SampleSiz
                 end = sample.vision_rows[0][0] if sample.vision_inputs else len(sample)
                 texts[index] = sample.tokens[:end].tolist()
                 places.update(vision_input.place for vision_input in sample.vision_inputs)
-                found.append(Example(len(sample), len(sample.targets), sample.transforms))
+                gathered = len(sample.branches) * sample.trunk
+                found.append(Example(len(sample), len(sample.targets), sample.transforms, gathered))
         return tuple(found)
 
     largest = examples([*np.argsort(tokens)[-_LARGEST:], int(patches.argmax())])

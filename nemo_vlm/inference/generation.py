@@ -1,7 +1,9 @@
 """Generates answers with a KV cache, using the same model chunks and schedule as training."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +29,16 @@ class Continuation:
     position: int  # of its next token
     tokens: list[int] = field(default_factory=list)  # without the stop token
     ended: bool = False
+    stop: int | None = None  # the token that ended it
+    copy: int = 0  # its number among the answers to one prompt
+
+
+class Draws(NamedTuple):
+    """Says how training samples. One prefill serves all the copies of a prompt."""
+
+    copies: int = 1
+    step: int | None = None  # with the seed, the sample and the copy, it decides each draw
+    banned: tuple[int, ...] = ()  # tokens that are never chosen
 
 
 Prompts = tuple[Sequence[Pack], Iterator[Pack]]  # packs, and the same packs with pixels
@@ -54,6 +66,7 @@ def generate_all(
     stop_ids: Sequence[int],
     settings: GenerationConfig,
     places: int,
+    draws: Draws = Draws(),  # noqa: B008
 ) -> Iterator[Continuation]:
     """Yields each continuation as it ends, with at most `places` of them decoding at once.
 
@@ -63,38 +76,43 @@ def generate_all(
     limit, batches = settings.max_new_tokens, iter(batches)
     cache, used = KVCache(0), 0
     captured = CapturedSteps(model, cache) if can_capture(model) else None
+    pick = partial(_pick, model.run.seed, settings, draws)
     queue: list[Continuation] = []  # the first `places` of them are running
     while True:
         if len(queue) < places and (batch := next(batches, None)):
             (packs, loaded), kept = batch, _renumber(queue)
             starts = np.cumsum([len(kept), *(len(pack.tokens) for pack in packs)]).tolist()
-            running = [c for pair in zip(packs, starts, strict=False) for c in _begin(*pair)]
+            begun = (_begin(*pair, draws.copies) for pair in zip(packs, starts, strict=False))
+            running = [continuation for own in begun for continuation in own]
             queue, used = queue + running, starts[-1]
             cache.keep(to_device(kept, model.setup.device), used + len(queue) * limit + 1)
             packs, loaded = list(map(_cached_at, packs, starts)), map(_cached_at, loaded, starts)
-            tokens = _next_tokens(model, packs, loaded, cache, running, settings) if packs else []
+            tokens = _next_tokens(model, packs, loaded, cache, running, pick) if packs else []
         elif running := queue[:places]:
             pack, used = _feed_back(running, used), used + len(running)
             if captured:
-                tokens = choose(captured.logits(pack), settings, _seeds(model, running)).tolist()
+                tokens = pick(captured.logits(pack), running).tolist()
             else:
-                tokens = _next_tokens(model, [pack], iter([pack]), cache, running, settings)
+                tokens = _next_tokens(model, [pack], iter([pack]), cache, running, pick)
         else:
             model.serve_experts()
             return
         for continuation, token in zip(running, tokens, strict=True):
             continuation.ended = token in stop_ids or token == _UNREADABLE
-            if not continuation.ended:
+            if continuation.ended:
+                continuation.stop = token
+            else:
                 continuation.tokens.append(token)
             if token in stop_ids or len(continuation.tokens) == limit:
                 yield continuation
         queue = [c for c in queue if not c.ended and len(c.tokens) < limit]
 
 
-def _begin(pack: Pack, start: int) -> Iterator[Continuation]:
+def _begin(pack: Pack, start: int, copies: int) -> Iterator[Continuation]:
     for sample in pack.samples:
         position = pack.positions[:, sample.rows].max() + 1
-        yield Continuation(sample.index, (sample.rows + start).tolist(), position)
+        for copy in range(copies):
+            yield Continuation(sample.index, (sample.rows + start).tolist(), position, copy=copy)
 
 
 def _renumber(queue: list[Continuation]) -> Ints:
@@ -105,9 +123,19 @@ def _renumber(queue: list[Continuation]) -> Ints:
     return kept
 
 
-def _seeds(model: Model, running: list[Continuation]) -> list[int]:
-    """Returns seeds that depend on the sample and position, and not on batching or the layout."""
-    return [derived_seed(model.run.seed, c.index, len(c.tokens)) for c in running]
+def _pick(
+    seed: int, settings: GenerationConfig, draws: Draws, logits: Tensor, running: list[Continuation]
+) -> Tensor:
+    """Each draw depends on its sample and position, and not on batching or the layout."""
+    seeds = [
+        derived_seed(
+            seed, c.index, len(c.tokens), *(() if draws.step is None else (draws.step, c.copy))
+        )
+        for c in running
+    ]
+    for token in draws.banned:
+        logits[:, token] = -torch.inf
+    return choose(logits, settings, seeds)
 
 
 def _cached_at(pack: Pack, start: int) -> Pack:
@@ -144,18 +172,18 @@ def _next_tokens(
     loaded: Iterator[Pack],
     cache: KVCache,
     running: list[Continuation],
-    settings: GenerationConfig,
+    pick: Callable[[Tensor, list[Continuation]], Tensor],
 ) -> list[int]:
     chosen = torch.zeros(len(running), dtype=torch.int64, device=model.setup.device)
-    done = 0
+    done, copies = 0, len(running) // sum(len(pack.samples) for pack in packs)
 
     def finish(pack: Pack, output: ModelOutput) -> Tensor:
         nonlocal done
-        own = slice(done, done := done + len(pack.samples))
+        own = slice(done, done := done + copies * len(pack.samples))
         if pack.samples:
-            logits = output.values[np.argsort(pack.label_samples)]
-            seeds = _seeds(model, running[own])
-            chosen[own] = choose(logits, settings, seeds).where(output.usable > 0, _UNREADABLE)
+            logits = output.values[np.argsort(pack.label_samples).repeat(copies)]
+            is_usable = output.usable.repeat_interleave(copies) > 0
+            chosen[own] = pick(logits, running[own]).where(is_usable, _UNREADABLE)
         return output.values
 
     model.run_packs(packs, loaded, finish, cache=cache)
@@ -166,9 +194,14 @@ def choose(logits: Tensor, settings: GenerationConfig, seeds: list[int]) -> Tens
     """Picks a token for each row of `[rows, vocabulary]` logits, greedily or by sampling."""
     if not settings.temperature:
         return logits.argmax(dim=-1)
-    scores, tokens = (logits.float() / settings.temperature).sort(descending=True, stable=True)
+    scores, tokens = logits.float() / settings.temperature, None
+    if settings.top_k or settings.top_p < 1:  # sorting a vocabulary outlasts a small model's step
+        scores, tokens = scores.sort(descending=True, stable=True)
     shares = scores[:, : settings.top_k or None].softmax(dim=-1)
-    shares = shares * (shares.cumsum(dim=-1) - shares < settings.top_p)
+    if settings.top_p < 1:
+        shares = shares * (shares.cumsum(dim=-1) - shares < settings.top_p)
     reached = shares.cumsum(dim=-1)
-    draws = torch.tensor([[np.random.default_rng(seed).random()] for seed in seeds]).to(reached)
-    return tokens.gather(1, torch.searchsorted(reached, draws * reached[:, -1:]))[:, 0]
+    # Above 0, or a first token that has no share could be drawn.
+    draws = torch.tensor([[1 - np.random.default_rng(seed).random()] for seed in seeds]).to(reached)
+    places = torch.searchsorted(reached, draws * reached[:, -1:])
+    return (places if tokens is None else tokens.gather(1, places))[:, 0]

@@ -28,7 +28,7 @@ def scores(pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
     """
     if not pairs:
         return {}
-    pairs = [(_conclusion(prediction), _conclusion(reference)) for prediction, reference in pairs]
+    pairs = [(conclusion(prediction), conclusion(reference)) for prediction, reference in pairs]
     values: dict[str, list[float]] = defaultdict(list)
     with progress("Scoring", len(pairs), "answers") as advance:
         for pair in pairs:
@@ -45,7 +45,7 @@ def scores(pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
 
 def is_right(prediction: str, reference: str) -> bool:
     """Returns whether the prediction matches the reference's boxes, JSON fields or text."""
-    prediction, reference = _conclusion(prediction), _conclusion(reference)
+    prediction, reference = conclusion(prediction), conclusion(reference)
     if parse_boxes(reference):
         return box_accuracy(prediction, reference) == 1
     if (wanted := parse_json(reference)) is not None:
@@ -56,10 +56,10 @@ def is_right(prediction: str, reference: str) -> bool:
 
 def exact_match(prediction: str, reference: str) -> bool:
     """Compares two texts, ignoring reasoning, case, surrounding space and a final full stop."""
-    return _plain(_conclusion(prediction)) == _plain(_conclusion(reference))
+    return _plain(conclusion(prediction)) == _plain(conclusion(reference))
 
 
-def _conclusion(text: str) -> str:
+def conclusion(text: str) -> str:
     """Drops the reasoning block, even an empty one, that Qwen3's templates put before answers."""
     return text.rpartition("</think>")[2]
 
@@ -183,9 +183,15 @@ def iou(first: Corners, second: Corners) -> float:
 def box_accuracy(prediction: str, reference: str) -> float:
     """Returns the share of boxes matched one to one at IoU 0.5 or more. An extra box is a miss."""
     given, wanted = parse_boxes(prediction), parse_boxes(reference)
+    matched = sum(overlap >= 0.5 for overlap in paired_overlaps(given, wanted))
+    return matched / max(len(given), len(wanted), 1)
+
+
+def paired_overlaps(given: list[Corners], wanted: list[Corners]) -> list[float]:
+    """Pairs boxes one to one, the closest first, and returns each pair's IoU."""
     overlaps = [(iou(a, b), i, j) for i, a in enumerate(given) for j, b in enumerate(wanted)]
     paired: dict[int, int] = {}
-    for overlap, i, j in sorted(overlaps, reverse=True):
-        if overlap >= 0.5 and i not in paired and j not in paired.values():
+    for _, i, j in sorted(overlaps, reverse=True):
+        if i not in paired and j not in paired.values():
             paired[i] = j
-    return len(paired) / max(len(given), len(wanted), 1)
+    return [iou(given[i], wanted[j]) for i, j in paired.items()]

@@ -11,7 +11,7 @@ from nemo_vlm.config.layers import carried
 from nemo_vlm.config.model import DecoderConfig
 from nemo_vlm.data.pack import Ints, Pack
 from nemo_vlm.nn.attention import AttentionMetadata
-from nemo_vlm.nn.embedding import PerToken, VocabParallelEmbedding
+from nemo_vlm.nn.embedding import Deferred, PerToken, VocabParallelEmbedding
 from nemo_vlm.nn.gemma4 import PerLayerEmbedding
 from nemo_vlm.nn.kv_cache import KVCache
 from nemo_vlm.nn.layer import Layer
@@ -140,17 +140,27 @@ class Decoder(nn.Module):
         total = self._head.summed_loss(self._normed(hidden), targets, weights)
         return torch.stack([total, weights.sum()])
 
-    def scores(self, hidden: Tensor, pack: Pack, per_token: PerToken | None) -> dict[str, Tensor]:
+    def scores(
+        self,
+        hidden: Tensor,
+        pack: Pack,
+        per_token: PerToken | None,
+        temperature: float = 1,
+        teacher: Deferred | None = None,
+    ) -> dict[str, Tensor]:
         """Returns `log_probs` and the results of `per_token`, each `[labels]` on every rank."""
         groups = self.groups
         targets = to_device(share(pack.targets, groups, groups.context), hidden.device)
-        own = self._head.scores(self._normed(hidden), targets, per_token)
+        own = self._head.scores(self._normed(hidden), targets, per_token, temperature, teacher)
         return {name: gather_rows(own[name], groups.context)[: len(pack.targets)] for name in own}
 
     def logits(self, hidden: Tensor, pack: Pack) -> Tensor:
         """Returns the logits at the pack's labels, as `[labels, vocabulary]` on every rank."""
         own = self._head.logits(self._normed(hidden))
         return gather_rows(own, self.groups.context)[: len(pack.label_rows)]
+
+    def deferred_logits(self, hidden: Tensor) -> Deferred:
+        return Deferred(self._head, self._normed(hidden))
 
     @property
     def _head(self) -> VocabParallelEmbedding:

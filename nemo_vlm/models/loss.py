@@ -1,7 +1,7 @@
 """Computes the objective over a step: over all its packs, on all ranks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -16,11 +16,12 @@ from torch import Tensor
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.conversation import Problem
 from nemo_vlm.data.loader import Step
-from nemo_vlm.data.pack import Pack
+from nemo_vlm.data.pack import Pack, PackedSample
 from nemo_vlm.models.chunk import ModelOutput
 from nemo_vlm.models.decoder import Decoder
 from nemo_vlm.models.model import Model
 from nemo_vlm.models.objective import SFT, Objective, Record
+from nemo_vlm.nn.embedding import Deferred
 from nemo_vlm.nn.load_balance import LoadBalance
 from nemo_vlm.parallel import collectives
 
@@ -32,6 +33,14 @@ class Term(NamedTuple):
     total: float  # from `step_loss_async`, a scalar on the device
     divisor: float
     is_loss: bool
+
+
+class Extras(NamedTuple):
+    """What an objective found out about a step before its loss is computed."""
+
+    idle: Sequence[PackedSample] = ()  # this replica's records that count, but would add only 0
+    terms: tuple[Term, ...] = ()  # to log, over all ranks
+    teacher: Mapping[tuple, Deferred] | None = None  # its logits, by a pack's samples
 
 
 @dataclass(frozen=True)
@@ -65,20 +74,26 @@ class Totals:
         return Totals(*(mine + vars(other)[name] for name, mine in vars(self).items()))
 
 
-def step_loss(model: Model, step: Step, backward: bool = False) -> Totals:
+def step_loss(
+    model: Model, step: Step, backward: bool = False, extras: Extras | None = None
+) -> Totals:
     """With `backward`, the loss's gradients are added to the chunks' buffers."""
-    totals = step_loss_async(model, step, backward)
+    totals = step_loss_async(model, step, backward, extras)
     terms = tuple(term._replace(total=float(term.total)) for term in totals.terms)
     return replace(totals, loss_sum=float(totals.loss_sum), terms=terms)
 
 
-def step_loss_async(model: Model, step: Step, backward: bool = False) -> Totals:
+def step_loss_async(
+    model: Model, step: Step, backward: bool = False, extras: Extras | None = None
+) -> Totals:
     """Does what `step_loss` does, but leaves the sums on the device and does not wait for it."""
-    objective, groups = model.objective, model.groups
+    objective, groups, extras = model.objective, model.groups, extras or Extras()
     names, losses = (*objective.losses, *objective.metrics), len(objective.losses)
-    loss = Decoder.loss if type(objective) is SFT else partial(_pack_sums, objective)
-    counts = {pack.samples: _pack_counts(objective, pack) for pack in step.packs}
-    nothing = np.zeros(len(names) + 2)
+    loss = (
+        Decoder.loss if type(objective) is SFT else partial(_pack_sums, objective, extras.teacher)
+    )
+    counts = {pack.samples: _counts(objective, pack.samples) for pack in step.packs}
+    idle = _counts(objective, extras.idle).sum(axis=0)
     usable: dict[tuple, Tensor] = {}  # by a pack's samples, on the last stage
 
     decoder = model.run.model.decoder
@@ -102,12 +117,13 @@ def step_loss_async(model: Model, step: Step, backward: bool = False) -> Totals:
         return sums, balance
 
     # Each term's divisor, then the labels and the tokens: as planned, and without bad samples.
-    own = sum((each.sum(axis=0) for each in counts.values()), nothing)
+    own = sum((each.sum(axis=0) for each in counts.values()), idle)
     found = planned = [n / model.run.strategy.ranks_per_replica for n in collectives.summed([*own])]
     (sums, balance), problems = run(planned), []
     if collectives.any_rank(bool(step.problems)):
         # Only the device knows which samples were left out.
-        own = sum((usable[k].cpu().numpy() @ counts[k] for k in counts if k in usable), nothing)
+        own = idle * model.bare_chunks[-1].chunk.is_last
+        own = sum((usable[k].cpu().numpy() @ counts[k] for k in counts if k in usable), own)
         found = [n / groups.tensor_and_context.size() for n in collectives.summed([*own])]
         problems = all_problems(step.problems)
     if backward and 0 < found[-1] < planned[-1]:  # some media failed only when they were decoded
@@ -120,6 +136,7 @@ def step_loss_async(model: Model, step: Step, backward: bool = False) -> Totals:
                 chunk.zero_grad_buffer()
             sums, balance = run(found)
     terms = tuple(Term(name, sums[i], float(found[i]), i < losses) for i, name in enumerate(names))
+    terms += extras.terms
     if balance and found[-1]:
         aux_loss, imbalance = balance.totals()
         terms += (
@@ -141,24 +158,35 @@ def all_problems(own: list[Problem]) -> list[Problem]:
     return list(dict.fromkeys(problem for found in collectives.gather(own) for problem in found))
 
 
-def _records(pack: Pack) -> list[Record]:
-    return [Record(sample.index, sample.answers, sample.fields) for sample in pack.samples]
+def _records(samples: Sequence[PackedSample]) -> list[Record]:
+    return [Record(sample.index, sample.answers, sample.fields) for sample in samples]
 
 
-def _pack_counts(objective: Objective, pack: Pack) -> NDArray[np.float64]:
+def _counts(objective: Objective, samples: Sequence[PackedSample]) -> NDArray[np.float64]:
     """Returns `[samples, terms + 2]`: each term's count, then the labels and the tokens."""
     rows = [
-        [*_in_order(objective, "counts", objective.counts(record)), sum(map(len, record.answers))]
-        for record in _records(pack)
+        [
+            *_in_order(objective, "counts", objective.counts(record)),
+            *(sum(map(len, record.answers)), len(sample.rows)),
+        ]
+        for record, sample in zip(_records(samples), samples, strict=True)
     ]
-    return np.column_stack([np.array(rows, float), [len(sample.rows) for sample in pack.samples]])
+    return np.array(rows, float).reshape(-1, len(objective.losses) + len(objective.metrics) + 2)
 
 
 def _pack_sums(
-    objective: Objective, decoder: Decoder, hidden: Tensor, pack: Pack, usable: Tensor
+    objective: Objective,
+    teacher: Mapping[tuple, Deferred] | None,
+    decoder: Decoder,
+    hidden: Tensor,
+    pack: Pack,
+    usable: Tensor,
 ) -> Tensor:
     """Returns this context-parallel rank's share of each term's sum, as `[terms]`."""
-    scores, records = decoder.scores(hidden, pack, objective.per_token), _records(pack)
+    per_token = objective.per_token if pack.samples else None  # a teacher sees no filler
+    taught = teacher[pack.samples] if teacher and pack.samples else None
+    scores = decoder.scores(hidden, pack, per_token, objective.temperature, taught)
+    records = _records(pack.samples)
     lengths = [len(answer) for record in records for answer in record.answers]
     answers = {name: iter(values.split(lengths)) for name, values in scores.items()}
     # The backward pass must reach every weight, even from a pack that adds nothing to the loss.

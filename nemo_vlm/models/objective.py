@@ -29,6 +29,7 @@ class Objective(ABC):
 
     losses: Sequence[str] = ("loss",)  # the terms that add up to the loss
     metrics: Sequence[str] = ()  # the terms that are only logged
+    temperature = 1.0  # divides the logits, before `log_probs` and `per_token`
 
     # The records' keys to read, each with what converts its value, as in {"weight": float}.
     # A record is a bad sample if that fails, or if it lacks a key that has no default.

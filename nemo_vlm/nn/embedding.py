@@ -1,7 +1,8 @@
 """Defines the embedding and output table, whose rows are sharded among tensor-parallel ranks."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +19,14 @@ from nemo_vlm.parallel.mappings import enter_tensor_region, leave_tensor_region
 from nemo_vlm.parallel.sharding import ShardedParameter
 from nemo_vlm.planning.layers import LOGITS_AT_ONCE
 
-PerToken = Callable[[Tensor, Tensor], Mapping[str, Tensor]]  # as `Objective.per_token`
+PerToken = Callable[..., Mapping[str, Tensor]]  # as `Objective.per_token`
+
+
+class Deferred(NamedTuple):
+    """Stands for logits that are too large to keep, and are computed a chunk at a time."""
+
+    head: "VocabParallelEmbedding"
+    rows: Tensor
 
 
 class _Lookup(torch.autograd.Function):
@@ -100,20 +108,26 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
     def _chunk_size(self) -> int:
         return max(LOGITS_AT_ONCE[self.weight.device.type] // len(self.weight), 1)
 
-    def losses(self, rows: Tensor, targets: Tensor) -> Tensor:
+    def losses(self, rows: Tensor, targets: Tensor, temperature: float = 1) -> Tensor:
         """Returns the cross-entropy of each of a context-parallel rank's `[targets]`, in fp32."""
-        return self._in_chunks(self._losses, rows, targets)["losses"]
+        return self._in_chunks(partial(self._losses, temperature), rows, targets)["losses"]
 
     def scores(
-        self, rows: Tensor, targets: Tensor, per_token: PerToken | None
+        self,
+        rows: Tensor,
+        targets: Tensor,
+        per_token: PerToken | None,
+        temperature: float = 1,
+        teacher: Deferred | None = None,
     ) -> dict[str, Tensor]:
         """Returns the targets' `log_probs`, and what `per_token` makes of the whole logits."""
         if per_token is None:
-            return {"log_probs": -self.losses(rows, targets)}
+            return {"log_probs": -self.losses(rows, targets, temperature)}
 
-        def score(rows: Tensor, targets: Tensor) -> dict[str, Tensor]:
-            logits = self._whole_logits(rows).float()
-            found = per_token(logits, targets)
+        def score(rows: Tensor, targets: Tensor, *taught: Tensor) -> dict[str, Tensor]:
+            logits = _cooled(self._whole_logits(rows).float(), temperature)
+            others = [teacher.head._whole_logits(*taught).float()] if teacher else []
+            found = per_token(logits, targets, *others)
             require(
                 isinstance(found, Mapping)
                 and all(getattr(each, "shape", ())[:1] == targets.shape for each in found.values()),
@@ -122,21 +136,22 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
             values = {name: each.float() for name, each in found.items()}
             return values | {"log_probs": -F.cross_entropy(logits, targets, reduction="none")}
 
-        return self._in_chunks(score, rows, targets, self.groups.tensor.size())
+        taught = [enter_tensor_region(teacher.rows, self.groups)] if teacher else []
+        return self._in_chunks(score, rows, targets, *taught, shards=self.groups.tensor.size())
 
     def _in_chunks(
-        self, function: PerToken, rows: Tensor, targets: Tensor, shards: int = 1
+        self, function: PerToken, rows: Tensor, *others: Tensor, shards: int = 1
     ) -> dict[str, Tensor]:
         """Applies `function` to a few labels at a time, and recomputes it in the backward pass."""
         rows, chunk_size = enter_tensor_region(rows, self.groups), -(-self._chunk_size // shards)
         if len(rows) <= chunk_size:
-            return dict(function(rows, targets))
-        chunks = zip(rows.split(chunk_size), targets.split(chunk_size), strict=True)
+            return dict(function(rows, *others))
+        chunks = zip(*(each.split(chunk_size) for each in (rows, *others)), strict=True)
         parts = [checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
-    def _losses(self, rows: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        logits = capped(F.linear(rows, self.weight), self.softcap).float()
+    def _losses(self, temperature: float, rows: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        logits = _cooled(capped(F.linear(rows, self.weight), self.softcap).float(), temperature)
         if (real := len(self._vocab_range)) < len(self.weight):
             logits[:, real:] = -torch.inf
         return {"losses": tensor_parallel.vocab_parallel_cross_entropy(logits, targets)}
@@ -145,3 +160,7 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
         yield ShardedParameter.split(
             self.weight, {f"{path}.weight": self.size}, 0, self.groups.tensor, self.std
         )
+
+
+def _cooled(logits: Tensor, temperature: float) -> Tensor:
+    return logits if temperature == 1 else logits / temperature

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from nemo_vlm.config.model import CustomConnectorConfig, StackConfig
+from nemo_vlm.config.objective import DistillConfig
 from nemo_vlm.config.run import DataConfig, PipelineLayers, RunConfig
 from nemo_vlm.planning.stages import plan_stages
 
@@ -52,6 +53,8 @@ def scaled_down(config: RunConfig) -> RunConfig:
         decoder=replace(decoder, pretrained=None),
     )
     strategy = replace(config.strategy, pipeline_num_layers=_stages(config))
+    if isinstance(config.objective, DistillConfig):  # its teacher is a twin with other weights
+        config = replace(config, objective=replace(config.objective, teacher=""))
     return replace(config, model=small, data=_small_media(config), strategy=strategy)
 
 

@@ -30,7 +30,7 @@ def stage_parameters(config: RunConfig, chunks: list[Chunk]) -> list[Parameters]
             count //= strategy.expert_model_parallel_size
         trains = name in adapters or (path[0] in in_full and not weight.is_constant)
         for index in _holders(path, chunks, config):
-            held[index % stages] += count
+            held[index % stages] += count * (1 + (trains and config.reference == "weights"))
             trained[index % stages] += count * trains
             experts[index % stages] += count * trains * weight.by_expert
     return [Parameters(*counts) for counts in zip(held, trained, experts, strict=True)]

@@ -22,6 +22,7 @@ class Example:
     tokens: int
     labels: int
     transforms: tuple[VisionTransform, ...]
+    gathered: int = 0  # the prompt's keys, once more for each answer that branches from it
 
     @property
     def patches(self) -> int:
@@ -84,7 +85,7 @@ class SampleSizes:
         merged = max((transform.tokens / transform.patches for transform in transforms), default=0)
         return PackSize(
             tokens=tokens,
-            keys=keys,
+            keys=ceil(keys * max(1 + example.gathered / example.tokens for example in examples)),
             labels=min(ceil(labelled * keys), tokens),  # sharing spares tokens, and no labels
             patches=patches,
             visual=min(ceil(merged * patches), tokens),
@@ -106,8 +107,13 @@ def worst_sample_sizes(config: RunConfig, rules: MediaRules) -> SampleSizes:
     while room > 0:
         transforms.append(next(vision_inputs))
         room -= transforms[-1].tokens
-    example = Example(length, length, tuple(transforms))
-    patches = example.patches * length // (length - room)  # the last image overhangs
+    patches = sum(each.patches for each in transforms) * length // (length - room)  # it overhangs
+    example, objective = Example(length, length, tuple(transforms)), config.objective
+    if objective.reads != "conversations":
+        answers = 2 if objective.reads == "pairs" else getattr(objective, "num_generations", 1)
+        sampled = answers * getattr(objective, "max_completion_length", 0)
+        example = Example(length + sampled, sampled or length, example.transforms, answers * length)
+        length = example.tokens
     return SampleSizes(
         tokens=np.array([length]),
         patches=np.array([patches]),

@@ -1,12 +1,14 @@
 """Tries a run in every layout of its GPUs."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from nemo_vlm.config.layout_checks import expert_parallel_sizes, tensor_parallel_sizes
-from nemo_vlm.config.model import PartConfig
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.layout_checks import check_layout, expert_parallel_sizes, tensor_parallel_sizes
+from nemo_vlm.config.model import ModelConfig, PartConfig
 from nemo_vlm.config.run import PipelineLayers, RunConfig
 from nemo_vlm.planning.activations import has_gradient
 from nemo_vlm.planning.memory import Memory, estimate_memory
@@ -34,9 +36,15 @@ class Planner:
     """Ranks layouts for one model and its data. Tensors may take `room` bytes of a GPU."""
 
     def __init__(
-        self, config: RunConfig, sample_sizes: SampleSizes, speeds: Speeds, room: float
+        self,
+        config: RunConfig,
+        sample_sizes: SampleSizes,
+        speeds: Speeds,
+        room: float,
+        teacher: ModelConfig | None = None,
     ) -> None:
         self.config, self.sample_sizes, self.room = config, sample_sizes, room
+        self._teacher = teacher
         self._timer = StepTimer(config, sample_sizes, speeds)
         self._chunks: dict[object, list[Chunk]] = {}  # balancing many stages is slow
 
@@ -48,7 +56,16 @@ class Planner:
 
     def layouts(self, config: RunConfig) -> list[Estimate]:
         """Returns each layout with its fastest recompute that fits, or else its leanest."""
-        return self.ranked([self._first_to_fit([*_recomputing(c)]) for c in _divisions(config)])
+        return self.ranked(
+            [self._first_to_fit([*_recomputing(c)]) for c in self._divisions(config)]
+        )
+
+    def _divisions(self, config: RunConfig) -> Iterator[RunConfig]:
+        for each in _divisions(config):
+            with suppress(UserError):
+                if self._teacher:
+                    check_layout(each.for_teacher(self._teacher), training=False)
+                yield each
 
     def ranked(self, found: list[Estimate]) -> list[Estimate]:
         """Those that fit come first, by time, and then the others, by memory."""
@@ -58,6 +75,13 @@ class Planner:
         """The variants differ only in what they recompute, and the last is the leanest."""
         chunks = self._stages(variants[0])
         parameters = stage_parameters(variants[0], chunks)
+        if self._teacher:
+            teacher = variants[0].for_teacher(self._teacher)
+            beside = stage_parameters(teacher, self._stages(teacher))
+            parameters = [
+                replace(own, held=own.held + other.held)
+                for own, other in zip(parameters, beside, strict=True)
+            ]
 
         def memory(config: RunConfig) -> list[Memory]:
             return estimate_memory(config, self.sample_sizes, chunks, parameters)
@@ -77,6 +101,7 @@ class Planner:
             strategy.virtual_pipeline_model_parallel_size,
             strategy.pipeline_num_layers,
             config.peft,
+            config.objective.type,  # which tells a teacher from its student
         )
         if key not in self._chunks:
             self._chunks[key] = plan_stages(config, self.sample_sizes.workload)

@@ -133,6 +133,8 @@ class Terminal(StepCallback):
     def _status(self, report: StepReport) -> str:
         metrics = report.metrics
         parts = [f"loss {metrics['train/loss']:.4f}"]
+        if "train/reward" in metrics:  # GRPO's loss says nothing of its progress
+            parts = [f"reward {metrics['train/reward']:.3f}"]
         if "train/lr" in metrics:
             parts.append(f"lr {metrics['train/lr']:.2e}")
         parts.append(f"{metrics['perf/tokens_per_s']:,.0f} tokens/s")
@@ -144,6 +146,10 @@ def _validation(metrics: dict[str, float]) -> str:
     results = []
     if "val/loss" in metrics:
         results.append(f"loss {metrics['val/loss']:.4f}")
+    if "val/reward" in metrics:
+        results.append(f"reward {metrics['val/reward']:.3f}")
+    if "val/reward_accuracy" in metrics:
+        results.append(f"chosen preferred {metrics['val/reward_accuracy']:.1%}")
     if "val/exact_match" in metrics:
         results.append(f"exact match {metrics['val/exact_match']:.1%}")
     return ", ".join(results)

@@ -65,7 +65,9 @@ class SafeWandbLogger(WandbLogger):
                 self.experiment.log(row)
 
     @rank_zero_only
-    def log_examples(self, examples: Sequence[Example], step: int) -> None:
+    def log_examples(
+        self, examples: Sequence[Example], step: int, key: str = "val/answers"
+    ) -> None:
         if not self._running():
             return
         with self._guarded():
@@ -74,7 +76,8 @@ class SafeWandbLogger(WandbLogger):
 
             # An earlier fork of the process that imported the client removes this as it ends.
             Path(MEDIA_TMP.name).mkdir(mode=0o700, exist_ok=True)
-            table = wandb.Table(columns=["image", "question", "reference", "answer", "right"])
+            score = "right" if key == "val/answers" else "reward"
+            table = wandb.Table(columns=["image", "question", "reference", "answer", score])
             for example in examples:
                 picture = next(example.pictures(PICTURE_SIDE), None)
                 table.add_data(
@@ -82,9 +85,9 @@ class SafeWandbLogger(WandbLogger):
                     example.question,
                     example.answer.reference,
                     example.answer.prediction,
-                    example.right,
+                    example.right if score == "right" else example.answer.reward,
                 )
-            self.log_metrics({"val/answers": table}, step)
+            self.log_metrics({key: table}, step)
 
     @rank_zero_only
     def finalize(self, status: str) -> None:

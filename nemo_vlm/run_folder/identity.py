@@ -65,6 +65,7 @@ def identity(config: RunConfig, fingerprints: dict[str, Any]) -> Settings:
     kept = {key: value for key, value in kept.items() if not key.startswith("data.limits.")}
     # The objective's arguments stay one value, so that adding or dropping one is a change too.
     objective = {f"objective.{key}": value for key, value in plain["objective"].items()}
+    objective.pop("objective.teacher", None)  # its fingerprint stands for it
     return json.loads(json.dumps({**fingerprints, **kept, **objective}))  # as a record holds it
 
 

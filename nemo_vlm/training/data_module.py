@@ -87,10 +87,11 @@ class VLMDataModule(LightningDataModule):
         config, self.train_set, val_set = self._read(config)
         self.val_set = val_set if self.validates else None
         self.waited_s = 0.0  # for training data, in all
-        self._train = make_loader(self.train_set, self.encoder, config, training=True)
+        load = partial(make_loader, prompts=config.data.holds == "prompts")
+        self._train = load(self.train_set, self.encoder, config, training=True)
         self._val = self.prompts = None
         if self.val_set is not None:
-            self._val = make_loader(self.val_set, self.encoder, config)
+            self._val = load(self.val_set, self.encoder, config)
             if limit := config.trainer.val_generate_samples:
                 self.prompts = make_loader(
                     self.val_set, self.encoder, config, prompts=True, limit=limit
@@ -143,7 +144,8 @@ class VLMDataModule(LightningDataModule):
     @cached_property
     def recurring(self) -> NDArray[np.bool_] | None:
         """Marks the training samples whose media the run will see again. None means all."""
-        if self.total_steps > self.steps_per_epoch:
+        is_seen_twice = self.config.data.holds == "prompts" or self.config.reference
+        if is_seen_twice or self.total_steps > self.steps_per_epoch:
             return None
         groups = self.train_set.media_groups
         return np.bincount(groups)[groups] > 1
@@ -180,6 +182,9 @@ class VLMDataModule(LightningDataModule):
         result = function(*arguments)
         self.waited_s += time.perf_counter() - start
         return result
+
+    def loader(self, split: str) -> StepLoader | None:
+        return self._train if split == "train" else self._val
 
     def check_workers(self) -> None:
         for loader in self._loaders():

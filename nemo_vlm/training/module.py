@@ -4,6 +4,8 @@ import logging
 import math
 import random
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,16 +14,18 @@ from lightning.pytorch import LightningModule
 
 from nemo_vlm.building import load_model
 from nemo_vlm.config.errors import UserError, require
+from nemo_vlm.config.objective import GRPOConfig
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.conversation import Problem
 from nemo_vlm.data.faults import first_causes
 from nemo_vlm.data.loader import Step
 from nemo_vlm.inference.answering import answer_all
 from nemo_vlm.inference.metrics import exact_match
-from nemo_vlm.models.loss import Totals, step_loss
+from nemo_vlm.models.loss import Extras, Totals, step_loss
 from nemo_vlm.models.model import Model
 from nemo_vlm.nn.dropout import seed_dropout
 from nemo_vlm.nn.weights import derived_seed
+from nemo_vlm.objectives.procedure import Procedure
 from nemo_vlm.reporting.reports import StepReport
 from nemo_vlm.training.data_module import VLMDataModule
 from nemo_vlm.training.guards import Guards
@@ -76,6 +80,7 @@ class VLMModule(LightningModule):
         config = self._strategy.config
         if not hasattr(self, "model"):
             self.model = load_model(config, self.data.workload)
+            self.procedure = Procedure(self.model, self.data.encoder, self.data.workload)
         built, now = (
             (run.strategy, run.trainer.world_size, run.trainer.precision)
             for run in (self.model.run, config)
@@ -124,7 +129,8 @@ class VLMModule(LightningModule):
         self.data.check_workers()
         self.model.use_feature_cache(self.data.recurring)
         lr = self.lr_at(step.number)
-        totals = self._strategy.forward_backward(step, lr)
+        step, extras, sampled = self.procedure.prepare(step, self.data.train_set, training=True)
+        totals = self._update_until_the_last(step, lr, extras)
         # The loss and its scale stay on the device until the optimizer's step has read them.
         metrics = {"train/loss": totals.loss, "train/lr": lr, "train/tokens": totals.tokens}
         if scaler := self.optimizer.scaler:
@@ -132,8 +138,30 @@ class VLMModule(LightningModule):
         self.report = StepReport(
             step.number + 1, self.data.total_steps, metrics, False, list(totals.problems)
         )
-        self._step = step
+        self._step, self.report.sampled = step, sampled
         return self._strategy.note_loss(torch.as_tensor(totals.loss, dtype=torch.float32))
+
+    def _update_until_the_last(self, step: Step, lr: float, extras: Extras) -> Totals:
+        """GRPO may update several times on a step's answers. Lightning makes the last update."""
+        totals = self._strategy.forward_backward(step, lr, extras)
+        for _ in range(1, getattr(self.config.objective, "num_iterations", 1)):
+            try:
+                self.guards.note_bad(totals.problems)
+            except UserError:  # The run is about to stop, and saves the weights of the last step.
+                break
+            self.optimizer.step(partial(torch.as_tensor, totals.loss))
+            totals = self._strategy.forward_backward(step, lr, extras)
+        return totals
+
+    def store_reference(self) -> None:
+        """Has DPO's reference score the pairs that this run will see, unless it has done so."""
+        steps = {"train": self.data.total_steps * (self.trainer.state.fn == "fit"), "val": math.inf}
+        for split in self.procedure.stored:
+            if loader := self.data.loader(split):
+                self.model.use_feature_cache()
+                self.procedure.store_reference(
+                    split, loader, int(min(steps[split], loader.per_epoch))
+                )
 
     def optimizer_step(self, *arguments: Any, **named: Any) -> None:
         super().optimizer_step(*arguments, **named)
@@ -172,7 +200,9 @@ class VLMModule(LightningModule):
             self.report = StepReport(self.global_step, self.data.total_steps, {}, False, [])
 
     def validation_step(self, step: Step, batch_idx: int = 0) -> torch.Tensor:
-        totals = step_loss(self.model, step)
+        assert self.data.val_set is not None
+        step, extras, _ = self.procedure.prepare(step, self.data.val_set, training=False)
+        totals = step_loss(self.model, step, extras=extras)
         self._validation += totals
         return torch.tensor(totals.loss)
 
@@ -180,10 +210,17 @@ class VLMModule(LightningModule):
         report, data = self.report, self.data
         report.problems += self._validation.problems
         means = {"loss": self._validation.loss, **self._validation.metrics}
+        objective, settings = self.config.objective, self.config.generation
+        if isinstance(objective, GRPOConfig):  # It only scores one greedy answer to each prompt.
+            means = {
+                name: means[name] for name in means if name not in ("loss", "kl", "clipped_share")
+            }
+            limit = settings.max_new_tokens or objective.max_completion_length
+            settings = replace(settings, max_new_tokens=limit)
         self._report({f"val/{name}": mean for name, mean in means.items()})
         self._warn_of_skipped(self._validation.problems)
         if data.prompts and not self.trainer.sanity_checking:
-            tokenizer, settings = data.encoder.tokenizer, self.config.generation
+            tokenizer = data.encoder.tokenizer
             report.answers, problems = answer_all(self.model, data.prompts, tokenizer, settings)
             report.problems += [problem for problem in problems if problem not in report.problems]
             right = [exact_match(a.prediction, a.reference or "") for a in report.answers]

@@ -102,9 +102,10 @@ class Optimizer(torch.optim.Optimizer):
                 each.prepare_grads()
         square = torch.stack([self._squared_norm(each) for each in self.chained]).sum()
         scale = self.scaler.scale[0] if self.scaler else torch.ones_like(square)
-        numbers = torch.stack([square, loss.to(square), scale, *self.metrics.values()])
+        on_device = {name: each for name, each in self.metrics.items() if torch.is_tensor(each)}
+        numbers = torch.stack([square, loss.to(square), scale, *on_device.values()])
         squared, self.loss, self.loss_scale, *means = numbers.tolist()  # the step's one wait
-        self.metrics = dict(zip(self.metrics, means, strict=True))
+        self.metrics |= dict(zip(on_device, means, strict=True))
         self.grad_norm = math.sqrt(squared) / self.loss_scale
         if self.scaler:
             self.scaler.update(not math.isfinite(squared))

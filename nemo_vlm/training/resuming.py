@@ -15,8 +15,10 @@ from nemo_vlm.config.progress import progress
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.families.agreement import check_agreement
 from nemo_vlm.families.lineage import REPLACEABLE
+from nemo_vlm.families.sources import locate
 from nemo_vlm.hf.load import fingerprint
 from nemo_vlm.parallel.collectives import gather, on_rank_zero
+from nemo_vlm.resolve import teacher_config
 from nemo_vlm.run_folder import identity
 from nemo_vlm.run_folder.folder import RunFolder
 from nemo_vlm.training.data_module import VLMDataModule
@@ -45,6 +47,8 @@ def describe_run(config: RunConfig, data: VLMDataModule, base: str) -> dict[str,
     """Returns the run as its checkpoints record it. `base` identifies its pretrained weights."""
     inputs = identity.input_fingerprints(data.train_set, data.val_set, data.encoder.tokenizer)
     fingerprints = {identity.BASE: base, **inputs}
+    if config.objective.type == "distill":
+        fingerprints["teacher's weights"] = fingerprint(teacher_config(config).model)
     return {
         "identity": identity.identity(config, fingerprints),
         "tuning": identity.tuning(config),
@@ -53,6 +57,13 @@ def describe_run(config: RunConfig, data: VLMDataModule, base: str) -> dict[str,
         "files": identity.data_files(data.train_set, data.val_set),
         REPLACEABLE: True,
     }
+
+
+def is_its_own_base(config: RunConfig, checkpoint: Path) -> bool:
+    """Without LoRA a checkpoint holds every weight, so it can stand in for a base that has gone."""
+    if not config.model.pretrained or config.peft:
+        return False
+    return locate(config.model.pretrained).folder.resolve().parent == checkpoint.resolve().parent
 
 
 def check_same_run(

@@ -15,7 +15,7 @@ from nemo_vlm.config.files import write_config
 from nemo_vlm.config.model import Part
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.families.lineage import REPLACEABLE, read_origin
-from nemo_vlm.families.sources import EXPORT_RECORD, locate, read_json
+from nemo_vlm.families.sources import EXPORT_RECORD, read_json
 from nemo_vlm.hf.assets import write_assets
 from nemo_vlm.hf.export import check_free, export
 from nemo_vlm.hf.keeping import keep_bases
@@ -34,7 +34,13 @@ from nemo_vlm.training.callbacks.checkpointing import Checkpointing
 from nemo_vlm.training.data_module import DataModule
 from nemo_vlm.training.interruptions import Stopped
 from nemo_vlm.training.module import VLMModule
-from nemo_vlm.training.resuming import Found, check_same_run, describe_run, find_checkpoint
+from nemo_vlm.training.resuming import (
+    Found,
+    check_same_run,
+    describe_run,
+    find_checkpoint,
+    is_its_own_base,
+)
 from nemo_vlm.training.shortages import explain_shortage
 from nemo_vlm.training.trainer import make_trainer
 
@@ -87,11 +93,8 @@ def _describe(config: RunConfig, data: DataModule, found: Found, finished: bool)
 
 
 def _base_fingerprint(config: RunConfig, found: Found) -> str:
-    """Without LoRA a checkpoint holds every weight, so it can stand in for a base that has gone."""
-    if found.checkpoint and config.model.pretrained and not config.peft:
-        source = locate(config.model.pretrained)
-        if source.folder.resolve().parent == found.checkpoint.resolve().parent:
-            return folders.read_record(found.checkpoint)["identity"][BASE]
+    if found.checkpoint and is_its_own_base(config, found.checkpoint):
+        return folders.read_record(found.checkpoint)["identity"][BASE]
     return fingerprint(config.model)
 
 

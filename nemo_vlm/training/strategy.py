@@ -26,7 +26,7 @@ from nemo_vlm.data.loader import Step
 from nemo_vlm.device.backend import current_device
 from nemo_vlm.hf.assets import write_assets
 from nemo_vlm.hf.load import check_weights, fingerprint
-from nemo_vlm.models.loss import Totals, step_loss_async
+from nemo_vlm.models.loss import Extras, Totals, step_loss_async
 from nemo_vlm.models.model import Model
 from nemo_vlm.parallel.collectives import on_rank_zero
 from nemo_vlm.parallel.groups import initialize_model_parallel
@@ -39,7 +39,12 @@ from nemo_vlm.training.data_module import VLMDataModule
 from nemo_vlm.training.gradients import wrap_in_ddp
 from nemo_vlm.training.loops import has_own_validation_schedule, install_loops
 from nemo_vlm.training.optimizer import MOMENTS, Optimizer
-from nemo_vlm.training.resuming import check_same_model, check_same_run, describe_run
+from nemo_vlm.training.resuming import (
+    check_same_model,
+    check_same_run,
+    describe_run,
+    is_its_own_base,
+)
 from nemo_vlm.training.subprocesses import Launcher
 
 
@@ -204,6 +209,7 @@ class MegatronStrategy(DDPStrategy):
             wrap_in_ddp(self._vlm)
 
     def on_train_start(self) -> None:
+        self._module.store_reference()
         self._module.speedometer.restart()
 
     def on_train_end(self) -> None:
@@ -213,6 +219,7 @@ class MegatronStrategy(DDPStrategy):
             self.checkpoint_io.wait()
 
     def on_validation_start(self) -> None:
+        self._module.store_reference()
         self._module.reset_validation()
 
     def training_step(self, step: Step, *arguments: Any) -> Any:
@@ -227,10 +234,10 @@ class MegatronStrategy(DDPStrategy):
         )
         return output
 
-    def forward_backward(self, step: Step, lr: float) -> Totals:
+    def forward_backward(self, step: Step, lr: float, extras: Extras | None = None) -> Totals:
         """Runs a step's schedule. Its loss stays on the device until the optimizer reads it."""
         self._optimizer.start_step(lr)
-        totals = step_loss_async(self._vlm, step, backward=True)
+        totals = step_loss_async(self._vlm, step, backward=True, extras=extras)
         self._optimizer.has_labels = totals.labels > 0
         self._optimizer.metrics = totals.metrics
         return totals
@@ -264,6 +271,8 @@ class MegatronStrategy(DDPStrategy):
         # A callback may look at the last validation's scores many steps later.
         metrics = {name: float(value) for name, value in module.trainer.callback_metrics.items()}
         checkpoint["metrics"] = metrics
+        if reference := module.procedure.state_dict():
+            checkpoint["reference"] = reference
         if checkpoint.get("optimizer_states"):
             checkpoint["guards"] = module.guards.state_dict()
         else:
@@ -299,12 +308,15 @@ class MegatronStrategy(DDPStrategy):
         return {**self.checkpoint_io.load_checkpoint(path), "state_dict": path}
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
+        path = checkpoint["state_dict"]
         if self._module.trainer.state.fn == "fit":
             self._resume(checkpoint)
         else:
-            on_rank_zero(lambda: check_same_model(checkpoint["state_dict"], self.config))
+            on_rank_zero(lambda: check_same_model(path, self.config))
+            self._module.store_reference()
             self.optimizers = []  # Saved beside these weights, an earlier fit's masters would win.
-        load_shards(checkpoint["state_dict"], self._saved_weights())
+        load_shards(path, self._saved_weights())
+        self._module.procedure.has_first_weights = False
         self._vlm.bare_chunks[0].feature_cache = None  # It names its entries after the old weights.
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
@@ -317,6 +329,13 @@ class MegatronStrategy(DDPStrategy):
         if not self.in_command:
             record = self._describe_run()
             on_rank_zero(lambda: check_same_run(path, record, self.config))
+        procedure = self._module.procedure
+        if self.config.reference and is_its_own_base(self.config, path):
+            procedure.has_first_weights = False
+            if procedure.initial:
+                procedure.require_first_weights()
+        procedure.load_state_dict(checkpoint.get("reference", {}))
+        self._module.store_reference()  # a longer run needs more, while the weights are the first
         self._module.guards.load_state_dict(checkpoint["guards"])
         for name, value in checkpoint.get("metrics", {}).items():
             trainer.callback_metrics[name] = torch.tensor(value)

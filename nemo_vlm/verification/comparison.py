@@ -42,6 +42,8 @@ def compare(layout: Path, reference: Path) -> Iterator[Comparison]:
         expected_numbers, expected = _read(reference / stage)
         pairs = {name: (numbers[name], value) for name, value in expected_numbers.items()}
         errors = {name: _relative(abs(a - b), abs(b)) for name, (a, b) in pairs.items()}
+        if "reward" in pairs:  # GRPO's loss is a mean of advantages of size 1, which cancel
+            errors["loss"] = _relative(abs(pairs["loss"][0] - pairs["loss"][1]), 1)
         errors |= _tensor_errors(tensors, _whole(expected))
         yield Comparison(stage, pairs, dict(sorted(errors.items(), key=lambda item: -item[1])))
 

@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from nemo_vlm.config.progress import progress
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.hf.load import check_weights
+from nemo_vlm.nn.weights import derived_seed
 from nemo_vlm.parallel.collectives import on_rank_zero
 from nemo_vlm.parallel.groups import initialize_model_parallel
 from nemo_vlm.parallel.sharding import Shard
@@ -18,6 +19,13 @@ from nemo_vlm.training.data_module import DataModule
 from nemo_vlm.training.module import VLMModule
 from nemo_vlm.training.trainer import make_trainer
 from nemo_vlm.verification.comparison import Values
+
+_TERMS = ("moe_aux_loss", "expert_imbalance", "reward")  # compared too, where a run has them
+
+
+def by_chance(completion_ids: list[list[int]]) -> list[float]:
+    """A reward that tells any two answers apart, so that other answers change its mean."""
+    return [derived_seed(ids) % 1000 / 1000 for ids in completion_ids]
 
 
 def trace(config: RunConfig) -> None:
@@ -41,7 +49,7 @@ class _Tracer(StepCallback):
         numbers = {
             name: report.metrics[f"train/{name}"] for name in ("loss", "grad_norm", "tokens")
         }
-        numbers |= self.module.optimizer.metrics
+        numbers |= {name: optimizer.metrics[name] for name in _TERMS if name in optimizer.metrics}
         # Before clipping, which would spread one weight's error over all the others.
         gradients = _values(optimizer.shards("gradient"), 1 / optimizer.clipped_by)
         self._write(f"step-{report.step}", numbers, gradients)

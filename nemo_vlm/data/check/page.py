@@ -1,6 +1,7 @@
 """Renders an HTML page of samples as the model will see them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -55,11 +56,14 @@ The model learns to write the <mark>highlighted</mark> tokens.</p>
 <div class="muted">{{ picture.caption }}</div></div>
 {% endfor %}
 </div>
-<div class="text">{% for kind, text in sample.runs -%}
+{% for title, runs in sample.sides %}
+{% if title %}<div class="muted">{{ title }}</div>{% endif %}
+<div class="text">{% for kind, text in runs -%}
 {% if kind == "supervised" %}<mark>{{ text }}</mark>
 {%- elif kind == "visual" %}<span class="good">[{{ text }}]</span>
 {%- else %}{{ text }}{% endif %}
 {%- endfor %}</div>
+{% endfor %}
 </div>
 {% endfor %}
 """
@@ -85,6 +89,13 @@ def render(survey: Survey, data: DataConfig, count: int) -> str:
 def _card(survey: Survey, index: int) -> dict[str, Any]:
     conversation, encoder = survey.dataset[index], survey.encoder
     sample = encoder.encode(conversation)
+    sides = {"": sample}
+    if conversation.rejected:
+        sides = dict(zip(("Chosen", "Rejected"), encoder.sides(conversation), strict=True))
+    elif sample.branches:
+        prompt = encoder.prompt(conversation)
+        title = "The prompt" + (f", whose truth is: {prompt.reference}" if prompt.reference else "")
+        sides = {title: replace(prompt, label_rows=prompt.label_rows[:0])}
     boxes = [part for turn in conversation.turns for part in turn.parts if isinstance(part, Box)]
     longest = 480 if len(sample.vision_inputs) < 3 else 200
     return {
@@ -96,7 +107,7 @@ def _card(survey: Survey, index: int) -> dict[str, Any]:
             for vision_input in sample.vision_inputs
             for p in _pictures(vision_input, boxes, encoder, longest)
         ],
-        "runs": list(_runs(sample, encoder)),
+        "sides": [(title, list(_runs(side, encoder))) for title, side in sides.items()],
     }
 
 

@@ -9,6 +9,7 @@ from nemo_vlm.data.conversation import BadSample
 from nemo_vlm.data.formats.choices import with_options
 from nemo_vlm.data.formats.ledger import Ledger
 from nemo_vlm.data.formats.messages import TURN_KEYS, Message, parse_messages
+from nemo_vlm.data.formats.pairs import CHOSEN, PAIR_KEYS, REJECTED
 from nemo_vlm.data.formats.values import Record, as_json, as_text, is_empty, plain_name, unpacked
 
 IMAGE_KEYS = ("image", "images", "image_path", "image_url", "img")
@@ -25,7 +26,7 @@ def named_columns(columns: Columns) -> list[str]:
 
 def known_columns(columns: Columns) -> set[str]:
     usual = (*TURN_KEYS, *IMAGE_KEYS, *VIDEO_KEYS, *FILE_KEYS, *QUESTION_KEYS, *ANSWER_KEYS)
-    return {*usual, *map(plain_name, named_columns(columns))}
+    return {*usual, *PAIR_KEYS, *map(plain_name, named_columns(columns))}
 
 
 def _columns_for(names: Collection[str], columns: Columns) -> Columns:
@@ -44,10 +45,17 @@ def columns_fault(names: Collection[str], data: DataConfig) -> str | None:
     if any(key in names for key in TURN_KEYS) and not columns.answer:
         return None
     is_asked = columns.question or data.prompt or any(key in names for key in QUESTION_KEYS)
+    is_answered = columns.answer or any(key in names for key in ANSWER_KEYS)
+    is_pair = any(key in names for key in REJECTED)
     if absent:
         fault = f"data.columns names {absent[0]!r}, which is not there"
-    elif not columns.answer and not any(key in names for key in ANSWER_KEYS):
-        fault = "no conversations, messages, answer or caption; set data.columns.answer"
+    elif data.holds == "pairs":
+        if is_pair and (is_answered or CHOSEN in names):
+            return None  # each side may hold its own question
+        fault = "no chosen and rejected, which objective=dpo needs"
+    elif data.holds == "conversations" and not is_answered:
+        fix = "use objective=dpo" if is_pair else "set data.columns.answer"
+        fault = f"no conversations, messages, answer or caption; {fix}"
     elif not is_asked and (columns.answer or "caption" not in names):
         fault = "no question; set data.columns.question, or data.prompt to ask every row the same"
     else:
@@ -67,6 +75,8 @@ def flat_messages(
     if columns.answer and len(columns.answer) > 1:
         fields = {name: row.get(plain_name(name)) for name in columns.answer}
         answer: Any = "" if all(map(is_empty, fields.values())) else as_json(fields)
+    elif data.holds == "pairs" and CHOSEN in names:
+        answer = None
     else:
         answer = row.pop(_column(names, columns.answer or ANSWER_KEYS), None)
     for key in (asked_in, *map(plain_name, columns.answer or ())):

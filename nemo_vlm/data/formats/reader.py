@@ -1,13 +1,14 @@
 """Reads a record in any form into a conversation."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.data.conversation import BadSample, Conversation, Media, Video
-from nemo_vlm.data.formats import flat
+from nemo_vlm.data.formats import flat, pairs
 from nemo_vlm.data.formats.ledger import Ledger
 from nemo_vlm.data.formats.messages import (
     TURN_KEYS,
@@ -53,6 +54,13 @@ class RecordReader:
         self._media_keys = {*flat.IMAGE_KEYS, *flat.VIDEO_KEYS, *map(plain_name, named)}
 
     def read(self, raw: Any, members: Members | None = None) -> Conversation:
+        chosen = self._read(raw, members, is_chosen=True)
+        if self.data.holds != "pairs":
+            return chosen
+        rejected = self._read(raw, members, is_chosen=False)
+        return replace(chosen, rejected=rejected, unread=rejected.unread | chosen.unread)
+
+    def _read(self, raw: Any, members: Members | None, is_chosen: bool) -> Conversation:
         ledger, columns = Ledger(self._ignored, self.nesting), self.data.columns
         record = ledger.open(raw, "", "a record")
         fields = {plain_name(key): value for key, value in raw.items()}
@@ -63,6 +71,8 @@ class RecordReader:
         # A column may be both a file's name and an answer, so it is taken out last.
         image_keys, images = self._sources(record, columns.image, flat.IMAGE_KEYS, ledger)
         video_keys, videos = self._sources(record, columns.video, flat.VIDEO_KEYS, ledger)
+        holds = self.data.holds
+        side = pairs.pop_side(record, is_chosen, ledger) if holds == "pairs" else None
         messages = self._turns(record, ledger)
         is_flat = messages is None
         tools = () if is_flat else read_tools(record.pop("tools", None), self.nesting)
@@ -74,12 +84,19 @@ class RecordReader:
             record.pop(key, None)
         for key in (*TURN_KEYS, *image_keys, *video_keys):  # they may be large
             fields.pop(key, None)
+        if holds == "pairs":
+            messages = pairs.with_side(messages, side, ledger)
         messages = whole_answers(messages)
+        if holds == "prompts" and (not messages or messages[-1].role != "assistant"):
+            messages.append(Message("assistant", []))  # where the sampled answers go
+        for message in messages if holds != "conversations" else ():
+            message.supervised = holds == "pairs" and message is messages[-1]
         read_inline_images(messages)
         if self._media_keys.isdisjoint(names) and not (members or _naming_parts(messages)):
             images, videos = pop_file(record, is_flat, names, ledger)
         _check_purpose(record, self._ignored)
-        _check_answers(messages)
+        if holds != "prompts":
+            _check_answers(messages)
         if len(videos) > 1 and all(map(_is_frame, videos)):
             videos = [videos]
         if members:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from lightning.pytorch import Callback
 
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.reporting.answers import AnswerTable
+from nemo_vlm.reporting.answers import AnswerTable, SampledAnswers
 from nemo_vlm.reporting.metrics import MetricsWriter, SkippedWriter
 from nemo_vlm.reporting.terminal import Terminal
 
@@ -19,5 +19,6 @@ def reporting_callbacks(config: RunConfig, module: "VLMModule") -> list[Callback
         MetricsWriter(config),
         SkippedWriter(config, module.data),
         AnswerTable(module.data),
+        SampledAnswers(config.run_dir, module.data),
         Terminal(config, module),
     ]

@@ -1,0 +1,3 @@
+# What objective=dpo changes in config.yaml.
+optim:
+  lr: 1.0e-6

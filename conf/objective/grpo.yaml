@@ -1,0 +1,2 @@
+# Samples several answers to each prompt, and moves towards those with the higher rewards.
+type: grpo

@@ -1,0 +1,57 @@
+"""Reads one side of a preference record, as TRL, LLaMA-Factory, ms-swift or a table keeps it."""
+
+from contextlib import suppress
+from typing import Any
+
+from nemo_vlm.data.conversation import BadSample
+from nemo_vlm.data.formats.ledger import Ledger, pop_first
+from nemo_vlm.data.formats.messages import Message, parse_messages
+from nemo_vlm.data.formats.values import Record, as_text, is_empty, unpacked
+
+CHOSEN = "chosen"
+REJECTED = ("rejected", "rejected_response", "rejected_messages")
+PAIR_KEYS = (CHOSEN, *REJECTED)
+
+
+def pop_side(record: Record, is_chosen: bool, ledger: Ledger) -> list[Message] | None:
+    """Takes both sides off the record and reads one. None is the record's own last answer."""
+    chosen, rejected = record.pop(CHOSEN, None), pop_first(record, REJECTED)
+    if is_empty(rejected):
+        raise ledger.lacking("objective=dpo needs a rejected answer, in rejected")
+    if not is_chosen:
+        return _turns(rejected, "rejected.", ledger)
+    return None if is_empty(chosen) else _turns(chosen, "chosen.", ledger)
+
+
+def is_whole(side: list[Message] | None) -> bool:
+    """Says whether a side is a conversation with its own prompt."""
+    return side is not None and side[0].role != "assistant"
+
+
+def with_side(prompt: list[Message], side: list[Message] | None, ledger: Ledger) -> list[Message]:
+    """Returns the conversation that ends in this side. Only its last answer is scored."""
+    is_answered = bool(prompt) and prompt[-1].role == "assistant"
+    if side is None and not is_answered:
+        raise ledger.lacking("objective=dpo needs a chosen answer, in chosen")
+    messages = prompt
+    if side is not None:
+        messages = side if is_whole(side) else [*prompt[: len(prompt) - is_answered], *side]
+    if messages[-1].role != "assistant":
+        raise BadSample("each side of a pair must end with an assistant turn")
+    return messages
+
+
+def _turns(value: Any, path: str, ledger: Ledger) -> list[Message]:
+    """Reads text, a turn or a list of turns. An answer may be JSON too, which has no roles."""
+    turns = value
+    with suppress(BadSample):
+        turns = unpacked(value, ledger.nesting)
+    turns = turns if isinstance(turns, list) else [turns]
+    if turns and all(isinstance(t, dict) and _is_turn(t) for t in turns):
+        return parse_messages(turns, path, ledger)
+    return [Message("assistant", [as_text(value)], supervised=True)]
+
+
+def _is_turn(value: Record) -> bool:
+    keys = {key.strip().lower() for key in value}
+    return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"})

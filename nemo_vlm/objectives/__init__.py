@@ -1,0 +1,1 @@
+"""Preference tuning, GRPO and distillation: their losses, and the passes that come before them."""

@@ -1,0 +1,66 @@
+"""Runs the passes that an objective needs before its loss: sampling, a reference, a teacher."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from nemo_vlm.config.errors import require
+from nemo_vlm.config.objective import DistillConfig
+from nemo_vlm.data.dataset import Dataset
+from nemo_vlm.data.encoder import SampleEncoder
+from nemo_vlm.data.loader import Step, StepLoader
+from nemo_vlm.models.loss import Extras
+from nemo_vlm.models.model import Model
+from nemo_vlm.objectives.reference import InitialWeights, StoredLogProbs
+from nemo_vlm.objectives.rollout import Rolled, Rollout
+from nemo_vlm.objectives.teacher import Teacher
+from nemo_vlm.planning.stages import Workload
+
+
+class Procedure:
+    """Make it while the model has its first weights. For `sft` and your own it does nothing."""
+
+    def __init__(self, model: Model, encoder: SampleEncoder, workload: Workload) -> None:
+        config, self.model = model.run, model
+        self.has_first_weights = True
+        self.rollout = Rollout(model, encoder) if config.data.holds == "prompts" else None
+        self.initial = InitialWeights(model) if config.reference == "weights" else None
+        splits = ("train", "val") if config.reference == "log_probs" else ()
+        self.stored = {split: StoredLogProbs() for split in splits}
+        distils = isinstance(config.objective, DistillConfig)
+        self.teacher = Teacher(model, encoder.tokenizer, workload) if distils else None
+
+    def prepare(self, step: Step, dataset: Dataset, training: bool) -> Rolled:
+        extras, shown = Extras(), []
+        if self.rollout:
+            step, extras, shown = self.rollout(step, dataset, training)
+        if step.decode and (self.initial or self.teacher):  # two passes read the same pictures
+            step = replace(step, decode=cache(step.decode))
+        if self.initial and (training or not self.rollout):
+            self.initial.annotate(step)
+        if self.stored:
+            self.stored["train" if training else "val"].annotate(step, self.model.setup.device)
+        if self.teacher:
+            extras = extras._replace(teacher=self.teacher.logits(step))
+        self.has_first_weights &= not training
+        return Rolled(step, extras, shown)
+
+    def store_reference(self, split: str, loader: StepLoader, steps: int) -> None:
+        """Scores those of the split's first `steps` that are not stored yet."""
+        if self.stored[split].steps < steps:
+            self.require_first_weights()
+            self.stored[split].extend(self.model, loader, steps)
+
+    def require_first_weights(self) -> None:
+        require(
+            self.has_first_weights,
+            "The reference needs the weights that this run began with, and this model no longer "
+            "has them. Set model.pretrained to those, and resume from the checkpoint.",
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {split: stored.state_dict() for split, stored in self.stored.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for split in self.stored.keys() & state.keys():
+            self.stored[split].load_state_dict(state[split])

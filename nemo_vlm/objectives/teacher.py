@@ -1,0 +1,50 @@
+"""The frozen teacher of a distillation, which is laid out over the ranks as its student is."""
+
+from torch import Tensor
+
+from nemo_vlm.config.errors import require
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.data.loader import Step
+from nemo_vlm.data.pack import Pack
+from nemo_vlm.data.tokenizer import Tokenizer, load_tokenizer
+from nemo_vlm.hf.load import check_weights, load_weights
+from nemo_vlm.models.decoder import Decoder
+from nemo_vlm.models.model import Model
+from nemo_vlm.nn.embedding import Deferred
+from nemo_vlm.nn.weights import initialize
+from nemo_vlm.parallel import collectives
+from nemo_vlm.planning.stages import Workload
+from nemo_vlm.resolve import teacher_config
+
+
+class Teacher:
+    def __init__(self, student: Model, tokenizer: Tokenizer, workload: Workload) -> None:
+        config = teacher_config(student.run)
+        collectives.on_rank_zero(lambda: _check(config, tokenizer))
+        self.model = Model(config, student.groups, workload).eval()
+        if not config.model.pretrained:  # `nemo-vlm-verify` has scaled it down
+            initialize(self.model.sharded_parameters, config.seed + 1)
+        load_weights(config.model, self.model.shards())
+        collectives.gather(None, patient=True)
+
+    def logits(self, step: Step) -> dict[tuple, Deferred]:
+        """Returns each pack's, by its samples, on the last stage. Only hidden states are kept."""
+        found: dict[tuple, Deferred] = {}
+
+        def keep(decoder: Decoder, hidden: Tensor, pack: Pack, usable: Tensor) -> Tensor:
+            found[pack.samples] = decoder.deferred_logits(hidden)
+            return usable
+
+        self.model.run_packs(step.packs, step.decoded(), lambda _, out: out.values, loss=keep)
+        return found
+
+
+def _check(teacher: RunConfig, student: Tokenizer) -> None:
+    check_weights(teacher.model)
+    theirs = load_tokenizer(teacher).vocabulary()
+    others = [token for token, id_ in student.vocabulary().items() if theirs.get(token) != id_]
+    require(
+        not others,
+        f"objective.teacher has another vocabulary: {len(others):,} of the student's tokens, such "
+        f"as {min(others, default='')!r}, differ there. Choose a teacher of the student's family.",
+    )

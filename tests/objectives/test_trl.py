@@ -1,0 +1,220 @@
+"""DPO, GRPO and distillation give the losses and gradient norms of TRL's own trainers."""
+
+import json
+from importlib import import_module
+
+import datasets
+import numpy as np
+import PIL.Image
+import pytest
+import transformers
+import trl
+
+from nemo_vlm.objectives.rollout import Rollout, _branch
+from tests.support import reference
+from tests.support.commands import read_metrics
+from tests.support.objectives import WRONG, by_tokens, write_jsonl
+from tests.support.published import tiny_checkpoint
+from tests.support.reference import BATCH, STEPS, assert_same_history, load_model, train
+
+pytestmark = pytest.mark.slow
+extra = pytest.mark.exhaustive
+
+RIGHT = ["It is a red square.", "yes", "There are two of them.", "red"]
+GROUP, LIMIT = 4, 6
+RECIPE = {
+    "max_steps": STEPS,
+    "learning_rate": reference.LR,
+    "lr_scheduler_type": "constant",
+    "adam_epsilon": reference.EPS,
+    "weight_decay": reference.DECAY,
+    "max_grad_norm": reference.CLIP,
+    "train_sampling_strategy": "sequential",
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "gradient_checkpointing": False,
+    "use_cpu": True,
+    "bf16": False,
+}
+
+
+def turn(role, text, image=False):
+    return [{"role": role, "content": [{"type": "image"}] * image + [{"type": "text", "text": text}]}]
+
+
+@pytest.fixture
+def source(tmp_path):
+    """Without the newline after a turn, which TRL would score."""
+    folder = tiny_checkpoint("smolvlm", tmp_path / "source")
+    file = folder / "chat_template.jinja"
+    file.write_text(file.read_text().replace("<end_of_utterance>\\n", "<end_of_utterance>"))
+    return folder
+
+
+def write_data(folder, images=True, **columns):
+    """Returns our override for the records, and TRL's dataset of the same."""
+    random, records = np.random.default_rng(0), []
+    for number in range(STEPS * BATCH):
+        record = {"prompt": turn("user", f"What is in picture {number}?", images)}
+        record |= {name: turn("assistant", own[number % len(own)]) for name, own in columns.items()}
+        if images:
+            record["images"] = [str(folder / f"{number}.png")]
+            pixels = random.integers(0, 256, (40, 40, 3), dtype=np.uint8)
+            PIL.Image.fromarray(pixels).save(record["images"][0])
+        records.append(record)
+    theirs = datasets.Dataset.from_list(records)
+    if images:
+        theirs = theirs.cast_column("images", datasets.List(datasets.Image()))
+    return f"data.train={write_jsonl(records, folder / 'train.jsonl')}", theirs
+
+
+def ours(tmp_path, source, *overrides, **settings):
+    own = (f"objective.{key}={value}" for key, value in settings.items())
+    return train(tmp_path / "run", "model=auto", f"model.pretrained={source}", *overrides, *own)
+
+
+def history(trainer):
+    trainer.train()
+    return [(row["loss"], row["grad_norm"]) for row in trainer.state.log_history if "loss" in row]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"loss_type": "sigmoid", "sft_weight": 0.3},
+        {"loss_type": "ipo"},
+        {"loss_type": "robust", "label_smoothing": 0.2},
+        {"loss_type": "hinge"},
+        pytest.param({"loss_type": "sigmoid"}, marks=extra),
+    ],
+    ids=str,
+)
+def test_dpo(tmp_path, source, settings):
+    data, dataset = write_data(tmp_path, chosen=RIGHT, rejected=WRONG)
+    found = ours(tmp_path, source, "objective=dpo", data, beta=0.4, **settings)
+    theirs = dict(settings)
+    if weight := theirs.pop("sft_weight", 0):
+        theirs |= {"loss_type": [theirs["loss_type"], "sft"], "loss_weights": [1, weight]}
+    trainer = trl.DPOTrainer(
+        load_model(source),
+        load_model(source),
+        args=trl.DPOConfig(
+            str(tmp_path), per_device_train_batch_size=BATCH, beta=0.4, **RECIPE, **theirs
+        ),
+        train_dataset=dataset,
+        processing_class=transformers.AutoProcessor.from_pretrained(source),
+    )
+    assert_same_history(found, history(trainer))
+    last, expected = read_metrics(tmp_path / "run")[-1], trainer.state.log_history[STEPS - 1]
+    assert last["train/reward_margin"] == pytest.approx(expected["rewards/margins"], abs=1e-4)
+    assert last["train/reward_accuracy"] == pytest.approx(expected["rewards/accuracies"])
+
+
+def test_simpo(tmp_path, source):
+    """TRL has it in a trainer for text alone."""
+    cpo = import_module("trl.experimental.cpo")
+    data, dataset = write_data(tmp_path, images=False, chosen=RIGHT, rejected=WRONG)
+    settings = {"loss_type": "simpo", "beta": 2.0, "simpo_gamma": 0.7}
+    found = ours(tmp_path, source, "objective=dpo", data, **settings)
+    trainer = cpo.CPOTrainer(
+        load_model(source),
+        args=cpo.CPOConfig(
+            str(tmp_path), per_device_train_batch_size=BATCH, cpo_alpha=0, **RECIPE, **settings
+        ),
+        train_dataset=dataset,
+        processing_class=transformers.AutoTokenizer.from_pretrained(source),
+    )
+    assert_same_history(found, history(trainer))
+
+
+@pytest.fixture
+def sampled(tmp_path, monkeypatch):
+    """Notes what we sample. Some more tokens stop an answer, so that the lengths differ."""
+    file, sample = tmp_path / "noted.jsonl", Rollout._sample
+
+    def noting(self, step, training):
+        self.tokenizer.stop_ids = (*self.tokenizer.stop_ids, *range(100, 160))
+        groups = sample(self, step, training)
+        with file.open("a") as out:
+            ids = [_branch(each).tokens.tolist() for index in groups for each in groups[index]]
+            print(json.dumps(ids), file=out)
+        return groups
+
+    monkeypatch.setattr(Rollout, "_sample", noting)
+    return lambda: list(map(json.loads, file.read_text().splitlines()))
+
+
+def reward(completion_ids, **_):
+    return by_tokens(completion_ids)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"loss_type": "grpo", "beta": 0.3, "temperature": 0.7, "scale_rewards": "batch"},
+        {"loss_type": "dr_grpo", "scale_rewards": "none", "num_iterations": 2}
+        | {"epsilon": 0.05, "epsilon_high": 0.1},
+    ],
+    ids=["dapo", "grpo with KL", "dr_grpo with clipping"],
+)
+def test_grpo_on_the_same_answers(tmp_path, source, sampled, settings):
+    data, dataset = write_data(tmp_path)
+    settings = settings | {"num_generations": GROUP, "max_completion_length": LIMIT}
+    rewards = "objective.rewards=tests.support.objectives.by_tokens"
+    found = ours(tmp_path, source, "objective=grpo", data, rewards, **settings)
+    answers, updates = iter(sampled()), settings.get("num_iterations", 1)
+    assert len({len(ids) for step in sampled() for ids in step}) > 2
+
+    class Replaying(trl.GRPOTrainer):
+        def _generate_single_turn(self, *_, **__):
+            return next(answers), None, None
+
+    recipe = RECIPE | {"max_steps": STEPS * updates, "shuffle_dataset": False}
+    trainer = Replaying(
+        load_model(source),
+        reward,
+        args=trl.GRPOConfig(
+            str(tmp_path), per_device_train_batch_size=BATCH * GROUP, **recipe, **settings
+        ),
+        train_dataset=dataset,
+        processing_class=transformers.AutoProcessor.from_pretrained(source),
+    )
+    expected = history(trainer)[updates - 1 :: updates]
+    for (loss, norm), (their_loss, their_norm) in zip(found, expected, strict=True):
+        assert loss == pytest.approx(their_loss, rel=1e-4, abs=1e-6)  # advantages cancel in it
+        assert norm == pytest.approx(their_norm, rel=1e-4)
+    if updates > 1:
+        assert all(0 < row["train/clipped_share"] < 1 for row in read_metrics(tmp_path / "run"))
+
+
+@pytest.mark.parametrize(
+    ("beta", "on_policy"), [(0.0, False), (0.3, True), pytest.param(1.0, True, marks=extra)]
+)
+def test_distillation(tmp_path, source, sampled, beta, on_policy):
+    teacher = tiny_checkpoint("smolvlm", tmp_path / "teacher", text_config={"hidden_size": 96})
+    data, dataset = write_data(tmp_path, completion=RIGHT)
+    settings = {"beta": beta, "temperature": 1.5}
+    sampling = {"on_policy": True, "max_completion_length": LIMIT} if on_policy else {}
+    found = ours(tmp_path, source, "objective=distill", data, teacher=teacher, **settings, **sampling)
+    processor = transformers.AutoProcessor.from_pretrained(source)
+    given = [processor.tokenizer.encode(f" {text}<end_of_utterance>") for text in RIGHT * STEPS]
+    answers = iter(sampled() if on_policy else [given[n * BATCH :][:BATCH] for n in range(STEPS)])
+
+    class Replaying(trl.DistillationTrainer):
+        def _generate_single_turn(self, *_, **__):
+            return next(answers)
+
+    recipe = RECIPE | {"shuffle_dataset": False}
+    trainer = Replaying(
+        load_model(source),
+        load_model(teacher),
+        args=trl.DistillationConfig(
+            str(tmp_path), per_device_train_batch_size=BATCH, **recipe, **settings
+        ),
+        train_dataset=dataset.remove_columns("completion"),
+        processing_class=processor,
+    )
+    assert_same_history(found, history(trainer))
