@@ -41,7 +41,9 @@ RECIPE = {
 
 
 def turn(role, text, image=False):
-    return [{"role": role, "content": [{"type": "image"}] * image + [{"type": "text", "text": text}]}]
+    return [
+        {"role": role, "content": [{"type": "image"}] * image + [{"type": "text", "text": text}]}
+    ]
 
 
 @pytest.fixture
@@ -198,7 +200,9 @@ def test_distillation(tmp_path, source, sampled, beta, on_policy):
     data, dataset = write_data(tmp_path, completion=RIGHT)
     settings = {"beta": beta, "temperature": 1.5}
     sampling = {"on_policy": True, "max_completion_length": LIMIT} if on_policy else {}
-    found = ours(tmp_path, source, "objective=distill", data, teacher=teacher, **settings, **sampling)
+    found = ours(
+        tmp_path, source, "objective=distill", data, teacher=teacher, **settings, **sampling
+    )
     processor = transformers.AutoProcessor.from_pretrained(source)
     given = [processor.tokenizer.encode(f" {text}<end_of_utterance>") for text in RIGHT * STEPS]
     answers = iter(sampled() if on_policy else [given[n * BATCH :][:BATCH] for n in range(STEPS)])

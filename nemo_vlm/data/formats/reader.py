@@ -3,11 +3,12 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import Any
 
 from nemo_vlm.config.run import DataConfig
-from nemo_vlm.data.conversation import BadSample, Conversation, Media, Video
+from nemo_vlm.data.conversation import BadSample, Conversation, Media, Turn, Video
 from nemo_vlm.data.formats import flat, pairs
 from nemo_vlm.data.formats.ledger import Ledger
 from nemo_vlm.data.formats.messages import (
@@ -58,6 +59,8 @@ class RecordReader:
         if self.data.holds != "pairs":
             return chosen
         rejected = self._read(raw, members, is_chosen=False)
+        if _first_question(chosen) != _first_question(rejected):
+            raise BadSample("the prompt must be the same on the chosen and the rejected side")
         return replace(chosen, rejected=rejected, unread=rejected.unread | chosen.unread)
 
     def _read(self, raw: Any, members: Members | None, is_chosen: bool) -> Conversation:
@@ -184,6 +187,10 @@ class RecordReader:
         return video_of_frames(
             frames, fps, None if is_empty(times) else as_numbers(times, "timestamps")
         )
+
+
+def _first_question(conversation: Conversation) -> list[Turn]:
+    return list(takewhile(lambda turn: turn.role != "assistant", conversation.turns))
 
 
 def _entry(key: str, value: Any, place: int) -> Any:
