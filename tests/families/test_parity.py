@@ -57,6 +57,8 @@ def test_three_steps_equal_transformers(tmp_path, family, decoder, packing):
     source = tiny_checkpoint(family, tmp_path / "source", **changes)
     examples, data = write_examples(tmp_path / "data", family)
     model, inputs = load_model(source), Inputs(source)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = "audio" not in name  # or weight decay would shrink it
     expected = train_reference(model, [inputs.supervised(example) for example in examples])
 
     model_options = ("model=auto", f"model.pretrained={source}")
