@@ -32,6 +32,7 @@ OBJECTIVES = {
     "dpo": "objective=dpo objective.beta=0.5",
     "dpo lora": f"objective=dpo objective.sft_weight=0.2 {LORA}",
     "grpo": f"{GRPO} objective.scale_rewards=batch",
+    "grpo once": f"{GRPO} objective.beta=0.2 optim.lr=1e-3",
     "grpo kl": f"{GRPO} objective.beta=0.2 objective.num_iterations=2 optim.lr=1e-3",
     "distill": "objective=distill",
     "distill own": f"objective=distill objective.on_policy=true {SAMPLES}",
@@ -40,7 +41,7 @@ IN_CI = {
     ("dpo", "qwen3_vl", "dp=2 cp=2"),
     ("dpo lora", "qwen3_5", "tp=2 sp pp=2"),
     ("grpo", "qwen3_5_moe", "dp=2 pp=2 ep=2 zero"),
-    ("grpo kl", "gemma4_small", "tp=2 cp=2"),
+    ("grpo kl", "qwen2_vl", "tp=2 cp=2"),
     ("distill", "qwen2_5_vl", "tp=2 sp pp=2"),
     ("distill own", "smolvlm", "dp=2 cp=2"),
 }
@@ -48,7 +49,7 @@ EVERY = {
     (objective, "qwen3_vl", settings)
     for objective in OBJECTIVES
     for settings in ("dp=3 zero", "tp=2 sp pp=2 vpp=2 cp=2")
-}
+} | {(objective, "gemma4_small", "tp=2 cp=2") for objective in ("dpo", "grpo once")}
 
 
 @pytest.fixture(scope="module")

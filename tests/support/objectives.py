@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-WRONG = ["no", "It is a blue circle, I think.", "two"]
+WRONG = ["maybe", "It is a blue circle, I think.", "two"]
 
 
 def by_tokens(completion_ids, **_):
