@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -115,10 +115,9 @@ def _with_parts(config: RunConfig, changes: Callable[[PartConfig], dict[str, Any
 
 def _on_this_machine(config: RunConfig, settings: VerifyConfig) -> RunConfig:
     """Shrinks the run to fit this machine, and prints each change that it makes."""
+    if config.trainer.world_size > _MOST_RANKS and config.data_parallel_size > 2:
+        config = _with_fewer_replicas(config)
     ranks = config.trainer.world_size
-    if ranks > _MOST_RANKS and config.data_parallel_size > 2:
-        ranks = 2 * config.strategy.ranks_per_replica
-        print(f"Checking 2 data-parallel replicas in place of {config.data_parallel_size}.")
     config = replace(config, trainer=replace(config.trainer, devices=ranks, num_nodes=1))
     require(
         local_ranks(config.trainer).master is None,
@@ -138,10 +137,28 @@ def _on_this_machine(config: RunConfig, settings: VerifyConfig) -> RunConfig:
     return scaled_down(config)
 
 
+def _with_fewer_replicas(config: RunConfig) -> RunConfig:
+    """Keeps two replicas, or as many as it takes for the experts to be split and copied as well."""
+    strategy, before = config.strategy, config.data_parallel_size
+    size = strategy.expert_model_parallel_size
+    each = strategy.ranks_per_replica // strategy.pipeline_model_parallel_size
+    smaller = size if (common := math.gcd(size, 2 * each)) == 1 else common
+    fewest = smaller * min(before * each // size, 2)  # ranks in a stage
+    replicas = next(n for n in count(2) if n * each >= fewest and n * each % smaller == 0)
+    print(f"Checking {replicas} data-parallel replicas in place of {before}.")
+    if smaller < size:
+        print(f"Checking {smaller} expert-parallel ranks in place of {size}.")
+    return replace(
+        config,
+        strategy=replace(strategy, expert_model_parallel_size=smaller),
+        trainer=replace(config.trainer, devices=replicas * strategy.ranks_per_replica, num_nodes=1),
+    )
+
+
 def _trace(config: RunConfig) -> None:
     from nemo_vlm.verification.tracing import trace  # here, as importing torch takes seconds
 
-    trace(config)
+    trace(config, draws_experts=True)
 
 
 def _report(comparisons: Iterable[Comparison], tolerance: float) -> int:

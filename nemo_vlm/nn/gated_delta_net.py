@@ -35,7 +35,9 @@ class GatedDeltaNet(nn.Module):
         self.inputs = ColumnLinear(hidden, spec.projections, False, stack.init_method_std, setup)
         self.conv = parameter(torch.zeros(sum(spec.convolutions.values()), 1, spec.conv_kernel_dim))
         self.A_log = parameter(torch.empty(spec.num_value_heads).uniform_(0.01, 16).log())
-        self.dt_bias = parameter(torch.ones(spec.num_value_heads))
+        # The paper's time steps. With transformers' bias of 1 a new layer forgets within a token.
+        steps = 10 ** torch.empty(spec.num_value_heads).uniform_(-3, -1)
+        self.dt_bias = parameter(steps.expm1().log())
         self.norm = nn.Parameter(torch.ones(spec.value_head_dim, **setup.factory))
         values = spec.projections["in_v"]
         self.out = RowLinear("out", values, hidden, False, stack.output_std, setup)
@@ -82,9 +84,8 @@ class GatedDeltaNet(nn.Module):
 
     def _traded(self, columns: Tensor) -> Tensor:
         """Trades this context-parallel rank's rows of all heads for all rows of its own heads."""
-        return ulysses.scatter(columns.unflatten(1, (self.heads, -1)), self.groups.context).flatten(
-            1
-        )
+        by_head = columns.unflatten(1, (self.heads, -1))
+        return ulysses.scatter(by_head, self.groups.context).flatten(1)
 
     def _own_channels(self, conv: Tensor) -> Tensor:
         group = self.groups.context

@@ -14,6 +14,11 @@ _WIDTH = 64
 _HEAD_SIZE = 16
 _IMAGE_SIDE = 10  # in merged patches: more than a window of Qwen2.5-VL's, and no multiple of one
 _FRAMES = 8
+# A deep random model magnifies rounding until two right runs differ. So its layers add little, its
+# norms do not blow up a vector that is nearly zero, and it learns slowly.
+_OUTPUT_STD = 0.002
+_EPSILON = 1e-2
+_HIGHEST_LR = 1e-4
 
 
 def scaled_down(config: RunConfig) -> RunConfig:
@@ -37,6 +42,9 @@ def scaled_down(config: RunConfig) -> RunConfig:
             ffn_hidden_size=math.lcm(_WIDTH, ranks) + stack.ffn_size % ranks,
             kv_channels=math.lcm(_HEAD_SIZE, ranks // math.gcd(ranks, stack.kv_heads)),
             init_method_std=_WIDTH**-0.5,
+            output_layer_init_std=_OUTPUT_STD,
+            layernorm_epsilon=_EPSILON,
+            normalize_attention_scores=True,  # Gemma leaves that to trained norms
         )
 
     decoder, connector = narrow(model.decoder), model.connector
@@ -52,7 +60,9 @@ def scaled_down(config: RunConfig) -> RunConfig:
         decoder=replace(decoder, pretrained=None),
     )
     strategy = replace(config.strategy, pipeline_num_layers=_stages(config))
-    return replace(config, model=small, data=_small_media(config), strategy=strategy)
+    lr = min(config.optim.lr, _HIGHEST_LR)
+    optim = replace(config.optim, lr=lr, min_lr=min(config.optim.min_lr, lr))
+    return replace(config, model=small, data=_small_media(config), strategy=strategy, optim=optim)
 
 
 def _stages(config: RunConfig) -> PipelineLayers:

@@ -18,23 +18,28 @@ from nemo_vlm.training.data_module import DataModule
 from nemo_vlm.training.module import VLMModule
 from nemo_vlm.training.trainer import make_trainer
 from nemo_vlm.verification.comparison import Values
+from nemo_vlm.verification.routing import draw_experts
 
 
-def trace(config: RunConfig) -> None:
+def trace(config: RunConfig, draws_experts: bool = False) -> None:
     """Writes `<stage>/<rank>` under `run_dir`, for each step and then for the weights."""
     initialize_model_parallel(config)
     on_rank_zero(lambda: check_weights(config.model))
     data = DataModule(config, validates=False)
     module = VLMModule(config, data)
     with progress("Training", data.total_steps, "steps") as advance:
-        tracer = _Tracer(module, advance)
+        tracer = _Tracer(module, advance, draws_experts)
         trainer = make_trainer(config, data, callbacks=[tracer], logger=False, checkpoint_io=None)
         trainer.fit(module, datamodule=data)
 
 
 class _Tracer(StepCallback):
-    def __init__(self, module: VLMModule, advance: Callable[[int], None]) -> None:
-        self.module, self.advance = module, advance
+    def __init__(self, module: VLMModule, advance: Callable[[int], None], draws: bool) -> None:
+        self.module, self.advance, self.draws = module, advance, draws
+
+    def on_train_start(self, *_: Any) -> None:
+        for chunk in self.module.model.bare_chunks if self.draws else ():
+            chunk.register_forward_pre_hook(draw_experts)
 
     def on_step_end(self, trainer: Trainer, report: StepReport) -> None:
         model, optimizer = self.module.model, self.module.optimizer

@@ -1,8 +1,14 @@
 import pytest
+import torch
+from safetensors.torch import save_file
 
+from nemo_vlm.commands.verify import VerifyConfig, _on_this_machine
+from nemo_vlm.config.layout_checks import check_layout
 from nemo_vlm.models import parallelize
 from tests.support.commands import run_command
-from tests.support.layouts import layout, model_and_data
+from tests.support.layouts import layout, model_and_data, tiny_config
+from tests.support.published import tiny_checkpoint
+from tests.support.reference import read_tensors
 
 pytestmark = pytest.mark.slow
 
@@ -45,3 +51,41 @@ def test_a_cluster_job_is_checked_scaled_down_on_one_machine():
     )
     assert result.code == 0, result.out + result.err
     assert "scaled-down" in result.out and "2 data-parallel replicas in place of 16" in result.out
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("preset", ["qwen3_5_0_8b", "gemma4_e2b"])
+def test_a_deep_random_model_raises_no_false_alarm(preset):
+    data = next(o for o in model_and_data("gemma4") if o.startswith("data.train="))
+    result = run_command(
+        "verify",
+        *(f"model={preset}", "model.pretrained=null", "model.decoder.vocab_size=512", data),
+        *("model.vision.num_layers=2", "data.global_batch_size=3", "data.num_workers=0"),
+    )
+    assert result.code == 0 and "scaled-down" in result.out, result.out + result.err
+
+
+def test_near_ties_in_a_router_raise_no_false_alarm(tmp_path):
+    folder = tiny_checkpoint("qwen3_vl_moe", tmp_path / "model")
+    tensors, random = read_tensors(folder), torch.Generator().manual_seed(0)
+    for name, tensor in tensors.items():
+        if name.endswith("mlp.gate.weight"):
+            tensor[1:] = tensor[0] + 1e-7 * torch.randn(tensor[1:].shape, generator=random)
+    save_file(tensors, folder / "model.safetensors")
+    settings = f"tp=2 sp ep=2 model.pretrained={folder} model.decoder.moe_aux_loss_coeff=0.5"
+    result = run_command(
+        "verify", *model_and_data("qwen3_vl_moe"), *layout(settings), "verify.steps=1"
+    )
+    assert result.code == 0, result.out + result.err
+
+
+@pytest.mark.parametrize(
+    ("settings", "ranks", "expert_ranks"),
+    [("dp=16", 2, 1), ("dp=16 ep=4", 4, 2), ("dp=4 pp=4 ep=4", 8, 2), ("dp=8 tp=2 ep=2", 4, 2)],
+)
+def test_a_shrunk_layout_still_splits_and_copies_experts(tmp_path, settings, ranks, expert_ranks):
+    config = tiny_config(tmp_path, "qwen3_vl_moe", f"{settings} data.global_batch_size=16")
+    small = _on_this_machine(config, VerifyConfig(1, 1e-4, 1e8))
+    check_layout(small, training=True)
+    found = small.trainer.world_size, small.strategy.expert_model_parallel_size
+    assert found == (ranks, expert_ranks)
