@@ -61,6 +61,8 @@ def data_files(train: Dataset, val: Dataset | None) -> Files:
 def identity(config: RunConfig, fingerprints: dict[str, Any]) -> Settings:
     plain = as_dict(config)
     settings = _flatten({key: plain[key] for key in ("model", "peft", "data", "seed")})
+    if config.model.decoder.num_experts:  # unset, it depends on `pretrained`, which may change
+        settings["model.decoder.moe_aux_loss_coeff"] = config.model.aux_loss_coeff
     kept = {key: value for key, value in settings.items() if key not in _FREE_TO_CHANGE}
     kept = {key: value for key, value in kept.items() if not key.startswith("data.limits.")}
     # The objective's arguments stay one value, so that adding or dropping one is a change too.

@@ -56,6 +56,19 @@ def test_a_stored_run_that_began_a_new_adapter_cannot_resume_as_the_old_one(tmp_
         refuse_if_different(stored, identity(other, inputs), tmp_path, other)
 
 
+def test_the_auxiliary_loss_is_compared_as_it_is_in_effect(tmp_path):
+    def restart(config):
+        refuse_if_different(stored, identity(config, inputs), tmp_path, config)
+
+    experts, inputs = ("model=qwen3_vl_30b_a3b", "model.pretrained=null"), {BASE: "the same"}
+    first = make_config(tmp_path, *experts)
+    stored = identity(first, inputs)
+    restart(make_config(tmp_path, *experts, "model.decoder.moe_aux_loss_coeff=0.01"))
+    from_itself = replace(first, model=replace(first.model, pretrained=first.run_dir))
+    with pytest.raises(UserError, match=r"moe_aux_loss_coeff: was 0\.01, now 0\.0"):
+        restart(from_itself)
+
+
 @pytest.mark.parametrize(
     ("was", "now", "line"),
     [
