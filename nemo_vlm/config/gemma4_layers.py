@@ -87,6 +87,10 @@ class Gemma4AttentionSpec(AttentionSpec):
             return ""
         return "k" if self.global_k_eq_v and not self._slides(self.index) else "kv"
 
+    def suits_flash(self) -> bool:
+        sees_ahead = self.stack.bidirectional_images and self._slides(self.index)
+        return super().suits_flash() and not sees_ahead
+
     def reads(self, tensor_ranks: int) -> dict[str, Carried]:
         columns = 2 * max(self.stack.kv_heads // tensor_ranks, 1) * self.stack.head_size
         return {} if self.key_layers() else {self.kv_name: Carried(columns, self.source, True)}

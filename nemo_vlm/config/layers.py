@@ -211,6 +211,10 @@ class AttentionSpec(MixerSpec):
         """Returns which of the linear layers k and v it has."""
         return "kv"
 
+    def suits_flash(self) -> bool:
+        """Returns whether a GPU's flash kernels can take it. If not, it runs on SDPA."""
+        return self.stack.head_size % 8 == 0 and self.stack.head_size <= 256
+
     def activations(self, sizes: "Layers", pack: LayerInput) -> MemoryUsage:
         stack, (rows, keys, reach, rotary) = self.stack, pack
         hidden = sizes.replicated(rows, stack.hidden_size)
@@ -223,7 +227,7 @@ class AttentionSpec(MixerSpec):
         own_heads = ceil(heads / sizes.context)
         own_query = own_heads * head * sizes.context
         drops = bool(stack.attention_dropout and sizes.drops)
-        flash = sizes.may_flash and not drops
+        flash = sizes.may_flash and self.suits_flash() and not drops
         # Without flash attention a GPU repeats the KV heads.
         served = gcd(own_heads, heads // kv_heads) if flash or sizes.on_cpu else 1
         own_key = own_query / served * keys / max(rows, 1)

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from benchmarks import memory as benchmark
+from nemo_vlm.config.layers import LayerInput
 from nemo_vlm.models.model import Model
 from nemo_vlm.parallel.groups import initialize_model_parallel
+from nemo_vlm.planning.layers import Layers
 from nemo_vlm.planning.parameters import Parameters, stage_parameters
 from nemo_vlm.planning.stages import plan_stages
 from tests.support.config import make_config
@@ -68,3 +70,16 @@ def test_each_stage_holds_exactly_the_parameters_that_are_counted(tmp_path):
 
     first, last = stage_parameters(config, plan_stages(config))
     assert run_ranks(config, count) == [first, first, last, last]
+
+
+@pytest.mark.parametrize(
+    ("preset", "layer", "flash"),
+    [("gemma4_e4b", 0, True), ("gemma4_e4b", 5, False), ("gemma4_31b", 0, False)],
+)
+def test_a_layer_that_no_flash_kernel_takes_is_planned_as_sdpa(tmp_path, preset, layer, flash):
+    def kept(*settings):
+        config = make_config(tmp_path, f"model={preset}", "model.pretrained=null", *settings)
+        mixer = config.model.decoder.layers[layer].mixer
+        return mixer.activations(Layers(config, "decoder", "cuda"), LayerInput(99, 99, 99, True))
+
+    assert (kept() != kept("trainer.deterministic=true")) == flash
