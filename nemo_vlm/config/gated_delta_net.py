@@ -70,11 +70,11 @@ class GatedDeltaNetSpec(MixerSpec):
         rule += heads * key * self.value_head_dim // CHUNK
         values = sizes.sharded(rows, widths["in_v"])
         kept = sizes.linear(widths, sizes.replicated(rows, self.stack.hidden_size), rows)
-        kept += sizes.sharded(rows, sum(widths.values()))
-        kept += 3 * sizes.sharded(keys, sum(self.convolutions.values()))
-        kept += sizes.sharded(keys, rule) * 4 / sizes.size
-        kept += 3 * values + sizes.linear(["out"], values, rows)
-        return MemoryUsage(kept, kept + 3 * values)
+        kept += sizes.sharded(rows, sum(widths.values())) + sizes.linear(["out"], values, rows)
+        core = 3 * sizes.sharded(keys, sum(self.convolutions.values())) + 3 * values
+        core += sizes.sharded(keys, rule) * 4 / sizes.size
+        is_selective = self.stack.recompute_granularity == "selective"
+        return MemoryUsage(kept + core * (not is_selective), kept + core + 3 * values)
 
     def context_traffic(self, tensor: int, context: int) -> int:
         widths = sum(self.projections.values())

@@ -245,7 +245,8 @@ class AttentionSpec(MixerSpec):
         output = max(sizes.linear(["o"], query, rows) - query * (not copied), 0)
         output += query * (stack.headscale + 3 * stack.attention_output_gate)
         output += hidden * (stack.transformer_block_type in ("normformer", "sandwich"))
-        before = sizes.linear("qkv", hidden, rows)
+        output += clamps(stack, sizes, 1, query, hidden)
+        before = sizes.linear("qkv", hidden, rows) + clamps(stack, sizes, 3, hidden, fused)
         kept = before + (fused if selective else core) + output
         return MemoryUsage(kept, before + core + fused * selective + gradients)
 
@@ -315,6 +316,8 @@ class MLPSpec(FeedForwardSpec):
             saved += inner * (2 * 4 / sizes.size + 1)
         before, product = sizes.linear(names, hidden, rows), sizes.linear(["down"], inner, rows)
         # The backward pass goes through the down layer, the activation and the up layer.
+        before += clamps(stack, sizes, len(names), hidden, raised)
+        product += clamps(stack, sizes, 1, inner, hidden)
         gradient = sizes.weight_gradient(stack.hidden_size, stack.ffn_size)
         peak = max(saved + inner + max(product + gradient, raised), raised + len(names) * gradient)
         kept = raised if stack.recompute_granularity == "selective" else saved + product
@@ -326,6 +329,11 @@ class MLPSpec(FeedForwardSpec):
 
     def fp8_widths(self, ranks: int) -> dict[str, float]:
         return {"ffn_hidden_size": ceil(self.stack.ffn_size / ranks)}
+
+
+def clamps(stack: StackConfig, sizes: "Layers", count: int, inputs: float, outputs: float) -> float:
+    """Sizes what `count` clipped layers save on top: the unclamped ends, and an input for each."""
+    return (inputs + outputs + (count - 1) * inputs * sizes.trained) * stack.clipped_linears
 
 
 def activation_saves(stack: StackConfig) -> int:
