@@ -40,14 +40,14 @@ def main(job: dict[str, Any], run: Path) -> None:
 
     records = list(map(json.loads, Path(job["records"]).read_text().splitlines()))
     data = datasets.Dataset.from_list(records)
+    adapters = peft.LoraConfig(r=16, lora_alpha=32, target_modules=r".*text_model\..*_proj")
     common = {
         "train_dataset": data.cast_column("images", datasets.List(datasets.Image())),
         "processing_class": transformers.AutoProcessor.from_pretrained(
             job["model"], size={"longest_edge": 512}, padding_side="left"
         ),
         "callbacks": [Clock(run)],
-        "peft_config": job["lora"]
-        and peft.LoraConfig(r=16, lora_alpha=32, target_modules=r".*text_model\..*_proj"),
+        "peft_config": adapters if job["lora"] else None,
     }
     settings = job["settings"] | {
         "per_device_train_batch_size": 1,
