@@ -34,3 +34,25 @@ def test_with_the_images_shuffled_it_stays_near_chance(tmp_path):
     train, val = write_digits(tmp_path, shuffled=True)
     data = f"data.train={train}", f"data.val={val}"
     assert exact_match(tmp_path / "run", "experiment=digits", "logger=none", *data) < 0.2
+
+
+@pytest.fixture(scope="module")
+def brief(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("brief")
+    return folder, exact_match(folder, "trainer.max_steps=80", "logger=none")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+def test_dpo_and_grpo_learn_from_the_images_and_from_nothing_else(
+    tmp_path, brief, objective, shuffled
+):
+    (model, before), pairs = brief, objective == "dpo"
+    train, _ = write_digits(tmp_path / "train", shuffled, pairs)
+    _, val = write_digits(tmp_path / "val", pairs=pairs)
+    data = f"data.train={train}", f"data.val={val}"
+    recipe = f"experiment=digits_{objective}", f"model.pretrained={model}", "logger=none"
+    after = exact_match(tmp_path / "run", *recipe, *data)
+    print(f"{objective}, shuffled={shuffled}: from {before:.3f} to {after:.3f}")
+    assert after < before if shuffled else after >= before + 0.15
