@@ -91,7 +91,9 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=1, help="timed steps")
     options = parser.parse_args()
-    print("| Work | Our step, s | TRL's | Speed | Our peak, GB | TRL's |\n|---|--:|--:|--:|--:|--:|")
+    print(
+        "| Work | Our step, s | TRL's | Speed | Our peak, GB | TRL's |\n|---|--:|--:|--:|--:|--:|"
+    )
     for name in options.workloads:
         with tempfile.TemporaryDirectory() as scratch:
             print(compare(name, options.data.resolve(), options.steps, Path(scratch)), flush=True)

@@ -83,6 +83,12 @@ optim:  # AdamW
   lr_scale: {vision: 1.0, connector: 1.0, decoder: 1.0}
   initial_loss_scale: 65536  # fp16
   min_loss_scale: 1.0
+  offload: false  # keep the fp32 masters and the moments in host memory
+  moments: fp32  # or bf16
+
+memory:
+  fit: auto  # choose the pack length and recompute that fit; auto is on with a GPU or a limit
+  limit_gb: null  # of each rank; null is what its device has free
 
 checkpoint:  # the last step is always saved; null turns the first two, or keep_best, off
   every_n_steps: null

@@ -12,6 +12,7 @@ from nemo_vlm.hf.load import load_weights, sourced_parts
 from nemo_vlm.models.connectors.custom import token_counter
 from nemo_vlm.models.model import Model
 from nemo_vlm.nn.lora import is_adapter
+from nemo_vlm.nn.quantized import quantized
 from nemo_vlm.nn.weights import initialize
 from nemo_vlm.parallel import collectives
 from nemo_vlm.parallel.groups import initialize_model_parallel
@@ -24,9 +25,15 @@ def load_model(config: RunConfig, workload: Workload | None = None) -> Model:
         reuse_freed_memory()
     model = Model(config, initialize_model_parallel(config), workload)
     initialize(unsourced(model), config.seed)
-    load_weights(config.model, model.shards(), config.peft)
+    load_pretrained(model)
     collectives.gather(None, patient=True)  # some stages have far more to read than others
     return model
+
+
+def load_pretrained(model: Model) -> None:
+    plain = [p for p in model.sharded_parameters if not quantized(p.parameter)]
+    packed = [p for p in model.sharded_parameters if quantized(p.parameter)]
+    load_weights(model.run.model, model.shards(plain), model.run.peft, packed)
 
 
 def unsourced(model: Model) -> list[ShardedParameter]:
@@ -53,12 +60,10 @@ def make_loader(
 ) -> StepLoader:
     """Returns a loader of this rank's share of each step."""
     groups = initialize_model_parallel(config)
-    if not HAS_GPU and config.data.pack_length is None:
-        config = replace(config, data=replace(config.data, pack_length=_cpu_pack_length(config)))
     return StepLoader(
         dataset,
         encoder,
-        config,
+        with_pack_length(config),
         rank=groups.data.rank(),
         ranks=groups.data.size(),
         pixel_shard=groups.pixel_shard,
@@ -68,6 +73,9 @@ def make_loader(
     )
 
 
-def _cpu_pack_length(config: RunConfig) -> int:
-    """Returns a pack length whose matrices fit a CPU's cache. Longer packs only take memory."""
-    return max(2**18 // config.model.decoder.hidden_size, 256)
+def with_pack_length(config: RunConfig) -> RunConfig:
+    """On a CPU, fills in a pack length whose matrices fit its cache. More only takes memory."""
+    if HAS_GPU or config.data.pack_length:
+        return config
+    length = max(2**18 // config.model.decoder.hidden_size, 256)
+    return replace(config, data=replace(config.data, pack_length=length))

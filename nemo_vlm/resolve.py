@@ -75,6 +75,7 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     check_identity(model, section(implied, "model"))
     if section(asked, "peft").get("new_adapter") is False and command not in _TAKE_A_FINISHED_MODEL:
         implied["peft"] = lora_settings(model.get("pretrained"))
+    _inherit_quantization(asked, implied, command)
     known = _first_set(asked, implied)
     defaults = _defaults(known, command)
     stored = started_with(run_dir, known["model"]["family"]) if resumed else {}
@@ -144,9 +145,23 @@ def _implied(model: Settings, command: str) -> Settings:
     return {}
 
 
+def _inherit_quantization(asked: Settings, implied: Settings, command: str) -> None:
+    """Leaves a source's quantisation in `implied` only for the parts that stay frozen."""
+    model, own = section(implied, "model"), section(asked, "model")
+    parts = model.pop("quantize_parts", PARTS)
+    if command not in ("evaluate", "generate"):
+        peft = _first_set(asked.get("peft"), implied.get("peft"))
+        parts = [part for part in parts if peft and part not in peft.get("train_in_full", ())]
+    if not parts or own.get("quantize", True) is None:
+        model.pop("quantize", None)
+    elif model.get("quantize"):
+        model["quantize_parts"] = list(parts)
+
+
 def _with_way_to_resume(error: MissingSource, asked: Settings, command: str) -> MissingSource:
     run_dir, model = Path(asked.get("run_dir") or default_run_dir(command)), section(asked, "model")
-    if command != "train" or asked.get("peft") or not any(run_dir.glob("checkpoints/step-*")):
+    needs_base = asked.get("peft") or model.get("quantize")
+    if command != "train" or needs_base or not any(run_dir.glob("checkpoints/step-*")):
         return error
     parts = [part for part in PARTS if section(model, part).get("pretrained")]
     return MissingSource(f"{error}\n{how_to_resume_without_base(run_dir, parts)}")

@@ -140,6 +140,8 @@ def _assumptions(
         f"A GPU sustains {settings.tflops:g} TFLOP/s, and sends {settings.node_gb_per_s:g} GB/s in "
         f"its node and {settings.network_gb_per_s:g} GB/s beyond, never while it computes."
     )
+    if config.memory.fit:
+        yield "As the run starts, memory.fit may shorten the packs or add recompute to make it fit."
     if data.holds == "prompts":
         yield "Every sampled answer has objective.max_completion_length tokens."
     if config.objective.type not in ("sft", "custom"):

@@ -13,7 +13,7 @@ from nemo_vlm.commands.app import command
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.model import PARTS, PartConfig
 from nemo_vlm.config.objective import ObjectiveConfig
-from nemo_vlm.config.run import PipelineLayers, RunConfig
+from nemo_vlm.config.run import MemoryConfig, PipelineLayers, RunConfig
 from nemo_vlm.launcher.cluster import count_gpus, local_ranks
 from nemo_vlm.launcher.launch import launch
 from nemo_vlm.planning.miniature import scaled_down
@@ -81,8 +81,13 @@ def comparable(config: RunConfig, steps: int) -> RunConfig:
         objective=_comparable_objective(config.objective),
         peft=config.peft and replace(config.peft, dropout=0.0),
         optim=replace(
-            config.optim, eps=max(config.optim.eps, 1e-4), warmup_steps=0, warmup_ratio=None
+            config.optim,
+            eps=max(config.optim.eps, 1e-4),
+            warmup_steps=0,
+            warmup_ratio=None,
+            moments="fp32",
         ),
+        memory=MemoryConfig(fit=False),
         trainer=replace(config.trainer, max_steps=steps, precision="32", profile=False),
     )
 
@@ -105,6 +110,7 @@ def one_process(config: RunConfig) -> RunConfig:
         model=replace(config.model, compile=False),
         trainer=replace(config.trainer, devices=1, num_nodes=1),
         data=replace(config.data, packing=False),
+        optim=replace(config.optim, offload=False),
         feature_cache=replace(config.feature_cache, enabled=False),
         strategy=replace(
             config.strategy,

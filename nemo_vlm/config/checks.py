@@ -59,6 +59,7 @@ def check_config(config: RunConfig, *, training: bool, runs_model: bool) -> None
     _check_generation(config.generation)
     _check_logger(config)
     _check_peft(config)
+    _check_memory(config)
     check_objective(config)
     if runs_model:
         check_layout(config, training=training)
@@ -145,7 +146,32 @@ def _check_peft(config: RunConfig) -> None:
         )
 
 
+def _check_memory(config: RunConfig) -> None:
+    model, memory = config.model, config.memory
+    require(
+        memory.fit or memory.limit_gb is None,
+        "memory.limit_gb does nothing with memory.fit=false. Remove one of them.",
+    )
+    require(
+        model.quantize_parts is None or (model.quantize and model.quantize_parts),
+        "model.quantize_parts must name a part, and needs model.quantize=nf4 or int8.",
+    )
+    require(
+        not (model.quantize and model.decoder.fp8),
+        "model.quantize and model.decoder.fp8 would round the same weights twice. Choose one.",
+    )
+
+
 def _check_training(config: RunConfig) -> None:
+    # Unless the user says otherwise, it is meant for the decoder, which has most of the weights.
+    for part in (config.model.quantize_parts or ("decoder",)) if config.model.quantize else ():
+        way = "Take it out of peft.train_in_full" if config.peft else "Add peft=lora, or freeze it"
+        require(
+            part not in config.trained_in_full,
+            f"model.quantize cannot apply to the {part}, which is trained in full: rounding a "
+            f"weight to so few bits would undo each update. {way}, or name other parts in "
+            "model.quantize_parts.",
+        )
     require(
         config.trained_parts,
         "model.freeze names every part, so nothing would be trained. Take one out.",

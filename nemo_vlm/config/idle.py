@@ -19,7 +19,7 @@ def _under(section: str, names: str) -> list[str]:
 _OF_A_PART = " ".join(field.name for field in fields(PartConfig))
 _DROPOUTS = "hidden_dropout attention_dropout ffn_dropout"
 _OF_TRAINING = [
-    *("peft", "optim", "checkpoint", "model.freeze", "data.shuffle"),
+    *("peft", "optim", "memory", "checkpoint", "model.freeze", "data.shuffle"),
     *(key for part in PARTS for key in _under(f"model.{part}", f"{_OF_A_PART} {_DROPOUTS}")),
     *_under("strategy", "use_distributed_optimizer overlap_grad_reduce overlap_param_gather"),
     *_under("trainer", "max_steps max_epochs val_check_interval val_generate_samples"),
@@ -32,7 +32,7 @@ _OF_DATASETS = [
 ]
 _OF_RUNNING = [
     *("data", "strategy", "trainer", "generation", "seed"),
-    *_under("model", "tokenizer compile attention_backend decoder.fp8"),
+    *_under("model", "tokenizer compile attention_backend decoder.fp8 quantize quantize_parts"),
 ]
 # For each command: the keys, with all below them, and why they do nothing.
 _IDLE = {

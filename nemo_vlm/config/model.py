@@ -14,6 +14,8 @@ Activation = Literal[
 ]
 Normalization = Literal["LayerNorm", "RMSNorm", "ZeroCenteredRMSNorm"]  # the last by 1 + weight
 AttentionBackend = Literal["auto", "flash4", "flash3", "cudnn", "flash2", "sdpa"]
+Quantization = Literal["nf4", "fp4", "int8"]
+NF4_BLOCK = 64  # values that share a scale in four bits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -304,6 +306,8 @@ class ModelConfig:
     do_image_splitting: bool = True  # SmolVLM: False then makes one tile of it
     compile: bool | Literal["auto"] = "auto"  # auto is on with a GPU
     attention_backend: AttentionBackend = "auto"
+    quantize: Quantization | None = None  # of the frozen linear weights
+    quantize_parts: tuple[Part, ...] | None = None  # None is all that are not trained in full
 
     def part(self, name: Part) -> PartConfig:
         return getattr(self, name)

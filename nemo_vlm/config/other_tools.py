@@ -38,6 +38,10 @@ _TABLE = {
         "Use peft=lora peft.modules=[q,v], and peft.parts for where. Unset is every linear layer."
     ),
     "modules_to_save lora_modules_to_save additional_target": "Use peft.train_in_full.",
+    "load_in_4bit quantization_bit quant_bits bnb_4bit_quant_type quantization_method qlora": (
+        "Use peft=lora model.quantize=nf4."
+    ),
+    "load_in_8bit": "Use peft=lora model.quantize=int8.",
     # The data.
     "dataset datasets dataset_name data_path train_file train_dataset data.name data.path": (
         "Use data.train."
@@ -67,6 +71,9 @@ _TABLE = {
     "max_grad_norm gradient_clip_val": "Use optim.clip_grad.",
     "adam_beta1 adam_beta2": "Use optim.betas=[0.9,0.999].",
     "adam_epsilon adam_eps": "Use optim.eps.",
+    "optimizer_cpu_offload offload_optimizer": "Use optim.offload=true.",
+    "exp_avg_dtype exp_avg_sq_dtype": "Use optim.moments=bf16.",
+    "auto_find_batch_size": "Use memory.fit, which is on by default on a GPU.",
     # The run.
     "num_train_epochs num_epochs epochs": "Use trainer.max_epochs.",
     "train_iters": "Use trainer.max_steps.",

@@ -1,7 +1,7 @@
 """Every setting of a run but the model's architecture. The values come from `conf/`."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from nemo_vlm.config.model import PARTS, ModelConfig, Part
 from nemo_vlm.config.objective import DPOConfig, GRPOConfig, Holds, ObjectiveConfig, SFTConfig
@@ -80,6 +80,10 @@ class DataConfig:
     @property
     def pack_limit(self) -> int:
         return min(self.pack_length or self.seq_length, self.seq_length)
+
+    def in_packs_of(self, tokens: int | None) -> Self:
+        """Returns settings for packing alone, by which only a lone sample may pass `tokens`."""
+        return replace(self, seq_length=min(self.seq_length, tokens or self.seq_length))
 
 
 class PairsConfig(DataConfig):
@@ -163,6 +167,14 @@ class OptimConfig:
     initial_loss_scale: float  # fp16
     min_loss_scale: float
     warmup_ratio: float | None = None  # the warm-up as a share of the run, in place of its steps
+    offload: bool = False  # keeps the masters and the moments in host memory
+    moments: Literal["fp32", "bf16"] = "fp32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryConfig:
+    fit: bool | Literal["auto"] = "auto"  # auto is on with a GPU, or with a limit
+    limit_gb: float | None = None  # of each rank; None is what its device has free
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,6 +232,7 @@ class RunConfig:
     strategy: StrategyConfig
     trainer: TrainerConfig
     optim: OptimConfig
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
     checkpoint: CheckpointConfig
     feature_cache: FeatureCacheConfig
     generation: GenerationConfig
@@ -241,9 +254,8 @@ class RunConfig:
             pipeline_num_layers=PipelineLayers(vision=None, decoder=None),
             expert_model_parallel_size=experts if model.decoder.num_experts else 1,
         )
-        model = replace(
-            model, freeze=PARTS, compile=own.compile, attention_backend=own.attention_backend
-        )
+        alike = {key: getattr(own, key) for key in ("compile", "attention_backend", "quantize")}
+        model = replace(model, freeze=PARTS, quantize_parts=own.quantize_parts, **alike)
         return replace(self, model=model, strategy=strategy, peft=None, objective=SFTConfig())
 
     @property
@@ -269,6 +281,16 @@ class RunConfig:
         """The parts in which anything is trained, adapters included."""
         adapted = self.peft.parts if self.peft else ()
         return tuple(part for part in PARTS if part in adapted or part in self.trained_in_full)
+
+    @property
+    def quantized_parts(self) -> tuple[Part, ...]:
+        frozen = tuple(part for part in PARTS if part not in self.trained_in_full)
+        return (self.model.quantize_parts or frozen) if self.model.quantize else ()
+
+    @property
+    def saves_only_trained(self) -> bool:
+        """Whether checkpoints name the base model, in place of holding its frozen weights."""
+        return bool(self.peft or self.model.quantize)
 
     @property
     def has_dropout(self) -> bool:

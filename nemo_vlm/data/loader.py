@@ -56,7 +56,7 @@ class _Work:
     share: bool
     prompts: bool
 
-    def plan(self, number: int) -> Step:
+    def plan(self, number: int, most_tokens: int | None = None) -> Step:
         encode = self.encoder.prompt if self.prompts else self.encoder.encode
         samples, problems = {}, []
         for index in self.steps.share(number, self.rank).tolist():
@@ -64,7 +64,7 @@ class _Work:
                 samples[index] = encode(self.dataset[index])
             except BadSample as error:
                 problems.append(self.dataset.problem(index, str(error)))
-        packs = pack(samples, self.config.data, self.share)
+        packs = pack(samples, self.config.data.in_packs_of(most_tokens), self.share)
         references = {i: sample.reference for i, sample in samples.items() if self.prompts}
         sources = [[source.lightened() for source in list_sources(p, samples)] for p in packs]
         kept = samples if self.config.data.holds == "prompts" else {}
@@ -118,11 +118,19 @@ class StepLoader:
         self.workers = Workers(work, worker_count(config))
         self._dataset, self._config, self._shard = dataset, config, pixel_shard
         self._share = share
+        self.most_tokens: int | None = None  # in a pack. It may be lowered between steps.
 
     def steps(self, start: int, stop: int) -> Iterator[Step]:
-        ahead = _Prefetch(self.workers, range(start, stop), self._config, self._shard)
+        def prefetch(first: int) -> _Prefetch:
+            numbers = range(first, stop)
+            return _Prefetch(self.workers, numbers, self._config, self._shard, self.most_tokens)
+
+        ahead = prefetch(start)
         try:
-            for _ in range(start, stop):
+            for number in range(start, stop):
+                if ahead.most_tokens != self.most_tokens:
+                    ahead.cancel()
+                    ahead = prefetch(number)
                 step = ahead.next_step()
                 step.repack = partial(self._repack, step.number, step.problems)
                 if self._shard is None:
@@ -151,7 +159,7 @@ class StepLoader:
 
     def _repack(self, number: int, problems: list[Problem], samples: Mapping[int, Sample]) -> Step:
         """The workers decode the media again, as other packs divide them otherwise among ranks."""
-        packs = pack(samples, self._config.data, self._share)
+        packs = pack(samples, self._config.data.in_packs_of(self.most_tokens), self._share)
         step = Step(number, packs, problems, {}, [list_sources(each, samples) for each in packs])
         if (shard := self._shard) is None:
             return step
@@ -178,8 +186,14 @@ class _Prefetch:
     """Keeps the workers ahead: a few steps in planning, and as many pixels as the budget holds."""
 
     def __init__(
-        self, workers: Workers, numbers: range, config: RunConfig, shard: tuple[int, int] | None
+        self,
+        workers: Workers,
+        numbers: range,
+        config: RunConfig,
+        shard: tuple[int, int] | None,
+        most_tokens: int | None = None,
     ) -> None:
+        self.most_tokens = most_tokens
         self._workers, self._numbers, self._shard = workers, iter(numbers), shard
         self._steps_ahead = len(workers.pids) + 1 if workers.pids else 0
         budget = config.data.prefetch_mb * 2**20 / config.trainer.devices
@@ -193,7 +207,7 @@ class _Prefetch:
     def next_step(self) -> Step:
         room = 1 + self._steps_ahead - len(self._planning) - len(self._planned)
         for number in islice(self._numbers, room):
-            self._planning.append(self._workers.submit("plan", number))
+            self._planning.append(self._workers.submit("plan", number, self.most_tokens))
         if not self._planned:
             self._collect_plan()
         step = self._planned.popleft()

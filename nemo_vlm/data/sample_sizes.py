@@ -21,8 +21,10 @@ _TYPICAL = 32
 _LARGEST = 16
 
 
-def measure_sample_sizes(config: RunConfig, encoder: SampleEncoder) -> SampleSizes:
-    dataset, _ = open_datasets(config, encoder)
+def measure_sample_sizes(
+    config: RunConfig, encoder: SampleEncoder, train_set: Dataset | None = None
+) -> SampleSizes:
+    dataset = open_datasets(config, encoder)[0] if train_set is None else train_set
     tokens, patches = dataset.tokens.copy(), dataset.patches
     texts: dict[int, list[int]] = {}  # each example's tokens, up to its first image
     places: set[int] = set()  # of their images and videos

@@ -3,7 +3,10 @@
 import resource
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import torch
 
 from nemo_vlm.device.backend import HAS_GPU, current_device
@@ -20,6 +23,21 @@ def peak_memory_gb() -> float:
         return torch.cuda.max_memory_allocated() / 1e9
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+
+def memory_budget(local_ranks: int) -> tuple[float, float]:
+    """Returns the bytes that this process could take in all, and those that it has taken."""
+    if HAS_GPU:
+        used = torch.cuda.memory_allocated()
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved(), used
+    own = psutil.Process().memory_info()
+    totals = [own.rss + psutil.virtual_memory().available / local_ranks]
+    with suppress(OSError, ValueError):  # a container's limit, which may be "max"
+        totals.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) / local_ranks)
+    for kind, counted in (resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data"):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            totals.append(own.rss + limit - getattr(own, counted, own.rss))
+    return min(totals), own.rss
 
 
 def matmul_flops(dtype: torch.dtype, seconds: float = 0.05) -> float:

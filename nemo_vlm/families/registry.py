@@ -52,6 +52,13 @@ def media_rules(
     return RULES[model.family](model, data, count_tokens)
 
 
+def four_bit_kind(config: Fields) -> str | None:
+    """Returns `nf4` or `fp4` for a config.json that transformers saved with bitsandbytes."""
+    settings = config.get("quantization_config")
+    is_four_bit = isinstance(settings, dict) and settings.get("load_in_4bit")
+    return settings.get("bnb_4bit_quant_type", "fp4") if is_four_bit else None
+
+
 def find_architecture(config: Fields) -> Architecture:
     """Returns the architecture of a config.json, and refuses a model that we cannot train."""
     folder = config.file.parent
@@ -64,10 +71,11 @@ def find_architecture(config: Fields) -> Architecture:
             f"which is not supported. Supported: {', '.join(ARCHITECTURES)}."
         )
     for fields in (config, config.section("text_config"), config.section("vision_config")):
-        if fields.get("quantization_config") is not None:
+        if fields.get("quantization_config") is not None and not four_bit_kind(config):
             raise UserError(
                 f"{folder} is quantised (config.json has {fields.path}quantization_config), and "
-                "cannot be trained. Use the checkpoint that it was made from."
+                "only bitsandbytes' 4-bit form can be read. Use the checkpoint that it was made "
+                "from, with model.quantize=nf4 or int8."
             )
         if fields.get("auto_map"):
             raise UserError(

@@ -13,7 +13,7 @@ from nemo_vlm.families.adapters import AdapterFolder
 from nemo_vlm.families.architecture import Settings
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.images import image_processor
-from nemo_vlm.families.registry import COMPOSED_TYPE, RULES, find_architecture
+from nemo_vlm.families.registry import COMPOSED_TYPE, RULES, find_architecture, four_bit_kind
 from nemo_vlm.families.sources import EXPORT_RECORD, Source, locate, read_json
 
 _PIXEL_BUDGETS = ("min_pixels", "max_pixels", "video_max_pixels")
@@ -25,7 +25,7 @@ _INHERITED_DATA = (
 )
 _NOT_ARCHITECTURE = {
     *("pretrained", "tokenizer", "freeze", "compile", "attention_backend", "fp8"),
-    "moe_aux_loss_coeff",
+    *("moe_aux_loss_coeff", "quantize", "quantize_parts"),
     *(field.name for field in fields(PartConfig)),
 }
 
@@ -53,13 +53,17 @@ def source_settings(model: dict[str, Any]) -> Settings:
 def describe(source: Source) -> Settings:
     """Returns the model settings of the parts that a source holds, and its data settings."""
     if source.is_checkpoint:
-        settings = run_settings(read_config(source.folder / "config.yaml"))
+        settings = run_settings(run := read_config(source.folder / "config.yaml"))
+        if run.model.quantize:
+            parts = list(run.quantized_parts)
+            settings["model"] |= {"quantize": run.model.quantize, "quantize_parts": parts}
     elif source.base:
         settings = describe(source.base)
     elif (config := Fields.read(source.folder / "config.json")).get("model_type") == COMPOSED_TYPE:
         settings = {"model": _architecture(config.section("model").values), "data": {}}
     else:
         settings = find_architecture(config).read(config, image_processor(source.folder))
+        settings["model"]["quantize"] = four_bit_kind(config)
     settings["data"] |= trained_with(source, settings["model"].get("family"))
     return settings
 
@@ -73,14 +77,19 @@ def trained_with(source: Source, family: str | None) -> dict[str, Any]:
     return _as_stored(data, family) if data else {}
 
 
-def lora_settings(reference: str | None) -> dict[str, Any]:
-    """Returns the `peft` settings of the adapter that a run continues to train."""
+def stored_lora(reference: str | None) -> dict[str, Any] | None:
+    """Returns the `peft` settings of a run's or a folder's adapter, if it has one."""
     source = locate(reference, weights=False) if reference else None
     if source and source.base:
         return AdapterFolder(source).lora_settings()
     stored = source and source.is_checkpoint and read_config(source.folder / "config.yaml")
-    if stored and stored.peft:
-        return as_dict(stored.peft)
+    return as_dict(stored.peft) if stored and stored.peft else None
+
+
+def lora_settings(reference: str | None) -> dict[str, Any]:
+    """Returns the `peft` settings of the adapter that a run continues to train."""
+    if settings := stored_lora(reference):
+        return settings
     raise UserError(
         "peft=continue goes on with the adapter of model.pretrained, and "
         f"{reference or 'this model'} has none. Name a LoRA run or an adapter's folder, or use "
@@ -131,7 +140,7 @@ def _whole_model(reference: str, users_connector: dict[str, Any]) -> Settings:
     settings = describe(locate(reference, weights=False))
     model = settings["model"]
     if "family" not in model:
-        part = next(iter(model))
+        part = next(part for part in PARTS if part in model)
         raise UserError(
             f"{reference} holds only a {'vision encoder' if part == 'vision' else 'text decoder'}. "
             f"Use model=composed model.{part}.pretrained={reference}"

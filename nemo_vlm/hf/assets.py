@@ -60,12 +60,12 @@ def write_assets(
             saved = read_json(folder / name) if name in TOKENIZER_FILES else {}
             write_json(folder / name, content | saved)
     _write_as_trained(config, tokenizer, folder)
-    origin = describe_origin(sources, with_fingerprint=bool(config.peft))
+    origin = describe_origin(sources, with_fingerprint=config.saves_only_trained)
     origin["sources"] |= places or {}
     original = find_original(source, config.model) if source else Original()
     origin |= {"dtypes": original.dtypes, "transposed": original.transposed}
     write_json(folder / ORIGIN, origin | {"untrained": len(original.untrained)})
-    if original.untrained and not config.peft:
+    if original.untrained and not config.saves_only_trained:
         original.write_untrained(folder / UNTRAINED)
 
 

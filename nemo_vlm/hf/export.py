@@ -77,7 +77,15 @@ def export(checkpoint: Path, out: Path, merge: bool = True, dtype: Dtype = "auto
         computed_in = set() if weights.adapted else set(map(weights.dtype, weights.saved))
         config, read = weights.config.model, _most_precise(weights)
         model = _Model(config, weights.shapes, read, dtypes, original, before, computed_in)
-        return _write_model(model, folder, dtype)
+        return "\n".join(filter(None, (_write_model(model, folder, dtype), _unquantized(config))))
+
+
+def _unquantized(model: ModelConfig) -> str | None:
+    return model.quantize and (
+        f"The run computed with {model.quantize} weights. This export has its training merged into "
+        "the unquantised base, so its answers may differ a little. The run folder itself, or "
+        "nemo-vlm-export merge=false on a quantised base, gives the model as it was trained."
+    )
 
 
 def export_folder(model: ModelConfig, source: Source, out: Path, dtype: Dtype = "auto") -> str:
@@ -248,6 +256,8 @@ def _form(model: _Model, folder: Path) -> dict[str, Stored]:
 def _write_weights(
     model: _Model, form: dict[str, Stored], folder: Path, dtypes: dict[str, str]
 ) -> None:
+    if (config := read_json(folder / "config.json")).pop("quantization_config", None):
+        write_json(folder / "config.json", config)  # a 4-bit source is written dequantised
     # With no source, `dtypes` is keyed by our names, not by the names that are written.
     floats = {code for code in dtypes.values() if code in FLOATS}
     usual, untrained = floats.pop() if len(floats) == 1 else "F32", model.original.untrained

@@ -1,49 +1,75 @@
 """Loads pretrained weights into a model. Each rank reads only its own shards."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import ModelConfig, Part
 from nemo_vlm.config.progress import progress
 from nemo_vlm.config.run import LoraConfig
 from nemo_vlm.families.lineage import references
+from nemo_vlm.hf.files import Region
+from nemo_vlm.hf.published import PublishedWeights
 from nemo_vlm.hf.tuned import Adapter, TunedWeights, Weights, part_of
 from nemo_vlm.hf.weights import find_sources, fingerprint_sources, open_sources
-from nemo_vlm.parallel.sharding import Shard
+from nemo_vlm.nn.quantized import unquantize
+from nemo_vlm.parallel.sharding import Shard, ShardedParameter
 from nemo_vlm.planning.shapes import Shapes, adapter_shapes, weight_shapes
 
 
 @torch.no_grad()
 def load_weights(
-    model: ModelConfig, shards: Iterable[Shard], lora: LoraConfig | None = None
+    model: ModelConfig,
+    shards: Iterable[Shard],
+    lora: LoraConfig | None = None,
+    to_quantize: Iterable[ShardedParameter] = (),
 ) -> None:
-    """Fills the shards. New adapters, and parts with no source, keep their initial values.
+    """Fills the weights. New adapters, and parts with no source, keep their initial values.
 
     A source's own adapters are merged into its weights, so new ones of any rank start from exactly
     the model that was trained. If `lora` continues them, they are loaded into its adapters instead.
     """
     sources = open_sources(model, find_sources(model))
+    shards, packed = list(shards), []
+    for sharded in (p for p in to_quantize if vars(p.parameter)["part"] in sources):
+        if any(_is_kept_whole(model, sources, block.name) for block in sharded.blocks):
+            unquantize(sharded.parameter)
+            shards += sharded.shards()
+        else:
+            packed.append(sharded)
     sourced = sorted((p for p in shards if part_of(p.name) in sources), key=lambda p: p.name)
-    _check_shapes(model, sources, {p.name: tuple(p.shape) for p in sourced if not _is_adapter(p)})
+    weights: list[Any] = [*sourced, *(block for sharded in packed for block in sharded.blocks)]
+    _check_shapes(model, sources, {p.name: tuple(p.shape) for p in weights if not _is_adapter(p)})
     continued = _continued(model, sources, lora)
 
-    def fill(shard: Shard) -> None:
-        source, (layer, _, kind) = sources[part_of(shard.name)], shard.name.rpartition(".")
+    def read(name: str, region: Region) -> Tensor:
+        layer, _, kind = name.rpartition(".")
         if layer in continued and kind != "bias":
-            assert lora and isinstance(source, TunedWeights)
-            if _is_adapter(shard):
-                _take_over(shard, source.adapter(layer), lora)
-            else:
-                shard.data.copy_(source.read_unadapted(shard.name, shard.region))
-        elif not _is_adapter(shard):
-            shard.data.copy_(source.read(shard.name, shard.region))
+            return continued[layer].read_unadapted(name, region)
+        return sources[part_of(name)].read(name, region)
 
-    with progress("Loading the weights", sum(p.data.nbytes for p in sourced), "bytes") as advance:
+    size = sum(p.data.nbytes for p in sourced) + sum(p.parameter.nbytes for p in packed)
+    with progress("Loading the weights", size, "bytes") as advance:
         for shard in filter(lambda shard: shard.data.numel(), sourced):
-            fill(shard)
+            if not _is_adapter(shard):
+                shard.data.copy_(read(shard.name, shard.region))
+            elif lora and (layer := shard.name.rpartition(".")[0]) in continued:
+                _take_over(shard, continued[layer].adapter(layer), lora)
             advance(shard.data.nbytes)
+        for sharded in packed:
+            vars(sharded.parameter)["quantized"].fill(sharded, read)
+            advance(sharded.parameter.nbytes)
+
+
+def _is_kept_whole(model: ModelConfig, sources: dict[Part, Weights], name: str) -> bool:
+    """Returns whether a 4-bit checkpoint of this kind leaves the weight out, as many do."""
+    source = sources[part_of(name)]
+    while isinstance(source, TunedWeights) and part_of(name) in source.base:
+        source = source.base[part_of(name)]
+    return isinstance(source, PublishedWeights) and source.leaves_out(name, model.quantize)
 
 
 def check_weights(model: ModelConfig, lora: LoraConfig | None = None) -> None:

@@ -11,6 +11,7 @@ from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.families.lineage import ORIGIN, find_base
 from nemo_vlm.families.registry import ARCHITECTURES
 from nemo_vlm.families.sources import Source, read_json
+from nemo_vlm.hf.bitsandbytes import ModelFolder
 from nemo_vlm.hf.files import TensorFolder, write_tensors
 from nemo_vlm.hf.published import matching, stored_form, turned_experts
 from nemo_vlm.planning.shapes import weight_shapes
@@ -37,10 +38,7 @@ def find_original(source: Source, model: ModelConfig) -> Original:
         return find_original(source.base, model)
     if source.is_checkpoint:
         return _of_checkpoint(source.folder, model)
-    files, kind = (
-        TensorFolder(source.folder),
-        read_json(source.folder / "config.json")["model_type"],
-    )
+    files, kind = ModelFolder(source.folder), read_json(source.folder / "config.json")["model_type"]
     if not (architecture := ARCHITECTURES.get(kind)):
         return Original(files.dtypes)
     roots = architecture.roots_in(files.shapes)

@@ -155,6 +155,12 @@ class PublishedWeights:
             return self._files.read(theirs)[None][rows]
         return self._files.read(theirs, (rows, *others))
 
+    def leaves_out(self, name: str, kind: str | None) -> bool:
+        """Returns whether the files hold other linear weights in this `kind`, but not this one."""
+        kinds, theirs = getattr(self._files, "kinds", {}), self._places[name][0]
+        # transformers cannot quantise fused experts, so no choice was made for them.
+        return kind in kinds.values() and theirs not in kinds and not holds_experts(theirs)
+
     def _read_expert(self, name: str, expert: int, rows: slice, columns: slice) -> Tensor:
         parts = []
         for theirs, own in self._pieces[name, expert]:
@@ -176,7 +182,8 @@ class PublishedWeights:
             if files.dtypes[theirs] not in FLOATS:
                 raise UserError(
                     f"{files.folder} is quantised ({theirs} is {files.dtypes[theirs]}), and "
-                    "cannot be trained. Use the checkpoint that it was made from."
+                    "only bitsandbytes' 4-bit form can be read. Use the checkpoint that it was "
+                    "made from."
                 )
 
     def _check_rest(self, rest: set[str], unused: Collection[str]) -> None:

@@ -26,6 +26,7 @@ from nemo_vlm.families.sources import (
     locate,
     read_json,
 )
+from nemo_vlm.hf.bitsandbytes import ModelFolder
 from nemo_vlm.hf.files import Region, TensorFolder, digest
 from nemo_vlm.hf.published import PublishedWeights
 from nemo_vlm.hf.tuned import Adapter, PeftWeights, TunedWeights, Weights, part_of
@@ -54,7 +55,7 @@ def open_source(model: ModelConfig, source: Source, parts: list[Part]) -> Weight
         expected = read_json(source.folder / EXPORT_RECORD).get("base_fingerprint")
         _check_unchanged(dict.fromkeys(PARTS, source.base), expected, f"adapter {source.folder}")
         return PeftWeights(model, source, open_source(model, source.base, list(PARTS)))
-    config, files = Fields.read(source.folder / "config.json"), TensorFolder(source.folder)
+    config, files = Fields.read(source.folder / "config.json"), ModelFolder(source.folder)
     if config.get("model_type") == COMPOSED_TYPE:
         return files
     return PublishedWeights(files, find_architecture(config), model, parts)
@@ -136,8 +137,9 @@ class CheckpointWeights(TunedWeights):
             name.removesuffix(".lora_a") for name in self.saved if name.endswith(".lora_a")
         ]
         self.base_sources = {}
-        if lora := self.config.peft:
-            self.continues, self.base_sources = not lora.new_adapter, find_base(folder)
+        if self.config.saves_only_trained:
+            lora, self.base_sources = self.config.peft, find_base(folder)
+            self.continues = bool(lora and not lora.new_adapter)
             expected = self.origin["fingerprint"]
             _check_unchanged(self.base_sources, expected, f"LoRA checkpoint {folder}")
         self.base = open_sources(self.config.model, self.base_sources)
@@ -165,7 +167,7 @@ class CheckpointWeights(TunedWeights):
         return self._reader.dtypes.get(name, torch.float32)
 
     def before_training(self, part: Part) -> Weights | None:
-        if self.config.peft:
+        if self.config.saves_only_trained:
             return super().before_training(part)
         source = self.surviving_sources().get(part)
         if isinstance(source, TunedWeights) and part not in self.config.trained_parts:

@@ -10,6 +10,7 @@ from nemo_vlm.printable import Forgiving, printable
 
 DEPENDENCIES = (
     "apex",
+    "bitsandbytes",
     "huggingface_hub",
     "lightning",
     "lightning_utilities",

@@ -28,8 +28,10 @@ from nemo_vlm.launcher.cluster import LocalRanks, count_gpus, local_ranks, threa
 from nemo_vlm.launcher.console import announce_imports
 from nemo_vlm.launcher.rank import Ending, Job, run_rank
 from nemo_vlm.launcher.requeue import requeue_if_preempted
+from nemo_vlm.launcher.restarts import Watch
 from nemo_vlm.printable import unless_closed
 from nemo_vlm.run_folder.folder import RunFolder
+from nemo_vlm.run_folder.recovery import WATCH_VARIABLE
 from nemo_vlm.run_folder.secrets import scrub
 from nemo_vlm.training.interruptions import STOP_SIGNALS, handled_signals
 from nemo_vlm.training.shortages import explain_death
@@ -83,8 +85,7 @@ def launch(
     with handling_signals(signals.append):
         if not gpus and len(local.ranks) > 1:
             importlib.import_module("nemo_vlm.training.run")  # once, for all the forks
-        with _running(config, job, local, gpus) as ranks:
-            ending = _supervise(ranks, signals, config, local)
+        ending = _run_until_it_fits(config, job, local, gpus, signals)
         if ending.kind != "stopped":
             if ending.message and _should_report_error(ending, local, started):
                 report(scrub(ending.message, config))
@@ -100,6 +101,35 @@ def launch(
     return ending.code
 
 
+def _run_until_it_fits(
+    config: RunConfig, job: Job, local: LocalRanks, gpus: int, signals: list[int]
+) -> Ending:
+    """Runs the ranks, and again each time that one of the job's runs out of memory."""
+    store = None
+    while True:
+        with tempfile.TemporaryDirectory(prefix="nemo-vlm-") as scratch:
+            watch = Watch(Path(scratch, "watch"))
+            own = {WATCH_VARIABLE: str(watch.file)}
+            if store or not local.master:
+                own["NEMO_VLM_STORE"] = str(store or Path(scratch, "store"))
+            with _running(config, job, local, gpus, own) as ranks:
+                ending = _supervise(ranks, signals, config, local, watch)
+            if store and 0 in local.ranks:
+                store.unlink(missing_ok=True)
+            if ending.kind == "cut off" and local.master:
+                time.sleep(2)  # for the launcher of the rank that was lost to give the cause
+            if not (recovered := watch.due()) or not ending.code:
+                return ending
+        if signals:
+            return Ending("stopped", 128 + signals[0], _stopped("while out of memory", config))
+        if 0 in local.ranks:
+            logger.warning(
+                "A rank ran out of memory. The run goes on from its last checkpoint with %s.",
+                recovered,
+            )
+        store = watch.store if local.master else None
+
+
 @contextlib.contextmanager
 def handling_signals(handle: Callable[[int], None]) -> Iterator[None]:
     """Calls `handle` with the number of each stop signal that arrives meanwhile."""
@@ -112,35 +142,36 @@ def handling_signals(handle: Callable[[int], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _running(config: RunConfig, job: Job, local: LocalRanks, gpus: int) -> Iterator[list[_Rank]]:
+def _running(
+    config: RunConfig, job: Job, local: LocalRanks, gpus: int, variables: dict[str, str]
+) -> Iterator[list[_Rank]]:
     # A process that has imported torch beside a GPU may have touched CUDA, which forbids a fork.
     context: Any = multiprocessing.get_context(
         "spawn" if gpus and "torch" in sys.modules else "fork"
     )
     ranks = []
-    with tempfile.TemporaryDirectory(prefix="nemo-vlm-") as scratch:
-        try:
-            # Held back until each child has dropped the handlers that it inherits.
-            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-            for number in local.ranks:
-                environment = _environment(config, local, number, Path(scratch))
-                ours, theirs = context.Pipe(duplex=False)
-                arguments = (job, config, environment, os.getpid(), theirs)
-                process = context.Process(target=run_rank, args=arguments)
-                process.start()
-                theirs.close()
-                ranks.append(_Rank(number, process, ours))
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-            yield ranks
-        finally:
-            for rank in ranks:
-                rank.process.kill()
-            for rank in ranks:
-                rank.process.join()
-                rank.pipe.close()
+    try:
+        # Held back until each child has dropped the handlers that it inherits.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        for number in local.ranks:
+            environment = _environment(config, local, number) | variables
+            ours, theirs = context.Pipe(duplex=False)
+            arguments = (job, config, environment, os.getpid(), theirs)
+            process = context.Process(target=run_rank, args=arguments)
+            process.start()
+            theirs.close()
+            ranks.append(_Rank(number, process, ours))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        yield ranks
+    finally:
+        for rank in ranks:
+            rank.process.kill()
+        for rank in ranks:
+            rank.process.join()
+            rank.pipe.close()
 
 
-def _environment(config: RunConfig, local: LocalRanks, rank: int, scratch: Path) -> dict[str, str]:
+def _environment(config: RunConfig, local: LocalRanks, rank: int) -> dict[str, str]:
     trainer = config.trainer
     values: dict[str, object] = {
         "RANK": rank,
@@ -152,13 +183,11 @@ def _environment(config: RunConfig, local: LocalRanks, rank: int, scratch: Path)
     }
     if local.master:
         values["MASTER_ADDR"], values["MASTER_PORT"] = local.master
-    else:
-        values["NEMO_VLM_STORE"] = scratch / "store"
     return {name: str(value) for name, value in values.items()}
 
 
 def _supervise(
-    ranks: list[_Rank], signals: list[int], config: RunConfig, local: LocalRanks
+    ranks: list[_Rank], signals: list[int], config: RunConfig, local: LocalRanks, watch: Watch
 ) -> Ending:
     """Wait until the job's ending is known."""
     parent, passed_on = os.getppid(), False
@@ -178,6 +207,10 @@ def _supervise(
         wait([rank.pipe for rank in running], timeout=0.1)
         for rank in running:
             rank.ending = _ending_of(rank, config)
+            if rank.ending and rank.process.exitcode == -signal.SIGKILL and not count_gpus():
+                watch.note_kill()
+        if local.master and watch.due(at_once=False):
+            return Ending("failed", 1, "Another rank ran out of memory.")
         bad = [rank.ending for rank in ranks if rank.ending and rank.ending.code]
         overdue = any(time.monotonic() >= end.time + _GRACE_SECONDS[end.kind] for end in bad)
         if overdue or all(rank.ending for rank in ranks):
@@ -211,8 +244,6 @@ def _should_report_error(ending: Ending, local: LocalRanks, started: float) -> b
     """Under torchrun or SLURM each rank has its own launcher. One on each node gives the cause."""
     if local.starter == "user" or local.master is None:
         return True
-    if ending.kind == "cut off":
-        time.sleep(2)
     marker = Path(tempfile.gettempdir(), f"nemo-vlm-{os.getuid()}-{local.master[1]}.failed")
     try:
         descriptor = os.open(marker, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

@@ -24,11 +24,14 @@ from nemo_vlm.models.parallelize import parallelize
 from nemo_vlm.models.vision.cache import FeatureCache
 from nemo_vlm.nn.kv_cache import KVCache
 from nemo_vlm.nn.load_balance import LoadBalance
+from nemo_vlm.nn.quantized import values_of
+from nemo_vlm.nn.stack import LayerStack
 from nemo_vlm.parallel import collectives
 from nemo_vlm.parallel.groups import Groups
 from nemo_vlm.parallel.schedule import run_schedule
 from nemo_vlm.parallel.sharding import Shard, ShardedParameter
 from nemo_vlm.planning.costs import Costs
+from nemo_vlm.planning.recompute import fully_recomputed
 from nemo_vlm.planning.stages import Workload, plan_stages
 
 
@@ -69,12 +72,15 @@ class Model(nn.Module):
         return objective
 
     def shards(self, weights: Iterable[ShardedParameter] | None = None) -> list[Shard]:
-        """Returns the checkpoint shards of `weights`, or by default of all this rank's weights."""
+        """Returns the checkpoint shards of `weights`, or by default of all this rank's weights.
+
+        Those of a quantised weight hold a copy of its values.
+        """
         self.await_weights()
         return [
             shard
             for sharded in (self.sharded_parameters if weights is None else weights)
-            for shard in sharded.shards(replica=self.replica(sharded))
+            for shard in sharded.shards(values_of(sharded.parameter), replica=self.replica(sharded))
         ]
 
     def replica(self, sharded: ShardedParameter, sharded_by_data: bool = False) -> int:
@@ -171,6 +177,12 @@ class Model(nn.Module):
                 first.vision, folder, settings.max_gb * 1e9, Costs(self.run.model).vision
             )
             first.feature_cache, cache.recurring = cache, recurring
+
+    def recompute_fully(self) -> None:
+        """From now on recomputes every layer, whatever the config says."""
+        for layers in self.modules():
+            if isinstance(layers, LayerStack):
+                layers.stack = fully_recomputed(layers.stack)
 
     def from_last_stage(self, values: Tensor) -> Tensor:
         """Broadcasts `values` from the last pipeline stage to the others, in place."""

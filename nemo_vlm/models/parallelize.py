@@ -51,8 +51,9 @@ def parallelize(
     dtype, overlap = weights_dtype(config.trainer.precision), config.strategy.tp_comm_overlap
     setup = Setup(groups, dtype, device, tp_comm_overlap=overlap, seed=config.seed)
 
-    # 2. Adapters, which are sharded like the layers that they adapt.
+    # 2. Adapters, which are sharded like the layers that they adapt, and quantised weights.
     setup = replace(setup, lora=config.peft)
+    setup = replace(setup, quantize=model.quantize, quantized_parts=config.quantized_parts)
 
     # 3. Compilation, FP8 and the attention kernel. A model on the meta device is only counted.
     if device.type != "meta":

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from nemo_vlm.device.kernels import add_matmul
 from nemo_vlm.nn.lora import is_adapted, mark_as_adapter
 from nemo_vlm.nn.matmul import has_main_grad
+from nemo_vlm.nn.quantized import quantize, values_of
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.mappings import to_device
 from nemo_vlm.parallel.sharding import ShardedParameter
@@ -32,6 +33,7 @@ class GroupedLinear(nn.Module):
             return nn.Parameter(torch.zeros(own, *sizes, **setup.factory))
 
         self.weight, self.stds = zeros(outputs, inputs), {"weight": std}
+        quantize(self.weight, setup.quantize)
         self.lora = setup.lora if is_adapted(name, setup) else None
         if self.lora:
             self.lora_a, self.lora_b = zeros(self.lora.rank, inputs), zeros(outputs, self.lora.rank)
@@ -61,12 +63,13 @@ class _Grouped(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: Tensor, counts: list[int]) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None)
         ctx.weight, ctx.counts = weight, counts
-        return _multiply(rows, weight.mT, counts)
+        return _multiply(rows, values_of(weight).mT, counts)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (rows,), weight, counts = ctx.saved_tensors, ctx.weight, ctx.counts
-        grad_input = _multiply(gradient, weight, counts) if ctx.needs_input_grad[0] else None
+        for_rows = ctx.needs_input_grad[0]
+        grad_input = _multiply(gradient, values_of(weight), counts) if for_rows else None
         if rows is None:
             return grad_input, None, None
         total = weight.main_grad if has_main_grad(weight) else torch.zeros_like(weight)

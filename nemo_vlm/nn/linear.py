@@ -14,6 +14,7 @@ from nemo_vlm.nn.fp8 import FP8Linear
 from nemo_vlm.nn.lora import ColumnAdapter, RowAdapter, is_adapted
 from nemo_vlm.nn.matmul import linear
 from nemo_vlm.nn.overlap import GatherAndMultiply, MultiplyAndScatter
+from nemo_vlm.nn.quantized import QuantizedLinear, quantize, quantized
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.parallel.mappings import enter_tensor_region, leave_tensor_region
 from nemo_vlm.parallel.sharding import ShardedParameter
@@ -36,7 +37,7 @@ class ColumnLinear(ColumnParallelLinear):
             skip_bias_add=True,  # it would copy the output to add the bias
             tp_group=group,
         )
-        _zero(self)
+        _clear(self, setup)
         self.outputs, self.widths, self.std = outputs, widths, std
         self.group, self.setup = group, setup
         self.adapters = nn.ModuleDict(
@@ -50,7 +51,7 @@ class ColumnLinear(ColumnParallelLinear):
     def forward(self, rows: Tensor) -> Tensor:
         """Maps `[rows, inputs]` to this rank's columns of each output, side by side."""
         setup = self.setup
-        if self.group.size() == 1 or _is_fp8(self):
+        if self.group.size() == 1 or _has_own_product(self):
             fused = _local_linear(self, enter_tensor_region(rows, setup.groups), self.bias)
         elif setup.tp_comm_overlap:
             fused = _plus(GatherAndMultiply.apply(rows, self.weight, self.group), self.bias)
@@ -103,7 +104,7 @@ class RowLinear(RowParallelLinear):
             skip_bias_add=False,
             tp_group=group,
         )
-        _zero(self)
+        _clear(self, setup)
         self.inputs, self.std, self.group, self.setup = inputs, std, group, setup
         self.adapter = RowAdapter(inputs, outputs, setup) if is_adapted(name, setup) else None
 
@@ -112,7 +113,7 @@ class RowLinear(RowParallelLinear):
         setup = self.setup
         if self.group.size() == 1:
             result = _local_linear(self, columns, self.bias)
-        elif _is_fp8(self):
+        elif _has_own_product(self):
             result = _plus(
                 leave_tensor_region(_local_linear(self, columns), setup.groups), self.bias
             )
@@ -135,11 +136,18 @@ def _is_fp8(layer: ColumnLinear | RowLinear) -> bool:
     return layer.setup.fp8 and layer.training
 
 
+def _has_own_product(layer: ColumnLinear | RowLinear) -> bool:
+    """Returns whether the layer multiplies in a way that megatron-core's cannot."""
+    return _is_fp8(layer) or bool(quantized(layer.weight))
+
+
 def _local_linear(
     layer: ColumnLinear | RowLinear, rows: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     if _is_fp8(layer):
         return _plus(FP8Linear.apply(rows, layer.weight, layer.setup.compiles), bias)
+    if weight := quantized(layer.weight):
+        return QuantizedLinear.apply(rows, weight, bias)
     return linear(rows, layer.weight, bias)
 
 
@@ -147,6 +155,7 @@ def _plus(result: Tensor, bias: Tensor | None) -> Tensor:
     return result if bias is None else result + bias
 
 
-def _zero(layer: nn.Module) -> None:
+def _clear(layer: ColumnLinear | RowLinear, setup: Setup) -> None:
+    quantize(layer.weight, setup.quantize)
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from megatron.core.transformer import TransformerConfig
 
-from nemo_vlm.config.model import AttentionBackend, Part
+from nemo_vlm.config.model import AttentionBackend, Part, Quantization
 from nemo_vlm.config.run import LoraConfig
 from nemo_vlm.device.compat import NO_CUDA_GRAPHS
 from nemo_vlm.parallel.groups import Groups
@@ -26,6 +26,8 @@ class Setup:
     fp8: bool = False
     tp_comm_overlap: bool = False
     seed: int | None = None  # for what a layer draws as it is built; None follows torch.manual_seed
+    quantize: Quantization | None = None
+    quantized_parts: tuple[Part, ...] = ()
 
     @property
     def factory(self) -> dict[str, Any]:
@@ -33,9 +35,10 @@ class Setup:
         return {"dtype": self.dtype, "device": self.device}
 
     def for_part(self, part: Part) -> Self:
-        """Keeps the adapters only for a part that `peft.parts` names, and FP8 for the decoder."""
+        """Keeps adapters and quantisation only where they apply, and FP8 for the decoder."""
         lora = self.lora if self.lora and part in self.lora.parts else None
-        return replace(self, lora=lora, fp8=self.fp8 and part == "decoder")
+        quantize = self.quantize if part in self.quantized_parts else None
+        return replace(self, lora=lora, quantize=quantize, fp8=self.fp8 and part == "decoder")
 
     def replicated(self) -> Self:
         """Returns the setup for a layer that is replicated across tensor-parallel ranks."""

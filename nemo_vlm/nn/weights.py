@@ -3,12 +3,14 @@
 import hashlib
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from nemo_vlm.nn.quantized import quantized
 from nemo_vlm.nn.setup import Setup
-from nemo_vlm.parallel.sharding import ShardedParameter
+from nemo_vlm.parallel.sharding import Shard, ShardedParameter
 
 # megatron-core's attribute names, and ours.
 _NAMES = {
@@ -50,16 +52,32 @@ def initialize(weights: Iterable[ShardedParameter], seed: int) -> None:
     for sharded in weights:
         if sharded.std is None or sharded.parameter.is_meta:
             continue
+        if stored := quantized(sharded.parameter):
+            shapes = {block.name: block.shape for block in sharded.blocks}
+            stored.fill(sharded, partial(_drawn, shapes, sharded.std, seed))
+            continue
         for shard in sharded.shards():
-            rows, *columns = shard.region
-            step = max(_BAND // math.prod(shard.shape[1:-1]), 1)  # an expert is many rows
-            for band in range(rows.start // step * step, rows.stop, step):
-                generator = torch.Generator().manual_seed(derived_seed(seed, shard.name, band))
-                height = min(step, shard.shape[0] - band)
-                values = torch.randn(height, *shard.shape[1:], generator=generator, device="cpu")
-                first, last = max(rows.start, band), min(rows.stop, band + step)
-                values = values[first - band : last - band, *columns] * sharded.std
-                shard.data[first - rows.start : last - rows.start] = values
+            _draw(shard, sharded.std, seed)
+
+
+def _drawn(
+    shapes: dict[str, tuple[int, ...]], std: float, seed: int, name: str, region: tuple[slice, ...]
+) -> Tensor:
+    values = torch.empty([cut.stop - cut.start for cut in region], device="cpu")
+    _draw(Shard(name, shapes[name], tuple(cut.start for cut in region), values), std, seed)
+    return values
+
+
+def _draw(shard: Shard, std: float, seed: int) -> None:
+    rows, *columns = shard.region
+    step = max(_BAND // math.prod(shard.shape[1:-1]), 1)  # an expert is many rows
+    for band in range(rows.start // step * step, rows.stop, step):
+        generator = torch.Generator().manual_seed(derived_seed(seed, shard.name, band))
+        height = min(step, shard.shape[0] - band)
+        values = torch.randn(height, *shard.shape[1:], generator=generator, device="cpu")
+        first, last = max(rows.start, band), min(rows.stop, band + step)
+        values = values[first - band : last - band, *columns] * std
+        shard.data[first - rows.start : last - rows.start] = values
 
 
 def initialize_alone(module: nn.Module) -> None:

@@ -2,12 +2,13 @@
 
 from torch import Tensor
 
+from nemo_vlm.building import load_pretrained
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.loader import Step
 from nemo_vlm.data.pack import Pack
 from nemo_vlm.data.tokenizer import Tokenizer, load_tokenizer
-from nemo_vlm.hf.load import check_weights, load_weights
+from nemo_vlm.hf.load import check_weights
 from nemo_vlm.models.decoder import Decoder
 from nemo_vlm.models.model import Model
 from nemo_vlm.nn.embedding import Deferred
@@ -24,7 +25,7 @@ class Teacher:
         self.model = Model(config, student.groups, workload).eval()
         if not config.model.pretrained:  # `nemo-vlm-verify` has scaled it down
             initialize(self.model.sharded_parameters, config.seed + 1)
-        load_weights(config.model, self.model.shards())
+        load_pretrained(self.model)
         collectives.gather(None, patient=True)
 
     def logits(self, step: Step) -> dict[tuple, Deferred]:

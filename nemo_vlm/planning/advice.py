@@ -39,15 +39,6 @@ def remedies(
         while (count := 2 * count) <= _MOST_GPUS:
             yield f"plan.gpus={count}", on_gpus(config, count, per_node)
 
-    def less_to_train() -> Iterator[tuple[str, RunConfig]]:
-        if config.peft:
-            return
-        if not config.model.freeze:
-            frozen = replace(config.model, freeze=("vision",))
-            yield "model.freeze=[vision]", replace(config, model=frozen)
-        if "decoder" not in config.model.freeze:
-            yield "peft=lora", replace(config, peft=build(LoraConfig, shipped("peft/lora")))
-
     def shorter() -> Iterator[tuple[str, RunConfig]]:
         # Real samples would be left out by a shorter seq_length, so only their packs shrink.
         key, length = "seq_length" if replan else "pack_length", data.seq_length
@@ -65,4 +56,22 @@ def remedies(
                 yield change
                 return
 
-    return [fix for kind in (more_gpus, less_to_train, shorter) for fix in first_to_fit(kind())]
+    lighter = [[each] for each in lighter_runs(config)]
+    return [fix for options in (more_gpus(), *lighter, shorter()) for fix in first_to_fit(options)]
+
+
+def lighter_runs(config: RunConfig) -> Iterator[tuple[str, RunConfig]]:
+    """Yields the ways to hold or train less, each as its overrides and the run that they give."""
+    model, optim = config.model, config.optim
+    if config.trained_in_full and not optim.offload:
+        if optim.moments == "fp32":
+            yield "optim.moments=bf16", replace(config, optim=replace(optim, moments="bf16"))
+        yield "optim.offload=true", replace(config, optim=replace(optim, offload=True))
+    lora = ""
+    if not config.peft and not model.freeze:
+        yield "model.freeze=[vision]", replace(config, model=replace(model, freeze=("vision",)))
+    if not config.peft and "decoder" not in model.freeze:
+        lora, config = "peft=lora ", replace(config, peft=build(LoraConfig, shipped("peft/lora")))
+        yield lora.strip(), config
+    if model.quantize in (None, "int8") and "decoder" not in config.trained_in_full:
+        yield f"{lora}model.quantize=nf4", replace(config, model=replace(model, quantize="nf4"))

@@ -23,6 +23,7 @@ class Memory:
     decoder: int
     working: int  # what lives only briefly: the logits, a layer's gradients, buffers
     in_flight: int  # packs, or with virtual stages their passes through a chunk
+    offloaded: int = 0  # the optimizer's state in host memory, which is not in the total
 
     @property
     def activations(self) -> int:
@@ -45,7 +46,10 @@ def estimate_memory(
     stages = strategy.pipeline_model_parallel_size
     pack, packs = sample_sizes.fullest_pack(config)
     activations = Activations(config, pack, device)
-    per_parameter = 8 if size == 4 else 12  # two moments, and fp32 masters of half weights
+    # Two moments, and fp32 masters of half weights. A CPU has nowhere to offload them to.
+    per_parameter = (4 if config.optim.moments == "bf16" else 8) + 4 * (size < 4)
+    is_offloaded = config.optim.offload and device != "cpu"
+    dequantized = size + 4 * (config.model.quantize == "int8" and size < 4)  # by way of fp32
     memories = []
     for stage, counts in enumerate(parameters):
         uses = [activations.of(chunk) for chunk in chunks[stage::stages]]
@@ -58,13 +62,14 @@ def estimate_memory(
         updated = shared if strategy.use_distributed_optimizer else counts.trained
         memories.append(
             Memory(
-                weights=counts.held * size,
+                weights=counts.held * size + counts.quantized_bytes,
                 gradients=counts.trained * 4,
-                optimizer=updated * per_parameter,
+                optimizer=updated * per_parameter * (not is_offloaded),
                 vision=round(vision),
                 decoder=round(decoder),
-                working=round(working),
+                working=round(working) + counts.dequantized * dequantized,
                 in_flight=max(moment[3] for moment in moments),
+                offloaded=updated * per_parameter * is_offloaded,
             )
         )
     return memories

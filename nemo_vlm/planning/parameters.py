@@ -1,9 +1,11 @@
 """How many parameters a rank of each pipeline stage holds."""
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, prod
 
+from nemo_vlm.config.model import NF4_BLOCK
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.planning.shapes import adapter_weights, model_weights
 from nemo_vlm.planning.stages import Chunk
@@ -14,6 +16,16 @@ class Parameters:
     held: int
     trained: int
     trained_experts: int = 0  # among those that are trained; other ranks hold their copies
+    quantized_bytes: int = 0  # of the quantised weights, which are not among those held
+    dequantized: int = 0  # the most of them that one product takes
+
+    def beside(self, frozen: "Parameters") -> "Parameters":
+        return replace(
+            self,
+            held=self.held + frozen.held,
+            quantized_bytes=self.quantized_bytes + frozen.quantized_bytes,
+            dequantized=max(self.dequantized, frozen.dequantized),
+        )
 
 
 def stage_parameters(config: RunConfig, chunks: list[Chunk]) -> list[Parameters]:
@@ -22,6 +34,7 @@ def stage_parameters(config: RunConfig, chunks: list[Chunk]) -> list[Parameters]
     stages, ranks = strategy.pipeline_model_parallel_size, strategy.tensor_model_parallel_size
     adapters = adapter_weights(config.model, config.peft) if config.peft else {}
     held, trained, experts = [0] * stages, [0] * stages, [0] * stages
+    products = [Counter[object]() for _ in range(stages)]  # the quantised ones, fused
     for name, weight in (model_weights(config.model) | adapters).items():
         path, count = name.split("."), prod(weight.shape)
         if (axis := weight.split) is not None:
@@ -30,10 +43,17 @@ def stage_parameters(config: RunConfig, chunks: list[Chunk]) -> list[Parameters]
             count //= strategy.expert_model_parallel_size
         trains = name in adapters or (path[0] in in_full and not weight.is_constant)
         for index in _holders(path, chunks, config):
+            if weight.is_linear and path[0] in config.quantized_parts:
+                products[index % stages][(*path[:-2], weight.split, weight.shape[-1])] += count
+                continue
             held[index % stages] += count * (1 + (trains and config.reference == "weights"))
             trained[index % stages] += count * trains
             experts[index % stages] += count * trains * weight.by_expert
-    return [Parameters(*counts) for counts in zip(held, trained, experts, strict=True)]
+    each = 1 if config.model.quantize == "int8" else 1 / 2 + 4 / NF4_BLOCK  # with an fp32 scale
+    return [
+        Parameters(*counts, ceil(own.total() * each), max(own.values(), default=0))
+        for *counts, own in zip(held, trained, experts, products, strict=True)
+    ]
 
 
 def by_copies(config: RunConfig, counts: Parameters) -> list[tuple[int, int]]:

@@ -1,8 +1,15 @@
 """Which layers are recomputed together."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 from nemo_vlm.config.model import StackConfig
+
+
+def fully_recomputed(stack: StackConfig) -> StackConfig:
+    """Returns the stack with the recompute that takes the least memory: each layer on its own."""
+    method = dict.fromkeys(("recompute_method", "recompute_num_layers", "custom_recompute_split"))
+    return replace(stack, recompute_granularity="full", **method)  # type: ignore[arg-type]
 
 
 def layer_groups(stack: StackConfig, layers: range) -> list[tuple[range, bool]]:

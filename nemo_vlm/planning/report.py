@@ -10,6 +10,7 @@ from nemo_vlm.planning.search import Estimate, Planner
 
 _SHOWN = 8
 _KINDS = ("weights", "gradients", "optimizer", "vision", "decoder", "working", "total")
+_ONLY_IN_REPORT = ("activations", "offloaded")
 _SIZES = ("tensor", "pipeline", "context", "data")
 
 Findings = dict[str, Any]
@@ -33,7 +34,7 @@ def describe(estimate: Estimate, planner: Planner, given: RunConfig) -> Findings
         "peak_gb": estimate.peak / 1e9,
         "fullest_pack": asdict(planner.sample_sizes.fullest_pack(config)[0]),
         "stages": [
-            {f"{kind}_gb": getattr(stage, kind) / 1e9 for kind in (*_KINDS, "activations")}
+            {f"{kind}_gb": getattr(stage, kind) / 1e9 for kind in (*_KINDS, *_ONLY_IN_REPORT)}
             | {"in_flight": stage.in_flight}
             for stage in estimate.stages
         ],
@@ -102,6 +103,8 @@ def _details(layout: Findings) -> Iterator[str]:
             for number, stage in enumerate(layout["stages"])
         ],
     )
+    if offloaded := max(stage["offloaded_gb"] for stage in layout["stages"]):
+        yield f"  The optimizer takes up to {offloaded:.3g} GB of host memory for each rank."
 
 
 def _recompute(layout: Findings) -> str:

@@ -12,7 +12,7 @@ from nemo_vlm.config.model import ModelConfig, PartConfig
 from nemo_vlm.config.run import PipelineLayers, RunConfig
 from nemo_vlm.planning.activations import has_gradient
 from nemo_vlm.planning.memory import Memory, estimate_memory
-from nemo_vlm.planning.parameters import stage_parameters
+from nemo_vlm.planning.parameters import Parameters, stage_parameters
 from nemo_vlm.planning.sample_sizes import SampleSizes
 from nemo_vlm.planning.stages import Chunk, plan_stages
 from nemo_vlm.planning.step_time import Speeds, StepTimer
@@ -42,9 +42,10 @@ class Planner:
         speeds: Speeds,
         room: float,
         teacher: ModelConfig | None = None,
+        device: str = "cuda",
     ) -> None:
         self.config, self.sample_sizes, self.room = config, sample_sizes, room
-        self._teacher = teacher
+        self._teacher, self._device = teacher, device
         self._timer = StepTimer(config, sample_sizes, speeds)
         self._chunks: dict[object, list[Chunk]] = {}  # balancing many stages is slow
 
@@ -78,13 +79,10 @@ class Planner:
         if self._teacher:
             teacher = variants[0].for_teacher(self._teacher)
             beside = stage_parameters(teacher, self._stages(teacher))
-            parameters = [
-                replace(own, held=own.held + other.held)
-                for own, other in zip(parameters, beside, strict=True)
-            ]
+            parameters = list(map(Parameters.beside, parameters, beside))
 
         def memory(config: RunConfig) -> list[Memory]:
-            return estimate_memory(config, self.sample_sizes, chunks, parameters)
+            return estimate_memory(config, self.sample_sizes, chunks, parameters, self._device)
 
         def seconds(config: RunConfig) -> float:
             return self._timer.seconds(config, chunks, parameters)

@@ -31,6 +31,9 @@ def overview(config: RunConfig, module: "VLMModule") -> list[tuple[str, str]]:
     if peft := config.peft:
         parts = ", ".join(peft.parts)
         lines.append(("LoRA", f"rank {peft.rank}, alpha {peft.alpha:g}, on {parts}"))
+    if model.quantize:
+        parts = ", ".join(config.quantized_parts)
+        lines.append(("Quantised", f"{model.quantize}, the linear weights of {parts}"))
     validation = "none" if data.val_set is None else f"{len(data.val_set):,}"
     skipped = sum(len(d.problems) for d in (data.train_set, data.val_set) if d is not None)
     samples = f"{len(data.train_set):,} samples to train on, {validation} to validate on"
@@ -48,6 +51,7 @@ def overview(config: RunConfig, module: "VLMModule") -> list[tuple[str, str]]:
             f"({data.steps_per_epoch:,} in an epoch)",
         ),
         ("Budgets", _budgets(config)),
+        *(("Memory", note) for note in module.memory.notes),
         ("Run folder", config.run_dir),
         *(("Note", note) for note in summary.notes),
     ]

@@ -73,8 +73,9 @@ def identity(config: RunConfig, fingerprints: dict[str, Any]) -> Settings:
 
 def tuning(config: RunConfig) -> Settings:
     """Returns the settings that a restart may change, with a warning that results will differ."""
+    optim = _flatten(as_dict(config.optim), "optim.")
     return {
-        **_flatten(as_dict(config.optim), "optim."),
+        **{key: value for key, value in optim.items() if key != "optim.offload"},
         "trainer.precision": config.trainer.precision,
         "model.decoder.fp8": config.model.decoder.fp8,
     }
@@ -99,6 +100,7 @@ def refuse_if_different(
     """Refuses to resume a different run. `files` are the checkpoint's and this start's data."""
     before = {"peft.new_adapter": True, "objective.type": "sft"} | before  # 0.1.0's defaults
     before = dict.fromkeys(_KINDS) | {_VARIABLES: {}, "data.split_turns": False} | before
+    before = {"model.quantize": None} | before
     hidden = identity(without_secrets(config), {})  # as release 0.1.0 recorded a user's text
     now = now | {key: value for key, value in hidden.items() if before.get(key) == value}
     changed = {key for key, value in now.items() if before.get(key, value) != value}
@@ -121,7 +123,7 @@ def refuse_if_different(
         "To resume it, undo these changes. To start a new run from its weights, use another "
         f"run_dir and model=auto model.pretrained={shlex.quote(str(checkpoint))}"
     ]
-    if before[BASE] != now[BASE] and before["peft"] is None:
+    if before[BASE] != now[BASE] and before["peft"] is None and not before["model.quantize"]:
         parts = [part for part in ("vision", "decoder") if getattr(config.model, part).pretrained]
         ways.append(how_to_resume_without_base(checkpoint.parents[1], parts))
     raise UserError(

@@ -186,6 +186,16 @@ class VLMDataModule(LightningDataModule):
     def loader(self, split: str) -> StepLoader | None:
         return self._train if split == "train" else self._val
 
+    def limit_packs(self, tokens: int | None) -> None:
+        for loader in self._loaders():
+            loader.most_tokens = tokens
+
+    def again(self, step: Step, split: str) -> Step:
+        """Returns the same samples, in packs of the present limit."""
+        loader = self.loader(split)
+        assert loader is not None
+        return next(loader.steps(step.number, step.number + 1))
+
     def check_workers(self) -> None:
         for loader in self._loaders():
             loader.workers.check_alive()

@@ -26,9 +26,11 @@ from nemo_vlm.models.model import Model
 from nemo_vlm.nn.dropout import seed_dropout
 from nemo_vlm.nn.weights import derived_seed
 from nemo_vlm.objectives.procedure import Procedure
+from nemo_vlm.objectives.rollout import Rolled
 from nemo_vlm.reporting.reports import StepReport
 from nemo_vlm.training.data_module import VLMDataModule
 from nemo_vlm.training.guards import Guards
+from nemo_vlm.training.memory import MemoryKeeper
 from nemo_vlm.training.optimizer import Optimizer, learning_rate
 from nemo_vlm.training.speed import Speedometer
 from nemo_vlm.training.strategy import MegatronStrategy
@@ -52,7 +54,7 @@ class VLMModule(LightningModule):
 
     def __init__(self, config: RunConfig, data: VLMDataModule | None = None) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.memory = config, MemoryKeeper()
         if data is not None:
             self.data = data
 
@@ -79,8 +81,9 @@ class VLMModule(LightningModule):
         """Builds the model once. A later `fit` or `validate` goes on with its weights."""
         config = self._strategy.config
         if not hasattr(self, "model"):
-            self.model = load_model(config, self.data.workload)
+            self.model = load_model(self.memory.fitted(config, self.data), self.data.workload)
             self.procedure = Procedure(self.model, self.data.encoder, self.data.workload)
+        self.memory.limit_packs(self.data)
         built, now = (
             (run.strategy, run.trainer.world_size, run.trainer.precision)
             for run in (self.model.run, config)
@@ -129,8 +132,13 @@ class VLMModule(LightningModule):
         self.data.check_workers()
         self.model.use_feature_cache(self.data.recurring)
         lr = self.lr_at(step.number)
-        step, extras, sampled = self.procedure.prepare(step, self.data.train_set, training=True)
-        totals = self._update_until_the_last(step, lr, extras)
+
+        def compute(step: Step) -> tuple[Rolled, Totals]:
+            rolled = self.procedure.prepare(step, self.data.train_set, training=True)
+            return rolled, self._strategy.forward_backward(rolled.step, lr, rolled.extras)
+
+        (step, extras, sampled), totals = self.memory.attempt(compute, step, self.model, self.data)
+        totals = self._update_until_the_last(step, lr, extras, totals)
         # The loss and its scale stay on the device until the optimizer's step has read them.
         metrics = {"train/loss": totals.loss, "train/lr": lr, "train/tokens": totals.tokens}
         if scaler := self.optimizer.scaler:
@@ -141,16 +149,18 @@ class VLMModule(LightningModule):
         self._step, self.report.sampled = step, sampled
         return self._strategy.note_loss(torch.as_tensor(totals.loss, dtype=torch.float32))
 
-    def _update_until_the_last(self, step: Step, lr: float, extras: Extras) -> Totals:
+    def _update_until_the_last(
+        self, step: Step, lr: float, extras: Extras, totals: Totals
+    ) -> Totals:
         """GRPO may update several times on a step's answers. Lightning makes the last update."""
-        totals = self._strategy.forward_backward(step, lr, extras)
+        again = partial(self._strategy.forward_backward, lr=lr, extras=extras)
         for _ in range(1, getattr(self.config.objective, "num_iterations", 1)):
             try:
                 self.guards.note_bad(totals.problems)
             except UserError:  # The run is about to stop, and saves the weights of the last step.
                 break
             self.optimizer.step(partial(torch.as_tensor, totals.loss))
-            totals = self._strategy.forward_backward(step, lr, extras)
+            totals = self.memory.attempt(again, step, self.model, self.data, can_repeat=False)
         return totals
 
     def store_reference(self) -> None:
@@ -173,6 +183,8 @@ class VLMModule(LightningModule):
         scale = {"train/loss_scale": optimizer.loss_scale} if optimizer.scaler else {}
         speed = self.speedometer.read(self._step, int(report.metrics["train/tokens"]))
         read = {"train/loss": optimizer.loss, **scale, "train/grad_norm": optimizer.grad_norm}
+        if count := self.memory.recovered.count:
+            speed["perf/out_of_memory"] = count
         terms = {f"train/{name}": mean for name, mean in optimizer.metrics.items()}
         own = report.metrics | read | speed
         if taken := sorted(own.keys() & terms.keys()):
@@ -200,9 +212,12 @@ class VLMModule(LightningModule):
             self.report = StepReport(self.global_step, self.data.total_steps, {}, False, [])
 
     def validation_step(self, step: Step, batch_idx: int = 0) -> torch.Tensor:
-        assert self.data.val_set is not None
-        step, extras, _ = self.procedure.prepare(step, self.data.val_set, training=False)
-        totals = step_loss(self.model, step, extras=extras)
+        def compute(step: Step) -> Totals:
+            assert self.data.val_set is not None
+            step, extras, _ = self.procedure.prepare(step, self.data.val_set, training=False)
+            return step_loss(self.model, step, extras=extras)
+
+        totals = self.memory.attempt(compute, step, self.model, self.data, "val")
         self._validation += totals
         return torch.tensor(totals.loss)
 

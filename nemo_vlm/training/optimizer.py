@@ -19,8 +19,9 @@ from nemo_vlm.device.compat import grads_for_norm
 from nemo_vlm.device.kernels import kernels
 from nemo_vlm.models.model import Model
 from nemo_vlm.parallel.sharding import Shard, ShardedParameter
+from nemo_vlm.training import lean_adam
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+MOMENTS = lean_adam.MOMENTS
 
 
 def learning_rate(optim: OptimConfig, step: int, total_steps: int) -> float:
@@ -38,7 +39,10 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, model: Model) -> None:
         super().__init__([torch.zeros(1)], {})
         self.model, self.optim = model, model.run.optim
-        self.chained = _build(model)  # megatron-core gives experts an optimizer of their own
+        with lean_adam.making_masters(model):
+            self.chained = _build(model)  # megatron-core gives experts an optimizer of their own
+            for sharded, master, _ in self._masters():
+                self.state[master] = lean_adam.new_state(master, sharded.parameter, self.optim)
         self.megatron = self.chained[0]
         self._trainable = [
             (p.parameter, p.parameter.requires_grad) for p in model.sharded_parameters
@@ -56,9 +60,7 @@ class Optimizer(torch.optim.Optimizer):
             if kernels().adam is torch.optim.AdamW:
                 group["fused"] = True
         for each in self.chained:
-            for master in each.get_parameters():
-                moments = {name: torch.zeros_like(master) for name in MOMENTS}
-                self.state[master] = each.optimizer.state[master] = moments
+            each.optimizer.state.update({m: self.state[m] for m in each.get_parameters()})
         self._count_updates()
         model.config.grad_scale_func = self.megatron.scale_loss if self.scaler else None
 
@@ -124,16 +126,31 @@ class Optimizer(torch.optim.Optimizer):
     def _update(self, divisor: float) -> None:
         """torch's fused Adam divides the gradients as it reads them."""
         self.model.await_weights()
-        for each in self.chained:
+        on_device = (
+            None if divisor == 1 else torch.full((), divisor, device=self.model.setup.device)
+        )
+        if lean_adam.is_lean(self.optim):
+            self._update_in_chunks(on_device)
+        for each in () if lean_adam.is_lean(self.optim) else self.chained:
             if isinstance(each.optimizer, torch.optim.AdamW):
-                on_device = torch.full((), divisor, device=self.model.setup.device)
-                vars(each.optimizer)["grad_scale"] = None if divisor == 1 else on_device
+                vars(each.optimizer)["grad_scale"] = on_device
             elif divisor != 1 and (masters := each.get_parameters()):
                 torch._foreach_div_([master.grad for master in masters], divisor)
             each.step_with_ready_grads()
         for chunk in self.model.chunks:
             chunk.start_gathering_weights()  # type: ignore[operator]
         self.updates += 1
+
+    def _update_in_chunks(self, divisor: Tensor | None) -> None:
+        groups = {master: group for group in self.param_groups for master in group["params"]}
+        for sharded, master, first in self._masters():
+            weight = sharded.parameter.detach().view(-1)[first : first + master.numel()]
+            state, group = self.state[master], groups[master]
+            lean_adam.update(master, weight, state, group, self.updates, divisor)
+        chunks: Any = self.model.chunks
+        for chunk in chunks if self.model.run.strategy.use_distributed_optimizer else ():
+            if not chunk.ddp_config.overlap_param_gather:
+                chunk.start_param_sync()
 
     def state_dict(self) -> dict[str, Any]:
         """All but the tensors, which are `shards`."""

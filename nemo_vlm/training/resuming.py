@@ -61,7 +61,7 @@ def describe_run(config: RunConfig, data: VLMDataModule, base: str) -> dict[str,
 
 def is_its_own_base(config: RunConfig, checkpoint: Path) -> bool:
     """Without LoRA a checkpoint holds every weight, so it can stand in for a base that has gone."""
-    if not config.model.pretrained or config.peft:
+    if not config.model.pretrained or config.saves_only_trained:
         return False
     return locate(config.model.pretrained).folder.resolve().parent == checkpoint.resolve().parent
 
@@ -80,12 +80,16 @@ def check_same_model(checkpoint: Path, config: RunConfig) -> None:
     """Refuses a checkpoint whose tensors would fit this model, but mean something else in it."""
     saved = read_config(checkpoint / "config.yaml")
     check_agreement(config.model, saved.model)
-    if saved.peft:
+    require(
+        config.quantized_parts == saved.quantized_parts,
+        f"{checkpoint} was trained with another model.quantize. Use its run's config, or set "
+        "model.pretrained to it.",
+    )
+    if saved.saves_only_trained:
         base = folders.read_record(checkpoint)["identity"][identity.BASE]
+        ours, theirs = (run.peft and replace(run.peft, dropout=0) for run in (config, saved))
         require(
-            config.peft
-            and replace(config.peft, dropout=saved.peft.dropout) == saved.peft
-            and fingerprint(config.model) == base,
+            ours == theirs and fingerprint(config.model) == base,
             f"{checkpoint} holds an adapter with other peft.* settings or another base model. "
             "Use its run's config, or set model.pretrained to it.",
         )

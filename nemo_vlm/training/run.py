@@ -111,7 +111,7 @@ def _tidy(folder: RunFolder, found: Found) -> None:
 
 
 def _keep_base(config: RunConfig, folder: RunFolder, found: Found) -> _Base:
-    if not config.peft:
+    if not config.saves_only_trained:
         return _Base(config, {})
     sources = find_sources(config.model)
     if not folder.record():
@@ -165,6 +165,7 @@ def _fit(
         after_save=lambda: _after_save(config, folder),
     )
     module = VLMModule(base.config, data)
+    module.memory.remember_in(folder.path)
     saver = Checkpointing(config, folder, io, record, found.step)
     callbacks = [*reporting_callbacks(config, module), saver]
     trainer = make_trainer(

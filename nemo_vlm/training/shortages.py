@@ -3,6 +3,7 @@
 import re
 import signal
 
+from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
 
 _MEMORY = re.compile(
@@ -10,6 +11,16 @@ _MEMORY = re.compile(
 )
 _SHARED_MEMORY = re.compile(r"/dev/shm|</torch_|shared memory|bus error|SIGBUS", re.I)
 _MORE_SHARED_MEMORY = "Give the container more: docker run --shm-size=8g, or --ipc=host."
+
+
+class OutOfMemory(UserError):
+    """A step does not fit even with the leanest settings. It has changed no weight."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error)
+    is_lack = isinstance(error, MemoryError) or bool(_MEMORY.search(text))
+    return is_lack and not _SHARED_MEMORY.search(text)
 
 
 def explain_shortage(
@@ -23,7 +34,7 @@ def explain_shortage(
     size = _size(config, micro_batch)
     if _SHARED_MEMORY.search(text):
         return f"Shared memory (/dev/shm) ran out: {cause}\n{size} {_MORE_SHARED_MEMORY}"
-    if isinstance(error, MemoryError) or _MEMORY.search(text):
+    if is_out_of_memory(error):
         return f"Out of memory: {cause}\n{size} {_ways_to_save_memory(config)}"
     return None
 
@@ -65,13 +76,21 @@ def _ways_to_save_memory(config: RunConfig) -> str:
         for part, stack in config.model.stacks.items()
         if stack.recompute_granularity != "full"
     ]
-    keeping = [*recompute, f"a lower data.pack_length (now {data.pack_length or data.seq_length})"]
+    keeping = recompute + [f"a lower data.pack_length (now {data.pack_limit})"] * (
+        data.pack_limit > 1
+    )
+    if config.trained_in_full and not config.optim.offload:
+        keeping.append("optim.offload=true on a GPU, or optim.moments=bf16")
     if config.data_parallel_size > 1 and not strategy.use_distributed_optimizer:
         keeping.append("strategy.use_distributed_optimizer=true")
     keeping.append("more devices with a higher strategy.tensor_model_parallel_size")
     changing = ["a lower data.seq_length, data.max_pixels or data.max_frames"]
     if config.peft is None:
         changing.append("peft=lora")
+    if not config.model.quantize:
+        changing.append("model.quantize=nf4 with LoRA")
+    if data.holds == "prompts":
+        changing.append("a lower data.global_batch_size or objective.max_completion_length")
     return (
         f"These would help, and the run resumes with them: {'; '.join(keeping)}. "
         f"So would these, in a new run: {'; '.join(changing)}."

@@ -350,9 +350,9 @@ class MegatronStrategy(DDPStrategy):
         load_shards(path, masters + moments)
 
     def _saved_weights(self) -> list[Shard]:
-        """Returns the weights to save. With LoRA, the base model's frozen ones are left out."""
+        """Returns the weights to save. LoRA and quantised runs leave out their base model's."""
         model = self._vlm
-        if not self.config.peft:
+        if not self.config.saves_only_trained:
             return model.shards()
         own = set(unsourced(model))
         return model.shards(

@@ -43,5 +43,7 @@ def test_wandb_gets_the_sampled_answers_with_their_images(tmp_path):
     table = json.loads(file.read_text())
     rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
     sampled = map(json.loads, (tmp_path / "sampled.jsonl").read_text().splitlines())
-    assert [(r["answer"], r["reward"]) for r in rows] == [(s["answer"], s["reward"]) for s in sampled]
+    assert [(r["answer"], r["reward"]) for r in rows] == [
+        (s["answer"], s["reward"]) for s in sampled
+    ]
     assert len(rows) == 6 and any(row["image"] for row in rows)

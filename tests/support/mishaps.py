@@ -105,6 +105,43 @@ class Exhaust(Mishap):
             weight.register_hook(lambda _: torch.empty(2**60, dtype=torch.uint8))
 
 
+class ExhaustInPacks(Exhaust):
+    """Does so only until the run has shortened its packs."""
+
+    def strike(self, trainer, module):
+        if not module.memory.recovered.pack_length:
+            super().strike(trainer, module)
+
+
+class CapMemory(Mishap):
+    """From here on the kernel refuses the rank more than `mb` beyond what it has now."""
+
+    def strike(self, trainer, module):
+        limit = psutil.Process().memory_info().data + self.mb * 10**6
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
+
+    def on_train_end(self, *_):
+        resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY,) * 2)
+
+
+class CapMemoryAtStart(CapMemory):
+    """Sets the cap before the model is built."""
+
+    on_train_batch_start = Callback.on_train_batch_start
+
+    def setup(self, trainer, pl_module, stage):
+        self.strike(trainer, pl_module)
+
+
+class KillForMemory(Mishap):
+    """Does what the kernel does to a rank whose packs are too large, and counts it in `vmstat`."""
+
+    def strike(self, trainer, module):
+        if module.memory.recovered.pack_length != 1:
+            Path(self.vmstat).write_text("oom_kill 1\n")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
 class LimitFiles(Mishap):
     """From here on, writing past `size` bytes of a file fails, as it would on a full disk."""
 

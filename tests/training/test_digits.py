@@ -1,5 +1,7 @@
 """The default run learns, and what it learns is in the images."""
 
+from statistics import fmean
+
 import pytest
 
 import nemo_vlm.training.run  # noqa: F401  (the commands are forks, and inherit this import)
@@ -56,3 +58,14 @@ def test_dpo_and_grpo_learn_from_the_images_and_from_nothing_else(
     after = exact_match(tmp_path / "run", *recipe, *data)
     print(f"{objective}, shuffled={shuffled}: from {before:.3f} to {after:.3f}")
     assert after < before if shuffled else after >= before + 0.15
+
+
+@pytest.mark.exhaustive
+def test_bf16_moments_follow_the_fp32_loss_curve(tmp_path):
+    curves = []
+    for moments in "fp32", "bf16":
+        assert exact_match(tmp_path / moments, f"optim.moments={moments}", "logger=none") >= 0.9
+        losses = [row["train/loss"] for row in read_metrics(tmp_path / moments)]
+        curves.append([fmean(losses[at : at + 25]) for at in range(0, len(losses), 25)])
+    print(*([round(mean, 4) for mean in curve] for curve in curves), sep="\n")
+    assert curves[1] == pytest.approx(curves[0], rel=0.05, abs=0.01)

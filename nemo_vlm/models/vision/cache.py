@@ -21,6 +21,7 @@ from nemo_vlm.device.meters import matmul_flops
 from nemo_vlm.models.vision.encoder import VisionEncoder
 from nemo_vlm.models.vision.pictures import cut_patches
 from nemo_vlm.models.vision.store import Store
+from nemo_vlm.nn.quantized import values_of
 from nemo_vlm.planning.costs import Grid
 
 logger = logging.getLogger(__name__)
@@ -134,5 +135,6 @@ class FeatureCache:
         kernels = device, setup.compiles, setup.attention_backend, self.together, torch.__version__
         digest = hashlib.sha256(repr((settings, self._weight.dtype, kernels)).encode())
         for parameter in self.encoder.parameters():
-            digest.update(parameter.detach().flatten().view(torch.uint8).cpu().numpy().data)
+            values = values_of(parameter).detach()
+            digest.update(values.flatten().view(torch.uint8).cpu().numpy().data)
         return digest.digest()

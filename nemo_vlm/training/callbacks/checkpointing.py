@@ -18,6 +18,7 @@ from nemo_vlm.printable import unless_closed
 from nemo_vlm.reporting.reports import StepCallback, StepReport, scores
 from nemo_vlm.run_folder.folder import RunFolder
 from nemo_vlm.training.interruptions import StopRequest
+from nemo_vlm.training.shortages import OutOfMemory
 
 
 class Checkpointing(StepCallback):
@@ -92,7 +93,11 @@ class Checkpointing(StepCallback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, error: Any) -> None:
         if trainer.world_size == 1:  # other ranks may be gone, or inside a collective
-            with contextlib.suppress(UserError):  # it would hide the first cause
+            with contextlib.suppress(UserError, MemoryError, RuntimeError):  # keep the first cause
+                report = self._report
+                is_unsaved = report and self.saved_step < report.step == trainer.global_step
+                if report and is_unsaved and isinstance(error, OutOfMemory):
+                    self._save(trainer, report)
                 self.io.wait()
 
     def on_save_checkpoint(

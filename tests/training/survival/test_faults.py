@@ -182,12 +182,15 @@ def test_bad_weights_are_never_saved(copy_of, devices):
     assert [name for name in run.checkpoints if "step" in name] == ["step-2"]
 
 
-@pytest.mark.parametrize("devices", [2, extra(1)])
-def test_running_out_of_memory_is_explained(tmp_path, devices):
-    result = Run(tmp_path, devices=devices).attempt(mishap("Exhaust", step=1))
+@pytest.mark.parametrize("devices", [2, 1])
+def test_a_sample_that_can_never_fit_is_named(tmp_path, devices):
+    run = Run(tmp_path, devices=devices)
+    result = run.attempt(mishap("Exhaust", step=2))
     assert result.code == 1 and result.err.count("Out of memory") == 1
-    assert "The micro-batch: " in result.err and "recompute_granularity=full" in result.err
-    assert "Traceback" not in result.err
+    assert f"The micro-batch: only the sample at {run.data}/train.jsonl:" in result.err
+    assert "recompute_granularity" not in result.err and "Traceback" not in result.err
+    assert not (run.path / "memory.json").exists()
+    assert devices > 1 or run.checkpoints == ["step-1"]
 
 
 @pytest.mark.parametrize("devices", [1, extra(2)])

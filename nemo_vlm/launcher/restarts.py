@@ -1,0 +1,66 @@
+"""Tells a launcher when its ranks must start again with less memory.
+
+The rank that ran out writes the run folder's record, which every launcher of the job watches.
+"""
+
+import json
+import re
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from nemo_vlm.run_folder.recovery import RECORD, Recovered
+
+_VMSTAT = Path("/proc/vmstat")
+_READ_SECONDS = 1.0  # between looks at the run folder, which may be across a network
+
+
+class Watch:
+    """Follows one start of the ranks. They write `file` once they know their run's folder."""
+
+    def __init__(self, file: Path) -> None:
+        self.file, self.folder, self._start, self._restarts = file, Path(), "", 0
+        self._kills, self._read_at = _oom_kills(), 0.0
+
+    def due(self, at_once: bool = True) -> Recovered | None:
+        """Returns the record, if a rank of the job has tightened it since this start."""
+        if not at_once and time.monotonic() < self._read_at + _READ_SECONDS:
+            return None
+        self._read_at = time.monotonic()
+        if not self._is_training():
+            return None
+        found = Recovered.read(self.folder)
+        return found if found.restarts > self._restarts else None
+
+    def note_kill(self) -> None:
+        """Tightens the record if the kernel killed a rank for memory, as that one cannot."""
+        if _oom_kills() == self._kills or not self._is_training() or self.due():
+            return
+        now = Recovered.read(self.folder)
+        if now.pack_length == 1 and now.recompute:
+            (self.folder / RECORD).unlink()
+            return
+        tighter = (
+            replace(now, recompute=True) if now.pack_length == 1 else replace(now, pack_length=1)
+        )
+        tighter.counted(restarts=True).write(self.folder)
+
+    @property
+    def store(self) -> Path:
+        """Returns where the new ranks meet, as the job's own store holds the old ranks' keys."""
+        return self.folder / f".restart-{self._start}"
+
+    def _is_training(self) -> bool:
+        with suppress(OSError):
+            folder, self._start, self._restarts = json.loads(self.file.read_text())
+            self.folder = Path(folder)
+            return True
+        return False
+
+
+def _oom_kills() -> str | None:
+    """Returns Linux's count of the processes that it has killed for memory."""
+    with suppress(OSError):
+        return "".join(re.findall(r"^oom_kill (\d+)", _VMSTAT.read_text(), re.M))
+    return None

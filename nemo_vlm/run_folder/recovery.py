@@ -1,0 +1,45 @@
+"""Records what a run has had to do to stay within its memory, for its ranks and its launchers."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from nemo_vlm.atomic import atomic_write
+
+RECORD = "memory.json"
+# A launcher names a file here, in which its ranks say which record to watch.
+WATCH_VARIABLE = "NEMO_VLM_WATCH"
+
+
+@dataclass(frozen=True)
+class Recovered:
+    count: int = 0  # how often the run has run out of memory
+    restarts: int = 0  # those of them after which all ranks had to start again
+    pack_length: int | None = None
+    recompute: bool = False  # of every layer
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """A record that is missing or damaged costs only the retries that would find it again."""
+        try:
+            found = json.loads((folder / RECORD).read_bytes())
+            length, recompute = found["pack_length"], bool(found["recompute"])
+            return cls(
+                int(found["count"]), int(found["restarts"]), length and int(length), recompute
+            )
+        except (OSError, ValueError, KeyError, TypeError):
+            return cls()
+
+    def counted(self, restarts: bool) -> Self:
+        return replace(self, count=self.count + 1, restarts=self.restarts + restarts)
+
+    def write(self, folder: Path) -> None:
+        with atomic_write(folder / RECORD, cache=True) as partial:  # ranks may write at once
+            partial.write_text(json.dumps(asdict(self)) + "\n")
+
+    def __str__(self) -> str:
+        packs = f"packs of at most {self.pack_length or 0:,} tokens"
+        packs = "a pack for each sample" if self.pack_length == 1 else packs
+        changes = [packs] * bool(self.pack_length) + ["full recompute"] * self.recompute
+        return " and ".join(changes)

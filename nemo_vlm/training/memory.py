@@ -1,0 +1,162 @@
+"""Keeps a run within its memory: by the plan's choice first, and then by trying again with less.
+
+A step's gradients do not depend on its packs or on recompute, so neither changes the run.
+"""
+
+import gc
+import json
+import logging
+import math
+import os
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from nemo_vlm.atomic import atomic_write
+from nemo_vlm.building import with_pack_length
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.run import RunConfig
+from nemo_vlm.data.loader import Step
+from nemo_vlm.data.pack import Pack
+from nemo_vlm.data.sample_sizes import measure_sample_sizes
+from nemo_vlm.device.backend import HAS_GPU, current_device
+from nemo_vlm.device.meters import memory_budget
+from nemo_vlm.models.model import Model
+from nemo_vlm.parallel.collectives import gather, on_rank_zero
+from nemo_vlm.planning.fit import Budget, Fit, Fitter, with_full_recompute
+from nemo_vlm.resolve import teacher_config
+from nemo_vlm.run_folder.recovery import RECORD, WATCH_VARIABLE, Recovered
+from nemo_vlm.training.data_module import VLMDataModule
+from nemo_vlm.training.shortages import OutOfMemory, explain_shortage, is_out_of_memory
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class MemoryKeeper:
+    def __init__(self) -> None:
+        self.recovered, self.notes = Recovered(), list[str]()
+        self._folder: Path | None = None
+        self._planned: int | None = None  # the pack length
+
+    def remember_in(self, folder: Path) -> None:
+        """Goes on from the run folder's record, and lets the launcher restart the ranks."""
+        self._folder, self.recovered = folder, on_rank_zero(lambda: Recovered.read(folder))
+        if self.recovered.count:
+            self.notes.append(
+                f"since it ran out, this run uses {self.recovered}. To undo that, delete {RECORD}"
+            )
+        start = on_rank_zero(secrets.token_hex)  # tells this start of the ranks from all others
+        if watch := os.environ.get(WATCH_VARIABLE):
+            with atomic_write(Path(watch), cache=True) as partial:
+                partial.write_text(json.dumps([str(folder), start, self.recovered.restarts]))
+
+    def fitted(self, config: RunConfig, data: VLMDataModule) -> RunConfig:
+        """Returns the config to build the model with."""
+        wanted = config.memory.fit
+        if HAS_GPU or config.memory.limit_gb if wanted == "auto" else wanted:
+            fit = _fit(config, data)
+            self.notes.insert(0, fit.note)
+            self._planned, config = fit.pack_length, replace(config, model=fit.model)
+        return with_full_recompute(config) if self.recovered.recompute else config
+
+    def limit_packs(self, data: VLMDataModule) -> None:
+        lengths = filter(None, (self._planned, self.recovered.pack_length))
+        data.limit_packs(min(lengths, default=None))
+
+    def attempt(
+        self,
+        compute: Callable[[Step], T],
+        step: Step,
+        model: Model,
+        data: VLMDataModule,
+        split: str = "train",
+        can_repeat: bool = True,
+    ) -> T:
+        """Returns `compute(step)`, which runs again with less memory for as long as it runs out."""
+        before = self.recovered
+        while True:
+            model.in_flight = None
+            try:
+                result = compute(step)
+                break
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                in_place = model.run.trainer.world_size == 1 and can_repeat
+                pack = _suspect(step, model)
+                if not self._tighten(pack, model.run, split == "train", in_place):
+                    message = _never_fits(error, pack, model.run, data, split)
+                    raise (OutOfMemory if in_place else UserError)(message) from None
+                if not in_place:  # The other ranks are inside the step: the launcher ends them all.
+                    raise
+            # Only here has the error let go of the failed pass's tensors.
+            gc.collect()
+            torch.cuda.empty_cache()
+            if self.recovered.recompute:
+                model.recompute_fully()
+            self.limit_packs(data)
+            step = data.again(step, split)
+        if self.recovered != before:
+            what = f"Step {step.number + 1}" if split == "train" else "Validation"
+            logger.warning("%s ran out of memory. The run goes on with %s.", what, self.recovered)
+        return result
+
+    def _tighten(self, pack: Pack | None, run: RunConfig, training: bool, in_place: bool) -> bool:
+        """Records the next setting to try, if there is one. Shorter packs cost the least."""
+        now = self.recovered.counted(restarts=not in_place)
+        half = len(pack.tokens) // 2 if pack and len(pack.samples) > 1 else 0
+        if 0 < half < (now.pack_length or math.inf):  # generation's own packs ignore the limit
+            self.recovered = replace(now, pack_length=half)
+        elif training and not now.recompute and with_full_recompute(run).model != run.model:
+            self.recovered = replace(now, recompute=True)
+        else:
+            if self._folder:  # A larger device must not inherit what did not help.
+                (self._folder / RECORD).unlink(missing_ok=True)
+            return False
+        if self._folder:
+            self.recovered.write(self._folder)
+        return True
+
+
+def _suspect(step: Step, model: Model) -> Pack | None:
+    """Returns the pack that did not fit. A pipeline holds several at once, so its largest."""
+    pack = model.in_flight
+    if pack and pack.samples and model.groups.pipeline.size() == 1:
+        return pack
+    return max(step.packs, key=lambda p: (len(p.samples) > 1, len(p.tokens)), default=None)
+
+
+def _never_fits(
+    error: Exception, pack: Pack | None, run: RunConfig, data: VLMDataModule, split: str
+) -> str | None:
+    dataset, size = data.train_set if split == "train" else data.val_set, None
+    if pack and dataset and len(pack.samples) == 1:
+        place = dataset.problem(pack.samples[0].index, "")
+        size = (
+            f"only the sample at {place.file}:{place.line}, with {len(pack.tokens):,} tokens and "
+            f"{pack.patches:,} patches"
+        )
+    leanest = replace(with_full_recompute(run), data=replace(run.data, pack_length=1))
+    return explain_shortage(error, leanest, size)
+
+
+def _fit(config: RunConfig, data: VLMDataModule) -> Fit:
+    """Rank 0 chooses for the rank that has the least room."""
+    limit = config.memory.limit_gb
+    total, used = memory_budget(config.trainer.devices)
+    own = Budget(min(total, limit * 1e9) if limit else total, used, current_device().type)
+    budget = min(gather(own), key=lambda each: each.total - each.used)
+
+    def choose() -> Fit:
+        sizes = measure_sample_sizes(config, data.encoder, data.train_set)
+        teacher = teacher_config(config).model if config.objective.type == "distill" else None
+        own_packs = bool(config.data.pack_length) or not config.data.packing
+        return Fitter(with_pack_length(config), sizes, budget, own_packs, teacher).choose()
+
+    return on_rank_zero(choose)

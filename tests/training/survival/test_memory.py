@@ -1,0 +1,101 @@
+"""Under a cap that the kernel enforces, a run finishes with an uncapped run's losses."""
+
+import json
+import sys
+
+import pytest
+
+from nemo_vlm.launcher import restarts
+from tests.support.runs import Run, end_of, free_port, mishap
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA")]
+
+# A sample's activations take about 45 MB, and its weights and their state 10.
+WIDE = (
+    *("model.decoder.hidden_size=16", "model.decoder.ffn_hidden_size=2048"),
+    *("model.decoder.num_layers=6", "model.decoder.activation=swiglu", "data.system=" + "x" * 200),
+    *("data.share_prefixes=false", "data.global_batch_size=8", "trainer.max_steps=3"),
+    *(
+        "trainer.val_generate_samples=0",
+        "checkpoint.every_n_steps=1",
+        "checkpoint.background=false",
+    ),
+)
+
+
+def wide(folder, *overrides, **options):
+    return Run(folder, *WIDE, *overrides, dropout=False, **options)
+
+
+@pytest.fixture(scope="module")
+def assert_like_uncapped(tmp_path_factory):
+    uncapped = wide(tmp_path_factory.mktemp("uncapped"))
+    uncapped.finish()
+
+    def check(run):
+        for metric in "train/loss", "train/grad_norm", "val/loss":
+            ours, theirs = (list(filter(None, each.column(metric))) for each in (run, uncapped))
+            assert ours == pytest.approx(theirs, rel=1e-4)
+
+    return check
+
+
+def test_the_plan_chooses_settings_that_fit(tmp_path, assert_like_uncapped):
+    cap = mishap("CapMemoryAtStart", step=1, mb=250)
+    run = wide(tmp_path / "planned", cap, "memory.fit=true")
+    result = run.finish()
+    assert "memory.fit chose data.pack_length=" in result.out and "Warning" not in result.err
+    assert_like_uncapped(run)
+    assert "pack_length: null" in (run.path / "config.yaml").read_text()
+    assert "ran out of memory" in wide(tmp_path / "plain", cap, "trainer.max_steps=1").finish().err
+
+
+def test_one_process_tries_again_in_place_and_remembers(tmp_path, assert_like_uncapped):
+    run = wide(tmp_path, "memory.fit=false", "data.num_workers=1")
+    stop = mishap("Signal", step=2, name="SIGTERM", to="rank")
+    first = run.attempt(mishap("CapMemory", step=1, mb=45), stop)
+    assert first.code == 143 and first.err.count("Warning") == 1, first.err
+    assert "Step 1 ran out of memory" in first.err and "full recompute" in first.err
+    second = run.finish(mishap("CapMemory", step=3, mb=45))
+    assert "since it ran out" in second.out and "Warning" not in second.err
+    assert_like_uncapped(run)
+    counts = set(run.column("perf/out_of_memory"))
+    assert len(counts) == 1 and min(counts) > 1
+    assert len(json.loads((run.path / "run.json").read_text())["starts"]) == 2
+
+
+def test_two_ranks_start_again_when_only_one_runs_out(tmp_path, assert_like_uncapped):
+    run = wide(tmp_path, devices=2)
+    result = run.finish(mishap("CapMemory", step=1, rank=1, mb=130))
+    assert result.err.count("Warning") == result.err.count("A rank ran out of memory") > 0
+    assert_like_uncapped(run)
+    assert run.column("perf/out_of_memory")[-1] == result.err.count("Warning")
+
+
+def test_two_nodes_start_again_from_the_last_checkpoint(tmp_path, assert_like_uncapped):
+    run = wide(tmp_path, "trainer.num_nodes=2", mishap("ExhaustInPacks", step=3))
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    nodes = [
+        run.start(f"run_dir={run.path}{'-2' * n}", env=meeting | {"NODE_RANK": n}) for n in (0, 1)
+    ]
+    results = [end_of(node) for node in nodes]
+    assert [result.code for result in results] == [0, 0], results
+    assert_like_uncapped(run)
+    starts = json.loads((run.path / "run.json").read_text())["starts"]
+    assert [start["after_step"] for start in starts] == [0, 2]
+    assert not list(run.path.glob(".restart*"))
+
+
+def test_a_rank_that_the_kernel_kills_starts_again(tmp_path, monkeypatch, assert_like_uncapped):
+    monkeypatch.setattr(restarts, "_VMSTAT", vmstat := tmp_path / "vmstat")
+    vmstat.write_text("oom_kill 0\n")
+    run = wide(tmp_path)
+    result = run.finish(mishap("KillForMemory", step=2, vmstat=vmstat))
+    assert "with a pack for each sample" in result.err
+    assert_like_uncapped(run)
+
+
+def test_a_run_that_cannot_fit_is_refused_before_it_starts(tmp_path):
+    result = wide(tmp_path, "memory.limit_gb=0.1").attempt()
+    assert result.code == 1 and "GB too little" in result.err and "Traceback" not in result.err
+    assert not list((tmp_path / "run").glob("checkpoints/step-*"))

@@ -1,0 +1,194 @@
+"""QLoRA gives what transformers gives with bitsandbytes and peft, in every layout."""
+
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+
+from nemo_vlm.building import load_model as load_our_model
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.nn import quantized as module
+from nemo_vlm.nn.quantized import bitsandbytes, quantized
+from nemo_vlm.resolve import load_config
+from tests.support.commands import read_metrics, run_command
+from tests.support.layouts import assert_like_one_process, examples_of, tiny_config
+from tests.support.objectives import as_pairs, numbered, write_jsonl
+from tests.support.published import tiny_checkpoint
+from tests.support.ranks import run_ranks
+from tests.support.reference import (
+    Inputs,
+    load_model,
+    read_tensors,
+    train,
+    train_reference,
+    write_examples,
+)
+from tests.support.runs import extra, mishap
+
+QLORA = "peft=lora peft.rank=3 model.quantize=nf4"
+slow = pytest.mark.slow
+
+
+def in_four_bits(source, **options):
+    bitsandbytes()  # imported our way, it asks the hub for nothing
+    options = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"} | options
+    config = transformers.BitsAndBytesConfig(**options)
+    return load_model(source, quantization_config=config, device_map="cpu")
+
+
+def with_adapter(model, folder):
+    """Both start from this adapter, as new ones would be drawn differently."""
+    torch.manual_seed(0)
+    layers = r".*(language|text)_model\..*_proj"
+    config = peft.LoraConfig(r=3, lora_alpha=6, target_modules=layers, init_lora_weights=False)
+    model = peft.get_peft_model(model, config)
+    model.save_pretrained(folder)
+    return model.train()
+
+
+def assert_trains_alike(tmp_path, family, model, *overrides):
+    examples, data = write_examples(tmp_path / "data", family)
+    model, inputs = with_adapter(model, tmp_path / "adapter"), Inputs(tmp_path / "source")
+    expected = train_reference(model, [inputs.supervised(example) for example in examples])
+    start = "model=auto", f"model.pretrained={tmp_path}/adapter", "peft=continue"
+    ours = train(tmp_path / "run", *start, f"data.train={data}", *overrides)
+    assert torch.tensor(ours).allclose(torch.tensor(expected), rtol=1e-4, atol=0), (ours, expected)
+
+
+@slow
+@pytest.mark.parametrize("family", ["qwen2_5_vl", extra("qwen3_vl"), extra("smolvlm")])
+def test_three_steps_equal_transformers_with_bitsandbytes(tmp_path, family):
+    source = tiny_checkpoint(family, tmp_path / "source")
+    assert_trains_alike(tmp_path, family, in_four_bits(source), "model.quantize=nf4")
+
+
+@slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": ["lm_head", "k_proj", "qkv"]},
+        extra({"bnb_4bit_quant_type": "fp4"}),
+    ],
+)
+def test_a_checkpoint_published_in_four_bits_trains_and_exports(tmp_path, options):
+    source = tiny_checkpoint("qwen2_5_vl", tmp_path / "source")
+    model = in_four_bits(source, **options)
+    model.save_pretrained(source)
+    assert any("quant_state" in name for name in read_tensors(source))
+    assert_trains_alike(tmp_path, "qwen2_5_vl", model)
+    assert "quantize: " + options.get("bnb_4bit_quant_type", "nf4") in (
+        (tmp_path / "run/config.yaml").read_text()
+    )
+    assert "quantization_config" not in json.loads((tmp_path / "run/hf/config.json").read_text())
+    merged = load_model(tmp_path / "run/hf").model.visual.merger.mlp[0].weight
+    stored = model.model.visual.merger.mlp[0].weight
+    torch.testing.assert_close(merged, bitsandbytes().dequantize_4bit(stored, stored.quant_state))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        ("qwen2_5_vl", "tp=2 sp pp=2 peft.parts=[vision,decoder]"),
+        ("qwen3_5_moe", "dp=2 tp=2 ep=2 model.decoder.recompute_granularity=full"),
+        extra("qwen3_vl", "tp=4 model.quantize=int8 peft.train_in_full=[connector]"),
+        extra("gemma4_small", "tp=2 cp=2"),
+        extra("perceiver", "tp=2 sp strategy.tp_comm_overlap=true"),
+    ],
+)
+def test_a_layout_agrees_with_one_process(tmp_path, model, settings):
+    assert_like_one_process(tiny_config(tmp_path, model, f"{QLORA} {settings}"))
+
+
+@slow
+@pytest.mark.parametrize("objective", [extra("dpo"), "grpo", extra("distill")])
+def test_each_objective_agrees_with_one_process(tmp_path, objective):
+    records = [example.record() for example in examples_of("smolvlm")]
+    change, settings = {
+        "dpo": (as_pairs, ""),
+        "grpo": (
+            numbered,
+            "objective.rewards=tests.support.objectives.some_groups objective.beta=0.1 "
+            "objective.num_generations=3 objective.max_completion_length=4",
+        ),
+        "distill": (list, f"objective.teacher={tiny_checkpoint('smolvlm', tmp_path / 'teacher')}"),
+    }[objective]
+    data = write_jsonl(change(records), tmp_path / "data.jsonl")
+    own = f"{QLORA} objective={objective} {settings} data.train={data} tp=2"
+    assert_like_one_process(tiny_config(tmp_path, "smolvlm", own))
+
+
+@slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        f"{QLORA} peft.train_in_full=[connector]",
+        "model.freeze=[vision,decoder] model.quantize=int8",
+    ],
+)
+def test_a_run_resumes_is_evaluated_as_trained_and_exports_onto_its_plain_base(tmp_path, settings):
+    source, run = tiny_checkpoint("smolvlm", tmp_path / "source"), tmp_path / "run"
+    _, data = write_examples(tmp_path / "data", "smolvlm")
+    own = [f"model.pretrained={source}", f"data.train={data}", f"data.val={data}", "model=auto"]
+    own += ["logger=none", "trainer.max_steps=3", "optim.lr=0.01", "data.num_workers=0"]
+    own += ["checkpoint.every_n_steps=1", "trainer.val_generate_samples=0", *settings.split()]
+    stop = mishap("Signal", step=2, name="SIGTERM", to="rank")
+    assert run_command("train", *own, f"run_dir={run}", stop).code == 143
+    refused = run_command("train", *own, f"run_dir={run}", "model.quantize=null")
+    assert refused.code and "model.quantize: was" in refused.err
+    resumed = run_command("train", *own, f"run_dir={run}")
+    assert resumed.code == 0 and "merged into the unquantised base" in resumed.out, resumed.err
+
+    def loss(*overrides):
+        scored = f"data.val={data}", f"run_dir={tmp_path}/scores", "generation.max_new_tokens=2"
+        result = run_command("evaluate", f"model.pretrained={run}", *scored, *overrides)
+        assert result.code == 0, result.err
+        return read_metrics(tmp_path / "scores")[0]["val/loss"]
+
+    trained = read_metrics(run)[-1]["val/loss"]
+    assert loss() == pytest.approx(trained, rel=1e-5)
+    assert loss("model.quantize=null") != pytest.approx(trained, rel=1e-5)
+    before, after = read_tensors(source), read_tensors(run / "hf")
+    frozen = [name for name in before if "vision_model" in name]
+    assert frozen and all(torch.equal(before[name], after[name]) for name in frozen)
+
+
+def test_only_the_codes_are_held(tmp_path):
+    config = tiny_config(tmp_path, "qwen3_vl_moe", f"{QLORA} model.quantize_parts=[decoder]")
+
+    def held():
+        weights = load_our_model(config).sharded_parameters
+        return {
+            p.name: p.parameter.untyped_storage().nbytes()
+            for p in weights
+            if quantized(p.parameter)
+        }
+
+    (found,) = run_ranks(1, held)
+    assert set(found.values()) == {4} and any("experts_up" in name for name in found)
+    assert all(name.startswith("decoder.layers.") for name in found)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("", "the decoder, which is trained in full: rounding"),
+        ("peft=lora peft.parts=[vision] peft.train_in_full=[decoder]", "Take it out of peft"),
+        ("model.freeze=[decoder] model.quantize_parts=[vision]", "the vision, which is trained"),
+        ("peft=lora model.decoder.fp8=true", "round the same weights twice"),
+        ("model.quantize=null model.quantize_parts=[vision]", "needs model.quantize"),
+        ("load_in_4bit=true", "Use peft=lora model.quantize=nf4"),
+    ],
+)
+def test_a_mistake_is_refused(overrides, cause):
+    with pytest.raises(UserError) as error:
+        load_config(["model.quantize=nf4", *overrides.split()])
+    assert cause in str(error.value)
+
+
+def test_without_the_extra_the_message_has_the_command(monkeypatch):
+    monkeypatch.setattr(module, "find_spec", lambda _: None)
+    with pytest.raises(UserError, match=r"pip install 'nemo-vlm\[quantize\]'"):
+        bitsandbytes.__wrapped__()
