@@ -158,7 +158,7 @@ def test_a_run_resumes_is_evaluated_as_trained_and_exports_onto_its_plain_base(t
 def test_only_the_codes_are_held(tmp_path):
     config = tiny_config(tmp_path, "qwen3_vl_moe", f"{QLORA} model.quantize_parts=[decoder]")
 
-    def held():
+    def held(config):
         weights = load_our_model(config).sharded_parameters
         return {
             p.name: p.parameter.untyped_storage().nbytes()
@@ -166,7 +166,7 @@ def test_only_the_codes_are_held(tmp_path):
             if quantized(p.parameter)
         }
 
-    (found,) = run_ranks(1, held)
+    (found,) = run_ranks(config, held)
     assert set(found.values()) == {4} and any("experts_up" in name for name in found)
     assert all(name.startswith("decoder.layers.") for name in found)
 
