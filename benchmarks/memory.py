@@ -88,6 +88,9 @@ _EACH_STACK = {
 }
 _OTHERS = {
     "lora": "peft=lora",
+    "nf4": "model.quantize=nf4",
+    "int8": "model.quantize=int8",
+    "moments": "optim.moments=bf16",
     "frozen": "model.freeze=[vision]",
     "bf16": "trainer.precision=bf16-mixed",
     "unpacked": "data.packing=false",
@@ -113,6 +116,7 @@ CASES = (
     *("experts", "experts dp=2 ep=2 distributed", "experts lora tp=2 sp ep=2"),
     *("qwen3.5", "qwen3.5 selective cp=2", "gemma", "gemma pp=2 full"),
     *("vocabulary", "vocabulary lora", "vocabulary qwen2 dp=2 distributed"),
+    *("lora nf4", "lora int8 tp=2", "experts lora nf4 full", "moments"),
 )
 BOUNDED = ("grouped",)  # the estimate takes no credit for shared images: it need only not be low
 

@@ -31,7 +31,12 @@ from nemo_vlm.planning.fit import Budget, Fit, Fitter, with_full_recompute
 from nemo_vlm.resolve import teacher_config
 from nemo_vlm.run_folder.recovery import RECORD, WATCH_VARIABLE, Recovered
 from nemo_vlm.training.data_module import VLMDataModule
-from nemo_vlm.training.shortages import OutOfMemory, explain_shortage, is_out_of_memory
+from nemo_vlm.training.shortages import (
+    OutOfMemory,
+    explain_shortage,
+    is_out_of_memory,
+    spoils_the_process,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -88,12 +93,13 @@ class MemoryKeeper:
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
-                in_place = model.run.trainer.world_size == 1 and can_repeat
+                is_alone = model.run.trainer.world_size == 1
+                in_place = is_alone and can_repeat and not spoils_the_process(error)
                 pack = _suspect(step, model)
                 if not self._tighten(pack, model.run, split == "train", in_place):
                     message = _never_fits(error, pack, model.run, data, split)
                     raise (OutOfMemory if in_place else UserError)(message) from None
-                if not in_place:  # The other ranks are inside the step: the launcher ends them all.
+                if not in_place:  # The launcher sees the record, and starts all ranks again.
                     raise
             # Only here has the error let go of the failed pass's tensors.
             gc.collect()

@@ -6,8 +6,12 @@ import signal
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
 
+# oneDNN had no room for a kernel's code. It then makes no more kernels in this process.
+_ONEDNN = "could not create a primitive"
 _MEMORY = re.compile(
-    r"out of memory|can't allocate memory|cannot allocate memory|bad_alloc|_ALLOC_FAILED", re.I
+    r"out of memory|can't allocate memory|cannot allocate memory|bad_alloc|_ALLOC_FAILED"
+    rf"|^{_ONEDNN}$",
+    re.I,
 )
 _SHARED_MEMORY = re.compile(r"/dev/shm|</torch_|shared memory|bus error|SIGBUS", re.I)
 _MORE_SHARED_MEMORY = "Give the container more: docker run --shm-size=8g, or --ipc=host."
@@ -21,6 +25,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     text = str(error)
     is_lack = isinstance(error, MemoryError) or bool(_MEMORY.search(text))
     return is_lack and not _SHARED_MEMORY.search(text)
+
+
+def spoils_the_process(error: BaseException) -> bool:
+    return str(error) == _ONEDNN
 
 
 def explain_shortage(

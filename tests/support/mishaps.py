@@ -1,5 +1,6 @@
 """Callbacks that make something go wrong in a real run, at a chosen step and on a chosen rank."""
 
+import contextlib
 import json
 import os
 import resource
@@ -117,8 +118,14 @@ class CapMemory(Mishap):
     """From here on the kernel refuses the rank more than `mb` beyond what it has now."""
 
     def strike(self, trainer, module):
-        limit = psutil.Process().memory_info().data + self.mb * 10**6
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
+        # If oneDNN happens to be the one that runs out, the process cannot go on.
+        torch.backends.mkldnn.enabled = getattr(self, "onednn", True)
+        now, self.ballast = psutil.Process().memory_info().data, []
+        resource.setrlimit(resource.RLIMIT_DATA, (now, resource.RLIM_INFINITY))
+        with contextlib.suppress(MemoryError):  # what earlier tests freed would add to the room
+            while True:
+                self.ballast.append(np.empty(2**17, np.uint8))
+        resource.setrlimit(resource.RLIMIT_DATA, (now + self.mb * 10**6, resource.RLIM_INFINITY))
 
     def on_train_end(self, *_):
         resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY,) * 2)

@@ -190,7 +190,7 @@ def test_a_sample_that_can_never_fit_is_named(tmp_path, devices):
     assert f"The micro-batch: only the sample at {run.data}/train.jsonl:" in result.err
     assert "recompute_granularity" not in result.err and "Traceback" not in result.err
     assert not (run.path / "memory.json").exists()
-    assert devices > 1 or run.checkpoints == ["step-1"]
+    assert devices > 1 or run.checkpoint(1).is_dir()
 
 
 @pytest.mark.parametrize("devices", [1, extra(2)])

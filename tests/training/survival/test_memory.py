@@ -53,10 +53,10 @@ def test_the_plan_chooses_settings_that_fit(tmp_path, assert_like_uncapped):
 def test_one_process_tries_again_in_place_and_remembers(tmp_path, assert_like_uncapped):
     run = wide(tmp_path, "memory.fit=false", "data.num_workers=1")
     stop = mishap("Signal", step=2, name="SIGTERM", to="rank")
-    first = run.attempt(mishap("CapMemory", step=1, mb=45), stop)
+    first = run.attempt(mishap("CapMemory", step=1, mb=45, onednn=False), stop)
     assert first.code == 143 and first.err.count("Warning") == 1, first.err
     assert "Step 1 ran out of memory" in first.err and "full recompute" in first.err
-    second = run.finish(mishap("CapMemory", step=3, mb=45))
+    second = run.finish(mishap("CapMemory", step=3, mb=45, onednn=False))
     assert "since it ran out" in second.out and "Warning" not in second.err
     assert_like_uncapped(run)
     counts = set(run.column("perf/out_of_memory"))
