@@ -5,16 +5,18 @@
 defaults:
   - override /model: auto
 
+# Nothing in a pair says how words are spelt, and a trained decoder soon answers "threee".
+model:
+  freeze: [decoder]
 objective:
   type: dpo
-  beta: 0.5
-  sft_weight: 0.0
+  beta: 5.0
 data:
   global_batch_size: 32
   num_workers: 0
 trainer:
-  max_steps: 200
-  val_check_interval: 100
+  max_steps: 900
+  val_check_interval: 300
   val_generate_samples: 360
 optim:
-  lr: 3.0e-4
+  lr: 1.0e-3

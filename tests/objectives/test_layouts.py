@@ -64,7 +64,9 @@ def settings_of(folder, objective, model, change=list):
     elif objective.startswith("grpo"):
         records = numbered(records)
     file = folder / f"{objective.split()[0]}-{model}-{change.__name__}.jsonl"
-    settings = f"{OBJECTIVES[objective]} data.train={file if file.exists() else write_jsonl(records, file)}"
+    if not file.exists():
+        write_jsonl(records, file)
+    settings = f"{OBJECTIVES[objective]} data.train={file}"
     if objective.startswith("distill"):  # with more padding in its vocabulary
         sizes = {"intermediate_size": 40, "vocab_size": 400}
         teacher = tiny_checkpoint(model, folder / f"teacher-{model}", text_config=sizes)
