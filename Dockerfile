@@ -9,7 +9,7 @@ COPY pyproject.toml requirements.txt /opt/nemo-vlm/
 COPY scripts/install.sh /opt/nemo-vlm/scripts/
 COPY conf /opt/nemo-vlm/conf
 COPY nemo_vlm /opt/nemo-vlm/nemo_vlm
-RUN PIP_NO_CACHE_DIR=1 /opt/nemo-vlm/scripts/install.sh python3 /opt/nemo-vlm
+RUN PIP_NO_CACHE_DIR=1 /opt/nemo-vlm/scripts/install.sh python3 '/opt/nemo-vlm[quantize]'
 
 # Open to every user, so that `docker run --user` can match the owner of a mounted folder.
 RUN useradd --uid 10001 --home-dir /workspace --no-create-home trainer \

@@ -21,7 +21,8 @@ from nemo_vlm.planning.stages import Workload
 
 
 def load_model(config: RunConfig, workload: Workload | None = None) -> Model:
-    if not HAS_GPU:
+    # Large blocks that are kept for reuse leave gaps: a gigabyte in a 3B model's QLoRA step.
+    if not (HAS_GPU or config.memory.is_asked or config.model.quantize):
         reuse_freed_memory()
     model = Model(config, initialize_model_parallel(config), workload)
     initialize(unsourced(model), config.seed)

@@ -176,6 +176,11 @@ class MemoryConfig:
     fit: bool | Literal["auto"] = "auto"  # auto is on with a GPU, or with a limit
     limit_gb: float | None = None  # of each rank; None is what its device has free
 
+    @property
+    def is_asked(self) -> bool:
+        """Whether the user wants the run fitted, whatever its device."""
+        return self.fit is True or self.limit_gb is not None
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoraConfig:

@@ -64,8 +64,7 @@ class Fitter:
         length, best = min(fitting, key=lambda pair: self._seconds(pair[1]), default=found[-1])
         needed = budget.used + best.peak
         # A run that fits only without the user's own settings will get there by recovering.
-        is_asked = config.memory.fit is True or config.memory.limit_gb
-        if needed > budget.total and (is_asked or not self._can_fit(config)):
+        if needed > budget.total and (config.memory.is_asked or not self._can_fit(config)):
             raise UserError(self._refusal(needed))
         model = best.config.model
         packs = [f"data.pack_length={length}"] if length else []

@@ -63,8 +63,7 @@ class MemoryKeeper:
 
     def fitted(self, config: RunConfig, data: VLMDataModule) -> RunConfig:
         """Returns the config to build the model with."""
-        wanted = config.memory.fit
-        if HAS_GPU or config.memory.limit_gb if wanted == "auto" else wanted:
+        if config.memory.is_asked or (HAS_GPU and config.memory.fit):
             fit = _fit(config, data)
             self.notes.insert(0, fit.note)
             self._planned, config = fit.pack_length, replace(config, model=fit.model)

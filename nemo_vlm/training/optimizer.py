@@ -131,12 +131,13 @@ class Optimizer(torch.optim.Optimizer):
         )
         if lean_adam.is_lean(self.optim):
             self._update_in_chunks(on_device)
-        for each in () if lean_adam.is_lean(self.optim) else self.chained:
-            if isinstance(each.optimizer, torch.optim.AdamW):
-                vars(each.optimizer)["grad_scale"] = on_device
-            elif divisor != 1 and (masters := each.get_parameters()):
-                torch._foreach_div_([master.grad for master in masters], divisor)
-            each.step_with_ready_grads()
+        else:
+            for each in self.chained:
+                if isinstance(each.optimizer, torch.optim.AdamW):
+                    vars(each.optimizer)["grad_scale"] = on_device
+                elif divisor != 1 and (masters := each.get_parameters()):
+                    torch._foreach_div_([master.grad for master in masters], divisor)
+                each.step_with_ready_grads()
         for chunk in self.model.chunks:
             chunk.start_gathering_weights()  # type: ignore[operator]
         self.updates += 1
