@@ -31,9 +31,8 @@ class Procedure:
         self.teacher = Teacher(model, encoder.tokenizer, workload) if distils else None
 
     def prepare(self, step: Step, dataset: Dataset, training: bool) -> Rolled:
-        extras, shown = Extras(), []
-        if self.rollout:
-            step, extras, shown = self.rollout(step, dataset, training)
+        as_it_is = Rolled(step, Extras(), [])
+        step, extras, shown = self.rollout(step, dataset, training) if self.rollout else as_it_is
         if step.decode and (self.initial or self.teacher):  # two passes read the same pictures
             step = replace(step, decode=cache(step.decode))
         if self.initial and (training or not self.rollout):

@@ -43,7 +43,8 @@ class Rollout:
         self.model, self.settings = model, settings
         self.rewards = Rewards(settings) if isinstance(settings, GRPOConfig) else None
         placeholders = {self.tokenizer.token_id(t) for t in (rules.image_token, rules.video_token)}
-        self.banned = tuple(id_ for id_ in placeholders if id_ < model.run.model.decoder.vocab_size)
+        size = model.run.model.decoder.vocab_size
+        self.banned = tuple(id_ for id_ in placeholders if id_ is not None and id_ < size)
 
     def __call__(self, step: Step, dataset: Dataset, training: bool) -> Rolled:
         groups = self._sample(step, training)
@@ -101,8 +102,8 @@ class Rollout:
             except UserError as error:
                 failure = error
         found = collectives.gather((scored, failure), patient=True)
-        for error in filter(None, (failure for _, failure in found)):
-            raise error
+        for first in filter(None, (failure for _, failure in found)):
+            raise first
         return {index: each for own, _ in found for index, each in own.items()}
 
     def _own_scores(
@@ -171,7 +172,7 @@ def _terms(
         "cut_off_share": np.array([[a.cut_off for a in each.answers] for each in scored]),
     }
     if totals.shape[1] > 1:
-        values["no_signal_share"] = ~advantages(totals, "none").any(axis=1)
+        values["no_signal_share"] = np.count_nonzero(advantages(totals, "none"), axis=1) == 0
     return tuple(
         Term(name, float(np.nansum(each)), int((~np.isnan(each)).sum()), is_loss=False)
         for name, each in values.items()

@@ -58,7 +58,7 @@ class Fitter:
     def choose(self) -> Fit:
         """Refuses a run that cannot fit. One that needs the headroom gets its leanest settings."""
         config, budget = self.config, self.budget
-        lengths = [None] if self.own_packs else [None, *self._lengths()]
+        lengths = [None, *(() if self.own_packs else self._lengths())]
         found = [self._longest_to_fit(each, lengths) for each in self._recomputing()]
         fitting = [(length, each) for length, each in found if self.planner.fits(each)]
         length, best = min(fitting, key=lambda pair: self._seconds(pair[1]), default=found[-1])

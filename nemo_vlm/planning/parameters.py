@@ -51,8 +51,8 @@ def stage_parameters(config: RunConfig, chunks: list[Chunk]) -> list[Parameters]
             experts[index % stages] += count * trains * weight.by_expert
     each = 1 if config.model.quantize == "int8" else 1 / 2 + 4 / NF4_BLOCK  # with an fp32 scale
     return [
-        Parameters(*counts, ceil(own.total() * each), max(own.values(), default=0))
-        for *counts, own in zip(held, trained, experts, products, strict=True)
+        Parameters(held[i], trained[i], experts[i], ceil(n.total() * each), max([0, *n.values()]))
+        for i, n in enumerate(products)
     ]
 
 
