@@ -81,6 +81,11 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     filled = _first_set(asked, stored, implied, defaults)
     _keep_explicit_choices(asked, filled)
     _mark_inherited_columns(asked, filled)
+    if command == "generate" and not section(asked, "data").get("global_batch_size"):
+        # Answers do not depend on it, so every rank gets a whole batch.
+        filled["data"]["global_batch_size"] *= max(
+            filled["trainer"]["devices"] * filled["trainer"]["num_nodes"], 1
+        )
     config = build(RunConfig, filled)
     if implied:
         as_published = build(ModelConfig, _published_model(filled, implied, defaults), "model")

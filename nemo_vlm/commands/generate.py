@@ -2,10 +2,13 @@
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from nemo_vlm.commands.app import command
+from nemo_vlm.config.errors import require
+from nemo_vlm.config.places import absolute
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.launcher.launch import launch
 from nemo_vlm.printable import Forgiving, printable
@@ -17,21 +20,49 @@ class Question:
     image: tuple[str, ...] = ()
     video: tuple[str, ...] = ()
     system: str | None = None
+    out: Path | None = None
 
 
 @command("generate", Question)
 def main(config: RunConfig, asked: Question) -> int:
-    """Ask a model one question. Only its answer goes to stdout.
+    """Ask a model one question, and print only its answer. Or answer a whole file or folder.
 
     examples:
       nemo-vlm-generate model.pretrained=runs/mine image=cat.jpg prompt="What's this?"
       nemo-vlm-generate model.pretrained=runs/mine image=[a.png,b.png] prompt="What changed?"
       nemo-vlm-generate model.pretrained=runs/mine video=clip.mp4 generation.temperature=0.7
+      nemo-vlm-generate model.pretrained=runs/mine data.val=questions.jsonl out=answers.jsonl
+      nemo-vlm-generate model.pretrained=runs/mine data.val=photos prompt="Who?" out=answers.jsonl
     """
+    if asked.out:
+        return _in_bulk(config, asked, absolute(asked.out))
     from nemo_vlm.inference.api import pose
 
     pose(asked.prompt, asked.image, asked.video, config.data)  # a bad file shows before the wait
     return launch(config, partial(_generate, asked))
+
+
+def _in_bulk(config: RunConfig, asked: Question, out: Path) -> int:
+    from nemo_vlm.run_folder.answer_file import check_is_ours
+
+    require(
+        not (asked.image or asked.video),
+        "image= and video= ask one question, and out= takes many. Name the files in data.val=.",
+    )
+    require(config.data.val, "There is nothing to answer. Add data.val= with a file or a folder.")
+    check_is_ours(out)
+    system = config.data.system if asked.system is None else asked.system
+    data = replace(config.data, prompt=asked.prompt or config.data.prompt, system=system)
+    status = launch(replace(config, data=data), partial(_label, out))
+    if status > 128:
+        print(f"The same command goes on after the last answer in {out}.", file=sys.stderr)
+    return status
+
+
+def _label(out: Path, config: RunConfig) -> None:
+    from nemo_vlm.commands.labelling import label  # here, as importing torch takes seconds
+
+    label(config, out)
 
 
 def _generate(asked: Question, config: RunConfig) -> None:

@@ -30,6 +30,10 @@ _OF_DATASETS = [
     *_under("data", "global_batch_size group_by_media num_workers prefetch_mb max_samples ignore"),
     *("data.split_turns", "feature_cache", "logger", "objective"),
 ]
+_OF_SCORING = [
+    *_under("data", "train val_fraction truncate group_by_media split_turns"),
+    *("logger", "objective"),
+]
 _OF_RUNNING = [
     *("data", "strategy", "trainer", "generation", "seed"),
     *_under("model", "tokenizer compile attention_backend decoder.fp8"),
@@ -37,7 +41,7 @@ _OF_RUNNING = [
 # For each command: the keys, with all below them, and why they do nothing.
 _IDLE = {
     "evaluate": (_OF_TRAINING, "trains nothing"),
-    "generate": (_OF_TRAINING + _OF_DATASETS, "only answers one question"),
+    "generate": (_OF_TRAINING + _OF_DATASETS, "without data.val and out answers one question"),
     "export": (
         _OF_TRAINING + _OF_DATASETS + _OF_RUNNING,
         "writes the model and its settings as they were trained",
@@ -52,6 +56,8 @@ def refuse_idle(command: str, typed: Mapping[str, object]) -> None:
     idle, reason = _IDLE.get(command, ([], ""))
     if command == "evaluate" and "data.val" in typed:
         idle = [*idle, "data.train"]  # it is read only for its data.val_fraction
+    if command == "generate" and "out" in typed:
+        idle, reason = _OF_TRAINING + _OF_SCORING, "only answers the records of data.val"
     known = key_types(RunConfig)
     for key, value in typed.items():
         is_real = key in known or key.startswith(_OPEN_SECTIONS)

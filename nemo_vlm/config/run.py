@@ -90,6 +90,10 @@ class PromptsConfig(DataConfig):
     holds = "prompts"
 
 
+class QuestionsConfig(PromptsConfig):
+    """Says that the records are answered in bulk, whatever the objective."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class PipelineLayers:
     """Each stage's layer count, one row per virtual chunk. None balances the stages by cost."""
@@ -231,7 +235,8 @@ class RunConfig:
     def __post_init__(self) -> None:
         """The readers of files get only `data`, which must tell them what records to expect."""
         kinds = {kind.holds: kind for kind in (DataConfig, PairsConfig, PromptsConfig)}
-        object.__setattr__(self, "data", kinds[self.objective.reads](**vars(self.data)))
+        if not isinstance(self.data, QuestionsConfig):
+            object.__setattr__(self, "data", kinds[self.objective.reads](**vars(self.data)))
 
     def for_teacher(self, model: ModelConfig) -> "RunConfig":
         """Returns the run of a frozen `model` on the same ranks, with stages of its own."""

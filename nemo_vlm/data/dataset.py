@@ -3,10 +3,12 @@
 import hashlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import DataConfig, RunConfig
@@ -66,6 +68,11 @@ class Dataset:
         """Maps each file to its number of usable records."""
         return {str(index.path): len(index.rows) for index in self._indexes}
 
+    @property
+    def recurring(self) -> NDArray[np.bool_]:
+        """Marks the samples whose first image or video is also another's."""
+        return np.bincount(self.media_groups)[self.media_groups] > 1
+
     @cached_property
     def fingerprint(self) -> str:
         """Hashes the records' contents and order, but not where or when they were saved."""
@@ -98,11 +105,14 @@ def open_datasets(config: RunConfig, encoder: SampleEncoder) -> tuple[Dataset, D
     return train, _validation(val_files, config, encoder, cache) if val_files else held_out
 
 
-def open_validation(config: RunConfig, encoder: SampleEncoder) -> Dataset:
+def open_validation(
+    config: RunConfig, encoder: SampleEncoder, leave_out: Collection[Path] = ()
+) -> Dataset:
     """Opens only `data.val`, or the held-out digits if no data is set."""
     cache = open_cache(config)
     if config.data.val:
-        return _validation(find_files(config.data.val, "data.val"), config, encoder, cache)
+        others = [SourceFile(path, 1.0) for path in leave_out]
+        return _validation(find_files(config.data.val, "data.val", others), config, encoder, cache)
     if config.data.train:
         raise UserError("There is no validation data. Set data.val.")
     return _validation(_digits("val", config.data, cache), config, encoder, cache)

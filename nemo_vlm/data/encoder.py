@@ -14,7 +14,7 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from nemo_vlm.config.objective import CustomObjectiveConfig, GRPOConfig
-from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.run import QuestionsConfig, RunConfig
 from nemo_vlm.data import boxes
 from nemo_vlm.data.branches import Branch, branched, paired
 from nemo_vlm.data.chat import Chat, has_reasoning
@@ -182,6 +182,8 @@ class SampleEncoder:
         """Returns what is trained on. Answers that are yet to be sampled take their most tokens."""
         if self._data.holds == "pairs":
             return paired(*self.sides(conversation))
+        if isinstance(self._data, QuestionsConfig):
+            return self.prompt(conversation)
         if self._data.holds == "prompts":
             limit = self._objective.max_completion_length  # type: ignore[union-attr]
             longest = [Branch(np.zeros(limit, dtype=np.int64), limit)]

@@ -4,15 +4,16 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.globs import with_literal_brackets
 from nemo_vlm.config.places import absolute
-from nemo_vlm.config.run import DataSource
+from nemo_vlm.config.run import DataConfig, DataSource
 from nemo_vlm.data.containers import SUFFIXES
+from nemo_vlm.data.media.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,30 @@ def warn_of_test_files(sources: Sequence[DataSource], files: Sequence[SourceFile
             return
 
 
+def media_records(
+    pattern: str, data: DataConfig, leave_out: Callable[[Path], bool]
+) -> list[dict[str, str]]:
+    """Returns a record for each image and video of a folder or a glob that has no data files.
+
+    `leave_out` tells the data files that do not count.
+    """
+    path = absolute(pattern)
+    if "://" in pattern:
+        return []
+    found = [path] if path.exists() else _matches(pattern)
+    files = [file for each in found for file in (_visible(each) if each.is_dir() else [each])]
+    media = sorted(p for p in files if p.name.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES))
+    if not media or not all(map(leave_out, _data_files(files))):
+        return []
+    require(data.prompt, f"There is no question to ask about the files of {pattern}. Add prompt=.")
+    root = path if path.is_dir() else os.path.commonpath([file.parent for file in media])
+    return [
+        {"id": str(file.relative_to(root)), kind: str(file)}
+        for file in media
+        for kind in ["video" if file.name.lower().endswith(VIDEO_SUFFIXES) else "image"]
+    ]
+
+
 def _expand(pattern: str, key: str) -> list[Path]:
     if "://" in pattern:
         raise UserError(
@@ -68,10 +93,7 @@ def _expand(pattern: str, key: str) -> list[Path]:
     elif path.exists():
         raise UserError(f"{key}={pattern} is a pipe or a device. Save the records to a file.")
     else:
-        literal = with_literal_brackets(os.path.expanduser(pattern))  # noqa: PTH111
-        names = glob.glob(literal, recursive=True)  # noqa: PTH207
-        matches = sorted(Path(os.path.abspath(name)) for name in names)  # noqa: PTH100
-        if not matches:
+        if not (matches := _matches(pattern)):
             raise UserError(f"{key}={pattern}: no such file (looked for {path}).")
         found = _data_files(matches) or [p for p in matches if p.is_file()]
         found = found or [file for folder in matches for file in _in_folder(folder)]
@@ -80,17 +102,24 @@ def _expand(pattern: str, key: str) -> list[Path]:
     return found
 
 
+def _matches(pattern: str) -> list[Path]:
+    literal = with_literal_brackets(os.path.expanduser(pattern))  # noqa: PTH111
+    names = glob.glob(literal, recursive=True)  # noqa: PTH207
+    return sorted(Path(os.path.abspath(name)) for name in names)  # noqa: PTH100
+
+
 def _in_folder(folder: Path) -> list[Path]:
     """Lists a folder's data files or, only if it has none, those of its subfolders.
 
     Subfolders often hold the media.
     """
-    nested = (
-        path
-        for path in folder.rglob("*")
-        if not any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
-    )
-    return _data_files(folder.glob("*")) or _data_files(nested)
+    return _data_files(folder.glob("*")) or _data_files(_visible(folder))
+
+
+def _visible(folder: Path) -> Iterator[Path]:
+    for path in folder.rglob("*"):
+        if not any(part.startswith((".", "__")) for part in path.relative_to(folder).parts):
+            yield path
 
 
 def _data_files(paths: Iterable[Path]) -> list[Path]:

@@ -60,3 +60,10 @@ def on_rank_zero(function: Callable[[], T]) -> T:
     if error is not None:
         raise error
     return result
+
+
+def rank_zero_first(function: Callable[[], T]) -> T:
+    """Runs `function` on rank 0, and then on the others, which find what it cached."""
+    own: list[T] = []
+    on_rank_zero(lambda: own.append(function()))
+    return own[0] if own else function()

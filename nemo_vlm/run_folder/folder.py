@@ -58,7 +58,7 @@ class RunFolder:
             self._is_new = not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-        if not _lock(descriptor):
+        if not lock(descriptor):
             os.close(descriptor)
             raise UserError(
                 f"Another run is using {self.path}. Wait for it to end, or choose another run_dir."
@@ -127,7 +127,8 @@ def check_folder_is_free(config: RunConfig) -> None:
         folder.release()
 
 
-def _lock(descriptor: int) -> bool:
+def lock(descriptor: int) -> bool:
+    """Locks an open file until it is closed. Returns False if another process holds it."""
     for _ in range(10):  # a run that has just been killed takes a moment to die
         try:
             # lockf, because forked workers would inherit flock's lock and could outlive us.

@@ -91,9 +91,11 @@ def _line(row: Row) -> str:
 class SkippedSamples:
     """Lists each bad sample once in `skipped.jsonl`, across epochs and restarts."""
 
-    def __init__(self, run_dir: Path, warned_of: Iterable[Problem]) -> None:
+    def __init__(
+        self, run_dir: Path, warned_of: Iterable[Problem], name: str = "skipped.jsonl"
+    ) -> None:
         """Lists `warned_of` silently, because they got a warning when the data was opened."""
-        self._file = JsonLines(run_dir / "skipped.jsonl")
+        self._file = JsonLines(run_dir / name)
         self._warnings = 0
         rows = list(self._file.read())
         self._listed = {(row["file"], row["line"]) for row in rows}
