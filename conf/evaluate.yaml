@@ -1,3 +1,6 @@
 defaults:
   - _self_
   - inference
+
+baseline: null  # a second model to score on the same records, named as model.pretrained is
+metrics: {}  # your own by name, each a _target_ and its arguments

@@ -4,14 +4,14 @@ import copy
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from nemo_vlm.config.checks import check_config
 from nemo_vlm.config.compose import Composer
 from nemo_vlm.config.errors import UserError, require
-from nemo_vlm.config.files import CONF, shipped
+from nemo_vlm.config.files import CONF, as_dict, shipped
 from nemo_vlm.config.layout_checks import check_layout
 from nemo_vlm.config.model import PARTS, CustomConnectorConfig, ModelConfig
 from nemo_vlm.config.objective import DistillConfig
@@ -22,11 +22,18 @@ from nemo_vlm.config.spellings import normalize, section
 from nemo_vlm.families.agreement import check_agreement, check_identity
 from nemo_vlm.families.lineage import pin_base
 from nemo_vlm.families.registry import RULES, media_rules
-from nemo_vlm.families.settings import lora_settings, source_settings, started_with
+from nemo_vlm.families.settings import (
+    describe,
+    lora_settings,
+    source_settings,
+    started_with,
+    trained_with,
+)
 from nemo_vlm.families.sources import (
     MissingSource,
     NotOnHub,
     how_to_resume_without_base,
+    locate,
     newest_checkpoint,
 )
 from nemo_vlm.planning.shapes import adapter_shapes
@@ -42,6 +49,10 @@ _NULL_TURNS_OFF = {
     "checkpoint": ("every_n_steps", "every_minutes", "keep_best"),
     "data": ("prompt", "system", "chat_template"),
 }
+_A_MODELS_OWN = (
+    *("min_pixels", "max_pixels", "seq_length", "fps", "max_frames", "video_max_pixels"),
+    *("video_max_tokens", "video_sampling", "box_format", "chat_template", "chat_template_kwargs"),
+)
 _WANDB_VARIABLES = {
     "project": "WANDB_PROJECT",
     "entity": "WANDB_ENTITY",
@@ -113,6 +124,36 @@ def teacher_config(config: RunConfig) -> RunConfig:
         return config.for_teacher(config.model)
     settings = {"model": {"pretrained": config.objective.teacher}, "logger": {"type": "none"}}
     return config.for_teacher(resolve(settings, "export").model)
+
+
+def baseline_config(config: RunConfig, reference: str) -> RunConfig:
+    """Returns the evaluation of another model on the same records, in the same layout.
+
+    A model that we trained keeps its budgets, and a published one of this family takes this one's.
+    """
+    require(reference, "baseline is empty. Name a model, or leave it out.")
+    settings, model = as_dict(config), config.model
+    settings["model"] = {"pretrained": reference}
+    try:
+        source = locate(reference, weights=False)
+        described = describe(source)["model"]
+        family = described.get("family")
+        if family != model.family or trained_with(source, family):
+            settings["data"] = {k: v for k, v in settings["data"].items() if k not in _A_MODELS_OWN}
+        if section(described, "connector").get("_target_"):  # a checkpoint never chooses code
+            settings["model"]["connector"] = {
+                "_target_": getattr(model.connector, "_target_", None)
+            }
+        settings["model"] |= {
+            "compile": model.compile,
+            "attention_backend": model.attention_backend,
+        }
+        settings["strategy"]["pipeline_num_layers"] = None
+        baseline = resolve(settings, "evaluate")
+    except UserError as error:
+        raise UserError(f"baseline: {error}") from None
+    # It must not read the records by column names that its own run left it.
+    return replace(baseline, data=replace(baseline.data, columns=config.data.columns))
 
 
 def _check_teacher(config: RunConfig, runs_model: bool) -> None:

@@ -1,7 +1,10 @@
 """nemo-vlm-evaluate"""
 
 import shlex
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from nemo_vlm.commands.app import command
 from nemo_vlm.config.errors import UserError, require
@@ -9,23 +12,36 @@ from nemo_vlm.config.files import read_config
 from nemo_vlm.config.run import DataConfig, DataSource, RunConfig
 from nemo_vlm.families.sources import locate
 from nemo_vlm.launcher.launch import launch
+from nemo_vlm.resolve import baseline_config
 
 _OF_A_TRAINING_RUN = ("run.json", "config.yaml", "checkpoints", ".lock")
 
 
-@command("evaluate")
-def main(config: RunConfig) -> int:
+@dataclass(frozen=True)
+class EvaluateOptions:
+    baseline: str | None = None
+    metrics: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+@command("evaluate", EvaluateOptions)
+def main(config: RunConfig, options: EvaluateOptions = EvaluateOptions()) -> int:
     """Score a model's answers. Writes metrics.jsonl, predictions.jsonl and answers.html.
 
     examples:
       nemo-vlm-evaluate model.pretrained=runs/mine data.val=val.jsonl run_dir=scores/mine
       nemo-vlm-evaluate model.pretrained=runs/mine/checkpoints/best data.val=val.jsonl
       nemo-vlm-evaluate model.pretrained=runs/mine data.train=all.jsonl data.val_fraction=0.1
+      nemo-vlm-evaluate model.pretrained=runs/mine baseline=runs/earlier data.val=val.jsonl
       nemo-vlm-evaluate --multirun model.pretrained=runs/a,runs/b data.val=val.jsonl
     """
     _require_data(config)
     _refuse_to_overwrite(Path(config.run_dir))
-    return launch(config, _evaluate)
+    baseline = None if options.baseline is None else baseline_config(config, options.baseline)
+    if options.metrics:
+        from nemo_vlm.inference.scoring import own_metrics
+
+        own_metrics(options.metrics)  # a wrong name shows before the wait
+    return launch(config, partial(_evaluate, baseline, options.metrics))
 
 
 def _require_data(config: RunConfig) -> None:
@@ -75,7 +91,7 @@ def _refuse_to_overwrite(folder: Path) -> None:
         )
 
 
-def _evaluate(config: RunConfig) -> None:
+def _evaluate(baseline: RunConfig | None, metrics: dict[str, Any], config: RunConfig) -> None:
     from nemo_vlm.commands.evaluation import evaluate  # here, as importing torch takes seconds
 
-    evaluate(config)
+    evaluate(config, baseline, metrics)

@@ -1,7 +1,11 @@
 """One rank's part in nemo-vlm-evaluate."""
 
+import gc
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from math import isnan
 from pathlib import Path
 
 from nemo_vlm.building import make_encoder
@@ -14,10 +18,18 @@ from nemo_vlm.data.dataset import Dataset, open_datasets, open_validation
 from nemo_vlm.data.faults import first_causes
 from nemo_vlm.inference.answers import Answer
 from nemo_vlm.inference.examples import Example
-from nemo_vlm.inference.metrics import scores
-from nemo_vlm.inference.page import answers_page
+from nemo_vlm.inference.metrics import Tally, credit, totals
+from nemo_vlm.inference.page import answers_page, comparison_page
+from nemo_vlm.inference.scoring import (
+    CONFIDENCE,
+    MetricSettings,
+    OwnMetric,
+    difference,
+    own_metrics,
+    tally_all,
+)
 from nemo_vlm.inference.session import Session
-from nemo_vlm.parallel.collectives import on_rank_zero
+from nemo_vlm.parallel.collectives import on_rank_zero, rank_zero_first
 from nemo_vlm.parallel.groups import initialize_model_parallel
 from nemo_vlm.reporting.answers import TABLE_ROWS
 from nemo_vlm.reporting.loggers import make_logger
@@ -29,33 +41,55 @@ from nemo_vlm.run_folder.secrets import without_secrets
 log = logging.getLogger(__name__)
 
 
-def evaluate(config: RunConfig) -> None:
+@dataclass(frozen=True)
+class _Answered:
+    dataset: Dataset
+    loss: float
+    answers: list[Answer]
+    bad: list[Problem]
+
+
+def evaluate(
+    config: RunConfig, baseline: RunConfig | None = None, metrics: MetricSettings | None = None
+) -> None:
     initialize_model_parallel(config)
-    dataset = _open(config)
+    dataset = rank_zero_first(lambda: _open(config))
+    on_rank_zero(lambda: _make_folder(config))  # one that cannot be made shows before the work
+    before = None
+    if baseline:
+        theirs = rank_zero_first(lambda: _open(baseline))
+        dataset, theirs = dataset.common_with(theirs), theirs.common_with(dataset)
+        _refuse_too_many(config, dataset, [])
+        require(len(dataset), "No record of data.val suits both models. Score them apart.")
+        log.info("The baseline, %s:", baseline.model.pretrained)
+        before = _answer(baseline, theirs)
+        gc.collect()  # one model is in memory at a time
+        log.info("The model, %s:", config.model.pretrained)
+    answered = _answer(config, dataset)
+    names = [each.model.pretrained or "A new model" for each in (config, baseline) if each]
+    subject = f"{' against '.join(names)} on {_data_in_words(config.data)}."
+    on_rank_zero(lambda: _report(config, subject, answered, before, own_metrics(metrics or {})))
+
+
+def _open(config: RunConfig) -> Dataset:
+    encoder = make_encoder(config)
+    held_out = open_datasets(config, encoder)[1] if config.data.val_fraction else None
+    return open_validation(config, encoder) if held_out is None else held_out
+
+
+def _make_folder(config: RunConfig) -> None:
+    with writing(Path(config.run_dir)):
+        Path(config.run_dir).mkdir(exist_ok=True)
+
+
+def _answer(config: RunConfig, dataset: Dataset) -> _Answered:
     session = Session(config)
     log.info("Computing the loss of %s samples.", f"{len(dataset):,}")
     loss, undecodable = session.loss(dataset)
     _refuse_too_many(config, dataset, undecodable)
     log.info("Generating their answers.")
     answers, unanswered = session.answer(dataset, config.generation)
-    on_rank_zero(lambda: _report(config, dataset, loss, answers, [*undecodable, *unanswered]))
-
-
-def _open(config: RunConfig) -> Dataset:
-    """Opens the validation data. Rank 0 indexes it, and the others read that from the cache."""
-    encoder, opened = make_encoder(config), []
-
-    def validation() -> Dataset:
-        held_out = open_datasets(config, encoder)[1] if config.data.val_fraction else None
-        return open_validation(config, encoder) if held_out is None else held_out
-
-    def first() -> None:
-        opened.append(validation())
-        with writing(Path(config.run_dir)):  # a folder that cannot be made shows before the work
-            Path(config.run_dir).mkdir(exist_ok=True)
-
-    on_rank_zero(first)
-    return opened[0] if opened else validation()
+    return _Answered(dataset, loss, answers, [*undecodable, *unanswered])
 
 
 def _refuse_too_many(config: RunConfig, dataset: Dataset, undecodable: list[Problem]) -> None:
@@ -69,47 +103,106 @@ def _refuse_too_many(config: RunConfig, dataset: Dataset, undecodable: list[Prob
 
 
 def _report(
-    config: RunConfig, dataset: Dataset, loss: float, answers: list[Answer], bad: list[Problem]
+    config: RunConfig,
+    subject: str,
+    answered: _Answered,
+    baseline: _Answered | None,
+    metrics: Sequence[OwnMetric],
 ) -> None:
-    folder = Path(config.run_dir)
-    examples = []
-    with progress("Reading the questions", len(answers), "records") as advance:
-        for answer in answers:
-            examples.append(Example(dataset[answer.index], answer))
-            advance(1)
-    places = [dataset.problem(answer.index, "") for answer in answers]
-    pairs = [(answer.prediction, answer.reference or "") for answer in answers]
-    counts = {
-        "samples": len(answers),
-        "cut_off": sum(answer.cut_off for answer in answers),
-        "skipped": dataset.records - len(answers),
-    }
-    results = {"loss": loss, **scores(pairs)}
-    row = {f"val/{name}": value for name, value in (results | counts).items()}
-
-    # Predictions first: they mark the folder as an evaluation's.
-    JsonLines(folder / "predictions.jsonl").write(map(_prediction, examples, places))
-    JsonLines(folder / "metrics.jsonl").write([row])
-    (folder / "skipped.jsonl").unlink(missing_ok=True)
-    SkippedSamples(folder, warned_of=dataset.problems).add(bad)
-
-    shown = {name: f"{value:.4f}" for name, value in results.items()}
-    shown |= {name: f"{count:,}" for name, count in counts.items()}
+    folder, dataset = Path(config.run_dir), answered.dataset
+    models = [answered, baseline] if baseline else [answered]
+    examples, *others = _examples(models)
+    places = [dataset.problem(example.answer.index, "") for example in examples]
     labels = [f"{Path(place.file).name}, line {place.line}" for place in places]
+
+    # Predictions first: they mark the folder as an evaluation's, and outlive a metric that fails.
+    JsonLines(folder / "predictions.jsonl").write(map(_prediction, examples, places, *others))
+    for name in ("metrics.jsonl", "skipped.jsonl", "answers.html"):
+        (folder / name).unlink(missing_ok=True)
+    skipped = SkippedSamples(folder, warned_of=dataset.problems)
+    skipped.add(problem for model in models for problem in model.bad)
+
+    tallies = [tally_all(each, labels, metrics) for each in (examples, *others)]
+    results = list(map(_results, models, (examples, *others), tallies))
+    row = {f"val/{name}": value for name, value in results[0].items()}
+    table = {name: [_shown(value)] for name, value in results[0].items()}
+    if baseline:
+        row |= {f"baseline/{name}": value for name, value in results[1].items()}
+        table = {"": ["model", "baseline", "difference", f"{CONFIDENCE:.0%} interval"]} | table
+        groups = [dataset.media_groups[example.answer.index] for example in examples]
+        for name in filter(results[1].__contains__, results[0]):
+            table[name].append(_shown(results[1][name]))
+            if any(name in terms for terms in tallies[0]):
+                value, low, high = difference(name, tallies[0], tallies[1], groups)
+                row[f"difference/{name}"] = value
+                row |= {f"difference_low/{name}": low, f"difference_high/{name}": high}
+                table[name] += [
+                    f"{value:+.4f}",
+                    "-" if isnan(low) else f"{low:+.4f} to {high:+.4f}",
+                ]
+    JsonLines(folder / "metrics.jsonl").write([row])
+
     with replacing(folder / "answers.html") as file:
-        subject = f"{config.model.pretrained or 'A new model'} on {_data_in_words(config.data)}."
-        file.write(answers_page(subject, shown, list(zip(labels, examples, strict=True))))
+        if baseline:
+            cards = zip(labels, examples, others[0], strict=True)
+            gains = list(map(_gain, examples, others[0], *tallies))
+            file.write(comparison_page(subject, table, list(zip(cards, gains, strict=True))))
+            better, worse = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
+            first = f"the {worse:,} worse and the {better:,} better ones"
+        else:
+            shown = {name: value for name, (value,) in table.items()}
+            file.write(answers_page(subject, shown, list(zip(labels, examples, strict=True))))
+            first = "the wrong ones"
     _log(config, row, examples)
 
-    for name, value in shown.items():
-        say(f"{name:<{max(map(len, shown))}}  {value}")
-    if counts["cut_off"]:
+    _print(table)
+    if cut_off := sum(each["cut_off"] for each in results):
         log.warning(
             "%d answer(s) were cut off. Raise generation.max_new_tokens to read them whole.",
-            counts["cut_off"],
+            cut_off,
         )
-    say(f"\nEvery answer, the wrong ones first: {folder / 'answers.html'}")
+    say(f"\nEvery answer, {first} first: {folder / 'answers.html'}")
     sync_hint(config)
+
+
+def _examples(models: Sequence[_Answered]) -> list[list[Example]]:
+    """Returns each model's examples, of the samples that all of them answered."""
+    by_sample = [{answer.index: answer for answer in model.answers} for model in models]
+    samples = sorted(set(by_sample[0]).intersection(*by_sample))
+    records = []
+    with progress("Reading the questions", len(samples), "records") as advance:
+        for sample in samples:
+            records.append(models[0].dataset[sample])
+            advance(1)
+    return [list(map(Example, records, map(own.__getitem__, samples))) for own in by_sample]
+
+
+def _results(model: _Answered, examples: list[Example], tallies: list[Tally]) -> dict[str, float]:
+    return {
+        "loss": model.loss,
+        **totals(tallies),
+        "samples": len(examples),
+        "cut_off": sum(example.answer.cut_off for example in examples),
+        "skipped": model.dataset.records - len(examples),
+    }
+
+
+def _gain(ours: Example, theirs: Example, our_terms: Tally, their_terms: Tally) -> float:
+    """Returns above 0 if our answer is the better: right where theirs is not, or else nearer."""
+    if ours.right and theirs.right:
+        return 0.0
+    return 2 * (ours.right - theirs.right) + credit(our_terms) - credit(their_terms)
+
+
+def _shown(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+
+
+def _print(table: dict[str, list[str]]) -> None:
+    lines = [[name, *values] for name, values in table.items()]
+    widths = [max(map(len, column)) for column in zip_longest(*lines, fillvalue="")]
+    for line in lines:
+        say("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def _data_in_words(data: DataConfig) -> str:
@@ -117,9 +210,11 @@ def _data_in_words(data: DataConfig) -> str:
     return files if data.val else f"the held-out part of {files}"
 
 
-def _prediction(example: Example, place: Problem) -> dict[str, object]:
+def _prediction(
+    example: Example, place: Problem, baseline: Example | None = None
+) -> dict[str, object]:
     own_id, answer = example.conversation.id, example.answer
-    return {
+    row: dict[str, object] = {
         "id": place.line if own_id is None else own_id,
         "prediction": answer.prediction,
         "reference": answer.reference,
@@ -130,6 +225,11 @@ def _prediction(example: Example, place: Problem) -> dict[str, object]:
         "images": example.images,
         "videos": example.videos,
     }
+    if len(example.references) > 1:
+        row["references"] = example.references
+    if baseline:
+        row |= {"baseline_prediction": baseline.answer.prediction, "baseline_right": baseline.right}
+    return row
 
 
 def _log(config: RunConfig, row: dict[str, float], examples: Sequence[Example]) -> None:

@@ -36,7 +36,7 @@ def label(config: RunConfig, out: Path) -> None:
     limit = config.generation.max_new_tokens or WITHOUT_REFERENCE
     config = replace(
         config,
-        data=QuestionsConfig(**vars(config.data) | {"split_turns": False}),
+        data=replace(QuestionsConfig(**vars(config.data)), split_turns=False),
         generation=replace(config.generation, max_new_tokens=limit),
     )
     dataset = rank_zero_first(partial(_open, config, out))

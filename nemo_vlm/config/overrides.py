@@ -21,7 +21,7 @@ from nemo_vlm.config.files import escape
 from nemo_vlm.config.run import DataSource
 
 # Text that names something to read. Under --multirun, commas between such names make a sweep.
-_INPUTS = ("pretrained", "tokenizer", "media_root", "train", "val", "image", "video")
+_INPUTS = ("pretrained", "tokenizer", "media_root", "train", "val", "image", "video", "baseline")
 _TEXT = (str, Path, DataSource)
 
 

@@ -103,6 +103,7 @@ class Conversation:
     # The record's keys and values, except its turns and media. An objective may read them.
     fields: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     rejected: "Conversation | None" = None  # of a preference record, whose chosen side this is
+    references: tuple[str, ...] = ()  # more answers to the last question that count as right
 
     @property
     def media(self) -> list[Media]:
@@ -118,4 +119,5 @@ class Conversation:
         if not end:
             return self
         history = (replace(turn, supervised=False) for turn in self.turns[: end - 1])
-        return replace(self, turns=(*history, self.turns[end - 1]))
+        references = self.references if end == len(self.turns) else ()
+        return replace(self, turns=(*history, self.turns[end - 1]), references=references)

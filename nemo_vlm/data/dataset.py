@@ -63,6 +63,14 @@ class Dataset:
         index, row = self._find(sample)
         return Problem(str(index.path), int(row["line"]), cause)
 
+    def common_with(self, other: "Dataset") -> "Dataset":
+        """Returns the samples that `other`, another model's reading of these files, has too."""
+        theirs = set(map(other._place, range(len(other))))
+        kept = np.array([self._place(sample) in theirs for sample in range(len(self))], bool)
+        cause = "the other model cannot take it, so it is not compared"
+        lost = [self.problem(sample, cause) for sample in np.flatnonzero(~kept).tolist()]
+        return Dataset(self._indexes, self._chosen[kept], self.problems + lost, self._files.data)
+
     @property
     def files(self) -> dict[str, int]:
         """Maps each file to its number of usable records."""
@@ -87,6 +95,10 @@ class Dataset:
 
     def _column(self, name: str) -> np.ndarray:
         return np.concatenate([index.rows[name] for index in self._indexes])[self._chosen]
+
+    def _place(self, sample: int) -> tuple[Path, int, int]:
+        index, row = self._find(sample)
+        return index.path, int(row["line"]), int(row["end"])
 
     def _find(self, sample: int) -> tuple[FileIndex, np.void]:
         record = self._chosen[sample]

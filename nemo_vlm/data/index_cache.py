@@ -36,7 +36,7 @@ ROW = np.dtype(
 )
 LINK = np.dtype([("line", "u4"), ("end", "u4"), ("media", "i8")])  # a row shows this media file
 
-_FORMAT = 6  # raise it when the same file would give another index
+_FORMAT = 7  # raise it when the same file would give another index
 _MEDIA_CHECKED = 50_000
 
 

@@ -19,6 +19,7 @@ from nemo_vlm.data.conversation import (
 )
 from nemo_vlm.data.media.decode import read_frames, read_image
 from nemo_vlm.inference.answers import Answer
+from nemo_vlm.inference.choices import read_options
 from nemo_vlm.inference.metrics import is_right
 
 FRAMES_SHOWN = 4
@@ -29,10 +30,19 @@ class Example:
     conversation: Conversation
     answer: Answer
 
+    @property
+    def references(self) -> list[str]:
+        """Returns every answer that counts as right, the record's own first."""
+        given = [self.answer.reference, *self.conversation.references]
+        return list(dict.fromkeys(text for text in given if text is not None))
+
+    @cached_property
+    def options(self) -> dict[str, str]:
+        return read_options(self.question)
+
     @cached_property
     def right(self) -> bool:
-        reference = self.answer.reference
-        return reference is not None and is_right(self.answer.prediction, reference)
+        return any(is_right(self.answer.prediction, r, self.options) for r in self.references)
 
     @property
     def question(self) -> str:

@@ -4,54 +4,84 @@ import json
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from statistics import fmean
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from nemo_vlm.config.progress import progress
+from nemo_vlm.inference.choices import chosen
 
 Corners = tuple[float, float, float, float]  # x1, y1, x2, y2
 Fields = Counter[tuple[str, str]]  # how often each (field, value) occurs
+Options = dict[str, str] | None  # of a multiple-choice question, by letter
+# Every metric is a ratio of sums over the answers. This has one answer's terms, by metric.
+Tally = dict[str, tuple[float, float]]
+
+BUILT_IN = (
+    *("exact_match", "token_f1", "anls", "choice_accuracy"),
+    *("json_parse_rate", "field_f1", "box_accuracy"),
+)
 
 _NUMBER = r"\s*(-?\d+(?:\.\d+)?)\s*"
 _BOX = re.compile(
     rf"\({_NUMBER},{_NUMBER}\)\s*,\s*\({_NUMBER},{_NUMBER}\)"  # (x1,y1),(x2,y2)
     rf"|\[{_NUMBER},{_NUMBER},{_NUMBER},{_NUMBER}\]"  # [x1, y1, x2, y2]
 )
+_WANTED = "wanted "  # before a field's metric in a tally: the reference has that field
 _CODE_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 def scores(pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
-    """Returns every metric that applies to these (prediction, reference) pairs.
-
-    JSON metrics cover the pairs whose reference is JSON, and box accuracy those with a box.
-    """
-    if not pairs:
-        return {}
-    pairs = [(conclusion(prediction), conclusion(reference)) for prediction, reference in pairs]
-    values: dict[str, list[float]] = defaultdict(list)
-    with progress("Scoring", len(pairs), "answers") as advance:
-        for pair in pairs:
-            for metric in (exact_match, token_f1, anls):
-                values[metric.__name__].append(metric(*pair))
-            advance(1)
-    result = {name: fmean(each) for name, each in values.items()}
-    if structured := [pair for pair in pairs if parse_json(pair[1]) is not None]:
-        result |= json_scores(structured)
-    if boxed := [pair for pair in pairs if parse_boxes(pair[1])]:
-        result["box_accuracy"] = fmean(box_accuracy(*pair) for pair in boxed)
-    return result
+    """Returns every metric that applies to these (prediction, reference) pairs."""
+    return totals([tally(prediction, [reference]) for prediction, reference in pairs])
 
 
-def is_right(prediction: str, reference: str) -> bool:
-    """Returns whether the prediction matches the reference's boxes, JSON fields or text."""
+def tally(prediction: str, references: Sequence[str], options: Options = None) -> Tally:
+    """Returns an answer's terms in each metric that applies, by its best reference."""
+    prediction, references = conclusion(prediction), list(map(conclusion, references))
+    terms: Tally = {
+        metric.__name__: (max(metric(prediction, each) for each in references), 1)
+        for metric in (exact_match, token_f1, anls)
+    }
+    if letters := {chosen(each, options) for each in references if options} - {None}:
+        terms["choice_accuracy"] = chosen(prediction, options or {}) in letters, 1
+    if structured := [each for each in references if parse_json(each) is not None]:
+        terms |= max((_json_tally(prediction, each) for each in structured), key=_field_f1)
+    if boxed := [each for each in references if parse_boxes(each)]:
+        terms["box_accuracy"] = max(box_accuracy(prediction, each) for each in boxed), 1
+    return terms
+
+
+def totals(tallies: Iterable[Tally]) -> dict[str, float]:
+    """Returns each metric's score. A field that no reference has gets no score of its own."""
+    terms: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for each in tallies:
+        for name, pair in each.items():
+            terms[name].append(pair)
+    sums = {name: [math.fsum(side) for side in zip(*terms[name], strict=True)] for name in terms}
+    return {
+        name: above / below
+        for name, (above, below) in sums.items()
+        if below and not name.startswith(_WANTED)
+        if not name.startswith("field_f1/") or _WANTED + name in sums
+    }
+
+
+def is_right(prediction: str, reference: str, options: Options = None) -> bool:
+    """Returns whether the prediction matches the reference's choice, boxes, JSON fields or text."""
     prediction, reference = conclusion(prediction), conclusion(reference)
+    if options and (letter := chosen(reference, options)):
+        return chosen(prediction, options) == letter
     if parse_boxes(reference):
         return box_accuracy(prediction, reference) == 1
     if (wanted := parse_json(reference)) is not None:
         given = parse_json(prediction)
         return given is not None and _fields(given) == _fields(wanted)
     return exact_match(prediction, reference)
+
+
+def credit(terms: Tally) -> float:
+    """Returns how near an answer comes, from 0 to 1, by the metric that suits its reference."""
+    names = ("choice_accuracy", "box_accuracy", "field_f1", "token_f1")
+    return next(terms[n][0] / terms[n][1] for n in names if n in terms and terms[n][1])
 
 
 def exact_match(prediction: str, reference: str) -> bool:
@@ -118,22 +148,28 @@ def parse_json(text: str) -> dict[str, Any] | list[Any] | None:
 
 def json_scores(pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
     """Returns the parse rate, and the F1 of (field, value) pairs, overall and for each field."""
-    right: Counter[str] = Counter()
-    given: Counter[str] = Counter()
-    wanted: Counter[str] = Counter()
-    parsed = 0
-    for prediction, reference in pairs:
-        value = parse_json(prediction)
-        parsed += value is not None
-        ours, theirs = _fields(value or {}), _fields(parse_json(reference))
-        for counts, fields in ((right, ours & theirs), (given, ours), (wanted, theirs)):
-            counts.update(name for name, _ in fields.elements())
-    result = {"json_parse_rate": parsed / len(pairs)}
-    if total := given.total() + wanted.total():
-        result["field_f1"] = 2 * right.total() / total
-    for name in filter(None, wanted):
-        result[f"field_f1/{name}"] = 2 * right[name] / (given[name] + wanted[name])
-    return result
+    return totals(_json_tally(*pair) for pair in pairs)
+
+
+def _json_tally(prediction: str, reference: str) -> Tally:
+    value = parse_json(prediction)
+    ours, theirs = _fields(value or {}), _fields(parse_json(reference))
+    right, given, wanted = (
+        Counter(name for name, _ in fields.elements()) for fields in (ours & theirs, ours, theirs)
+    )
+    terms: Tally = {
+        "json_parse_rate": (value is not None, 1),
+        "field_f1": (2 * right.total(), given.total() + wanted.total()),
+    }
+    for name, count in (wanted + given).items():
+        if name:
+            terms[f"field_f1/{name}"] = 2 * right[name], count
+    return terms | {f"{_WANTED}field_f1/{name}": (1, 1) for name in wanted}
+
+
+def _field_f1(terms: Tally) -> float:
+    above, below = terms["field_f1"]
+    return above / below if below else 1.0
 
 
 def _fields(value: Any) -> Fields:

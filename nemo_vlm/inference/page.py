@@ -1,6 +1,7 @@
-"""Renders an evaluation as an HTML page: its scores, then its answers, the wrong ones first."""
+"""Renders an evaluation as an HTML page: its scores, then its answers, those to read first."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 
 from nemo_vlm.config.progress import progress
 from nemo_vlm.data.html import data_uri, render_page
@@ -22,13 +23,13 @@ dd { margin: 0; }
 </style>
 <p class="muted">{{ subject }}</p>
 <table>
-{% for name, value in scores.items() %}
-<tr><th>{{ name }}</th><td class="number">{{ value }}</td></tr>
+{% for name, values in scores.items() %}
+<tr><th>{{ name }}</th>{% for value in values %}<td class="number">{{ value }}</td>{% endfor %}</tr>
 {% endfor %}
 </table>
 {% for heading, style, examples in sections if examples %}
 <h2 class="{{ style }}">{{ heading }} ({{ examples | length }})</h2>
-{% for example, label, pictures in examples %}
+{% for (label, example, baseline), pictures in examples %}
 <div class="card">
 <div class="pictures">{% for uri in pictures %}<img src="{{ uri }}" alt="">{% endfor %}</div>
 <dl>
@@ -37,9 +38,11 @@ dd { margin: 0; }
 <dd class="muted text">{{ name }}</dd>
 {% endfor %}
 <dt>Question</dt><dd class="text">{{ example.question }}</dd>
-<dt>Reference</dt><dd class="text">{{ example.answer.reference }}</dd>
-<dt>Answer{{ " (cut off)" if example.answer.cut_off }}</dt>
-<dd class="text {{ style }}">{{ example.answer.prediction }}</dd>
+<dt>Reference</dt>{% for text in example.references %}<dd class="text">{{ text }}</dd>{% endfor %}
+{% for title, each in (("Answer", example), ("Baseline's answer", baseline)) if each %}
+<dt>{{ title }}{{ " (cut off)" if each.answer.cut_off }}</dt>
+<dd class="text {{ 'good' if each.right else 'bad' }}">{{ each.answer.prediction }}</dd>
+{% endfor %}
 </dl>
 </div>
 {% endfor %}
@@ -47,22 +50,51 @@ dd { margin: 0; }
 """
 
 
+Card = tuple[str, Example, Example | None]  # where its record is, the answer, and the baseline's
+
+
 def answers_page(
     subject: str, scores: Mapping[str, str], examples: Sequence[tuple[str, Example]]
 ) -> str:
     """Returns the page's HTML. Each example comes with a label that says where its record is."""
-    wrong: list[object] = []
-    right: list[object] = []
-    if len(examples) > WITH_PICTURES:
+    cards: list[Card] = [(label, example, None) for label, example in examples]
+    sections = [
+        ("Wrong", "bad", [card for card in cards if not card[1].right]),
+        ("Right", "good", [card for card in cards if card[1].right]),
+    ]
+    return _page(subject, {name: [value] for name, value in scores.items()}, sections)
+
+
+def comparison_page(
+    subject: str, scores: Mapping[str, Sequence[str]], cards: Sequence[tuple[Card, float]]
+) -> str:
+    """Returns the HTML for two models. Each card has its gain, and the largest changes lead."""
+    ordered = sorted(cards, key=lambda pair: -abs(pair[1]))
+    same = [card for card, gain in ordered if not gain]
+    sections = [
+        ("Worse", "bad", [card for card, gain in ordered if gain < 0]),
+        ("Better", "good", [card for card, gain in ordered if gain > 0]),
+        ("Wrong in both", "bad", [card for card in same if not card[1].right]),
+        ("Right in both", "good", [card for card in same if card[1].right]),
+    ]
+    return _page(subject, scores, sections)
+
+
+def _page(
+    subject: str, scores: Mapping[str, Sequence[str]], sections: list[tuple[str, str, list[Card]]]
+) -> str:
+    total, places = sum(len(cards) for *_, cards in sections), count()
+    if total > WITH_PICTURES:
         subject += f" Only the first {WITH_PICTURES:,} answers below have their pictures."
-    with progress("Drawing the page", min(len(examples), WITH_PICTURES), "answers") as advance:
+    with progress("Drawing the page", min(total, WITH_PICTURES), "answers") as advance:
 
         def pictures(example: Example) -> Iterator[str]:
-            yield from map(data_uri, example.pictures(PICTURE_SIDE))
-            advance(1)
+            if next(places) < WITH_PICTURES:
+                yield from map(data_uri, example.pictures(PICTURE_SIDE))
+                advance(1)
 
-        for place, (label, example) in enumerate(sorted(examples, key=lambda pair: pair[1].right)):
-            shown = pictures(example) if place < WITH_PICTURES else ()
-            (right if example.right else wrong).append((example, label, shown))
-        sections = [("Wrong", "bad", wrong), ("Right", "good", right)]
-        return render_page("Evaluation", _BODY, subject=subject, scores=scores, sections=sections)
+        shown = [
+            (heading, style, [(card, pictures(card[1])) for card in cards])
+            for heading, style, cards in sections
+        ]
+        return render_page("Evaluation", _BODY, subject=subject, scores=scores, sections=shown)

@@ -1,12 +1,14 @@
 """evaluate, generate and the Python API, on a tiny model that has learnt to name colours."""
 
 import json
+import re
 import shlex
 
 import av
 import numpy as np
 import pytest
 from PIL import Image
+from scipy import stats
 
 import nemo_vlm
 import nemo_vlm.commands.evaluation  # once, for all the forks
@@ -17,6 +19,7 @@ from nemo_vlm.inference.api import pose
 from tests.support.commands import RunningCommand, read_metrics, run_command
 from tests.support.config import make_config
 from tests.support.logged import offline_runs
+from tests.support.published import tiny_checkpoint
 
 pytestmark = pytest.mark.slow
 
@@ -186,6 +189,48 @@ def test_evaluate_without_data_says_how_to_get_the_runs_own(folder, tmp_path):
     (scores,) = read_metrics(out)
     assert scores["val/samples"] == 1
     assert scores["val/loss"] == pytest.approx(read_metrics(run)[-1]["val/loss"], rel=1e-4)
+
+
+def length(prediction, references, scale):
+    return len(prediction) * scale
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+def test_evaluate_compares_with_a_baseline(folder, tmp_path, devices):
+    """The baseline, of another family, never stops, and has too short a context for one record."""
+    base = tiny_checkpoint("smolvlm", tmp_path / "base")
+    (base / "nemo_vlm.json").write_text(json.dumps({"data": {"seq_length": 150}}))
+    records = [("blue.png", "blue", {}), ("red.png", "red", {"system": "Be brief. " * 12})]
+    records += [("red.png", "red", {}), ("yellow.png", "gold", {"answers": ["yellow"]})]
+    write_records(folder / "compared.jsonl", [*records, ("blue.png", "sky", {})])
+    settings = [f"trainer.devices={devices}", "data.max_bad_fraction=0.5"]
+    settings += [f"metrics.long._target_={__name__}.length", "metrics.long.scale=2"]
+    settings += [f"data.val={folder / 'compared.jsonl'}", f"cache_dir={folder / 'cache'}"]
+
+    def scores(name, model, *overrides):
+        out = f"run_dir={tmp_path / name}"
+        result = run_command("evaluate", f"model.pretrained={model}", out, *settings, *overrides)
+        assert result.code == 0, result.err
+        return *read_metrics(tmp_path / name), rows(tmp_path / name / "predictions.jsonl"), result
+
+    both, predictions, result = scores("both", folder / "run", f"baseline={base}")
+    alone, its_own, _ = scores("alone", base, f"data.prompt={PROMPT}", "data.system=Be brief.")
+    assert [p["line"] for p in predictions] == [1, 3, 4, 5]
+    assert [p["baseline_prediction"] for p in predictions] == [p["prediction"] for p in its_own]
+    assert {key: both[key.replace("val/", "baseline/")] for key in alone} == pytest.approx(alone)
+    assert (both["val/exact_match"], both["val/skipped"], both["val/long"]) == (3 / 4, 1, 17 / 2)
+    assert both["difference/exact_match"] == 3 / 4
+    # Three images: blue gains one of two, red one and yellow one.
+    margin = stats.t.ppf(0.975, 2) * (1.5 * ((1 - 1.5) ** 2 + 2 * 0.25**2) / 16) ** 0.5
+    assert both["difference_low/exact_match"] == pytest.approx(3 / 4 - margin)
+    assert f"{3 / 4 - margin:+.4f} to {3 / 4 + margin:+.4f}" in result.out
+    page = (tmp_path / "both/answers.html").read_text()
+    assert re.findall("<h2.*>(.*)</h2>", page) == ["Better (3)", "Wrong in both (1)"]
+
+    scores("turned", base, f"baseline={folder / 'run'}", f"data.prompt={PROMPT}")
+    assert "Worse (3)" in (tmp_path / "turned/answers.html").read_text()
+    refused = evaluate(folder, tmp_path / "none", "baseline=absent")
+    assert refused.code == 1 and refused.err.startswith("Error: baseline: There is no folder")
 
 
 def test_evaluate_overwrites_nobodys_metrics(folder, tmp_path):

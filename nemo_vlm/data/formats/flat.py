@@ -1,6 +1,8 @@
 """Reads a flat record, such as a table's row, with a question and an answer in columns."""
 
+from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +12,22 @@ from nemo_vlm.data.formats.choices import with_options
 from nemo_vlm.data.formats.ledger import Ledger
 from nemo_vlm.data.formats.messages import TURN_KEYS, Message, parse_messages
 from nemo_vlm.data.formats.pairs import CHOSEN, PAIR_KEYS, REJECTED
-from nemo_vlm.data.formats.values import Record, as_json, as_text, is_empty, plain_name, unpacked
+from nemo_vlm.data.formats.values import (
+    Record,
+    as_json,
+    as_list,
+    as_text,
+    is_empty,
+    plain_name,
+    unpacked,
+)
 
 IMAGE_KEYS = ("image", "images", "image_path", "image_url", "img")
 VIDEO_KEYS = ("video", "videos", "video_path")
 FILE_KEYS = ("file_name", "filename", "file")  # an image or a video, by its extension
 QUESTION_KEYS = ("question", "prompt", "query", "instruction")
 ANSWER_KEYS = ("answer", "response", "completion", "caption", "output")
+REFERENCES = "answers"  # all that count as right, as VQAv2, TextVQA and DocVQA list them
 
 
 def named_columns(columns: Columns) -> list[str]:
@@ -26,7 +37,7 @@ def named_columns(columns: Columns) -> list[str]:
 
 def known_columns(columns: Columns) -> set[str]:
     usual = (*TURN_KEYS, *IMAGE_KEYS, *VIDEO_KEYS, *FILE_KEYS, *QUESTION_KEYS, *ANSWER_KEYS)
-    return {*usual, *PAIR_KEYS, *map(plain_name, named_columns(columns))}
+    return {*usual, REFERENCES, *PAIR_KEYS, *map(plain_name, named_columns(columns))}
 
 
 def _columns_for(names: Collection[str], columns: Columns) -> Columns:
@@ -45,7 +56,7 @@ def columns_fault(names: Collection[str], data: DataConfig) -> str | None:
     if any(key in names for key in TURN_KEYS) and not columns.answer:
         return None
     is_asked = columns.question or data.prompt or any(key in names for key in QUESTION_KEYS)
-    is_answered = columns.answer or any(key in names for key in ANSWER_KEYS)
+    is_answered = columns.answer or any(key in names for key in (*ANSWER_KEYS, REFERENCES))
     is_pair = any(key in names for key in REJECTED)
     if absent:
         fault = f"data.columns names {absent[0]!r}, which is not there"
@@ -79,6 +90,8 @@ def flat_messages(
         answer = None
     else:
         answer = row.pop(_column(names, columns.answer or ANSWER_KEYS), None)
+        if is_empty(answer) and not columns.answer and (listed := references(row, ledger)):
+            answer = Counter(listed).most_common(1)[0][0]
     for key in (asked_in, *map(plain_name, columns.answer or ())):
         row.pop(key, None)
 
@@ -90,6 +103,19 @@ def flat_messages(
     else:
         asking = prompt_messages(question, f"{asked_in}.", ledger)
     return [*_history(row, ledger), *asking, Message("assistant", [as_text(answer)], True)]
+
+
+def references(record: Record, ledger: Ledger) -> list[str]:
+    """Returns the texts in `answers`: a list of them, or of objects that each have an `answer`."""
+    listed = record.get(REFERENCES)
+    if isinstance(listed, str):
+        with suppress(BadSample):  # then it is one answer in brackets
+            listed = as_list(listed, ledger.nesting) or listed
+    if isinstance(listed, dict):  # datasets' object of lists, or SQuAD's
+        listed = listed.get("answer", listed.get("text"))
+    items = listed if isinstance(listed, list) else [listed]
+    items = [item.get("answer", item) if isinstance(item, dict) else item for item in items]
+    return [as_text(item) for item in items if not is_empty(item)]
 
 
 def prompt_messages(turns: Any, path: str, ledger: Ledger) -> list[Message]:

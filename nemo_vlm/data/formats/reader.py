@@ -83,6 +83,8 @@ class RecordReader:
             if "input" in image_keys or "input" in video_keys:
                 del record["input"]
             messages = flat.flat_messages(record, names, self.data, ledger)
+        if references := tuple(flat.references(record, ledger)):
+            del record[flat.REFERENCES]
         for key in ("id", *image_keys, *video_keys):
             record.pop(key, None)
         for key in (*TURN_KEYS, *image_keys, *video_keys):  # they may be large
@@ -112,7 +114,7 @@ class RecordReader:
         turns = assemble_turns(messages, listed, open_part, record, self.data, ledger)
         if identifier is not None and not isinstance(identifier, int):
             identifier = identifier.hex() if isinstance(identifier, bytes) else as_text(identifier)
-        return Conversation(turns, identifier, tools, ledger.unread(), fields)
+        return Conversation(turns, identifier, tools, ledger.unread(), fields, None, references)
 
     def _turns(self, record: Record, ledger: Ledger) -> list[Message] | None:
         """Reads the record's turns, or returns None if it is a flat row."""

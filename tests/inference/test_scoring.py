@@ -1,0 +1,164 @@
+"""Several references, multiple choice, users' metrics, and the interval of a difference."""
+
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.data.formats.reader import RecordReader
+from nemo_vlm.data.media.files import MediaFiles
+from nemo_vlm.inference.answers import Answer
+from nemo_vlm.inference.choices import chosen, read_options
+from nemo_vlm.inference.examples import Example
+from nemo_vlm.inference.metrics import totals
+from nemo_vlm.inference.scoring import difference, own_metrics, tally_all
+from tests.support.config import make_config
+
+OPTIONS = {"A": "a cat", "B": "A dog", "C": "B"}
+
+
+@pytest.fixture(scope="module")
+def answered(tmp_path_factory):
+    data = make_config(tmp_path_factory.mktemp("scoring")).data
+
+    def example(prediction, **record):
+        read = RecordReader(data, MediaFiles(data), ".").read({"question": "What?"} | record)
+        assert not read.unread
+        return Example(read, Answer(0, prediction, read.turns[-1].parts[0], False))
+
+    return example
+
+
+def scored(*examples, own=()):
+    return totals(tally_all(examples, ["a.jsonl, line 3"] * len(examples), own))
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        ["two", "2", "2"],
+        "['two', '2', '2']",
+        [{"answer": text, "answer_confidence": "yes"} for text in ("two", "2", "2")],
+        {"answer": ["two", 2, 2], "answer_id": [1, 2, 3]},
+    ],
+)
+def test_any_reference_counts_and_the_commonest_is_taught(answered, answers):
+    examples = [answered(prediction, answers=answers) for prediction in ("Two.", "2", "two cats")]
+    assert examples[0].references == ["2", "two"]
+    assert [example.right for example in examples] == [True, True, False]
+    assert scored(*examples) == pytest.approx(
+        {"exact_match": 2 / 3, "token_f1": (2 + 2 / 3) / 3, "anls": (3 / 4 + 1) / 3}
+    )
+
+
+def test_fields_and_boxes_take_their_nearest_reference(answered):
+    both = [{"x": 1, "y": 2}, {"x": 3, "y": 4}]
+    assert scored(answered('{"x": 3, "y": 5}', answer=both[0], answers=both))["field_f1"] == 0.5
+    boxes = ["[0, 0, 4, 4]", "[5, 5, 9, 9]"]
+    assert scored(answered(boxes[1], answer=boxes[0], answers=boxes))["box_accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    ("question", "options"),
+    [
+        ("Which?\nA. a cat\nB. A dog\nC. B\nAnswer with the letter.", OPTIONS),
+        ("Is it vitamin A. Or what? (A) a cat (B) A dog (C) B", OPTIONS),
+        ("Which?\nChoices:\nA) a cat\nB) A dog\nC) B", OPTIONS),
+        ("Is it plan A. Or not?", {}),
+        ("Is it B. or C. here?", {}),
+    ],
+)
+def test_options_are_read_from_the_question(question, options):
+    assert read_options(question) == options
+
+
+@pytest.mark.parametrize(
+    ("letter", "answers"),
+    [
+        ("A", ["A", "a", "(A)", "A. a cat", "A cat.", "**A**", "Answer: A", "A\nIt purrs."]),
+        ("B", ["B", "b)", "A dog", "The answer is (B).", "A: no. So the answer is B"]),
+        (None, ["D", "A bird", "The answer is A bird", "a.m.", "", "A or B"]),
+    ],
+)
+def test_an_answer_picks_a_letter(letter, answers):
+    assert [chosen(answer, OPTIONS) for answer in answers] == [letter] * len(answers)
+
+
+def test_choices_are_scored_where_there_are_options(answered):
+    row = {"options": ["a cat", "a dog"], "answer": "B"}
+    examples = [answered(text, **row) for text in ("B. a dog", "A dog", "A")]
+    examples.append(answered("B", answer="B"))
+    assert [example.right for example in examples] == [True, True, False, True]
+    assert (scored(*examples)["choice_accuracy"], scored(*examples)["exact_match"]) == (
+        2 / 3,
+        1 / 4,
+    )
+
+
+def longer(prediction, references, by=0):
+    return None if prediction == "skip" else np.bool_(len(prediction) > len(references[0]) + by)
+
+
+class Gives:
+    def __init__(self, value):
+        self.value = value
+
+    def __call__(self, prediction, references):
+        return 1 / self.value if isinstance(self.value, int) else self.value
+
+
+def test_a_users_metric(answered):
+    examples = [answered(text, answer="ab") for text in ("<think>hm</think> abc", "abcd", "skip")]
+    own = {"long": {"_target_": f"{__name__}.longer", "by": 1}}
+    own["quarter"] = {"_target_": f"{__name__}.Gives", "value": 4}
+    result = scored(*examples, own=own_metrics(own))
+    assert (result["long"], result["quarter"]) == (0.5, 0.25)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "cause"),
+    [
+        ("mine", {"by": 1}, "has no _target_"),
+        ("mine", {"_target_": "absent.metric"}, "No module named 'absent'"),
+        ("mine", {"_target_": f"{__name__}.longer", "buy": 1}, "cannot be used"),
+        ("anls", {"_target_": f"{__name__}.longer"}, "another name"),
+        ("mine", {"_target_": f"{__name__}.Gives", "value": 0}, "ZeroDivisionError.* line 3"),
+        ("mine", {"_target_": f"{__name__}.Gives", "value": "high"}, "returned 'high' on a.jsonl"),
+    ],
+)
+def test_a_broken_metric_is_named(answered, name, settings, cause):
+    with pytest.raises(UserError, match=cause):
+        scored(answered("a", answer="a"), own=own_metrics({name: settings}))
+
+
+def as_tallies(above, below=1):
+    return [{"m": pair} for pair in np.broadcast(above, below)]
+
+
+def test_the_interval_of_a_mean_is_scipys_paired_one():
+    ours, theirs = np.random.default_rng(0).random((2, 30)) > [[0.3], [0.6]]
+    expected = stats.ttest_rel(ours * 1.0, theirs * 1.0).confidence_interval(0.95)
+    expected = pytest.approx((ours.mean() - theirs.mean(), *expected))
+    assert difference("m", as_tallies(ours), as_tallies(theirs), range(30)) == expected
+
+    # Asking each image thrice adds no evidence, and nor do records that the metric passes over.
+    thrice = [[*as_tallies(each.repeat(3)), {}, {}] for each in (ours, theirs)]
+    assert difference("m", *thrice, [*np.arange(30).repeat(3), 40, 41]) == expected
+    assert math.isnan(difference("m", *thrice, [0] * 92).low)
+
+
+def test_the_interval_of_a_ratio_is_the_bootstraps():
+    random = np.random.default_rng(0)
+    sizes = random.integers(1, 20, (2, 400))
+    hits = random.binomial(sizes, random.random(400) * [[0.9], [0.7]])
+    expected = stats.bootstrap(
+        (*hits, *sizes),
+        lambda a, b, m, n, axis: a.sum(axis) / m.sum(axis) - b.sum(axis) / n.sum(axis),
+        paired=True,
+        method="percentile",
+        random_state=0,
+    ).confidence_interval
+    _, low, high = difference("m", *map(as_tallies, hits, sizes), range(400))
+    assert (low, high) == pytest.approx(expected, abs=(expected.high - expected.low) / 40)
