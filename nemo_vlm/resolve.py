@@ -12,6 +12,7 @@ from nemo_vlm.config.checks import check_config
 from nemo_vlm.config.compose import Composer
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.files import CONF, as_dict, shipped
+from nemo_vlm.config.hub import pin_commits
 from nemo_vlm.config.layout_checks import check_layout
 from nemo_vlm.config.model import PARTS, CustomConnectorConfig, ModelConfig
 from nemo_vlm.config.objective import DistillConfig
@@ -79,6 +80,7 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     model, run_dir = section(asked, "model"), Path(asked.get("run_dir") or default_run_dir(command))
     if resumed := command == "train" and newest_checkpoint(run_dir):
         pin_base(model, resumed)
+    pin_commits(section(asked, "data"), run_dir / "config.yaml" if resumed else None)
     try:
         implied = _implied(model, command) if _pretrained_parts(model) else {}
     except MissingSource as error:

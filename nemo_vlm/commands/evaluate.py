@@ -9,6 +9,7 @@ from typing import Any
 from nemo_vlm.commands.app import command
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.files import read_config
+from nemo_vlm.config.hub import exact_name
 from nemo_vlm.config.run import DataConfig, DataSource, RunConfig
 from nemo_vlm.families.sources import locate
 from nemo_vlm.launcher.launch import launch
@@ -66,7 +67,7 @@ def _validation_of(data: DataConfig) -> str:
     """The settings, as a shell takes them. Weights do not change what is held out."""
 
     def listed(sources: tuple[DataSource, ...]) -> str:
-        paths = ",".join(source.path for source in sources)
+        paths = ",".join(map(exact_name, sources))
         return f"[{paths}]" if len(sources) > 1 else paths
 
     settings: dict[str, object] = {"val": listed(data.val)}

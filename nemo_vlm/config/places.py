@@ -8,8 +8,9 @@ import secrets
 import time
 from pathlib import Path
 
-from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.globs import with_literal_brackets
+from nemo_vlm.config.hub import SCHEME
 from nemo_vlm.config.schema import Settings
 from nemo_vlm.config.spellings import section
 
@@ -28,7 +29,9 @@ def settle_paths(settings: Settings) -> None:
                 owner[key] = str(absolute(name))
     for split in ("train", "val"):
         for source in data.get(split) or ():
-            source["path"] = _existing_source(f"data.{split}", source["path"])
+            if not source["path"].startswith(SCHEME):
+                source["path"] = _existing_source(f"data.{split}", source["path"])
+                require(not source.get("commit"), f"data.{split}: only {SCHEME} has a commit.")
     if data.get("media_root") is not None:
         data["media_root"] = str(absolute(data["media_root"]))
         if not Path(data["media_root"]).is_dir():
@@ -59,7 +62,10 @@ def default_cache_dir() -> str:
 
 def _existing_source(key: str, name: str) -> str:
     if re.match(r"\w+://", name):
-        raise UserError(f"{key}: {name} is a web address. Download the files first.")
+        raise UserError(
+            f"{key}: {name} is a web address. Download the files first, or name a data set on the "
+            f"Hub as {SCHEME}org/name."
+        )
     if not name:
         raise UserError(f"{key} is empty. Give a file, a folder or a glob.")
     path = absolute(name)

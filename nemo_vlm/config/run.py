@@ -17,8 +17,9 @@ LoraModule = Literal[
 
 @dataclass(frozen=True, kw_only=True)
 class DataSource:
-    path: str  # a file, a folder or a glob
+    path: str  # a file, a folder, a glob, or a data set on the Hub
     weight: float = 1.0  # how many times an epoch holds each of its samples
+    commit: str | None = None  # of a data set on the Hub; filled in, so that a run records it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,12 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.hub import is_on_hub
 from nemo_vlm.config.run import DataConfig, RunConfig
 from nemo_vlm.data import digits, faults, mixing
 from nemo_vlm.data.cache import Cache
 from nemo_vlm.data.conversation import BadSample, Conversation, Problem
 from nemo_vlm.data.encoder import SampleEncoder
-from nemo_vlm.data.index import index_files
+from nemo_vlm.data.hub import hub_files
+from nemo_vlm.data.index import count_records, index_files
 from nemo_vlm.data.index_cache import FileIndex
 from nemo_vlm.data.mixing import Ints
 from nemo_vlm.data.record_files import RecordFiles
@@ -110,7 +112,7 @@ def open_datasets(config: RunConfig, encoder: SampleEncoder) -> tuple[Dataset, D
     """Returns the training data, and the validation data if there is any."""
     cache = open_cache(config)
     train_files, val_files = source_files(config.data, cache)
-    if _speaks():
+    if _speaks() and not any(map(is_on_hub, config.data.train)):  # whose splits have names
         warn_of_test_files(config.data.train, train_files)
     indexes = _checked("data.train", train_files, config, encoder, cache)
     train, held_out = mix(train_files, indexes, config.data, config.data.val_fraction)
@@ -124,7 +126,7 @@ def open_validation(
     cache = open_cache(config)
     if config.data.val:
         others = [SourceFile(path, 1.0) for path in leave_out]
-        return _validation(find_files(config.data.val, "data.val", others), config, encoder, cache)
+        return _validation(_files("val", config.data, cache, others), config, encoder, cache)
     if config.data.train:
         raise UserError("There is no validation data. Set data.val.")
     return _validation(_digits("val", config.data, cache), config, encoder, cache)
@@ -153,12 +155,27 @@ def open_cache(config: RunConfig) -> Cache:
 
 def source_files(data: DataConfig, cache: Cache) -> tuple[list[SourceFile], list[SourceFile]]:
     """Returns the training files and the validation files."""
-    val = find_files(data.val, "data.val")
+    val = _files("val", data, cache)
     if data.train:
-        return find_files(data.train, "data.train", leave_out=val), val
+        return _files("train", data, cache, leave_out=val), val
     return _digits("train", data, cache), val or (
         [] if data.val_fraction else _digits("val", data, cache)
     )
+
+
+def _files(
+    split: digits.Split, data: DataConfig, cache: Cache, leave_out: Collection[SourceFile] = ()
+) -> list[SourceFile]:
+    key, count = f"data.{split}", partial(count_records, data=data, cache=cache)
+    return [
+        file
+        for source in getattr(data, split)
+        for file in (
+            hub_files(source, key, count, data.max_samples)
+            if is_on_hub(source)
+            else find_files([source], key, leave_out)
+        )
+    ]
 
 
 def _digits(split: digits.Split, data: DataConfig, cache: Cache) -> list[SourceFile]:
@@ -181,8 +198,8 @@ def _validation(
 def _checked(
     key: str, files: list[SourceFile], config: RunConfig, encoder: SampleEncoder, cache: Cache
 ) -> list[FileIndex]:
-    paths = [file.path for file in files]
-    indexes = index_files(paths, config.data, encoder, cache, quiet=not _speaks())
+    paths, windows = [file.path for file in files], [file.window for file in files]
+    indexes = index_files(paths, config.data, encoder, cache, quiet=not _speaks(), windows=windows)
     faults.refuse_bad_data(key, indexes, config.data)
     if _speaks():
         for index in indexes:

@@ -21,12 +21,12 @@ _BARE_KEY = re.compile(r"[a-z][a-z0-9_.]*")  # needs no quotes on the command li
 
 def problems_of(indexes: Sequence[FileIndex]) -> list[Problem]:
     """Returns the files' bad records. A file that is listed twice counts once."""
-    files = {str(index.path): index for index in indexes}
-    return [Problem(file, *problem) for file, index in files.items() for problem in index.problems]
+    files = {index.key: index for index in indexes}.values()
+    return [Problem(str(index.path), *problem) for index in files for problem in index.problems]
 
 
 def notices_of(indexes: Sequence[FileIndex]) -> Notices:
-    return Notices.joined(list({index.path: index.notices for index in indexes}.values()))
+    return Notices.joined(list({index.key: index.notices for index in indexes}.values()))
 
 
 def first_causes(problems: Sequence[Problem]) -> str:
@@ -37,7 +37,7 @@ def first_causes(problems: Sequence[Problem]) -> str:
 
 
 def refuse_bad_data(key: str, indexes: Sequence[FileIndex], data: DataConfig) -> None:
-    files = list({index.path: index for index in indexes}.values())
+    files = list({index.key: index for index in indexes}.values())
     for index in files:
         if index.fault:
             raise UserError(f"Cannot read {index.path} ({key}): {index.fault}.")

@@ -2,11 +2,12 @@
 
 import hashlib
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -44,19 +45,32 @@ def index_files(
     *,
     quiet: bool,
     refresh: bool = False,
+    windows: Sequence[range | None] = (),
 ) -> list[FileIndex]:
     """Returns each file's index, from the cache if that is up to date and not `refresh`.
 
-    Reading ends after `data.max_samples` records, so the last files may have no index.
+    A file with a window gives only those records. Reading ends after `data.max_samples` records,
+    so the last files may have no index.
     """
-    if (left := data.max_samples) is None:
+    if data.max_samples is None and not any(windows):
         return _index(paths, data, encoder, cache, quiet, refresh, None)
     indexes: list[FileIndex] = []
-    for path in paths:
+    left = data.max_samples or sys.maxsize
+    for path, window in zip_longest(paths, windows):
         if left > 0:
-            indexes += _index([path], data, encoder, cache, quiet, refresh, left)
-            left -= indexes[-1].records
+            window = (window or range(sys.maxsize))[:left] if data.max_samples else window
+            (index,) = _index([path], data, encoder, cache, quiet, refresh, window)
+            indexes.append(replace(index, first=window.start) if window else index)
+            left -= index.records
     return indexes
+
+
+def count_records(path: Path, data: DataConfig, cache: Cache) -> int:
+    """Counts a file's records, good or bad, without parsing them."""
+    try:
+        return containers.count(path, data, IndexCache(path, data, "", cache).spool)
+    except BadFile as fault:
+        raise UserError(f"Cannot read {path}: {fault}.") from None
 
 
 def _index(
@@ -66,9 +80,9 @@ def _index(
     cache: Cache,
     quiet: bool,
     refresh: bool,
-    limit: int | None,
+    window: range | None,
 ) -> list[FileIndex]:
-    saved = {path: IndexCache(path, data, encoder.identity, cache, limit) for path in paths}
+    saved = {path: IndexCache(path, data, encoder.identity, cache, window) for path in paths}
     indexes = {} if refresh else {p: index for p in saved if (index := saved[p].load())}
     new = [path for path in saved if path not in indexes]
 
@@ -88,8 +102,9 @@ def _index(
             located[path] = found
 
     files = RecordFiles(data)
+    taken = slice(window.start, window.stop) if window else slice(None)
     tasks = [
-        (path, part) for path, found in located.items() for part in split_work(found.spans[:limit])
+        (path, part) for path, found in located.items() for part in split_work(found.spans[taken])
     ]
     findings = parallel_map(
         lambda task: _measure(files, encoder, task[0], located[task[0]].layout, task[1]),

@@ -78,6 +78,12 @@ class FileIndex:
     media: MediaStamps
     fault: str | None = None  # why the whole file cannot be read
     notices: Notices = field(default_factory=Notices)
+    first: int = 0  # the record at which a slice of the file begins
+
+    @property
+    def key(self) -> tuple[Path, int]:
+        """Tells a file that is listed twice from two slices of one file."""
+        return self.path, self.first
 
     @property
     def records(self) -> int:
@@ -98,7 +104,7 @@ class IndexCache:
         data: DataConfig,
         encoder_identity: str,
         cache: Cache,
-        limit: int | None = None,
+        limit: int | range | None = None,
     ) -> None:
         self.path = path
         self.cache = cache

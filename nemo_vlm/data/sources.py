@@ -28,6 +28,7 @@ _SHARD_LISTS = ("_info.json", "sizes.json", "wids-meta.json")
 class SourceFile:
     path: Path  # absolute, with links kept: media lie beside the link
     weight: float
+    window: range | None = None  # the records that a slice takes of it; None is all
 
 
 def find_files(
@@ -122,15 +123,13 @@ def _visible(folder: Path) -> Iterator[Path]:
             yield path
 
 
+def is_data_file(name: str) -> bool:
+    is_known = name.lower().removesuffix(".gz").endswith((*SUFFIXES, ".tgz"))
+    return is_known and not name.startswith((".", "~$")) and not _NOT_RECORDS.fullmatch(name)
+
+
 def _data_files(paths: Iterable[Path]) -> list[Path]:
-    files = sorted(
-        path
-        for path in paths
-        if path.name.lower().removesuffix(".gz").endswith((*SUFFIXES, ".tgz"))
-        and not path.name.startswith((".", "~$"))
-        and not _NOT_RECORDS.fullmatch(path.name)
-        and path.is_file()
-    )
+    files = sorted(path for path in paths if is_data_file(path.name) and path.is_file())
     beside_shards = {
         shard.with_name(name)
         for shard in files

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import groupby
 
 import numpy as np
@@ -63,15 +63,16 @@ class _Inspection:
 def survey(config: RunConfig, make_encoder: Callable[[RunConfig], SampleEncoder]) -> Survey:
     data, encoder, cache = config.data, make_encoder(config), open_cache(config)
     train, val = source_files(data, cache)
+    read = partial(index_files, data=data, encoder=encoder, cache=cache, quiet=False, refresh=True)
     train_indexes, val_indexes = (
-        index_files([file.path for file in files], data, encoder, cache, quiet=False, refresh=True)
+        read([file.path for file in files], windows=[file.window for file in files])
         for files in (train, val)
     )
-    by_path: dict[str, FileIndex] = {}
+    unique: dict[object, FileIndex] = {}
     for index in (*train_indexes, *val_indexes):
-        known = by_path.get(str(index.path), index)
-        by_path[str(index.path)] = max(known, index, key=lambda found: found.records)
-    indexes = list(by_path.values())
+        known = unique.get(index.key, index)
+        unique[index.key] = max(known, index, key=lambda found: found.records)
+    indexes = list(unique.values())
     count = sum(len(index.rows) for index in indexes)
     dataset = Dataset(indexes, np.arange(count), faults.problems_of(indexes), data)
 
@@ -85,7 +86,7 @@ def survey(config: RunConfig, make_encoder: Callable[[RunConfig], SampleEncoder]
             causes |= dict.fromkeys(range(first, first + len(index.rows)), UNCONFIRMED)
         first += len(index.rows)
     problems = dataset.problems + [dataset.problem(*item) for item in causes.items()]
-    places = {path: place for place, path in enumerate(by_path)}
+    places = {str(index.path): place for place, index in enumerate(indexes)}
     problems.sort(key=lambda problem: (places[problem.file], problem.line))
     measures = {n: np.concatenate([part.measures[n] for part in parts]) for n in _MEASURES}
     too_long = sum("data.seq_length" in problem.cause for problem in problems)

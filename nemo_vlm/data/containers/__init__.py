@@ -38,6 +38,15 @@ def locate(path: Path, data: DataConfig, spool: Spool) -> Located:
         raise BadFile(f"it cannot be read: {error.strerror or error}") from None
 
 
+def count(path: Path, data: DataConfig, spool: Spool) -> int:
+    """Counts the file's records, or raises BadFile. Parquet tells without being unpacked."""
+    if head(path, 4) == b"PAR1":
+        from nemo_vlm.data.containers.arrow import parquet_rows
+
+        return parquet_rows(path)
+    return len(locate(path, data, spool).spans)
+
+
 def open_container(layout: Layout, limits: DataLimits) -> Container:
     return _container(layout.kind)(layout, limits)
 

@@ -89,6 +89,11 @@ class Arrow(Container):
         return Entry(record, zlib.crc32(json.dumps(record, default=_summary).encode()))
 
 
+def parquet_rows(path: Path) -> int:
+    with _damage_is_a_bad_file():
+        return pq.read_metadata(path).num_rows
+
+
 def _summary(value: Any) -> int | str:
     return zlib.crc32(value) if isinstance(value, bytes) else str(value)
 
