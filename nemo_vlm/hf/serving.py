@@ -3,11 +3,14 @@
 import json
 import shlex
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.families.media.qwen import Qwen2Rules
-from nemo_vlm.families.registry import RULES, media_rules
+from nemo_vlm.families.registry import ARCHITECTURES, RULES, media_rules
+from nemo_vlm.families.sources import read_json
 from nemo_vlm.hf.rounding import Survival
 
 
@@ -30,6 +33,50 @@ def dtype_advice(dtype: str, survival: Survival, as_computed: bool) -> str:
     )
 
 
+def is_standard(folder: Path) -> bool:
+    """Returns whether an export is a whole model in transformers' form, and not in our own."""
+    return read_json(folder / "config.json").get("model_type") in ARCHITECTURES
+
+
+def server_commands(name: str, folder: Path, model: ModelConfig, data: DataConfig) -> str:
+    """Returns the commands that serve the export in `folder`, as `name`, with training's budgets.
+
+    Those of images are in its processor's files, which every server reads.
+    """
+    stored = read_json(folder / "config.json")
+    dtype = stored.get("dtype") or stored.get("torch_dtype") or "auto"
+    length = min(data.seq_length, model.decoder.max_position_embeddings or data.seq_length)
+    variables, frames = data.chat_template_kwargs, {}
+    video: dict[str, list[str]] = {}
+    if RULES[model.family].has_video_processor:
+        frames = {"do_sample_frames": True, "num_frames": None}  # or transformers takes 32
+        video = _video_flags(model, data)
+
+    def flag(name: str, settings: dict[str, Any]) -> list[str]:
+        return [name, json.dumps(settings)] if settings else []
+
+    defaults = flag("--default-chat-template-kwargs", variables)
+    commands = [
+        (
+            "transformers serve",
+            "--max-model-len",
+            flag("--chat-template-kwargs", frames | variables),
+        ),
+        ("vllm serve", "--max-model-len", defaults + video.get("vLLM", [])),
+        ("sglang serve --model-path", "--context-length", defaults + video.get("SGLang", [])),
+    ]
+    lines = ["To serve it as it was trained, run one of:"]
+    for program, limit, rest in commands:
+        lines.append(
+            f"  {program} {shlex.join([name, '--dtype', dtype, limit, str(length), *rest])}"
+        )
+    texts = {"system turn": data.system, "prompt": data.prompt}
+    for what, text in texts.items():
+        if text:
+            lines.append(f"Requests need its {what}: {json.dumps(text, ensure_ascii=False)}")
+    return "\n".join(lines)
+
+
 def input_advice(model: ModelConfig, data: DataConfig) -> str:
     """Returns what a server must be told, to give the model its inputs as training did."""
     return "\n".join(filter(None, (template_advice(data), video_advice(model, data))))
@@ -50,11 +97,10 @@ def video_advice(model: ModelConfig, data: DataConfig) -> str:
     """Returns the flags that sample video as in training, or "" if servers take no video."""
     if not RULES[model.family].has_video_processor:
         return ""
-    rules = media_rules(model, replace(data, video_sampling="processor"))
     lines = [
         "To sample video as in training:",
         "  transformers  call the processor with do_sample_frames=True",
-        *(_server_flags(rules) if isinstance(rules, Qwen2Rules) else ()),
+        *(f"  {name:14}{shlex.join(flag)}" for name, flag in _video_flags(model, data).items()),
     ]
     if data.video_sampling == "fill":
         lines.append(
@@ -63,7 +109,10 @@ def video_advice(model: ModelConfig, data: DataConfig) -> str:
     return "\n".join(lines)
 
 
-def _server_flags(rules: Qwen2Rules) -> list[str]:
+def _video_flags(model: ModelConfig, data: DataConfig) -> dict[str, list[str]]:
+    rules = media_rules(model, replace(data, video_sampling="processor"))
+    if not isinstance(rules, Qwen2Rules):
+        return {}
     limits = rules.video_limits
     frames = {"fps": rules.data.fps, "max_frames": limits.max_frames}
     pixels = {
@@ -71,11 +120,7 @@ def _server_flags(rules: Qwen2Rules) -> list[str]:
         "max_pixels": limits.max_pixels,
         "total_pixels": limits.tokens * rules.multiple**2,
     }
-
-    def flag(name: str, settings: dict[str, float]) -> str:
-        return shlex.join([name, json.dumps({"video": settings})])
-
-    return [
-        f"  vLLM          {flag('--media-io-kwargs', frames)}",
-        f"  SGLang        {flag('--mm-process-config', frames | pixels)}",
-    ]
+    return {
+        "vLLM": ["--media-io-kwargs", json.dumps({"video": frames})],
+        "SGLang": ["--mm-process-config", json.dumps({"video": frames | pixels})],
+    }
