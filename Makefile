@@ -3,12 +3,15 @@ ifneq ($(filter test-current install-current,$(MAKECMDGOALS)),)
 PYTHON ?= python3.12
 VENV ?= .venv-current
 endif
+ifneq ($(filter test-lmms,$(MAKECMDGOALS)),)
+VENV ?= .venv-lmms
+endif
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2
 
-.PHONY: train test test-quick test-all test-current lint bench gpu-check install install-current
+.PHONY: train test test-quick test-all test-current test-lmms lint bench gpu-check install install-current
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py $(ARGS)
@@ -25,6 +28,11 @@ test-all: lint
 # The suite on megatron-core's current release, which needs Python 3.12, in an environment of its own.
 test-current: install-current
 	$(PYTEST) -m "not exhaustive" $(ARGS)
+
+# In an environment of its own, as lmms-eval needs older releases of some libraries.
+test-lmms: $(VENV)/.installed-lmms
+	$(BIN)/python -c 'import nemo_vlm.inference.lmms'
+	$(BIN)/python -m pytest tests/inference/test_lmms.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -62,3 +70,8 @@ $(VENV)/.installed-dev: pyproject.toml requirements.txt | $(BIN)/python
 	@# On every core, unlike pip. Like pip, it passes over the files meant for other Pythons.
 	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-lmms: pyproject.toml requirements.txt | $(BIN)/python
+	scripts/install.sh $(BIN)/python --quiet --editable ".[lmms-eval]" pytest
+	$(BIN)/python -m pip install --quiet --no-deps lmms-eval==0.7.3
+	touch $@

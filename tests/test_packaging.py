@@ -76,6 +76,7 @@ def test_every_import_is_a_dependency():
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
     imported -= {*sys.stdlib_module_names, "nemo_vlm", "apex", "cudnn"}  # two are used if there
+    imported -= {"lmms_eval"}  # it imports us
     declared = {Requirement(line).name for line in PROJECT["dependencies"]}
     providers = importlib.metadata.packages_distributions()
     assert {

@@ -49,7 +49,7 @@ class Model:
             from nemo_vlm.inference.session import Session
 
         self.config = config
-        self._session = Session(config)
+        self.session = Session(config)
 
     def ask(
         self,
@@ -73,7 +73,7 @@ class Model:
         data = config.data if system is None else replace(config.data, system=system)
         conversation = pose(prompt, image, video, data)
         with _explained():
-            (answer,) = self._session.ask([conversation], config.generation)
+            (answer,) = self.session.ask([conversation], config.generation)
         if answer.cut_off:
             logging.getLogger(__name__).warning(
                 "The answer was cut off. Raise generation.max_new_tokens to read it whole."
