@@ -4,6 +4,7 @@
 seed: 0
 run_dir: null  # a new folder under runs/; under SLURM, named after the job
 cache_dir: null  # nemo-vlm under XDG_CACHE_HOME, or under ~/.cache
+first_stage: {}  # the settings that differ in a run before this one, whose weights this one takes
 
 objective:  # objective= chooses one from objective/
   type: sft

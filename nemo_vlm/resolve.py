@@ -11,7 +11,7 @@ from typing import Any
 from nemo_vlm.config.checks import check_config
 from nemo_vlm.config.compose import Composer
 from nemo_vlm.config.errors import UserError, require
-from nemo_vlm.config.files import CONF, as_dict, shipped
+from nemo_vlm.config.files import CONF, as_dict, overlay, shipped
 from nemo_vlm.config.hub import pin_commits
 from nemo_vlm.config.layout_checks import check_layout
 from nemo_vlm.config.model import PARTS, CustomConnectorConfig, ModelConfig
@@ -50,6 +50,11 @@ _NULL_TURNS_OFF = {
     "checkpoint": ("every_n_steps", "every_minutes", "keep_best"),
     "data": ("prompt", "system", "chat_template"),
 }
+FIRST_STAGE = "first_stage"  # the key, and the stage's folder in run_dir
+_OF_A_STAGE = (
+    *("model.freeze", "peft", "optim.", "data.", "checkpoint.every_n_steps"),
+    *("trainer.max_steps", "trainer.max_epochs", "trainer.val_check_interval"),
+)
 _A_MODELS_OWN = (
     *("min_pixels", "max_pixels", "seq_length", "fps", "max_frames", "video_max_pixels"),
     *("video_max_tokens", "video_sampling", "box_format", "chat_template", "chat_template_kwargs"),
@@ -116,6 +121,8 @@ def resolve(settings: Settings, command: str) -> RunConfig:
         )
     if isinstance(config.objective, DistillConfig) and command != "export":
         _check_teacher(config, runs_model=command not in _BUILD_NO_MODEL)
+    if config.first_stage and command == "train" and not resumed:
+        first_stage_config(config)  # its mistakes show now
     return config
 
 
@@ -126,6 +133,31 @@ def teacher_config(config: RunConfig) -> RunConfig:
         return config.for_teacher(config.model)
     settings = {"model": {"pretrained": config.objective.teacher}, "logger": {"type": "none"}}
     return config.for_teacher(resolve(settings, "export").model)
+
+
+def first_stage_config(config: RunConfig) -> RunConfig:
+    """Returns the run that comes first: this one with `first_stage` laid over it."""
+    own, settings = copy.deepcopy(config.first_stage), as_dict(config)
+    for name in own:
+        for key in [f"{name}.{below}" for below in section(own, name)] or [name]:
+            require(
+                key.startswith(_OF_A_STAGE),
+                f"first_stage.{key} cannot differ between the stages. These can: "
+                f"{', '.join(name.rstrip('.') for name in _OF_A_STAGE)}.",
+            )
+    if section(own, "trainer").get("max_epochs"):
+        settings["trainer"]["max_steps"] = None
+    if section(own, "trainer").get("max_steps"):
+        settings["trainer"]["max_epochs"] = None
+    folder = Path(config.run_dir, FIRST_STAGE)
+    for source in (*settings["data"]["train"], *settings["data"]["val"]):
+        if newest_checkpoint(folder):
+            source["commit"] = None  # it goes on with its own
+    settings["checkpoint"]["export"] = False
+    try:
+        return resolve(overlay(settings, own) | {"run_dir": str(folder), FIRST_STAGE: {}}, "train")
+    except UserError as error:
+        raise UserError(f"first_stage: {error}") from None
 
 
 def baseline_config(config: RunConfig, reference: str) -> RunConfig:

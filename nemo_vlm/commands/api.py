@@ -85,13 +85,13 @@ def _launch(config: RunConfig, job: Job, failure: Path) -> None:
 
 
 def _train(result: Path, config: RunConfig) -> None:
+    from nemo_vlm.commands.stages import train_stages
     from nemo_vlm.parallel.collectives import on_rank_zero
     from nemo_vlm.run_folder.jsonl import JsonLines
-    from nemo_vlm.training import run
 
     def summarize() -> str:
         rows = list(JsonLines(Path(config.run_dir, "metrics.jsonl")).read())
         return json.dumps([config.run_dir, rows[-1] if rows else {}])
 
-    run.train(config)
+    train_stages(config)
     result.write_text(on_rank_zero(summarize))

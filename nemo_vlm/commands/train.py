@@ -21,6 +21,6 @@ def main(config: RunConfig) -> int:
 
 
 def _train(config: RunConfig) -> int:
-    from nemo_vlm.training.run import train  # here, as importing torch takes seconds
+    from nemo_vlm.commands.stages import train_stages  # here, as importing torch takes seconds
 
-    return train(config)
+    return train_stages(config)

@@ -44,6 +44,7 @@ class Composer:
     def translate(self, arguments: Sequence[str], sweeping: bool = False) -> list[str]:
         """Rewrites the command line's `key=value` arguments in Hydra's grammar."""
         types = key_types(RunConfig) | (key_types(self.extras_type) if self.extras_type else {})
+        types |= {f"first_stage.{key}": kind for key, kind in types.items()}
         for place, argument in enumerate(arguments):
             if not _SETTING.match(argument):
                 fix = _how_to_write(arguments, place, types)

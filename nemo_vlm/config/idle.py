@@ -24,6 +24,7 @@ _OF_TRAINING = [
     *_under("strategy", "use_distributed_optimizer overlap_grad_reduce overlap_param_gather"),
     *_under("trainer", "max_steps max_epochs val_check_interval val_generate_samples"),
     *_under("trainer", "deterministic max_nonfinite_steps profile callbacks"),
+    "first_stage",
 ]
 _OF_DATASETS = [
     *_under("data", "train val val_fraction columns encoding max_bad_fraction truncate"),
@@ -48,7 +49,7 @@ _IDLE = {
     ),
 }
 _GROUPS = ("peft", "logger", "objective")
-_OPEN_SECTIONS = ("trainer.callbacks.", "objective.", "data.chat_template_kwargs.")
+_OPEN_SECTIONS = ("trainer.callbacks.", "objective.", "data.chat_template_kwargs.", "first_stage.")
 
 
 def refuse_idle(command: str, typed: Mapping[str, object]) -> None:

@@ -232,6 +232,7 @@ class RunConfig:
     seed: int
     run_dir: str
     cache_dir: str
+    first_stage: dict[str, Any] = field(default_factory=dict, hash=False)  # how it differs
 
     def __post_init__(self) -> None:
         """The readers of files get only `data`, which must tell them what records to expect."""

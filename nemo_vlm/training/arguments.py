@@ -102,6 +102,10 @@ def _refuse_keys_of_the_command(config: RunConfig) -> None:
             not is_unused,
             f"trainer.{key} does nothing in your own Trainer. Use Trainer({argument}).",
         )
+    require(
+        not config.first_stage,
+        "first_stage does nothing in your own Trainer. Use nemo_vlm.train, or fit each stage.",
+    )
     if as_dict(config.checkpoint) != shipped("config")["checkpoint"]:
         logger.warning("checkpoint.* does nothing in your own Trainer. Use a ModelCheckpoint.")
 

@@ -1,0 +1,24 @@
+# @package _global_
+# A model from parts in one command: composed_connector's settings, and then composed_full's.
+#   python train.py experiment=composed_two_stage first_stage.data.train=captions.jsonl data.train=chats.jsonl
+defaults:
+  - override /model: composed
+
+model:
+  vision:
+    pretrained: google/siglip-base-patch16-224
+  decoder:
+    pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
+first_stage:
+  model:
+    freeze: [vision, decoder]
+  peft: null
+  data:
+    global_batch_size: 32
+  optim:
+    lr: 5.0e-4
+    lr_scale: {connector: 1.0}
+    weight_decay: 0.0
+optim:
+  lr: 2.0e-5
+  lr_scale: {vision: 0.1, connector: 5.0}

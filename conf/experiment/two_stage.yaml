@@ -1,0 +1,17 @@
+# @package _global_
+# Any published model on a new kind of image: its connector learns alone, and then every part.
+#   python train.py experiment=two_stage model.pretrained=Qwen/Qwen3-VL-2B-Instruct data.train=chats.jsonl
+defaults:
+  - override /model: auto
+
+first_stage:  # add first_stage.data.train= to give it other data, such as captions
+  model:
+    freeze: [vision, decoder]
+  peft: null
+  optim:
+    lr: 1.0e-4
+    lr_scale: {connector: 1.0}
+    weight_decay: 0.0
+optim:
+  lr: 1.0e-5
+  lr_scale: {vision: 0.2}
