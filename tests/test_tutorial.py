@@ -12,7 +12,8 @@ import pytest
 import nemo_vlm.commands.evaluation  # once, for all the forks
 import nemo_vlm.training.run  # noqa: F401
 from tests.support.commands import RunningCommand, read_metrics, run_command
-from tests.support.published import tiny_checkpoint
+from tests.support.published import edit_json, tiny_checkpoint
+from tests.support.serving import printed_commands, serving
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/tutorial.md").read_text().partition("\n## Results\n")[0]
@@ -34,34 +35,41 @@ def typed_commands(model):
 
 
 def draw(folder, script, *arguments):
-    command = [sys.executable, ROOT / script, *arguments, "--train=20", "--held-out=3"]
+    command = [sys.executable, ROOT / script, "--train=20", "--held-out=3", *arguments]
     subprocess.run(command, cwd=folder, check=True)
 
 
 @pytest.mark.slow
 def test_the_tutorial(tmp_path):
     environment = {"XDG_CACHE_HOME": tmp_path / "cache"}
+    base = tiny_checkpoint("smolvlm", tmp_path / "base")
+    edit_json(base / "config.json", text_config={"max_position_embeddings": 8192})
+    *commands, serve = typed_commands(base)
     printed = {}
-    for program, *arguments in typed_commands(tiny_checkpoint("smolvlm", tmp_path / "base")):
+    for program, *arguments in commands:
         if program == "python":
             draw(tmp_path, *arguments)
             continue
         name = program.removeprefix("nemo-vlm-")
         result = run_command(name, *arguments, cwd=tmp_path, env=environment)
         assert result.code == 0, result.err
-        printed[name] = result.out
+        printed.setdefault(name, result.out)
     assert set(printed) == {"check-data", "evaluate", "train", "generate", "export"}
     assert (tmp_path / "receipts/train.csv").read_text().startswith(blocks("text")[0])
+    assert (tmp_path / "inbox/answers.jsonl").read_text().count("\n") == 5
 
-    (before,), (after,) = (read_metrics(tmp_path / "scores" / name) for name in ("before", "after"))
-    assert after["val/loss"] < before["val/loss"]
-    assert {"val/field_f1/vendor", "val/field_f1/date", "val/field_f1/total"} <= set(after)
+    (scores,) = read_metrics(tmp_path / "scores/receipts")
+    assert scores["val/loss"] < scores["baseline/loss"]
+    assert {"val/field_f1/vendor", "val/field_f1/date", "val/field_f1/total"} <= set(scores)
 
     assert printed["generate"].strip()
-    for code in blocks("python"):  # our API, then transformers
-        result = RunningCommand(lambda c=code: exec(c, {}), [], tmp_path, environment).wait()
-        assert result.code == 0, result.err
-        assert result.out.strip() == printed["generate"].strip()
+    assert serve == printed_commands(printed["export"])["transformers"]
+    with serving(serve, tmp_path) as address:
+        for code in blocks("python"):  # our API, transformers, and an OpenAI client
+            code = re.sub(r"http://localhost:\d+/v1", address, code)
+            result = RunningCommand(lambda c=code: exec(c, {}), [], tmp_path, environment).wait()
+            assert result.code == 0, result.err
+            assert result.out.strip() == printed["generate"].strip()
 
 
 @pytest.mark.slow

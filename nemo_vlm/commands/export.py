@@ -85,8 +85,14 @@ def _export(config: RunConfig, options: ExportOptions, source: Source, out: Path
         advice = serving_advice(out)
     is_ours = bool(trained_with(source, config.model.family))
     inputs = input_advice(config.model, config.data) if is_ours else ""
-    for text in filter(None, (advice, inputs, commands(str(options.out or name)))):
+    for text in filter(None, (advice, inputs, commands(_short(out) if options.out else str(name)))):
         print(printable(text))
+
+
+def _short(out: Path) -> str:
+    """Returns the path from the working folder, as requests must name the model by it."""
+    name = str(out.relative_to(Path.cwd())) if out.is_relative_to(Path.cwd()) else str(out)
+    return f"./{name}" if name.startswith("-") else name
 
 
 def _scores(source: Source) -> dict[str, float]:
