@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +23,11 @@ from nemo_vlm.config.spellings import normalize, section
 from nemo_vlm.families.agreement import check_agreement, check_identity
 from nemo_vlm.families.lineage import pin_base
 from nemo_vlm.families.registry import RULES, media_rules
-from nemo_vlm.families.settings import (
-    describe,
-    lora_settings,
-    source_settings,
-    started_with,
-    trained_with,
-)
+from nemo_vlm.families.settings import lora_settings, source_settings, started_with
 from nemo_vlm.families.sources import (
     MissingSource,
     NotOnHub,
     how_to_resume_without_base,
-    locate,
     newest_checkpoint,
 )
 from nemo_vlm.planning.shapes import adapter_shapes
@@ -54,10 +47,6 @@ FIRST_STAGE = "first_stage"  # the key, and the stage's folder in run_dir
 _OF_A_STAGE = (
     *("model.freeze", "peft", "optim.", "data.", "checkpoint.every_n_steps"),
     *("trainer.max_steps", "trainer.max_epochs", "trainer.val_check_interval"),
-)
-_A_MODELS_OWN = (
-    *("min_pixels", "max_pixels", "seq_length", "fps", "max_frames", "video_max_pixels"),
-    *("video_max_tokens", "video_sampling", "box_format", "chat_template", "chat_template_kwargs"),
 )
 _WANDB_VARIABLES = {
     "project": "WANDB_PROJECT",
@@ -100,10 +89,8 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     _keep_explicit_choices(asked, filled)
     _mark_inherited_columns(asked, filled)
     if command == "generate" and not section(asked, "data").get("global_batch_size"):
-        # Answers do not depend on it, so every rank gets a whole batch.
-        filled["data"]["global_batch_size"] *= max(
-            filled["trainer"]["devices"] * filled["trainer"]["num_nodes"], 1
-        )
+        ranks = filled["trainer"]["devices"] * filled["trainer"]["num_nodes"]
+        filled["data"]["global_batch_size"] *= max(ranks, 1)  # answers do not depend on it
     config = build(RunConfig, filled)
     if implied:
         as_published = build(ModelConfig, _published_model(filled, implied, defaults), "model")
@@ -150,44 +137,14 @@ def first_stage_config(config: RunConfig) -> RunConfig:
     if section(own, "trainer").get("max_steps"):
         settings["trainer"]["max_epochs"] = None
     folder = Path(config.run_dir, FIRST_STAGE)
-    for source in (*settings["data"]["train"], *settings["data"]["val"]):
-        if newest_checkpoint(folder):
-            source["commit"] = None  # it goes on with its own
+    if newest_checkpoint(folder):  # it goes on with the commits that it began with
+        for source in (*settings["data"]["train"], *settings["data"]["val"]):
+            source["commit"] = None
     settings["checkpoint"]["export"] = False
     try:
         return resolve(overlay(settings, own) | {"run_dir": str(folder), FIRST_STAGE: {}}, "train")
     except UserError as error:
         raise UserError(f"first_stage: {error}") from None
-
-
-def baseline_config(config: RunConfig, reference: str) -> RunConfig:
-    """Returns the evaluation of another model on the same records, in the same layout.
-
-    A model that we trained keeps its budgets, and a published one of this family takes this one's.
-    """
-    require(reference, "baseline is empty. Name a model, or leave it out.")
-    settings, model = as_dict(config), config.model
-    settings["model"] = {"pretrained": reference}
-    try:
-        source = locate(reference, weights=False)
-        described = describe(source)["model"]
-        family = described.get("family")
-        if family != model.family or trained_with(source, family):
-            settings["data"] = {k: v for k, v in settings["data"].items() if k not in _A_MODELS_OWN}
-        if section(described, "connector").get("_target_"):  # a checkpoint never chooses code
-            settings["model"]["connector"] = {
-                "_target_": getattr(model.connector, "_target_", None)
-            }
-        settings["model"] |= {
-            "compile": model.compile,
-            "attention_backend": model.attention_backend,
-        }
-        settings["strategy"]["pipeline_num_layers"] = None
-        baseline = resolve(settings, "evaluate")
-    except UserError as error:
-        raise UserError(f"baseline: {error}") from None
-    # It must not read the records by column names that its own run left it.
-    return replace(baseline, data=replace(baseline.data, columns=config.data.columns))
 
 
 def _check_teacher(config: RunConfig, runs_model: bool) -> None:

@@ -1,21 +1,26 @@
 """nemo-vlm-evaluate"""
 
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nemo_vlm.commands.app import command
 from nemo_vlm.config.errors import UserError, require
-from nemo_vlm.config.files import read_config
+from nemo_vlm.config.files import as_dict, read_config
 from nemo_vlm.config.hub import exact_name
 from nemo_vlm.config.run import DataConfig, DataSource, RunConfig
+from nemo_vlm.families.settings import describe, trained_with
 from nemo_vlm.families.sources import locate
 from nemo_vlm.launcher.launch import launch
-from nemo_vlm.resolve import baseline_config
+from nemo_vlm.resolve import resolve
 
 _OF_A_TRAINING_RUN = ("run.json", "config.yaml", "checkpoints", ".lock")
+_A_MODELS_OWN = (
+    *("min_pixels", "max_pixels", "seq_length", "fps", "max_frames", "video_max_pixels"),
+    *("video_max_tokens", "video_sampling", "box_format", "chat_template", "chat_template_kwargs"),
+)
 
 
 @dataclass(frozen=True)
@@ -38,11 +43,32 @@ def main(config: RunConfig, options: EvaluateOptions = EvaluateOptions()) -> int
     _require_data(config)
     _refuse_to_overwrite(Path(config.run_dir))
     baseline = None if options.baseline is None else baseline_config(config, options.baseline)
-    if options.metrics:
-        from nemo_vlm.inference.scoring import own_metrics
-
-        own_metrics(options.metrics)  # a wrong name shows before the wait
     return launch(config, partial(_evaluate, baseline, options.metrics))
+
+
+def baseline_config(config: RunConfig, reference: str) -> RunConfig:
+    """Returns the evaluation of another model on the same records, in the same layout.
+
+    A model that we trained keeps its budgets, and a published one of this family takes this one's.
+    """
+    require(reference, "baseline is empty. Name a model, or leave it out.")
+    settings = as_dict(config)
+    ours = settings["model"]
+    settings["model"] = {key: ours[key] for key in ("compile", "attention_backend")}
+    settings["model"]["pretrained"] = reference
+    settings["strategy"]["pipeline_num_layers"] = None
+    try:
+        source = locate(reference, weights=False)
+        theirs = describe(source)["model"]
+        if theirs.get("family") != ours["family"] or trained_with(source, ours["family"]):
+            settings["data"] = {k: v for k, v in settings["data"].items() if k not in _A_MODELS_OWN}
+        if "_target_" in theirs.get("connector", {}):  # a checkpoint never chooses the code
+            settings["model"]["connector"] = {"_target_": ours["connector"].get("_target_")}
+        baseline = resolve(settings, "evaluate")
+    except UserError as error:
+        raise UserError(f"baseline: {error}") from None
+    # It must not read the records by column names that its own run left it.
+    return replace(baseline, data=replace(baseline.data, columns=config.data.columns))
 
 
 def _require_data(config: RunConfig) -> None:

@@ -22,6 +22,7 @@ from nemo_vlm.inference.metrics import Tally, credit, totals
 from nemo_vlm.inference.page import answers_page, comparison_page
 from nemo_vlm.inference.scoring import (
     CONFIDENCE,
+    Difference,
     MetricSettings,
     OwnMetric,
     difference,
@@ -40,6 +41,8 @@ from nemo_vlm.run_folder.secrets import without_secrets
 
 log = logging.getLogger(__name__)
 
+Table = dict[str, list[str]]  # each metric's cells
+
 
 @dataclass(frozen=True)
 class _Answered:
@@ -53,6 +56,8 @@ def evaluate(
     config: RunConfig, baseline: RunConfig | None = None, metrics: MetricSettings | None = None
 ) -> None:
     initialize_model_parallel(config)
+    own: list[OwnMetric] = []
+    on_rank_zero(lambda: own.extend(own_metrics(metrics or {})))
     dataset = rank_zero_first(lambda: _open(config))
     on_rank_zero(lambda: _make_folder(config))  # one that cannot be made shows before the work
     before = None
@@ -68,7 +73,7 @@ def evaluate(
     answered = _answer(config, dataset)
     names = [each.model.pretrained or "A new model" for each in (config, baseline) if each]
     subject = f"{' against '.join(names)} on {_data_in_words(config.data)}."
-    on_rank_zero(lambda: _report(config, subject, answered, before, own_metrics(metrics or {})))
+    on_rank_zero(lambda: _report(config, subject, answered, before, own))
 
 
 def _open(config: RunConfig) -> Dataset:
@@ -127,19 +132,14 @@ def _report(
     row = {f"val/{name}": value for name, value in results[0].items()}
     table = {name: [_shown(value)] for name, value in results[0].items()}
     if baseline:
-        row |= {f"baseline/{name}": value for name, value in results[1].items()}
-        table = {"": ["model", "baseline", "difference", f"{CONFIDENCE:.0%} interval"]} | table
         groups = [dataset.media_groups[example.answer.index] for example in examples]
-        for name in filter(results[1].__contains__, results[0]):
-            table[name].append(_shown(results[1][name]))
-            if any(name in terms for terms in tallies[0]):
-                value, low, high = difference(name, tallies[0], tallies[1], groups)
-                row[f"difference/{name}"] = value
-                row |= {f"difference_low/{name}": low, f"difference_high/{name}": high}
-                table[name] += [
-                    f"{value:+.4f}",
-                    "-" if isnan(low) else f"{low:+.4f} to {high:+.4f}",
-                ]
+        scored = {name for terms in tallies[0] for name in terms}  # not the loss or the counts
+        changes = {
+            name: difference(name, tallies[0], tallies[1], groups)
+            for name in results[0]
+            if name in scored and name in results[1]
+        }
+        row, table = _with_baseline(row, table, results[1], changes)
     JsonLines(folder / "metrics.jsonl").write([row])
 
     with replacing(folder / "answers.html") as file:
@@ -187,6 +187,21 @@ def _results(model: _Answered, examples: list[Example], tallies: list[Tally]) ->
     }
 
 
+def _with_baseline(
+    row: dict[str, float], table: Table, theirs: dict[str, float], changes: dict[str, Difference]
+) -> tuple[dict[str, float], Table]:
+    """Adds the baseline's scores and the differences to the logged row and the shown table."""
+    row = row | {f"baseline/{name}": value for name, value in theirs.items()}
+    wider = {"": ["model", "baseline", "difference", f"{CONFIDENCE:.0%} interval"]}
+    for name, shown in table.items():
+        wider[name] = [*shown, _shown(theirs[name]) if name in theirs else "-"]
+    for name, (value, low, high) in changes.items():
+        row[f"difference/{name}"] = value
+        row |= {f"difference_low/{name}": low, f"difference_high/{name}": high}
+        wider[name] += [f"{value:+.4f}", "-" if isnan(low) else f"{low:+.4f} to {high:+.4f}"]
+    return row, wider
+
+
 def _gain(ours: Example, theirs: Example, our_terms: Tally, their_terms: Tally) -> float:
     """Returns above 0 if our answer is the better: right where theirs is not, or else nearer."""
     if ours.right and theirs.right:
@@ -198,7 +213,7 @@ def _shown(value: float) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
 
 
-def _print(table: dict[str, list[str]]) -> None:
+def _print(table: Table) -> None:
     lines = [[name, *values] for name, values in table.items()]
     widths = [max(map(len, column)) for column in zip_longest(*lines, fillvalue="")]
     for line in lines:

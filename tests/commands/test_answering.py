@@ -13,6 +13,7 @@ from scipy import stats
 import nemo_vlm
 import nemo_vlm.commands.evaluation  # once, for all the forks
 import nemo_vlm.training.run
+from nemo_vlm.commands.evaluate import baseline_config
 from nemo_vlm.config import progress
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.inference.api import pose
@@ -231,6 +232,20 @@ def test_evaluate_compares_with_a_baseline(folder, tmp_path, devices):
     assert "Worse (3)" in (tmp_path / "turned/answers.html").read_text()
     refused = evaluate(folder, tmp_path / "none", "baseline=absent")
     assert refused.code == 1 and refused.err.startswith("Error: baseline: There is no folder")
+
+
+def test_a_published_baseline_takes_the_models_budgets(tmp_path):
+    base, tuned = (tiny_checkpoint("qwen2_vl", tmp_path / name) for name in ("base", "tuned"))
+    trained = {"max_pixels": 9000, "prompt": "Why?", "columns": {"answer": ["label"]}}
+    (tuned / "nemo_vlm.json").write_text(json.dumps({"data": trained}))
+
+    def baseline(model, other, *typed):
+        config = make_config(tmp_path, f"model.pretrained={model}", *typed, command="evaluate")
+        data = baseline_config(config, str(other)).data
+        return data.max_pixels, data.prompt, data.columns.answer
+
+    assert baseline(tuned, base) == (9000, "Why?", ("label",))
+    assert baseline(base, tuned, "data.max_pixels=20000") == (9000, None, None)
 
 
 def test_evaluate_overwrites_nobodys_metrics(folder, tmp_path):
