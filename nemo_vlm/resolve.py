@@ -11,7 +11,8 @@ from typing import Any
 from nemo_vlm.config.checks import check_config
 from nemo_vlm.config.compose import Composer
 from nemo_vlm.config.errors import UserError, require
-from nemo_vlm.config.files import CONF, shipped
+from nemo_vlm.config.files import CONF, as_dict, overlay, shipped
+from nemo_vlm.config.hub import pin_commits
 from nemo_vlm.config.layout_checks import check_layout
 from nemo_vlm.config.model import PARTS, CustomConnectorConfig, ModelConfig
 from nemo_vlm.config.objective import DistillConfig
@@ -42,6 +43,11 @@ _NULL_TURNS_OFF = {
     "checkpoint": ("every_n_steps", "every_minutes", "keep_best"),
     "data": ("prompt", "system", "chat_template"),
 }
+FIRST_STAGE = "first_stage"  # the key, and the stage's folder in run_dir
+_OF_A_STAGE = (
+    *("model.freeze", "peft", "optim.", "data.", "checkpoint.every_n_steps"),
+    *("trainer.max_steps", "trainer.max_epochs", "trainer.val_check_interval"),
+)
 _WANDB_VARIABLES = {
     "project": "WANDB_PROJECT",
     "entity": "WANDB_ENTITY",
@@ -68,6 +74,7 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     model, run_dir = section(asked, "model"), Path(asked.get("run_dir") or default_run_dir(command))
     if resumed := command == "train" and newest_checkpoint(run_dir):
         pin_base(model, resumed)
+    pin_commits(section(asked, "data"), run_dir / "config.yaml" if resumed else None)
     try:
         implied = _implied(model, command) if _pretrained_parts(model) else {}
     except MissingSource as error:
@@ -82,6 +89,9 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     filled = _first_set(asked, stored, implied, defaults)
     _keep_explicit_choices(asked, filled)
     _mark_inherited_columns(asked, filled)
+    if command == "generate" and not section(asked, "data").get("global_batch_size"):
+        ranks = filled["trainer"]["devices"] * filled["trainer"]["num_nodes"]
+        filled["data"]["global_batch_size"] *= max(ranks, 1)  # answers do not depend on it
     config = build(RunConfig, filled)
     if implied:
         as_published = build(ModelConfig, _published_model(filled, implied, defaults), "model")
@@ -101,6 +111,8 @@ def resolve(settings: Settings, command: str) -> RunConfig:
         )
     if isinstance(config.objective, DistillConfig) and command != "export":
         _check_teacher(config, runs_model=command not in _BUILD_NO_MODEL)
+    if config.first_stage and command == "train" and not resumed:
+        first_stage_config(config)  # its mistakes show now
     return config
 
 
@@ -130,6 +142,31 @@ def _warn_of_blurred_adapter(config: RunConfig) -> None:
             "much of what it learned. peft=continue keeps it, and so does model.quantize=null.",
             *(config.model.pretrained, config.model.quantize),
         )
+
+
+def first_stage_config(config: RunConfig) -> RunConfig:
+    """Returns the run that comes first: this one with `first_stage` laid over it."""
+    own, settings = copy.deepcopy(config.first_stage), as_dict(config)
+    for name in own:
+        for key in [f"{name}.{below}" for below in section(own, name)] or [name]:
+            require(
+                key.startswith(_OF_A_STAGE),
+                f"first_stage.{key} cannot differ between the stages. These can: "
+                f"{', '.join(name.rstrip('.') for name in _OF_A_STAGE)}.",
+            )
+    if section(own, "trainer").get("max_epochs"):
+        settings["trainer"]["max_steps"] = None
+    if section(own, "trainer").get("max_steps"):
+        settings["trainer"]["max_epochs"] = None
+    folder = Path(config.run_dir, FIRST_STAGE)
+    if newest_checkpoint(folder):  # it goes on with the commits that it began with
+        for source in (*settings["data"]["train"], *settings["data"]["val"]):
+            source["commit"] = None
+    settings["checkpoint"]["export"] = False
+    try:
+        return resolve(overlay(settings, own) | {"run_dir": str(folder), FIRST_STAGE: {}}, "train")
+    except UserError as error:
+        raise UserError(f"first_stage: {error}") from None
 
 
 def _check_teacher(config: RunConfig, runs_model: bool) -> None:

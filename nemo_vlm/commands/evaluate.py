@@ -1,31 +1,74 @@
 """nemo-vlm-evaluate"""
 
 import shlex
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from nemo_vlm.commands.app import command
 from nemo_vlm.config.errors import UserError, require
-from nemo_vlm.config.files import read_config
+from nemo_vlm.config.files import as_dict, read_config
+from nemo_vlm.config.hub import exact_name
 from nemo_vlm.config.run import DataConfig, DataSource, RunConfig
+from nemo_vlm.families.settings import describe, trained_with
 from nemo_vlm.families.sources import locate
 from nemo_vlm.launcher.launch import launch
+from nemo_vlm.resolve import resolve
 
 _OF_A_TRAINING_RUN = ("run.json", "config.yaml", "checkpoints", ".lock")
+_A_MODELS_OWN = (
+    *("min_pixels", "max_pixels", "seq_length", "fps", "max_frames", "video_max_pixels"),
+    *("video_max_tokens", "video_sampling", "box_format", "chat_template", "chat_template_kwargs"),
+)
 
 
-@command("evaluate")
-def main(config: RunConfig) -> int:
+@dataclass(frozen=True)
+class EvaluateOptions:
+    baseline: str | None = None
+    metrics: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+@command("evaluate", EvaluateOptions)
+def main(config: RunConfig, options: EvaluateOptions = EvaluateOptions()) -> int:
     """Score a model's answers. Writes metrics.jsonl, predictions.jsonl and answers.html.
 
     examples:
       nemo-vlm-evaluate model.pretrained=runs/mine data.val=val.jsonl run_dir=scores/mine
       nemo-vlm-evaluate model.pretrained=runs/mine/checkpoints/best data.val=val.jsonl
       nemo-vlm-evaluate model.pretrained=runs/mine data.train=all.jsonl data.val_fraction=0.1
+      nemo-vlm-evaluate model.pretrained=runs/mine baseline=runs/earlier data.val=val.jsonl
       nemo-vlm-evaluate --multirun model.pretrained=runs/a,runs/b data.val=val.jsonl
     """
     _require_data(config)
     _refuse_to_overwrite(Path(config.run_dir))
-    return launch(config, _evaluate)
+    baseline = None if options.baseline is None else baseline_config(config, options.baseline)
+    return launch(config, partial(_evaluate, baseline, options.metrics))
+
+
+def baseline_config(config: RunConfig, reference: str) -> RunConfig:
+    """Returns the evaluation of another model on the same records, in the same layout.
+
+    A model that we trained keeps its budgets, and a published one of this family takes this one's.
+    """
+    require(reference, "baseline is empty. Name a model, or leave it out.")
+    settings = as_dict(config)
+    ours = settings["model"]
+    settings["model"] = {key: ours[key] for key in ("compile", "attention_backend")}
+    settings["model"]["pretrained"] = reference
+    settings["strategy"]["pipeline_num_layers"] = None
+    try:
+        source = locate(reference, weights=False)
+        theirs = describe(source)["model"]
+        if theirs.get("family") != ours["family"] or trained_with(source, ours["family"]):
+            settings["data"] = {k: v for k, v in settings["data"].items() if k not in _A_MODELS_OWN}
+        if "_target_" in theirs.get("connector", {}):  # a checkpoint never chooses the code
+            settings["model"]["connector"] = {"_target_": ours["connector"].get("_target_")}
+        baseline = resolve(settings, "evaluate")
+    except UserError as error:
+        raise UserError(f"baseline: {error}") from None
+    # It must not read the records by column names that its own run left it.
+    return replace(baseline, data=replace(baseline.data, columns=config.data.columns))
 
 
 def _require_data(config: RunConfig) -> None:
@@ -50,7 +93,7 @@ def _validation_of(data: DataConfig) -> str:
     """The settings, as a shell takes them. Weights do not change what is held out."""
 
     def listed(sources: tuple[DataSource, ...]) -> str:
-        paths = ",".join(source.path for source in sources)
+        paths = ",".join(map(exact_name, sources))
         return f"[{paths}]" if len(sources) > 1 else paths
 
     settings: dict[str, object] = {"val": listed(data.val)}
@@ -75,7 +118,7 @@ def _refuse_to_overwrite(folder: Path) -> None:
         )
 
 
-def _evaluate(config: RunConfig) -> None:
+def _evaluate(baseline: RunConfig | None, metrics: dict[str, Any], config: RunConfig) -> None:
     from nemo_vlm.commands.evaluation import evaluate  # here, as importing torch takes seconds
 
-    evaluate(config)
+    evaluate(config, baseline, metrics)

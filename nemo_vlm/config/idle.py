@@ -24,11 +24,16 @@ _OF_TRAINING = [
     *_under("strategy", "use_distributed_optimizer overlap_grad_reduce overlap_param_gather"),
     *_under("trainer", "max_steps max_epochs val_check_interval val_generate_samples"),
     *_under("trainer", "deterministic max_nonfinite_steps profile callbacks"),
+    "first_stage",
 ]
 _OF_DATASETS = [
     *_under("data", "train val val_fraction columns encoding max_bad_fraction truncate"),
     *_under("data", "global_batch_size group_by_media num_workers prefetch_mb max_samples ignore"),
     *("data.split_turns", "feature_cache", "logger", "objective"),
+]
+_OF_SCORING = [
+    *_under("data", "train val_fraction truncate group_by_media split_turns"),
+    *("logger", "objective"),
 ]
 _OF_RUNNING = [
     *("data", "strategy", "trainer", "generation", "seed"),
@@ -37,14 +42,14 @@ _OF_RUNNING = [
 # For each command: the keys, with all below them, and why they do nothing.
 _IDLE = {
     "evaluate": (_OF_TRAINING, "trains nothing"),
-    "generate": (_OF_TRAINING + _OF_DATASETS, "only answers one question"),
+    "generate": (_OF_TRAINING + _OF_DATASETS, "without data.val and out answers one question"),
     "export": (
         _OF_TRAINING + _OF_DATASETS + _OF_RUNNING,
         "writes the model and its settings as they were trained",
     ),
 }
 _GROUPS = ("peft", "logger", "objective")
-_OPEN_SECTIONS = ("trainer.callbacks.", "objective.", "data.chat_template_kwargs.")
+_OPEN_SECTIONS = ("trainer.callbacks.", "objective.", "data.chat_template_kwargs.", "first_stage.")
 
 
 def refuse_idle(command: str, typed: Mapping[str, object]) -> None:
@@ -52,6 +57,8 @@ def refuse_idle(command: str, typed: Mapping[str, object]) -> None:
     idle, reason = _IDLE.get(command, ([], ""))
     if command == "evaluate" and "data.val" in typed:
         idle = [*idle, "data.train"]  # it is read only for its data.val_fraction
+    if command == "generate" and "out" in typed:
+        idle, reason = _OF_TRAINING + _OF_SCORING, "only answers the records of data.val"
     known = key_types(RunConfig)
     for key, value in typed.items():
         is_real = key in known or key.startswith(_OPEN_SECTIONS)

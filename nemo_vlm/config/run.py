@@ -17,8 +17,9 @@ LoraModule = Literal[
 
 @dataclass(frozen=True, kw_only=True)
 class DataSource:
-    path: str  # a file, a folder or a glob
+    path: str  # a file, a folder, a glob, or a data set on the Hub
     weight: float = 1.0  # how many times an epoch holds each of its samples
+    commit: str | None = None  # of a data set on the Hub; filled in, so that a run records it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +93,10 @@ class PairsConfig(DataConfig):
 
 class PromptsConfig(DataConfig):
     holds = "prompts"
+
+
+class QuestionsConfig(PromptsConfig):
+    """Says that the records are answered in bulk, whatever the objective."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -245,11 +250,13 @@ class RunConfig:
     seed: int
     run_dir: str
     cache_dir: str
+    first_stage: dict[str, Any] = field(default_factory=dict, hash=False)  # how it differs
 
     def __post_init__(self) -> None:
         """The readers of files get only `data`, which must tell them what records to expect."""
         kinds = {kind.holds: kind for kind in (DataConfig, PairsConfig, PromptsConfig)}
-        object.__setattr__(self, "data", kinds[self.objective.reads](**vars(self.data)))
+        if not isinstance(self.data, QuestionsConfig):
+            object.__setattr__(self, "data", kinds[self.objective.reads](**vars(self.data)))
 
     def for_teacher(self, model: ModelConfig) -> "RunConfig":
         """Returns the run of a frozen `model` on the same ranks, with stages of its own."""
