@@ -62,6 +62,8 @@ def baseline_config(config: RunConfig, reference: str) -> RunConfig:
         theirs = describe(source)["model"]
         if theirs.get("family") != ours["family"] or trained_with(source, ours["family"]):
             settings["data"] = {k: v for k, v in settings["data"].items() if k not in _A_MODELS_OWN}
+        if ours["quantize"] and not theirs.get("quantize"):  # or it might not fit
+            settings["model"]["quantize"] = ours["quantize"]
         if "_target_" in theirs.get("connector", {}):  # a checkpoint never chooses the code
             settings["model"]["connector"] = {"_target_": ours["connector"].get("_target_")}
         baseline = resolve(settings, "evaluate")

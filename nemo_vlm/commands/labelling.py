@@ -72,6 +72,7 @@ def _identity(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
     """Returns all that decides the answers, so that one file never holds two models'."""
     return {
         "the model's weights": fingerprint(config.model),
+        "model.quantize": config.model.quantize,
         "the records": dataset.fingerprint,
         "the sizes of the images and texts": dataset.sizes_fingerprint,
         **{f"data.{key}": getattr(config.data, key) for key in _ASKING},

@@ -78,6 +78,7 @@ def _settings(config: RunConfig, step: int) -> dict[str, Any]:
             "trained": list(config.trained_parts),
             "objective": objective,
             **{key: values[key] for key in ("peft", "optim", "seed")},
+            "quantize": config.model.quantize,
             "precision": config.trainer.precision,
             "data": data,
         }
