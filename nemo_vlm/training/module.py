@@ -131,9 +131,11 @@ class VLMModule(LightningModule):
         """Runs the forward and backward passes of a whole step, and returns its loss."""
         self.data.check_workers()
         self.model.use_feature_cache(self.data.recurring)
-        lr = self.lr_at(step.number)
+        lr, count = self.lr_at(step.number), self.memory.recovered.count
 
         def compute(step: Step) -> tuple[Rolled, Totals]:
+            if self.memory.recovered.count != count:  # the failed try has drawn dropout's masks
+                self.seed_step(step.number)
             rolled = self.procedure.prepare(step, self.data.train_set, training=True)
             return rolled, self._strategy.forward_backward(rolled.step, lr, rolled.extras)
 

@@ -114,6 +114,17 @@ class ExhaustInPacks(Exhaust):
             super().strike(trainer, module)
 
 
+class ExhaustOnce(Mishap):
+    """Runs out in the first backward pass, when dropout has drawn that pack's masks."""
+
+    def strike(self, trainer, module):
+        def exhaust(_):
+            handle.remove()
+            torch.empty(2**60, dtype=torch.uint8)
+
+        handle = trained_weights(module)[-1].register_hook(exhaust)
+
+
 class CapMemory(Mishap):
     """From here on the kernel refuses the rank more than `mb` beyond what it has now."""
 

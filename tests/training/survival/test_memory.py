@@ -99,3 +99,12 @@ def test_a_run_that_cannot_fit_is_refused_before_it_starts(tmp_path):
     result = wide(tmp_path, "memory.limit_gb=0.1").attempt()
     assert result.code == 1 and "GB too little" in result.err and "Traceback" not in result.err
     assert not list((tmp_path / "run").glob("checkpoints/step-*"))
+
+
+@pytest.mark.exhaustive
+def test_a_step_that_is_only_recomputed_draws_the_same_dropout(tmp_path):
+    own = "data.packing=false", "trainer.max_steps=2"
+    plain, short = (Run(tmp_path / name, *own) for name in ("plain", "short"))
+    plain.finish()
+    assert "with full recompute" in short.finish(mishap("ExhaustOnce", step=1)).err
+    assert short.column("train/loss") == pytest.approx(plain.column("train/loss"), rel=1e-6)
