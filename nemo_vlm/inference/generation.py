@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -73,14 +74,17 @@ def generate_all(
     A batch is prefilled together, as its prompts may share a prefix. The surplus then waits.
     """
     assert settings.max_new_tokens is not None
+    if by_pack := model.generates_by_pack:
+        batches = (([pack], islice(loaded, 1)) for packs, loaded in batches for pack in packs)
     limit, batches = settings.max_new_tokens, iter(batches)
     cache, used = KVCache(0), 0
     captured = CapturedSteps(model, cache) if can_capture(model) else None
     pick = partial(_pick, model.run.seed, settings, draws)
     queue: list[Continuation] = []  # the first `places` of them are running
     while True:
-        if len(queue) < places and (batch := next(batches, None)):
+        if len(queue) < (1 if by_pack else places) and (batch := next(batches, None)):
             (packs, loaded), kept = batch, _renumber(queue)
+            model.answering = packs
             starts = np.cumsum([len(kept), *(len(pack.tokens) for pack in packs)]).tolist()
             begun = (_begin(*pair, draws.copies) for pair in zip(packs, starts, strict=False))
             running = [continuation for own in begun for continuation in own]
@@ -95,6 +99,7 @@ def generate_all(
             else:
                 tokens = _next_tokens(model, [pack], iter([pack]), cache, running, pick)
         else:
+            model.answering = ()
             model.serve_experts()
             return
         for continuation, token in zip(running, tokens, strict=True):

@@ -53,6 +53,8 @@ class Model(nn.Module):
         self.config, self.sharded_parameters = built.megatron_config, built.sharded_parameters
         self.bare_chunks, self.chunks = built.bare_chunks, built.chunks
         self.in_flight: Pack | None = None
+        self.answering: Sequence[Pack] = ()  # the newest prompts, while it generates
+        self.generates_by_pack = False  # which keeps only one pack's keys and values at a time
         # The distributed optimizer may still be gathering the last step's weights.
         self.await_weights: Callable[[], None] = lambda: None
         self.train()

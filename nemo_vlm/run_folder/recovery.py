@@ -18,16 +18,16 @@ class Recovered:
     restarts: int = 0  # those of them after which all ranks had to start again
     pack_length: int | None = None
     recompute: bool = False  # of every layer
+    generates_by_pack: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         """A record that is missing or damaged costs only the retries that would find it again."""
         try:
             found = json.loads((folder / RECORD).read_bytes())
-            length, recompute = found["pack_length"], bool(found["recompute"])
-            return cls(
-                int(found["count"]), int(found["restarts"]), length and int(length), recompute
-            )
+            counts, length = (int(found["count"]), int(found["restarts"])), found["pack_length"]
+            by_pack = "generates_by_pack" in found and bool(found["generates_by_pack"])
+            return cls(*counts, length and int(length), bool(found["recompute"]), by_pack)
         except (OSError, ValueError, KeyError, TypeError):
             return cls()
 
@@ -42,4 +42,5 @@ class Recovered:
         packs = f"packs of at most {self.pack_length or 0:,} tokens"
         packs = "a pack for each sample" if self.pack_length == 1 else packs
         changes = [packs] * bool(self.pack_length) + ["full recompute"] * self.recompute
+        changes += ["generation a pack at a time"] * self.generates_by_pack
         return " and ".join(changes)

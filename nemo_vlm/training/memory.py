@@ -12,7 +12,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -75,17 +75,21 @@ class MemoryKeeper:
 
     def attempt(
         self,
-        compute: Callable[[Step], T],
-        step: Step,
+        compute: Callable[[Any], T],
+        step: Step | None,
         model: Model,
         data: VLMDataModule,
         split: str = "train",
         can_repeat: bool = True,
     ) -> T:
-        """Returns `compute(step)`, which runs again with less memory for as long as it runs out."""
+        """Returns `compute(step)`, which runs again with less memory for as long as it runs out.
+
+        With no `step`, `compute` takes its own from a loader.
+        """
         before = self.recovered
         while True:
-            model.in_flight = None
+            model.in_flight, model.answering = None, ()
+            model.generates_by_pack = self.recovered.generates_by_pack
             try:
                 result = compute(step)
                 break
@@ -95,7 +99,7 @@ class MemoryKeeper:
                 is_alone = model.run.trainer.world_size == 1
                 in_place = is_alone and can_repeat and not spoils_the_process(error)
                 pack = _suspect(step, model)
-                if not self._tighten(pack, model.run, split == "train", in_place):
+                if not self._tighten(pack, model, split == "train", in_place):
                     message = _never_fits(error, pack, model.run, data, split)
                     raise (OutOfMemory if in_place else UserError)(message) from None
                 if not in_place:  # The launcher sees the record, and starts all ranks again.
@@ -106,19 +110,22 @@ class MemoryKeeper:
             if self.recovered.recompute:
                 model.recompute_fully()
             self.limit_packs(data)
-            step = data.again(step, split)
+            step = step and data.again(step, split)
         if self.recovered != before:
-            what = f"Step {step.number + 1}" if split == "train" else "Validation"
+            what = f"Step {step.number + 1}" if step and split == "train" else "Validation"
             logger.warning("%s ran out of memory. The run goes on with %s.", what, self.recovered)
         return result
 
-    def _tighten(self, pack: Pack | None, run: RunConfig, training: bool, in_place: bool) -> bool:
+    def _tighten(self, pack: Pack | None, model: Model, training: bool, in_place: bool) -> bool:
         """Records the next setting to try, if there is one. Shorter packs cost the least."""
-        now = self.recovered.counted(restarts=not in_place)
+        now, run = self.recovered.counted(restarts=not in_place), model.run
+        can_recompute = training and not model.answering and not now.recompute
         half = len(pack.tokens) // 2 if pack and len(pack.samples) > 1 else 0
-        if 0 < half < (now.pack_length or math.inf):  # generation's own packs ignore the limit
+        if model.answering and not now.generates_by_pack:
+            self.recovered = replace(now, generates_by_pack=True)
+        elif 0 < half < (now.pack_length or math.inf):
             self.recovered = replace(now, pack_length=half)
-        elif training and not now.recompute and with_full_recompute(run).model != run.model:
+        elif can_recompute and with_full_recompute(run).model != run.model:
             self.recovered = replace(now, recompute=True)
         else:
             if self._folder:  # A larger device must not inherit what did not help.
@@ -129,12 +136,13 @@ class MemoryKeeper:
         return True
 
 
-def _suspect(step: Step, model: Model) -> Pack | None:
-    """Returns the pack that did not fit. A pipeline holds several at once, so its largest."""
+def _suspect(step: Step | None, model: Model) -> Pack | None:
+    """Returns the pack that did not fit. A pipeline or a KV cache holds several: their largest."""
     pack = model.in_flight
-    if pack and pack.samples and model.groups.pipeline.size() == 1:
+    if pack and pack.samples and model.groups.pipeline.size() == 1 and not model.answering:
         return pack
-    return max(step.packs, key=lambda p: (len(p.samples) > 1, len(p.tokens)), default=None)
+    packs = model.answering or (step.packs if step else ())
+    return max(packs, key=lambda p: (len(p.samples) > 1, len(p.tokens)), default=None)
 
 
 def _never_fits(

@@ -236,9 +236,11 @@ class VLMModule(LightningModule):
             settings = replace(settings, max_new_tokens=limit)
         self._report({f"val/{name}": mean for name, mean in means.items()})
         self._warn_of_skipped(self._validation.problems)
-        if data.prompts and not self.trainer.sanity_checking:
-            tokenizer = data.encoder.tokenizer
-            report.answers, problems = answer_all(self.model, data.prompts, tokenizer, settings)
+        if (prompts := data.prompts) and not self.trainer.sanity_checking:
+            answer = partial(answer_all, self.model, prompts, data.encoder.tokenizer, settings)
+            report.answers, problems = self.memory.attempt(
+                lambda _: answer(), None, self.model, data, "val"
+            )
             report.problems += [problem for problem in problems if problem not in report.problems]
             right = [exact_match(a.prediction, a.reference or "") for a in report.answers]
             self._report({"val/exact_match": sum(right) / len(right) if right else math.nan})

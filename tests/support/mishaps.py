@@ -15,6 +15,7 @@ import torch
 from lightning.pytorch import Callback
 
 from nemo_vlm.checkpoint import folders, saving
+from nemo_vlm.nn.kv_cache import KVCache
 
 
 class Mishap(Callback):
@@ -123,6 +124,20 @@ class ExhaustOnce(Mishap):
             torch.empty(2**60, dtype=torch.uint8)
 
         handle = trained_weights(module)[-1].register_hook(exhaust)
+
+
+class CapKeys(Mishap):
+    """Leaves generation room for only 70% of the keys and values that it first asks for."""
+
+    def strike(self, trainer, module):
+        keep, asked = KVCache.keep, []
+
+        def capped(cache, rows, capacity):
+            asked.append(capacity)
+            torch.empty(2**60 * (capacity > 0.7 * asked[0]), dtype=torch.uint8)
+            keep(cache, rows, capacity)
+
+        KVCache.keep = capped
 
 
 class CapMemory(Mishap):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from nemo_vlm.launcher import restarts
-from tests.support.runs import Run, end_of, free_port, mishap
+from tests.support.runs import Run, end_of, extra, free_port, mishap
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA")]
 
@@ -21,6 +21,8 @@ WIDE = (
         "checkpoint.background=false",
     ),
 )
+BY_TOKENS = "tests.support.objectives.by_tokens"
+SHORT_ANSWERS = "objective.max_completion_length=3"
 
 
 def wide(folder, *overrides, **options):
@@ -108,3 +110,19 @@ def test_a_step_that_is_only_recomputed_draws_the_same_dropout(tmp_path):
     plain.finish()
     assert "with full recompute" in short.finish(mishap("ExhaustOnce", step=1)).err
     assert short.column("train/loss") == pytest.approx(plain.column("train/loss"), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "metric"),
+    [
+        (f"objective=grpo objective.rewards={BY_TOKENS} {SHORT_ANSWERS}", "train/grad_norm"),
+        extra("trainer.val_generate_samples=2", "val/exact_match"),
+    ],
+)
+def test_generation_that_runs_out_takes_a_pack_at_a_time(tmp_path, settings, metric):
+    own = *settings.split(), "trainer.max_steps=2"
+    plain, short = (Run(tmp_path / name, *own, dropout=False) for name in ("plain", "short"))
+    plain.finish()
+    result = short.finish(mishap("CapKeys", step=1))
+    assert "generation a pack at a time" in result.err and "recompute" not in result.err
+    assert short.column(metric)[-1] == pytest.approx(plain.column(metric)[-1], rel=1e-4)
