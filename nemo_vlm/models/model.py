@@ -157,6 +157,7 @@ class Model(nn.Module):
         ]
         with torch.set_grad_enabled(backward):
             run_schedule(list(self.chunks), batches, count, shapes, forward, groups, not backward)
+        self.in_flight = None
         if not backward or self.setup.device.type == "cpu":  # a GPU's step must not wait
             self.flush_features()
 

@@ -140,6 +140,16 @@ class CapKeys(Mishap):
         KVCache.keep = capped
 
 
+class ExhaustTeacher(Mishap):
+    """Leaves the teacher room for only one sample at a time."""
+
+    def strike(self, trainer, module):
+        def exhaust(_, arguments):
+            torch.empty(2**60 * (len(arguments[0].samples) > 1), dtype=torch.uint8)
+
+        module.procedure.teacher.model.chunks[0].register_forward_pre_hook(exhaust)
+
+
 class CapMemory(Mishap):
     """From here on the kernel refuses the rank more than `mb` beyond what it has now."""
 

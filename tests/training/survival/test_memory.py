@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from nemo_vlm.launcher import restarts
+from tests.support.commands import run_command
+from tests.support.layouts import model_and_data
 from tests.support.runs import Run, end_of, extra, free_port, mishap
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA")]
@@ -126,3 +128,14 @@ def test_generation_that_runs_out_takes_a_pack_at_a_time(tmp_path, settings, met
     result = short.finish(mishap("CapKeys", step=1))
     assert "generation a pack at a time" in result.err and "recompute" not in result.err
     assert short.column(metric)[-1] == pytest.approx(plain.column(metric)[-1], rel=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_a_teacher_that_runs_out_is_not_taken_for_the_last_sampled_token(tmp_path):
+    model = model_and_data("smolvlm")
+    own = [*model, model[1].replace("model.pretrained", "objective.teacher"), "objective=distill"]
+    own += ["objective.on_policy=true", SHORT_ANSWERS, "data.pack_length=4000", "logger=none"]
+    own += ["trainer.max_steps=1", f"run_dir={tmp_path}", mishap("ExhaustTeacher", step=1)]
+    result = run_command("train", *{word.partition("=")[0]: word for word in own}.values())
+    assert result.code == 0, result.err
+    assert json.loads((tmp_path / "memory.json").read_text())["pack_length"] > 10
