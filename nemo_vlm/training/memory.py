@@ -10,6 +10,7 @@ import math
 import os
 import secrets
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -61,12 +62,14 @@ class MemoryKeeper:
             with atomic_write(Path(watch), cache=True) as partial:
                 partial.write_text(json.dumps([str(folder), start, self.recovered.restarts]))
 
-    def fitted(self, config: RunConfig, data: VLMDataModule) -> RunConfig:
-        """Returns the config to build the model with."""
+    def fitted(self, config: RunConfig, data: VLMDataModule, training: bool) -> RunConfig:
+        """Returns the config to build the model with. A `fit` may follow a `validate`."""
         if config.memory.is_asked or (HAS_GPU and config.memory.fit):
-            fit = _fit(config, data)
-            self.notes.insert(0, fit.note)
-            self._planned, config = fit.pack_length, replace(config, model=fit.model)
+            # The estimate is of training, so it is no reason to refuse a validation.
+            with nullcontext() if training else suppress(UserError):
+                fit = _fit(config, data)
+                self.notes.insert(0, fit.note)
+                self._planned, config = fit.pack_length, replace(config, model=fit.model)
         return with_full_recompute(config) if self.recovered.recompute else config
 
     def limit_packs(self, data: VLMDataModule) -> None:

@@ -81,7 +81,8 @@ class VLMModule(LightningModule):
         """Builds the model once. A later `fit` or `validate` goes on with its weights."""
         config = self._strategy.config
         if not hasattr(self, "model"):
-            self.model = load_model(self.memory.fitted(config, self.data), self.data.workload)
+            fitted = self.memory.fitted(config, self.data, self.trainer.state.fn == "fit")
+            self.model = load_model(fitted, self.data.workload)
             self.procedure = Procedure(self.model, self.data.encoder, self.data.workload)
         self.memory.limit_packs(self.data)
         built, now = (

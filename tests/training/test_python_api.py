@@ -422,3 +422,16 @@ def test_an_interrupt_of_train_saves_the_step(tmp_path):
         assert run.checkpoint(run.column("step")[-1]).is_dir()
 
     in_a_fork(script)
+
+
+def test_only_a_fit_is_refused_for_the_memory_of_training(tmp_path):
+    config = nemo_vlm.load_config(*Run(tmp_path, "memory.limit_gb=0.01").arguments())
+
+    def job():
+        data = VLMDataModule(config)
+        (scores,) = make_trainer(tmp_path).validate(VLMModule(config), datamodule=data)
+        assert scores["val/loss"] > 0
+        with pytest.raises(UserError, match="GB too little"):
+            make_trainer(tmp_path).fit(VLMModule(config), datamodule=data)
+
+    in_a_fork(job)
