@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,13 @@ from nemo_vlm.config.layout_checks import check_layout
 from nemo_vlm.config.model import PARTS, CustomConnectorConfig, ModelConfig
 from nemo_vlm.config.objective import DistillConfig
 from nemo_vlm.config.places import default_cache_dir, default_run_dir, settle_paths
-from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.run import LoraConfig, RunConfig
 from nemo_vlm.config.schema import Settings, build, check_given
 from nemo_vlm.config.spellings import normalize, section
 from nemo_vlm.families.agreement import check_agreement, check_identity
 from nemo_vlm.families.lineage import pin_base
 from nemo_vlm.families.registry import RULES, media_rules
-from nemo_vlm.families.settings import lora_settings, source_settings, started_with
+from nemo_vlm.families.settings import lora_settings, source_settings, started_with, stored_lora
 from nemo_vlm.families.sources import (
     MissingSource,
     NotOnHub,
@@ -108,7 +108,16 @@ def teacher_config(config: RunConfig) -> RunConfig:
     if not config.objective.teacher:  # `nemo-vlm-verify` has scaled the student down
         return config.for_teacher(config.model)
     settings = {"model": {"pretrained": config.objective.teacher}, "logger": {"type": "none"}}
-    return config.for_teacher(resolve(settings, "export").model)
+    teacher = config.for_teacher(resolve(settings, "export").model)
+    return replace(teacher, peft=unmerged_adapter(teacher))
+
+
+def unmerged_adapter(config: RunConfig) -> LoraConfig | None:
+    """Adapters are merged as the weights are loaded, unless quantising would then blur them."""
+    if not (config.model.quantize and (settings := stored_lora(config.model.pretrained))):
+        return None
+    own = {"new_adapter": False, "train_in_full": [], "dropout": 0.0}
+    return build(LoraConfig, shipped("peft/lora") | settings | own)
 
 
 def _check_teacher(config: RunConfig, runs_model: bool) -> None:

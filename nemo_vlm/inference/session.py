@@ -5,36 +5,26 @@ from contextlib import closing
 from dataclasses import replace
 
 from nemo_vlm.building import load_model, make_encoder, make_loader
-from nemo_vlm.config.files import shipped
 from nemo_vlm.config.progress import progress
-from nemo_vlm.config.run import GenerationConfig, LoraConfig, RunConfig
-from nemo_vlm.config.schema import build
+from nemo_vlm.config.run import GenerationConfig, RunConfig
 from nemo_vlm.data.conversation import Conversation, Problem
 from nemo_vlm.data.dataset import Dataset
 from nemo_vlm.data.packing import pack, shares_prefixes
 from nemo_vlm.data.pixels import with_pixels
-from nemo_vlm.families.settings import stored_lora
 from nemo_vlm.hf.load import check_weights
 from nemo_vlm.inference.answering import WITHOUT_REFERENCE, answer_all
 from nemo_vlm.inference.answers import Answer
 from nemo_vlm.inference.generation import generate
 from nemo_vlm.models.loss import Totals, step_loss
 from nemo_vlm.parallel.groups import initialize_model_parallel
-
-
-def _unmerged_adapter(config: RunConfig) -> LoraConfig | None:
-    """Adapters are merged as the weights are loaded, unless quantising would then blur them."""
-    if not (config.model.quantize and (settings := stored_lora(config.model.pretrained))):
-        return None
-    own = {"new_adapter": False, "train_in_full": [], "dropout": 0.0}
-    return build(LoraConfig, shipped("peft/lora") | settings | own)
+from nemo_vlm.resolve import unmerged_adapter
 
 
 class Session:
     def __init__(self, config: RunConfig) -> None:
         check_weights(config.model)
         frozen = replace(config.model, freeze=("vision", "connector", "decoder"))
-        self.config = replace(config, model=frozen, peft=_unmerged_adapter(config))
+        self.config = replace(config, model=frozen, peft=unmerged_adapter(config))
         self.encoder = make_encoder(self.config)
         self.model = load_model(self.config).eval()
 

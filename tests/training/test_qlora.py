@@ -13,7 +13,7 @@ from nemo_vlm.nn import quantized as module
 from nemo_vlm.nn.quantized import bitsandbytes, quantized
 from nemo_vlm.resolve import load_config
 from tests.support.commands import read_metrics, run_command
-from tests.support.layouts import assert_like_one_process, examples_of, tiny_config
+from tests.support.layouts import assert_like_one_process, examples_of, model_and_data, tiny_config
 from tests.support.objectives import as_pairs, numbered, write_jsonl
 from tests.support.published import tiny_checkpoint
 from tests.support.ranks import run_ranks
@@ -192,3 +192,22 @@ def test_without_the_extra_the_message_has_the_command(monkeypatch):
     monkeypatch.setattr(module, "find_spec", lambda _: None)
     with pytest.raises(UserError, match=r"pip install 'nemo-vlm\[quantize\]'"):
         bitsandbytes.__wrapped__()
+
+
+@pytest.fixture(scope="module")
+def adapted(tmp_path_factory):
+    """A QLoRA run's folder, and the settings that name its data."""
+    folder, (*model, data) = tmp_path_factory.mktemp("adapted"), model_and_data("smolvlm")[:3]
+    own = data, "logger=none", "data.num_workers=0", "trainer.max_steps=1", "optim.lr=0.01"
+    result = run_command("train", *model, *own, *QLORA.split(), f"run_dir={folder}")
+    assert result.code == 0, result.err
+    return folder, own
+
+
+@slow
+def test_a_quantised_teacher_keeps_its_adapter_apart(tmp_path, adapted):
+    run, own = adapted
+    twins = "model=auto", f"model.pretrained={run}", "peft=continue", f"objective.teacher={run}"
+    result = run_command("train", *twins, *own, "objective=distill", f"run_dir={tmp_path}")
+    assert result.code == 0, result.err
+    assert read_metrics(tmp_path)[0]["train/loss"] == pytest.approx(0, abs=1e-6)
