@@ -89,6 +89,8 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     check_config(config, training=command in _TRAIN, runs_model=command not in _BUILD_NO_MODEL)
     _check_taps(config.model, implied)
     _check_adapters(config)
+    if command == "train":
+        _warn_of_blurred_adapter(config)
     media_rules(config.model, config.data)  # refuses budgets that the family cannot honour
     if command not in _BUILD_NO_MODEL:
         plan_stages(config)
@@ -118,6 +120,16 @@ def unmerged_adapter(config: RunConfig) -> LoraConfig | None:
         return None
     own = {"new_adapter": False, "train_in_full": [], "dropout": 0.0}
     return build(LoraConfig, shipped("peft/lora") | settings | own)
+
+
+def _warn_of_blurred_adapter(config: RunConfig) -> None:
+    adapter, is_merged = unmerged_adapter(config), not config.peft or config.peft.new_adapter
+    if adapter and is_merged and set(adapter.parts) & set(config.quantized_parts):
+        logger.warning(
+            "The adapter of %s is merged into weights that are then rounded to %s, which can erase "
+            "much of what it learned. peft=continue keeps it, and so does model.quantize=null.",
+            *(config.model.pretrained, config.model.quantize),
+        )
 
 
 def _check_teacher(config: RunConfig, runs_model: bool) -> None:

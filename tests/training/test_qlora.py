@@ -211,3 +211,14 @@ def test_a_quantised_teacher_keeps_its_adapter_apart(tmp_path, adapted):
     result = run_command("train", *twins, *own, "objective=distill", f"run_dir={tmp_path}")
     assert result.code == 0, result.err
     assert read_metrics(tmp_path)[0]["train/loss"] == pytest.approx(0, abs=1e-6)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("overrides", "warns"),
+    [("peft=lora", True), ("peft=continue", False), ("peft=lora model.quantize=null", False)],
+)
+def test_merging_an_adapter_before_quantising_gets_a_warning(adapted, caplog, overrides, warns):
+    run, own = adapted
+    load_config(["model=auto", f"model.pretrained={run}", *own, *overrides.split()])
+    assert ("peft=continue keeps it" in caplog.text) == warns
