@@ -165,6 +165,9 @@ def _parts(references: dict[str, str], users_image_size: int | None) -> Settings
             }
             raise UserError(f"{reference} cannot be model.{part}.pretrained. Name {wanted[part]}.")
         settings["model"] |= {"family": "composed", part: model[part]}
+        if model.get("quantize") and part in model.get("quantize_parts", PARTS):
+            settings["model"]["quantize"] = model["quantize"]
+            settings["model"].setdefault("quantize_parts", []).append(part)
         if part == "vision" and not (model[part]["image_size"] or users_image_size):
             settings["data"] = {key: described["data"].get(key) for key in _PIXEL_BUDGETS}
             settings["data"]["seq_length"] = 8192  # a connector may make a token of every patch

@@ -15,7 +15,7 @@ from nemo_vlm.resolve import load_config
 from tests.support.commands import read_metrics, run_command
 from tests.support.layouts import assert_like_one_process, examples_of, model_and_data, tiny_config
 from tests.support.objectives import as_pairs, numbered, write_jsonl
-from tests.support.published import tiny_checkpoint
+from tests.support.published import edit_json, tiny_checkpoint
 from tests.support.ranks import run_ranks
 from tests.support.reference import (
     Inputs,
@@ -222,3 +222,13 @@ def test_merging_an_adapter_before_quantising_gets_a_warning(adapted, caplog, ov
     run, own = adapted
     load_config(["model=auto", f"model.pretrained={run}", *own, *overrides.split()])
     assert ("peft=continue keeps it" in caplog.text) == warns
+
+
+def test_a_composed_models_four_bit_part_stays_quantised(tmp_path):
+    edit_json(
+        tiny_checkpoint("qwen3", tmp_path) / "config.json",
+        quantization_config={"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+    )
+    own = ["model=composed", f"model.decoder.pretrained={tmp_path}"]
+    assert load_config([*own, "peft=lora"]).quantized_parts == ("decoder",)
+    assert not load_config(own).quantized_parts
