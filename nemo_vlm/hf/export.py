@@ -77,14 +77,18 @@ def export(checkpoint: Path, out: Path, merge: bool = True, dtype: Dtype = "auto
         computed_in = set() if weights.adapted else set(map(weights.dtype, weights.saved))
         config, read = weights.config.model, _most_precise(weights)
         model = _Model(config, weights.shapes, read, dtypes, original, before, computed_in)
-        return "\n".join(filter(None, (_write_model(model, folder, dtype), _unquantized(config))))
+        notes = _write_model(model, folder, dtype), _unquantized(weights)
+        return "\n".join(filter(None, notes))
 
 
-def _unquantized(model: ModelConfig) -> str | None:
-    return model.quantize and (
-        f"The run computed with {model.quantize} weights. This export has its training merged into "
-        "the unquantised base, so its answers may differ a little. The run folder itself, or "
-        "nemo-vlm-export merge=false on a quantised base, gives the model as it was trained."
+def _unquantized(weights: CheckpointWeights) -> str | None:
+    kind, has_adapter = weights.config.model.quantize, bool(weights.adapted)
+    can_stay_apart = has_adapter and "connector" in weights.base
+    other = ", or nemo-vlm-export merge=false on a quantised base," if can_stay_apart else ""
+    return kind and (
+        f"The run computed with {kind} weights. This export has its training merged into the "
+        f"unquantised base, so its answers may differ a little. The run folder itself{other} "
+        "gives the model as it was trained."
     )
 
 

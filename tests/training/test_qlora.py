@@ -140,6 +140,7 @@ def test_a_run_resumes_is_evaluated_as_trained_and_exports_onto_its_plain_base(t
     assert refused.code and "model.quantize: was" in refused.err
     resumed = run_command("train", *own, f"run_dir={run}")
     assert resumed.code == 0 and "merged into the unquantised base" in resumed.out, resumed.err
+    assert ("merge=false" in resumed.out) == ("peft=lora" in settings)
 
     def loss(*overrides):
         scored = f"data.val={data}", f"run_dir={tmp_path}/scores", "generation.max_new_tokens=2"
