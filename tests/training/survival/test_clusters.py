@@ -164,3 +164,12 @@ def test_submitit_requeues_after_the_save(tmp_path, unbroken, devices):
     assert log.read_text().count("Stopped by SIGUSR2 after step 3") == 1
     run.path /= "0"
     assert run.outcome() == unbroken(devices).outcome()
+
+
+@pytest.mark.exhaustive
+def test_under_torchrun_the_ranks_start_again_when_one_runs_out(tmp_path, unbroken):
+    meeting = ("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    run = Run(tmp_path, mishap("ExhaustInPacks", step=4), devices=2, dropout=False)
+    result = end_of(torchrun(run, *meeting))
+    assert result.code == 0 and result.err.count("A rank ran out of memory") == 1, result.err
+    assert_matches_one_process(run, unbroken)
