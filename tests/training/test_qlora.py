@@ -106,6 +106,8 @@ def test_a_layout_agrees_with_one_process(tmp_path, model, settings):
 @pytest.mark.parametrize("objective", [extra("dpo"), "grpo", extra("distill")])
 def test_each_objective_agrees_with_one_process(tmp_path, objective):
     records = [example.record() for example in examples_of("smolvlm")]
+    # The student's twin would leave only rounding for a gradient.
+    teacher = tiny_checkpoint("smolvlm", tmp_path / "teacher", text_config={"num_hidden_layers": 2})
     change, settings = {
         "dpo": (as_pairs, ""),
         "grpo": (
@@ -113,7 +115,7 @@ def test_each_objective_agrees_with_one_process(tmp_path, objective):
             "objective.rewards=tests.support.objectives.some_groups objective.beta=0.1 "
             "objective.num_generations=3 objective.max_completion_length=4",
         ),
-        "distill": (list, f"objective.teacher={tiny_checkpoint('smolvlm', tmp_path / 'teacher')}"),
+        "distill": (list, f"objective.teacher={teacher}"),
     }[objective]
     data = write_jsonl(change(records), tmp_path / "data.jsonl")
     own = f"{QLORA} objective={objective} {settings} data.train={data} tp=2"
