@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from nemo_vlm.building import load_model as load_our_model
+from nemo_vlm.commands.evaluate import baseline_config
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.nn import quantized as module
 from nemo_vlm.nn.quantized import bitsandbytes, quantized
@@ -106,6 +107,8 @@ def test_a_layout_agrees_with_one_process(tmp_path, model, settings):
 @pytest.mark.parametrize("objective", [extra("dpo"), "grpo", extra("distill")])
 def test_each_objective_agrees_with_one_process(tmp_path, objective):
     records = [example.record() for example in examples_of("smolvlm")]
+    # The student's twin would leave only rounding for a gradient.
+    teacher = tiny_checkpoint("smolvlm", tmp_path / "teacher", text_config={"num_hidden_layers": 2})
     change, settings = {
         "dpo": (as_pairs, ""),
         "grpo": (
@@ -113,7 +116,7 @@ def test_each_objective_agrees_with_one_process(tmp_path, objective):
             "objective.rewards=tests.support.objectives.some_groups objective.beta=0.1 "
             "objective.num_generations=3 objective.max_completion_length=4",
         ),
-        "distill": (list, f"objective.teacher={tiny_checkpoint('smolvlm', tmp_path / 'teacher')}"),
+        "distill": (list, f"objective.teacher={teacher}"),
     }[objective]
     data = write_jsonl(change(records), tmp_path / "data.jsonl")
     own = f"{QLORA} objective={objective} {settings} data.train={data} tp=2"
@@ -150,6 +153,8 @@ def test_a_run_resumes_is_evaluated_as_trained_and_exports_onto_its_plain_base(t
 
     trained = read_metrics(run)[-1]["val/loss"]
     assert loss() == pytest.approx(trained, rel=1e-5)
+    scored = load_config([f"model.pretrained={run}"], "evaluate")
+    assert baseline_config(scored, str(source)).model.quantize == scored.model.quantize is not None
     assert loss("model.quantize=null") != pytest.approx(trained, rel=1e-5)
     before, after = read_tensors(source), read_tensors(run / "hf")
     frozen = [name for name in before if "vision_model" in name]
@@ -230,6 +235,6 @@ def test_a_composed_models_four_bit_part_stays_quantised(tmp_path):
         tiny_checkpoint("qwen3", tmp_path) / "config.json",
         quantization_config={"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
     )
-    own = ["model=composed", f"model.decoder.pretrained={tmp_path}", "data.train=train.jsonl"]
+    own = ["model=composed", f"model.decoder.pretrained={tmp_path}"]
     assert load_config([*own, "peft=lora"]).quantized_parts == ("decoder",)
     assert not load_config(own).quantized_parts

@@ -105,6 +105,7 @@ def test_a_run_that_cannot_fit_is_refused_before_it_starts(tmp_path):
     assert not list((tmp_path / "run").glob("checkpoints/step-*"))
 
 
+@pytest.mark.exhaustive
 def test_a_step_that_is_only_recomputed_draws_the_same_dropout(tmp_path):
     own = "data.packing=false", "trainer.max_steps=2"
     plain, short = (Run(tmp_path / name, *own) for name in ("plain", "short"))
