@@ -132,6 +132,7 @@ def test_check_data_counts_both_slices_of_one_file(hub, tmp_path):
 def test_one_of_a_nodes_ranks_downloads(hub, tmp_path):
     hub.add("org/name", write_set(tmp_path / "set", "sharded"))
     arguments = make_config(tmp_path, "data.train=hf://org/name"), encoder()
+    hub.download_seconds = 0.5  # so that the others arrive meanwhile
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=open_datasets, args=arguments) for _ in range(3)]
     for act in ("start", "join"):

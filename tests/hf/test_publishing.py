@@ -11,6 +11,7 @@ import torch
 import yaml
 from huggingface_hub import ModelCard, snapshot_download
 
+from nemo_vlm.hf import card as model_cards
 from nemo_vlm.hf.serving import server_commands
 from tests.hf.test_serving import exported_assets
 from tests.support.commands import read_metrics, run_command
@@ -88,6 +89,12 @@ def test_an_upload_is_private_and_has_a_card(hub, run, tmp_path):
     assert f"loss: {round(read_metrics(run)[0]['val/loss'], 4)}\n" in str(
         repository.files["README.md"], "utf-8"
     )
+
+
+def test_no_name_ends_a_block_of_the_card():
+    names = ["a\n```\n<script>.csv"]
+    (block,) = markdown_it.MarkdownIt().parse(model_cards._yaml(names))
+    assert yaml.safe_load(block.content) == names
 
 
 @pytest.mark.slow

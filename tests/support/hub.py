@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -42,7 +43,7 @@ class Hub(ThreadingHTTPServer):
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}  # by ("datasets" or "models", name)
         self.requests, self.downloads, self.large_files = [], [], {}
-        self.may_write = True
+        self.may_write, self.download_seconds = True, 0
 
     def add(self, name, folder, kind="datasets", ref="main", **settings):
         """Commits a folder's files, and returns the commit."""
@@ -111,6 +112,7 @@ class _Handler(BaseHTTPRequestHandler):
             raise Refusal(404, "EntryNotFound")
         if self.command == "GET":
             self.server.downloads.append(path)
+            time.sleep(self.server.download_seconds)
         self.send(files[path], headers={"ETag": f'"{_etag(files[path])}"', "X-Repo-Commit": sha})
 
     def create(self):
