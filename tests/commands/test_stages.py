@@ -14,7 +14,7 @@ from tests.support.commands import read_metrics, run_command, start_command
 from tests.support.config import make_config
 from tests.support.published import tiny_checkpoint
 from tests.support.reference import read_tensors
-from tests.support.runs import write_data
+from tests.support.runs import SETTINGS, write_data
 
 SMALL = "data.num_workers=0", "logger=none", "trainer.max_steps=2"
 
@@ -26,7 +26,18 @@ def train(run_dir, *overrides):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+def test_the_second_stage_begins_where_the_first_ended(tmp_path):
+    write_data(tmp_path)
+    data = (f"data.{split}={tmp_path / split}.jsonl" for split in ("train", "val"))
+    first = "first_stage.model.freeze=[vision,decoder]", "first_stage.optim.lr=1e-2"
+    train(tmp_path / "run", *SETTINGS, *data, *first, "optim.lr=0", "trainer.max_steps=2")
+    one, two = (read_metrics(tmp_path / name) for name in ("run/first_stage", "run"))
+    assert two[-1]["val/loss"] == one[-1]["val/loss"]
+    assert two[0]["train/loss"] < one[0]["train/loss"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("devices", [1, 2])
 def test_one_recipe_trains_as_its_two_stages_do(tmp_path, devices):
     write_data(tmp_path)
     captions, chats = (f"data.train={tmp_path / name}.jsonl" for name in ("val", "train"))
@@ -64,6 +75,7 @@ def test_a_stop_in_the_first_stage_resumes_there(tmp_path, peft):
     changed = {name.split(".")[1] for name in before if not before[name].equal(after[name])}
     assert changed >= {"connector", "text_model"}
     assert ("vision_model" in changed) == (peft == "none")
+    assert len(train(run, *settings, "trainer.max_steps=3")) == 3
 
 
 def test_a_stage_takes_its_own_settings_and_the_runs_others(tmp_path):
