@@ -20,7 +20,7 @@ from tests.support.processors import blank_clip, qwen_processor
 from tests.support.published import tiny_checkpoint
 from tests.support.reference import read_tensors, train
 from tests.support.runs import write_data
-from tests.support.samples import as_messages, chat, unread_video
+from tests.support.samples import as_messages, chat, noise, opened, unread_video
 from tests.support.serving import printed_commands
 
 SYSTEM = "Be 'brief'.\n```\n# <script>$(x)</script> ${y}"
@@ -148,4 +148,11 @@ def test_the_printed_commands_have_the_runs_budgets(tmp_path, family):
             **{"add_generation_prompt": True, "tokenize": True, "num_frames": 32} | told,
             video_metadata=clip["video_metadata"],
         )
+        still = chat((image := noise(90, 60), "What?"))
+        messages = as_messages(still)
+        messages[0]["content"][0]["image"] = opened(image.file)
+        (plain,) = processor.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=True, **told
+        )
+    assert list(plain) == encoder.prompt(still).tokens.tolist()
     assert list(theirs[0]) == encoder.prompt(conversation).tokens.tolist()

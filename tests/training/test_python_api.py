@@ -330,6 +330,9 @@ def test_what_cannot_be_honoured_is_refused_with_the_key_to_use(tmp_path):
         other = nemo_vlm.load_config(*Run(tmp_path).arguments("seed=1"))
         with pytest.raises(UserError, match="seed"):
             make_trainer(tmp_path).fit(VLMModule(config), VLMDataModule(other))
+        staged = nemo_vlm.load_config(*Run(tmp_path).arguments("first_stage.optim.lr=1"))
+        with pytest.raises(UserError, match="first_stage does nothing"):
+            make_trainer(tmp_path).fit(VLMModule(staged), VLMDataModule(staged))
         with pytest.raises(UserError, match="MegatronStrategy"):
             make_trainer(tmp_path, strategy="auto").fit(VLMModule(config), VLMDataModule(config))
         with pytest.raises(UserError, match="tensor_model_parallel_size"):
