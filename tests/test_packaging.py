@@ -77,7 +77,8 @@ def test_every_import_is_a_dependency():
                 imported.add(node.module.partition(".")[0])
     imported -= {*sys.stdlib_module_names, "nemo_vlm", "apex", "cudnn"}  # two are used if there
     imported -= {"lmms_eval"}  # it imports us
-    declared = {Requirement(line).name for line in PROJECT["dependencies"]}
+    lines = PROJECT["dependencies"] + PROJECT["optional-dependencies"]["quantize"]
+    declared = {Requirement(line).name for line in lines}
     providers = importlib.metadata.packages_distributions()
     assert {
         name for name in imported if not declared & set(map(canonicalize_name, providers[name]))

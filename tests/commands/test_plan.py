@@ -63,10 +63,10 @@ def test_weights_gradients_and_optimizer_state_are_the_textbook_18_bytes(plan):
 def test_when_nothing_fits_it_exits_1_with_changes_that_work(plan):
     result, found = plan(*BIG, "plan.gpus=1", "plan.gpu_memory_gb=40")
     assert (result.code, found["layouts"]) == (1, [])
-    assert found["remedies"] == ["plan.gpus=8", "peft=lora"]
+    assert found["remedies"] == ["plan.gpus=8", "peft=lora", "peft=lora model.quantize=nf4"]
     for change in found["remedies"]:
         assert change in result.out
-        assert plan(*BIG, "plan.gpu_memory_gb=40", change)[0].code == 0
+        assert plan(*BIG, "plan.gpu_memory_gb=40", *change.split())[0].code == 0
 
 
 def test_a_shorter_seq_length_takes_the_pack_length_along(plan):

@@ -61,7 +61,8 @@ class Start:
             norm_classes=["LayerNorm"],
             notes=["mind the gap"],
         )
-        self.module = SimpleNamespace(config=self.config, data=data, summary=summary)
+        memory = SimpleNamespace(notes=[])
+        self.module = SimpleNamespace(config=self.config, data=data, summary=summary, memory=memory)
         self.callbacks = reporting_callbacks(self.config, self.module)
         self.call("setup", self.module, "fit")
         self.call("on_train_start", self.module)

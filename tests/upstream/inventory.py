@@ -9,6 +9,7 @@ import inspect
 import re
 from collections import defaultdict
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2] / "nemo_vlm"
@@ -16,7 +17,7 @@ INVENTORY = {}  # upstream's dotted name, and the test that checks it
 
 # These look private or patched, but Python documents them or they are the package's own.
 _PUBLIC = {"os._exit", "sys.argv", "__getattr__", "_asdict", "_fields", "_make", "_replace"}
-_PUBLIC |= {"_real", "part"}
+_PUBLIC |= {"_real", "part", "quantized"}
 
 
 def relies_on(owner, *names):
@@ -50,7 +51,10 @@ def uses():
     found = defaultdict(set)
     for file in sorted(PACKAGE.rglob("*.py")):
         module = ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts)
-        namespace = vars(importlib.import_module(module.removesuffix(".__init__")))
+        is_absent = module == "nemo_vlm.inference.lmms" and not find_spec("lmms_eval")
+        namespace = (
+            {} if is_absent else vars(importlib.import_module(module.removesuffix(".__init__")))
+        )
         for use in uses_in(file.read_text(), namespace):
             found[use].add(_name(file))
     return found

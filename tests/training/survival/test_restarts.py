@@ -1,11 +1,11 @@
 """Starting a command in a folder that is not empty."""
 
+import importlib.metadata
 import json
 import shutil
 import signal
 
 import pytest
-import torch
 
 from tests.support.published import tiny_checkpoint
 from tests.support.runs import STEPS, Run, contents, end_of, extra, flip_byte, mishap
@@ -197,7 +197,7 @@ def test_the_run_is_recorded_without_secrets(tmp_path):
 
     record = json.loads(written["run.json"])
     (start,) = record["starts"]
-    assert start["versions"]["torch"] == torch.__version__
+    assert start["versions"]["torch"] == importlib.metadata.version("torch")
     assert "trainer.max_steps=1" in start["command"] and record["fingerprints"]["training data"]
     assert written["checkpoints/step-1/config.yaml"] == written["config.yaml"]
     assert contents(run.checkpoint(1) / "assets")
