@@ -335,14 +335,20 @@ def _randomize(family, name, tensor):
         tensor.uniform_(0.6, 1.4)
     elif kind == "std_bias":
         tensor.normal_()
-    elif kind.endswith(("_min", "_max")):  # about 1.5 deviations of what they clip
-        tensor.uniform_(1.2, 1.8).mul_(-1 if kind.endswith("_min") else 1)
+    elif kind.endswith(("_min", "_max")):
+        # Rounding now and then moves a value across a bound, and its gradient with it. Few values
+        # lie this far out, so two right runs agree.
+        tensor.uniform_(2.5, 3).mul_(-1 if kind.endswith("_min") else 1)
     elif kind in ("gate_up_proj", "down_proj", "position_embedding_table"):
         tensor.normal_(0, tensor.shape[-1] ** -0.5)
     elif family.startswith("qwen3_5") and is_decoder and name.endswith("norm.weight"):
         tensor -= 1  # these multiply by 1 + weight
     elif family in GEMMA_KINDS and name.endswith("q_norm.weight"):
         tensor *= len(tensor) ** -0.5  # as nothing else scales the attention scores
+    elif family == "gemma4_small" and re.search(r"post_\w+norm.weight$", name):
+        # Near 1 each branch is as large as the stream, and a bit's change in the weights moves one
+        # process's own gradients by more than 1e-4.
+        tensor *= 0.2
 
 
 def _publish(family, model, file):
