@@ -68,4 +68,6 @@ def test_bf16_moments_follow_the_fp32_loss_curve(tmp_path):
         losses = [row["train/loss"] for row in read_metrics(tmp_path / moments)]
         curves.append([fmean(losses[at : at + 25]) for at in range(0, len(losses), 25)])
     print(*([round(mean, 4) for mean in curve] for curve in curves), sep="\n")
-    assert curves[1] == pytest.approx(curves[0], rel=0.05, abs=0.01)
+    assert curves[1][:3] == pytest.approx(curves[0][:3], rel=0.01)
+    # Training from scratch then magnifies any rounding, and the two runs take different paths.
+    assert all(bf16 <= 1.05 * fp32 for fp32, bf16 in zip(*curves, strict=True))
