@@ -16,6 +16,7 @@ from nemo_vlm.planning.search import Estimate, Planner
 from nemo_vlm.planning.step_time import Speeds
 
 _HEADROOM = 0.1  # for fragmentation, and for what is not estimated
+_HEAP_GAPS = 0.25  # the share of a CPU's room that malloc's gaps and alignment may take as well
 _SHORTER = 0.8  # from one pack length that is tried to the next
 # A modest GPU, and the time that its host takes to launch one layer's kernels for one pack.
 _SPEEDS, _LAUNCH_SECONDS = Speeds(100, 100, 20), 1e-3
@@ -53,6 +54,7 @@ class Fitter:
         self.config, self.sample_sizes, self.budget = config, sample_sizes, budget
         self.own_packs = own_packs
         room = budget.total * (1 - _HEADROOM) - budget.used
+        room *= 1 - _HEAP_GAPS * (budget.device == "cpu")
         self.planner = Planner(config, sample_sizes, _SPEEDS, room, teacher, budget.device)
 
     def choose(self) -> Fit:
