@@ -12,9 +12,10 @@ from math import ceil, gcd, prod
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
-from nemo_vlm.config.errors import UserError, require
+from nemo_vlm.config.errors import require
 from nemo_vlm.config.model import DecoderConfig, Normalization, StackConfig
 from nemo_vlm.config.schema import Settings, build
+from nemo_vlm.config.user_code import import_target
 
 if TYPE_CHECKING:
     from torch import nn
@@ -399,13 +400,7 @@ def _kinds(stack: StackConfig, slot: str, base: type, default: type) -> list[Any
     settings = dict(getattr(stack, slot))
     target = settings.pop("_target_", None)
     require(target, f"{key} has no _target_. Set it to a subclass of {base.__name__}.")
-    try:
-        kind = resolve_name(str(target))
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"{key}._target_={target} cannot be imported: {error}. Its module must be on "
-            "PYTHONPATH."
-        ) from error
+    kind = import_target(str(target), f"{key}._target_={target}")
     require(
         isinstance(kind, type) and issubclass(kind, base) and not isabstract(kind),
         f"{key}._target_={target} must be a subclass of {base.__name__} that defines build, "

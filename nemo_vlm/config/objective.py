@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from nemo_vlm.config.errors import UserError, require
+from nemo_vlm.config.errors import require
+from nemo_vlm.config.user_code import instantiate
 
 if TYPE_CHECKING:
     from nemo_vlm.models.objective import Objective
@@ -112,17 +113,11 @@ class CustomObjectiveConfig:
 
     def build(self) -> "Objective":
         """Imports the user's class, and with it torch."""
-        key, base = f"objective._target_={self._target_}", "nemo_vlm.models.objective.Objective"
-        try:
-            module, _, name = self._target_.rpartition(".")
-            objective = resolve_name(f"{module}:{name}")(**self.arguments)
-        except Exception as error:
-            cause = str(error).partition("\n")[0].rstrip(".")
-            raise UserError(
-                f"{key} cannot be built: {cause}. Its module must be on PYTHONPATH, and the keys "
-                "beside _target_ are its arguments."
-            ) from None
-        require(isinstance(objective, resolve_name(base)), f"{key} is not a nemo_vlm.Objective.")
+        objective = instantiate("objective", self._target_, self.arguments)
+        require(
+            isinstance(objective, resolve_name("nemo_vlm.models.objective:Objective")),
+            f"objective._target_={self._target_} is not a nemo_vlm.Objective.",
+        )
         return objective
 
 

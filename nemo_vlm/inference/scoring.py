@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from inspect import isclass, signature
-from numbers import Real
-from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.progress import progress
+from nemo_vlm.config.user_code import as_score, import_target, reworded
 from nemo_vlm.inference.examples import Example
 from nemo_vlm.inference.metrics import BUILT_IN, Tally, conclusion, tally
 
@@ -37,13 +36,7 @@ class OwnMetric:
                 f"metrics.{self.name} raised {type(error).__name__}: {error!s:.300} on {label}. "
                 "Mend it, or have it return None for such an answer."
             ) from None
-        value = value.item() if getattr(value, "ndim", None) == 0 else value
-        require(
-            value is None or (isinstance(value, Real) and math.isfinite(value)),
-            f"metrics.{self.name} returned {value!r:.60} on {label}. It must return a finite "
-            "number, or None where it does not apply.",
-        )
-        return None if value is None else float(value)
+        return as_score(value, f"metrics.{self.name}", label)
 
 
 def own_metrics(settings: MetricSettings) -> list[OwnMetric]:
@@ -57,17 +50,11 @@ def own_metrics(settings: MetricSettings) -> list[OwnMetric]:
             name not in (*BUILT_IN, "loss", "samples", "skipped", "cut_off"),
             f"metrics.{name} would hide the built-in {name}. Give it another name.",
         )
-        try:
-            module, _, member = target.rpartition(".")
-            found = resolve_name(f"{module}:{member}")
+        setting = f"metrics.{name}._target_={target}"
+        found = import_target(target, setting)
+        with reworded(f"{setting} cannot be used", "It is called with (prediction, references)."):
             function: Any = found(**arguments) if isclass(found) else partial(found, **arguments)
             signature(function).bind("", [])
-        except Exception as error:
-            cause = str(error).partition("\n")[0].rstrip(".")
-            raise UserError(
-                f"metrics.{name}._target_={target} cannot be used: {cause}. Its module must be on "
-                "PYTHONPATH, and it is called with (prediction, references)."
-            ) from None
         metrics.append(OwnMetric(name, function))
     return metrics
 

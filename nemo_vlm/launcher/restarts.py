@@ -7,7 +7,6 @@ import json
 import re
 import time
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from nemo_vlm.run_folder.recovery import RECORD, Recovered
@@ -38,13 +37,10 @@ class Watch:
         if _oom_kills() == self._kills or not self._is_training() or self.due():
             return
         now = Recovered.read(self.folder)
-        if now.pack_length == 1 and now.recompute:
+        if now == (tighter := now.after_a_kill()):
             (self.folder / RECORD).unlink()
-            return
-        tighter = (
-            replace(now, recompute=True) if now.pack_length == 1 else replace(now, pack_length=1)
-        )
-        tighter.counted(restarts=True).write(self.folder)
+        else:
+            tighter.counted(restarts=True).write(self.folder)
 
     @property
     def store(self) -> Path:

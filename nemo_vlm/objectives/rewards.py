@@ -1,11 +1,8 @@
 """Scores sampled answers with the built-in rewards, and with users' functions in TRL's form."""
 
 import inspect
-import math
 import re
 from collections.abc import Callable, Sequence
-from numbers import Real
-from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +10,7 @@ from numpy.typing import NDArray
 
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.objective import BUILT_IN_REWARDS, GRPOConfig
+from nemo_vlm.config.user_code import as_score, import_target
 from nemo_vlm.data.sample import Sample
 from nemo_vlm.inference import metrics
 
@@ -34,7 +32,7 @@ class Group(NamedTuple):
 class Rewards:
     def __init__(self, settings: GRPOConfig) -> None:
         self.settings = settings
-        self._own = {name: _imported(name) for name in settings.own_rewards}
+        self._own = {name: _function(name) for name in settings.own_rewards}
 
     def __call__(self, groups: Sequence[Group]) -> NDArray[np.float64]:
         """Returns `[groups, answers, rewards]`, with NaN where a reward does not apply."""
@@ -79,28 +77,17 @@ class Rewards:
             f"The reward {name} returned {len(values)} values for {len(owners)} completions, the "
             f"first of {groups[0].place}. It must return a list with one for each.",
         )
-        for value, group in zip(values, owners, strict=True):
-            number = value.item() if getattr(value, "ndim", None) == 0 else value
-            require(
-                value is None or (isinstance(number, Real) and math.isfinite(number)),
-                f"The reward {name} returned {value!r:.60} on {group.place}. It must return a "
-                "finite number, or None where it does not apply.",
-            )
-        return [None if value is None else float(value) for value in values]
+        return [
+            as_score(value, f"The reward {name}", group.place)
+            for value, group in zip(values, owners, strict=True)
+        ]
 
 
-def _imported(name: str) -> Callable[..., Any]:
-    try:
-        module, _, function = name.replace(":", ".").rpartition(".")
-        found = resolve_name(f"{module}:{function}")
-    except Exception as error:
-        cause = str(error).partition("\n")[0].rstrip(".")
-        raise UserError(
-            f"objective.rewards: {name} cannot be imported: {cause}. Its module must be on "
-            f"PYTHONPATH. The built-in rewards are {', '.join(BUILT_IN_REWARDS)}."
-        ) from None
-    require(callable(found), f"objective.rewards: {name} is not a function.")
-    return found
+def _function(name: str) -> Callable[..., Any]:
+    advice = f"The built-in rewards are {', '.join(BUILT_IN_REWARDS)}."
+    function = import_target(name, f"objective.rewards: {name}", advice)
+    require(callable(function), f"objective.rewards: {name} is not a function.")
+    return function
 
 
 def _arguments(function: Callable[..., Any], groups: Sequence[Group]) -> dict[str, list[Any]]:

@@ -34,6 +34,12 @@ class Recovered:
     def counted(self, restarts: bool) -> Self:
         return replace(self, count=self.count + 1, restarts=self.restarts + restarts)
 
+    def after_a_kill(self) -> Self:
+        """A killed rank cannot say what it was computing, so all is tightened, in two goes."""
+        if self.pack_length != 1:
+            return replace(self, pack_length=1)
+        return replace(self, recompute=True, generates_by_pack=True)
+
     def write(self, folder: Path) -> None:
         with atomic_write(folder / RECORD, cache=True) as partial:  # ranks may write at once
             partial.write_text(json.dumps(asdict(self)) + "\n")

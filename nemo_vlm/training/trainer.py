@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from hydra.utils import get_object
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.errors import require
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.user_code import instantiate
 from nemo_vlm.device.backend import HAS_GPU
 from nemo_vlm.training.callbacks.profiling import Profiling
 from nemo_vlm.training.data_module import VLMDataModule
@@ -58,14 +58,11 @@ def make_trainer(
 
 def _users_callback(name: str, spec: dict[str, Any]) -> Callback:
     key = f"trainer.callbacks.{name}"
-    try:
-        arguments = dict(spec)
-        callback = get_object(arguments.pop("_target_"))(**arguments)
-    except Exception as error:
-        cause = str(error).splitlines()[0]
-        raise UserError(f"{key} cannot be built: {cause}") from None
-    if not isinstance(callback, Callback):
-        raise UserError(f"{key}._target_ must name a Lightning Callback.")
-    if isinstance(callback, Checkpoint):
-        raise UserError(f"{key} saves checkpoints. Use the checkpoint.* settings instead.")
+    arguments = dict(spec)
+    callback = instantiate(key, arguments.pop("_target_"), arguments)
+    require(isinstance(callback, Callback), f"{key}._target_ must name a Lightning Callback.")
+    require(
+        not isinstance(callback, Checkpoint),
+        f"{key} saves checkpoints. Use the checkpoint.* settings instead.",
+    )
     return callback

@@ -116,7 +116,7 @@ def test_a_run_reports_its_speed_and_can_write_a_trace(tmp_path):
 @pytest.mark.parametrize(
     ("target", "message"),
     [
-        ("no.such.Callback", "cannot be built"),
+        ("no.such.Callback", "cannot be imported: No module named 'no'"),
         ("pathlib.Path", "must name a Lightning Callback"),
         ("lightning.pytorch.callbacks.ModelCheckpoint", "checkpoint.* settings"),
     ],

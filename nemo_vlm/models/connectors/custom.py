@@ -5,11 +5,11 @@ from functools import cache
 
 import numpy as np
 import torch
-from hydra.utils import get_object
 from torch import Tensor, nn
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import CustomConnectorConfig, ModelConfig
+from nemo_vlm.config.user_code import instantiate
 from nemo_vlm.data.pack import Ints
 from nemo_vlm.models.connectors.layerless import LayerlessConnector
 from nemo_vlm.models.vision.patches import Grid
@@ -77,16 +77,9 @@ def token_counter(model: ModelConfig) -> Callable[[Grid], int] | None:
 
 
 def _build(custom: CustomConnectorConfig, seed: int) -> nn.Module:
-    try:
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            torch.default_generator.manual_seed(seed)
-            module = get_object(custom._target_)(**custom.arguments)
-    except Exception as error:
-        cause = str(error).splitlines()[0] if str(error) else type(error).__name__
-        raise UserError(
-            f"model.connector._target_={custom._target_} cannot be built: {cause} "
-            "Its module must be on PYTHONPATH, and the keys beside _target_ are its arguments."
-        ) from error
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        module = instantiate("model.connector", custom._target_, custom.arguments)
     if not isinstance(module, nn.Module):
         raise UserError(f"model.connector._target_={custom._target_} is not a torch.nn.Module.")
     return module
