@@ -115,7 +115,8 @@ class MemoryKeeper:
             self.limit_packs(data)
             step = step and data.again(step, split)
         if self.recovered != before:
-            what = f"Step {step.number + 1}" if step and split == "train" else "Validation"
+            what = f"Step {step.number + 1}" if step else "The reference's pass"
+            what = what if split == "train" else "Validation"
             logger.warning("%s ran out of memory. The run goes on with %s.", what, self.recovered)
         return result
 
@@ -144,7 +145,7 @@ def _suspect(step: Step | None, model: Model) -> Pack | None:
     pack = model.in_flight
     if pack and pack.samples and model.groups.pipeline.size() == 1 and not model.answering:
         return pack
-    packs = model.answering or (step.packs if step else ())
+    packs = model.answering or (step.packs if step else filter(None, [pack]))
     return max(packs, key=lambda p: (len(p.samples) > 1, len(p.tokens)), default=None)
 
 

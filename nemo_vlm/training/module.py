@@ -169,12 +169,15 @@ class VLMModule(LightningModule):
     def store_reference(self) -> None:
         """Has DPO's reference score the pairs that this run will see, unless it has done so."""
         steps = {"train": self.data.total_steps * (self.trainer.state.fn == "fit"), "val": math.inf}
-        for split in self.procedure.stored:
+
+        def store(split: str, _: None) -> None:
             if loader := self.data.loader(split):
                 self.model.use_feature_cache()
-                self.procedure.store_reference(
-                    split, loader, int(min(steps[split], loader.per_epoch))
-                )
+                count = int(min(steps[split], loader.per_epoch))
+                self.procedure.store_reference(split, loader, count)
+
+        for split in self.procedure.stored:
+            self.memory.attempt(partial(store, split), None, self.model, self.data, split)
 
     def optimizer_step(self, *arguments: Any, **named: Any) -> None:
         super().optimizer_step(*arguments, **named)

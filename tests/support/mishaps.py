@@ -150,6 +150,16 @@ class ExhaustTeacher(Mishap):
         module.procedure.teacher.model.chunks[0].register_forward_pre_hook(exhaust)
 
 
+class ExhaustInLongPacks(Callback):
+    """Leaves room for only one sample at a time, from before the first step."""
+
+    def on_fit_start(self, trainer, pl_module):
+        def exhaust(_, arguments):
+            torch.empty(2**60 * (len(arguments[0].samples) > 1), dtype=torch.uint8)
+
+        pl_module.model.chunks[0].register_forward_pre_hook(exhaust)
+
+
 class CapMemory(Mishap):
     """From here on the kernel refuses the rank more than `mb` beyond what it has now."""
 

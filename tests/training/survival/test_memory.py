@@ -8,6 +8,7 @@ import pytest
 from nemo_vlm.launcher import restarts
 from tests.support.commands import run_command
 from tests.support.layouts import model_and_data
+from tests.support.objectives import write_jsonl
 from tests.support.runs import Run, end_of, extra, free_port, mishap
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA")]
@@ -139,3 +140,15 @@ def test_a_teacher_that_runs_out_is_not_taken_for_the_last_sampled_token(tmp_pat
     result = run_command("train", *{word.partition("=")[0]: word for word in own}.values())
     assert result.code == 0, result.err
     assert json.loads((tmp_path / "memory.json").read_text())["pack_length"] > 10
+
+
+def test_the_pass_of_dpos_reference_is_run_again_with_shorter_packs(tmp_path):
+    own = "objective=dpo", "data.pack_length=2000", "trainer.max_steps=2"
+    plain, short = (Run(tmp_path / name, *own, dropout=False) for name in ("plain", "short"))
+    for file in tmp_path.glob("*/data/*.jsonl"):
+        records = map(json.loads, file.read_text().splitlines())
+        write_jsonl([record | {"rejected": "none"} for record in records], file)
+    plain.finish()
+    assert "The reference's pass ran out" in short.finish(mishap("ExhaustInLongPacks")).err
+    for metric in "train/loss", "train/grad_norm":
+        assert short.column(metric) == pytest.approx(plain.column(metric), rel=1e-4)
