@@ -14,7 +14,7 @@ from nemo_vlm.data.dataset import Dataset
 from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.pack import Pack, shard_rows
 from nemo_vlm.data.packing import pack, shares_prefixes
-from nemo_vlm.data.pixels import Source, Uncut, decode_uncut, list_sources
+from nemo_vlm.data.pixels import DecodedPictures, Source, decode_pictures, list_sources
 from nemo_vlm.data.sample import Sample
 from nemo_vlm.data.steps import Steps
 from nemo_vlm.data.workers import Workers
@@ -70,11 +70,11 @@ class _Work:
         kept = samples if self.config.data.holds == "prompts" else {}
         return Step(number, packs, problems, references, sources, samples=kept)
 
-    def decode(self, sources: list[Source], rows: range) -> Uncut:
+    def decode(self, sources: list[Source], rows: range) -> DecodedPictures:
         read_media = lru_cache(maxsize=1)(lambda index: self.dataset[index].media)
         config = self.config
         hashes = config.feature_cache.enabled and "vision" not in config.trained_parts
-        return decode_uncut(sources, rows, config.model.vision, read_media, hashes)
+        return decode_pictures(sources, rows, config.model.vision, read_media, hashes)
 
 
 def worker_count(config: RunConfig) -> int:
@@ -133,13 +133,7 @@ class StepLoader:
                     ahead = prefetch(number)
                 step = ahead.next_step()
                 step.repack = partial(self._repack, step.number, step.problems)
-                if self._shard is None:
-                    yield step
-                    continue
-                load = partial(self._load, ahead, step)
-                yield replace(
-                    step, load=partial(load, Uncut.fill), decode=partial(load, Uncut.attach)
-                )
+                yield step if self._shard is None else self._with_media(step, ahead.take)
         finally:
             ahead.cancel()
 
@@ -152,11 +146,6 @@ class StepLoader:
     def close(self) -> None:
         self.workers.close()
 
-    def _load(
-        self, ahead: "_Prefetch", step: Step, join: Callable[[Uncut, Pack], Pack], place: int
-    ) -> Pack:
-        return self._joined(step, place, ahead.take(step, place), join)
-
     def _repack(self, number: int, problems: list[Problem], samples: Mapping[int, Sample]) -> Step:
         """The workers decode the media again, as other packs divide them otherwise among ranks."""
         packs = pack(samples, self._config.data.in_packs_of(self.most_tokens), self._share)
@@ -167,19 +156,24 @@ class StepLoader:
             self.workers.submit("decode", sources, shard_rows(each.patches, *shard))
             for each, sources in zip(packs, step.sources, strict=True)
         ]
-        return replace(
-            step, decode=lambda at: self._joined(step, at, decoding[at].result(), Uncut.attach)
-        )
+        return self._with_media(step, lambda _, place: decoding[place].result())
 
-    def _joined(
-        self, step: Step, place: int, decoded: Uncut, join: Callable[[Uncut, Pack], Pack]
-    ) -> Pack:
-        bare = step.packs[place]
-        for sample, cause in decoded.causes.items():
-            problem = self._dataset.problem(bare.samples[sample].index, cause)
-            if problem not in step.problems:
-                step.problems.append(problem)
-        return join(decoded, bare)
+    def _with_media(self, step: Step, wait_for: Callable[[Step, int], DecodedPictures]) -> Step:
+        """Returns the step with `load` and `decode`, which add failed media to its problems."""
+
+        def pictures(place: int) -> DecodedPictures:
+            decoded = wait_for(step, place)
+            for sample, cause in decoded.causes.items():
+                problem = self._dataset.problem(step.packs[place].samples[sample].index, cause)
+                if problem not in step.problems:
+                    step.problems.append(problem)
+            return decoded
+
+        return replace(
+            step,
+            load=lambda place: pictures(place).patchify().fill(step.packs[place]),
+            decode=lambda place: pictures(place).attach(step.packs[place]),
+        )
 
 
 class _Prefetch:
@@ -201,7 +195,7 @@ class _Prefetch:
         self._planning: deque[Future[Step]] = deque()
         self._planned: deque[Step] = deque()
         self._waiting: deque[tuple[Step, int]] = deque()  # packs that the budget has no room for
-        self._decoding: dict[tuple[Step, int], Future[Uncut]] = {}
+        self._decoding: dict[tuple[Step, int], Future[DecodedPictures]] = {}
         self._rows = 0  # of patches, in all that is decoding or decoded and not yet taken
 
     def next_step(self) -> Step:
@@ -219,7 +213,7 @@ class _Prefetch:
         self._top_up()
         return step
 
-    def take(self, step: Step, place: int) -> Uncut:
+    def take(self, step: Step, place: int) -> DecodedPictures:
         if (step, place) not in self._decoding:
             if (step, place) in self._waiting:
                 self._waiting.remove((step, place))
@@ -258,7 +252,7 @@ class _Prefetch:
         self._decoding[step, place] = self._workers.submit("decode", step.sources[place], rows)
         self._rows += len(rows)
 
-    def _release(self, key: tuple[Step, int]) -> Future[Uncut]:
+    def _release(self, key: tuple[Step, int]) -> Future[DecodedPictures]:
         self._rows -= len(self._shard_rows(*key))
         return self._decoding.pop(key)
 

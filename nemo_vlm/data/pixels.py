@@ -20,6 +20,8 @@ from nemo_vlm.data.sample import Sample
 from nemo_vlm.families.media.layout import Size, VisionTransform
 
 Pixels = NDArray[np.uint8]  # [patches, channel * frame * row * column]
+# Reads a sample's media again by its index. Only a source that was `lightened` needs it.
+ReadMedia = Callable[[int], Sequence[Media]]
 
 _LIGHT_BYTES = 16384  # about what a short sample's tokens and positions take
 
@@ -48,11 +50,11 @@ class Decoded:
     causes: dict[int, str]  # why a sample's media failed, by its place in the pack
 
     def fill(self, pack: Pack) -> Pack:
-        return replace(pack, pixels=self.pixels, decoded=_usable(pack, self.causes))
+        return replace(pack, pixels=self.pixels, decoded=_decoded_mask(pack, self.causes))
 
 
 @dataclass(frozen=True)
-class Uncut:
+class DecodedPictures:
     """Holds the pictures that a worker sends, a half to a sixth of the size of their patches."""
 
     pictures: tuple[Picture, ...]
@@ -61,10 +63,7 @@ class Uncut:
     vision: VisionConfig
 
     def attach(self, pack: Pack) -> Pack:
-        return replace(pack, pictures=self.pictures, decoded=_usable(pack, self.causes))
-
-    def fill(self, pack: Pack) -> Pack:
-        return self.patchify().fill(pack)
+        return replace(pack, pictures=self.pictures, decoded=_decoded_mask(pack, self.causes))
 
     def patchify(self) -> Decoded:
         """Cuts the pictures into patches on the host, for a caller who wants to look at them."""
@@ -78,7 +77,7 @@ class Uncut:
         return Decoded(pixels.reshape(self.rows, self.vision.patch_values), self.causes)
 
 
-def _usable(pack: Pack, causes: dict[int, str]) -> NDArray[np.bool_]:
+def _decoded_mask(pack: Pack, causes: dict[int, str]) -> NDArray[np.bool_]:
     return ~np.isin(np.arange(len(pack.samples)), list(causes))
 
 
@@ -89,14 +88,7 @@ def with_pixels(
     shard: tuple[int, int] = (0, 1),
 ) -> Pack:
     """Returns `pack` with the pixels of its `samples`, or raises BadSample if a file fails."""
-    decoded = decode(
-        list_sources(pack, samples),
-        shard_rows(pack.patches, *shard),
-        vision,
-        lambda index: {
-            vision_input.place: vision_input.media for vision_input in samples[index].vision_inputs
-        },
-    )
+    decoded = decode(list_sources(pack, samples), shard_rows(pack.patches, *shard), vision)
     for cause in decoded.causes.values():
         raise BadSample(cause)
     return decoded.fill(pack)
@@ -122,26 +114,20 @@ def list_sources(pack: Pack, samples: Sequence[Sample] | Mapping[int, Sample]) -
 
 
 def decode(
-    sources: list[Source],
-    rows: range,
-    vision: VisionConfig,
-    read_media: Callable[[int], Sequence[Media] | Mapping[int, Media]],
+    sources: list[Source], rows: range, vision: VisionConfig, read_media: ReadMedia = lambda _: ()
 ) -> Decoded:
     """Decodes these rows of a pack's patches. A file that fails leaves zeros, and its cause."""
-    return decode_uncut(sources, rows, vision, read_media).patchify()
+    return decode_pictures(sources, rows, vision, read_media).patchify()
 
 
-def decode_uncut(
+def decode_pictures(
     sources: list[Source],
     rows: range,
     vision: VisionConfig,
-    read_media: Callable[[int], Sequence[Media] | Mapping[int, Media]],
+    read_media: ReadMedia,
     hashes: bool = False,
-) -> Uncut:
-    """Decodes the pictures that hold these rows of patches. A failed file leaves only its cause.
-
-    `read_media` gives a sample's media again, for a source that has dropped its own.
-    """
+) -> DecodedPictures:
+    """Decodes the pictures that hold these rows of patches. A failed file leaves only its cause."""
     pictures: list[Picture] = []
     causes: dict[int, str] = {}
     for source in sources:
@@ -154,7 +140,7 @@ def decode_uncut(
             continue
         try:
             media = source.media or read_media(source.index)[source.place]
-            frames = _read(
+            frames = read_pictures(
                 media, [transform for _, transform in wanted], vision, _in_fewest_channels
             )
             slices = [
@@ -168,22 +154,16 @@ def decode_uncut(
             Picture(row, values, hashlib.sha256(values.data).digest() if hashes else b"")
             for (row, _), values in zip(wanted, slices, strict=True)
         ]
-    return Uncut(tuple(pictures), causes, len(rows), vision)
+    return DecodedPictures(tuple(pictures), causes, len(rows), vision)
 
 
 def read_pictures(
-    media: Media, transforms: Sequence[VisionTransform], vision: VisionConfig
-) -> Iterator[PIL.Image.Image]:
-    """Yields each transform's picture, or its frames one by one, reading the file once."""
-    return _read(media, transforms, vision, lambda image: image)
-
-
-def _read(
     media: Media,
     transforms: Sequence[VisionTransform],
     vision: VisionConfig,
-    prepare: Callable[[PIL.Image.Image], PIL.Image.Image],
+    prepare: Callable[[PIL.Image.Image], PIL.Image.Image] = lambda image: image,
 ) -> Iterator[PIL.Image.Image]:
+    """Yields each transform's picture, or its frames one by one, reading the file once."""
     resample = PIL.Image.Resampling[vision.resample.upper()]
     if isinstance(media, Image):
         resized: dict[tuple[Size, ...], PIL.Image.Image] = {(): prepare(read_image(media))}

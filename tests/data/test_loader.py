@@ -100,7 +100,7 @@ def test_grey_travels_as_one_channel_and_one_frame_but_a_single_tinted_pixel_cou
     vision = VisionConfig(patch_size=14, temporal_patch_size=2, resample="bicubic")
     transform = VisionTransform(grid=(1, 4, 2), tokens=2, sizes=((28, 56),))
     source = pixels.Source(Image(tmp_path / "scan.png", 70, 90), 0, 0, 0, [transform], [0])
-    (picture,) = pixels.decode_uncut([source], range(8), vision, None).pictures
+    (picture,) = pixels.decode_pictures([source], range(8), vision, None).pictures
     expected = PIL.Image.fromarray(values).resize((28, 56), PIL.Image.BICUBIC)
     assert picture.values.shape == (1, 56, 28, channels)
     assert (picture.values == np.asarray(expected)).all()
@@ -123,14 +123,14 @@ def test_workers_default_to_the_ranks_share_of_the_cores(
 def test_shards_hold_their_own_rows_and_decode_only_those(load, monkeypatch):
     ((_, _, whole, _),) = contents(load())
     decoded = []
-    read = pixels._read
+    read = pixels.read_pictures
 
     def counting(*arguments):
         for picture in read(*arguments):
             decoded.append(picture)
             yield picture
 
-    monkeypatch.setattr(pixels, "_read", counting)
+    monkeypatch.setattr(pixels, "read_pictures", counting)
     assert b"".join(contents(load(shard=(rank, 3)))[0][2] for rank in range(3)) == whole
     assert len(decoded) == 13 + 2  # a picture across each of the two edges is decoded twice
 
