@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import groupby
 
 import numpy as np
 
+from nemo_vlm.config.model import VisionConfig
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data import faults
 from nemo_vlm.data.check.figures import Packing, Spread, simulate_packing, spread
@@ -76,9 +77,13 @@ def survey(config: RunConfig, make_encoder: Callable[[RunConfig], SampleEncoder]
     count = sum(len(index.rows) for index in indexes)
     dataset = Dataset(indexes, np.arange(count), faults.problems_of(indexes), data)
 
-    inspector = _Inspector(dataset, config, encoder, make_encoder)
+    untruncated = None
+    if data.truncate:
+        untruncated = make_encoder(replace(config, data=replace(data, truncate=False)))
+    decoding_error = lru_cache(maxsize=16)(partial(_decoding_error, config.model.vision))
+    inspect = partial(_inspect, dataset, encoder, untruncated, decoding_error)
     tasks = split_work(np.argsort(dataset.media_groups, kind="stable"))  # each file decodes once
-    parts = list(parallel_map(inspector.inspect, tasks, [len(t) for t in tasks], "Decoding"))
+    parts = list(parallel_map(inspect, tasks, [len(t) for t in tasks], "Decoding"))
     causes = {sample: cause for part in parts for sample, cause in part.causes.items()}
     first = 0
     for index in indexes:
@@ -107,62 +112,53 @@ def survey(config: RunConfig, make_encoder: Callable[[RunConfig], SampleEncoder]
     )
 
 
-class _Inspector:
-    def __init__(
-        self,
-        dataset: Dataset,
-        config: RunConfig,
-        encoder: SampleEncoder,
-        make_encoder: Callable[[RunConfig], SampleEncoder],
-    ) -> None:
-        self.dataset, self.config, self.encoder = dataset, config, encoder
-        self._make_encoder = make_encoder
-        self._failure = lru_cache(maxsize=16)(self._decode)
-
-    @cached_property
-    def _without_truncation(self) -> SampleEncoder:
-        data = replace(self.config.data, truncate=False)
-        return self._make_encoder(replace(self.config, data=data))
-
-    def inspect(self, samples: Ints) -> _Inspection:
-        causes, truncated = {}, 0
-        measures: dict[str, list[float]] = {name: [] for name in _MEASURES}
-        for index in samples.tolist():
-            try:
-                conversation = self.dataset[index]
-                sample = self.encoder.encode(conversation)
-                found: list[tuple[str, float]] = [
-                    ("tokens", len(sample)),
-                    ("supervised_tokens", len(sample.targets)),
-                    ("visual_tokens", sum(transform.tokens for transform in sample.transforms)),
-                ]
-                for (_, media), vision_inputs in groupby(
-                    sample.vision_inputs, lambda v: (v.place, v.media)
-                ):
-                    transforms = tuple(vision_input.transform for vision_input in vision_inputs)
-                    if cause := self._failure(media, transforms):
-                        raise BadSample(cause)
-                    found += _media_measures(media, transforms)
-            except BadSample as error:
-                causes[index] = str(error)
-                continue
-            for name, value in found:
-                measures[name].append(value)
-            if self.config.data.truncate:
-                try:
-                    self._without_truncation.measure(conversation)
-                except BadSample:
-                    truncated += 1
-        arrays = {name: np.array(values, np.float32) for name, values in measures.items()}
-        return _Inspection(causes, arrays, truncated)
-
-    def _decode(self, media: Media, transforms: Sequence[VisionTransform]) -> str | None:
+def _inspect(
+    dataset: Dataset,
+    encoder: SampleEncoder,
+    untruncated: SampleEncoder | None,
+    decoding_error: Callable[[Media, Sequence[VisionTransform]], str | None],
+    samples: Ints,
+) -> _Inspection:
+    """Encodes and decodes the samples. Those that `untruncated` refuses count as truncated."""
+    causes, truncated = {}, 0
+    measures: dict[str, list[float]] = {name: [] for name in _MEASURES}
+    for index in samples.tolist():
         try:
-            for _ in read_pictures(media, transforms, self.config.model.vision):
-                pass
+            conversation = dataset[index]
+            sample = encoder.encode(conversation)
+            found: list[tuple[str, float]] = [
+                ("tokens", len(sample)),
+                ("supervised_tokens", len(sample.targets)),
+                ("visual_tokens", sum(transform.tokens for transform in sample.transforms)),
+            ]
+            for (_, media), inputs in groupby(sample.vision_inputs, lambda v: (v.place, v.media)):
+                transforms = tuple(vision_input.transform for vision_input in inputs)
+                if cause := decoding_error(media, transforms):
+                    raise BadSample(cause)
+                found += _media_measures(media, transforms)
         except BadSample as error:
-            return str(error)
-        return None
+            causes[index] = str(error)
+            continue
+        for name, value in found:
+            measures[name].append(value)
+        if untruncated:
+            try:
+                untruncated.measure(conversation)
+            except BadSample:
+                truncated += 1
+    arrays = {name: np.array(values, np.float32) for name, values in measures.items()}
+    return _Inspection(causes, arrays, truncated)
+
+
+def _decoding_error(
+    vision: VisionConfig, media: Media, transforms: Sequence[VisionTransform]
+) -> str | None:
+    try:
+        for _ in read_pictures(media, transforms, vision):
+            pass
+    except BadSample as error:
+        return str(error)
+    return None
 
 
 def _media_measures(media: Media, transforms: Sequence[VisionTransform]) -> list[tuple[str, float]]:
