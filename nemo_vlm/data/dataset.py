@@ -20,7 +20,7 @@ from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.hub import hub_files
 from nemo_vlm.data.index import count_records, index_files
 from nemo_vlm.data.index_cache import FileIndex
-from nemo_vlm.data.mixing import Ints
+from nemo_vlm.data.pack import Ints
 from nemo_vlm.data.record_files import RecordFiles
 from nemo_vlm.data.sources import SourceFile, find_files, warn_of_test_files
 

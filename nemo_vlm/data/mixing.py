@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.index_cache import FileIndex
-
-Ints = NDArray[np.int64]
+from nemo_vlm.data.pack import Ints
 
 
 def media_links(indexes: Sequence[FileIndex]) -> tuple[Ints, Ints]:

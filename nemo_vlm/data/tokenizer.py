@@ -191,7 +191,7 @@ def _byte_tokenizer(rules: type[MediaRules], data: DataConfig) -> Tokenizer:
 def _published_tokenizer(reference: str, rules: type[MediaRules], data: DataConfig) -> Tokenizer:
     from transformers import AutoTokenizer
 
-    from nemo_vlm.families.sources import locate
+    from nemo_vlm.families.sources import locate, read_json
 
     folder = Path(locate(reference, weights=False).assets)
     try:
@@ -223,11 +223,16 @@ def _published_tokenizer(reference: str, rules: type[MediaRules], data: DataConf
         if isinstance(token, str)
     }
     own = published.chat_template
-    template = data.chat_template or _processors_template(folder)
+    # The processor's template comes first: it handles images, and the tokenizer's may not.
+    template = data.chat_template
+    if not template and (file := folder / "chat_template.jinja").is_file():
+        template = file.read_text(encoding="utf-8-sig")
+    template = template or read_json(folder / "chat_template.json").get("chat_template")
     template = template or (own.get("default") if isinstance(own, dict) else own)
     template = template or chatml(rules, backend.token_to_id("<|im_end|>") is not None)
     published.chat_template = template
-    eos_ids = [published.eos_token_id, *_generation_eos_ids(folder)]
+    stops = read_json(folder / "generation_config.json").get("eos_token_id")
+    eos_ids = [published.eos_token_id, *(stops if isinstance(stops, list) else [stops])]
     known_ids = [id_ for id_ in eos_ids if id_ is not None]
     save, variables = published.save_pretrained, data.chat_template_kwargs
     return Tokenizer(backend, template, named, known_ids, save, _media_tokens(rules), variables)
@@ -235,18 +240,3 @@ def _published_tokenizer(reference: str, rules: type[MediaRules], data: DataConf
 
 def _media_tokens(rules: type[MediaRules]) -> list[str]:
     return [rules.image_token, *rules.required_tokens, *rules.optional_tokens]
-
-
-def _processors_template(folder: Path) -> str | None:
-    """Returns the processor's chat template, which handles images; the tokenizer's may not."""
-    for file in folder / "chat_template.jinja", folder / "chat_template.json":
-        if file.is_file():
-            text = file.read_text(encoding="utf-8-sig")
-            return json.loads(text)["chat_template"] if file.suffix == ".json" else text
-    return None
-
-
-def _generation_eos_ids(folder: Path) -> list[int | None]:
-    file = folder / "generation_config.json"
-    ids = json.loads(file.read_bytes()).get("eos_token_id") if file.is_file() else None
-    return ids if isinstance(ids, list) else [ids]

@@ -1,6 +1,7 @@
 """Opens the file formats that hold records, and recognises each from its bytes."""
 
 import gzip
+import shutil
 import zlib
 from pathlib import Path
 from typing import BinaryIO
@@ -82,7 +83,6 @@ def _kind(start: bytes, name: str) -> str:
 def _unpack(path: Path, out: BinaryIO) -> None:
     with gzip.open(path) as packed:
         try:
-            while block := packed.read(BLOCK):
-                out.write(block)
+            shutil.copyfileobj(packed, out, BLOCK)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise BadFile(f"it is damaged or cut short: {error}") from None

@@ -15,6 +15,7 @@ from PIL.Image import Image as Picture
 from PIL.Image import Transpose, fromarray
 
 from nemo_vlm.data.conversation import BadSample, File
+from nemo_vlm.data.media.files import stamp
 from nemo_vlm.data.media.pictures import name_of, too_many_pixels
 
 _DEFAULT_RATE = 25  # FFmpeg's default, for a stream without timing
@@ -54,7 +55,7 @@ class Timeline:
 
 
 _RECENT_CLIPS = 8
-_recent: dict[tuple[File, int, int], Timeline] = {}
+_recent: dict[tuple[Path, int], Timeline] = {}
 
 
 @contextmanager
@@ -112,7 +113,7 @@ def read_timeline(file: File, max_pixels: float) -> Timeline:
         times = tuple(index * period for index in range(len(stamps)))
         return Timeline(width, height, turn, times, len(times) * period, None, [])
     shown = shown[shown.index(first.pts) :]
-    times = tuple((stamp - shown[0]) * tick.numerator / tick.denominator for stamp in shown)
+    times = tuple((pts - shown[0]) * tick.numerator / tick.denominator for pts in shown)
     last = float((lengths[shown[-1]] or 0) * tick) or period
     return Timeline(width, height, turn, times, times[-1] + last, shown, sorted(keyframes))
 
@@ -132,13 +133,9 @@ def _display_signs(frame: av.VideoFrame) -> tuple[int, int, int, int]:
 
 def timeline_of(file: File, max_pixels: float) -> Timeline:
     """Caches `read_timeline`, so that a clip decoded soon after its header is demuxed once."""
-    try:
-        status = file.stat() if isinstance(file, Path) else None
-    except OSError:
-        status = None
-    if status is None:
+    if not isinstance(file, Path):
         return read_timeline(file, max_pixels)
-    timeline = _recent.get(key := (file, status.st_size, status.st_ctime_ns))
+    timeline = _recent.get(key := (file, stamp(file)))
     if timeline is None or timeline.width * timeline.height > max_pixels:
         if len(_recent) >= _RECENT_CLIPS:
             _recent.clear()
