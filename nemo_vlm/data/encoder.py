@@ -176,7 +176,7 @@ class SampleEncoder:
         if not any(map(has_reasoning, conversation.turns)):
             return []
         found = self._chat.thoughts(self._shorten.conversation(conversation, truncate=True))
-        return [Thought(self._count(text), loss) for text, loss in found]
+        return [Thought(self._count(text), warning) for text, warning in found]
 
     def encode(self, conversation: Conversation) -> Sample:
         """Returns what is trained on. Answers that are yet to be sampled take their most tokens."""

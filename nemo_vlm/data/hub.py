@@ -54,7 +54,7 @@ def hub_files(
     )
     names = splits[split]
     if address.start or address.stop or most:
-        windows = _windows(address, names, snapshot, count, most)
+        windows = _windows(names, snapshot, count, most)
         require(windows, f"{setting}: the slice holds no record. Widen it.")
     else:
         windows = dict.fromkeys(names)
@@ -183,13 +183,10 @@ def _by_name(names: list[str]) -> Splits:
 
 
 def _windows(
-    address: Address,
-    names: list[str],
-    snapshot: _Snapshot,
-    count: Callable[[Path], int],
-    most: int | None,
+    names: list[str], snapshot: _Snapshot, count: Callable[[Path], int], most: int | None
 ) -> dict[str, range | None]:
     """Returns each file's records in the slice. One from the start needs only the first files."""
+    address = snapshot.address
     bounds, enough = (address.start, address.stop), math.inf
     if all(bound.isdecimal() for bound in bounds if bound):
         enough = min(int(address.stop or 0) or enough, int(address.start or 0) + (most or enough))

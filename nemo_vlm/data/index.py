@@ -141,10 +141,9 @@ def _measure(
             ) from None
 
     def add(sample: Conversation, start: int, size: int, line: int, end: int, crc: int) -> None:
-        found, shown = encoder.measure(sample), sample.media
-        warnings, thoughts = list(encoder.warnings(sample)), encoder.thoughts(sample)
-        notices.add(name, line, sample.unread, warnings, thoughts, is_text=not shown)
-        for media in shown:
+        found, warnings = encoder.measure(sample), list(encoder.warnings(sample))
+        notices.add(name, line, sample, encoder.thoughts(sample), *warnings)
+        for media in sample.media:
             for file in media.file if isinstance(media.file, tuple) else (media.file,):
                 links.append((line, end, _media_key(file)))
         rows.append((start, size, line, end, crc, *found))

@@ -104,7 +104,7 @@ class IndexCache:
         data: DataConfig,
         encoder_identity: str,
         cache: Cache,
-        limit: int | range | None = None,
+        window: range | None = None,
     ) -> None:
         self.path = path
         self.cache = cache
@@ -113,7 +113,7 @@ class IndexCache:
         cache.hold(self.version)
         self.encoding = data.encoding
         settings = (data.prompt, data.system, data.columns, data.encoding, data.limits, data.fps)
-        chosen = (data.ignore, limit)
+        chosen = (data.ignore, window)
         name = _name(__version__, encoder_identity, media_root(path, data), *settings, *chosen)
         self.name = f"{self.version}-{name}.npz"
 

@@ -61,7 +61,7 @@ class Template:
         if self.variables:
             _check_variables(self.variables, source, {*_RESERVED, *named_tokens})
         self.written = ""  # all that it wrote for the conversations that it was tried on
-        self.takes_strings = self._shows([_message("user", "QUESTION")], "QUESTION")
+        self.takes_strings = self._shows([{"role": "user", "content": "QUESTION"}], "QUESTION")
         question, answer = self.message("user", "QUESTION"), self.message("assistant", "ANSWER")
         try:
             chat = self.render([question, answer])
@@ -115,12 +115,13 @@ class Template:
 
     def message(self, role: str, text: str) -> Message:
         """Returns a text-only message, in the form that this template takes."""
-        return _message(role, text if self.takes_strings else [{"type": "text", "text": text}])
+        content = text if self.takes_strings else [{"type": "text", "text": text}]
+        return {"role": role, "content": content}
 
     def writes_part(self, kind: str, placeholder: str) -> bool:
         """Returns whether a part such as `{type: image}` is rendered as this placeholder."""
         parts = [{"type": kind}, {"type": "text", "text": "QUESTION"}]
-        return self._shows([_message("user", parts)], placeholder)
+        return self._shows([{"role": "user", "content": parts}], placeholder)
 
     def render(
         self,
@@ -188,7 +189,3 @@ def _is_option(name: str, source: str) -> bool:
     """Tells a variable from a name that the template sets for itself, but not on every path."""
     has_default = re.search(rf"\b{name}\s*(is (not )?(un)?defined|\|\s*default)", source)
     return bool(has_default) or not re.search(rf"\bset\s+{name}\b", source)
-
-
-def _message(role: str, content: str | list[dict[str, str]]) -> Message:
-    return {"role": role, "content": content}

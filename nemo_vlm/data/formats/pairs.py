@@ -6,7 +6,7 @@ from typing import Any
 from nemo_vlm.data.conversation import BadSample
 from nemo_vlm.data.formats.ledger import Ledger, pop_first
 from nemo_vlm.data.formats.messages import Message, parse_messages
-from nemo_vlm.data.formats.values import Record, as_text, is_empty, unpacked
+from nemo_vlm.data.formats.values import Record, as_text, is_empty, plain_name, unpacked
 
 CHOSEN = "chosen"
 REJECTED = ("rejected", "rejected_response", "rejected_messages")
@@ -23,11 +23,6 @@ def pop_side(record: Record, is_chosen: bool, ledger: Ledger) -> list[Message] |
     return None if is_empty(chosen) else _turns(chosen, "chosen.", ledger)
 
 
-def is_whole(side: list[Message] | None) -> bool:
-    """Says whether a side is a conversation with its own prompt."""
-    return side is not None and side[0].role != "assistant"
-
-
 def with_side(prompt: list[Message], side: list[Message] | None, ledger: Ledger) -> list[Message]:
     """Returns the conversation that ends in this side. Only its last answer is scored."""
     is_answered = bool(prompt) and prompt[-1].role == "assistant"
@@ -35,7 +30,8 @@ def with_side(prompt: list[Message], side: list[Message] | None, ledger: Ledger)
         raise ledger.lacking("objective=dpo needs a chosen answer, in chosen")
     messages = prompt
     if side is not None:
-        messages = side if is_whole(side) else [*prompt[: len(prompt) - is_answered], *side]
+        has_own_prompt = side[0].role != "assistant"
+        messages = side if has_own_prompt else [*prompt[: len(prompt) - is_answered], *side]
     if messages[-1].role != "assistant":
         raise BadSample("each side of a pair must end with an assistant turn")
     return messages
@@ -53,5 +49,5 @@ def _turns(value: Any, path: str, ledger: Ledger) -> list[Message]:
 
 
 def _is_turn(value: Record) -> bool:
-    keys = {key.strip().lower() for key in value}
+    keys = set(map(plain_name, value))
     return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"})

@@ -49,7 +49,12 @@ def read_frames(
     if isinstance(video.file, tuple):
         frames: Iterator[PIL.Image.Image] = (_decode(video.file[index]) for index in counts)
     else:
-        frames = _decode_clip(video.file, video, list(counts))
+        from nemo_vlm.data.media.clips import pictures_at, timeline_of
+
+        timeline = timeline_of(video.file, math.inf)
+        if len(timeline.times) != len(video.times):
+            raise _changed(video.file)
+        frames = pictures_at(video.file, timeline, list(counts))
     for frame, count in zip(frames, counts.values(), strict=True):
         yield from repeat(frame.resize(size, resample), count)
 
@@ -65,15 +70,6 @@ def _decode(file: File, expected: tuple[int, int] | None = None) -> PIL.Image.Im
         else:
             rgb = _converted(picture, file)
     return rgb if turn is None else rgb.transpose(turn)
-
-
-def _decode_clip(file: File, video: Video, indexes: list[int]) -> Iterator[PIL.Image.Image]:
-    from nemo_vlm.data.media.clips import pictures_at, timeline_of
-
-    timeline = timeline_of(file, math.inf)
-    if len(timeline.times) != len(video.times):
-        raise _changed(file)
-    yield from pictures_at(file, timeline, indexes)
 
 
 def _changed(file: File) -> BadSample:

@@ -1,6 +1,5 @@
 """Defines Gemma 4's media rules: every image is scaled, up or down, to fill a budget of tokens."""
 
-from collections.abc import Sequence
 from math import floor, sqrt
 
 from nemo_vlm.config.errors import UserError
@@ -55,15 +54,7 @@ class Gemma4Rules(MediaRules):
             )
         return Layout(BEGIN + self.image_token + END, (self.run(transform.grid),), (transform,))
 
-    def video(
-        self,
-        size: Size,
-        times: Sequence[float],
-        duration: float,
-        budget: int,
-        *,
-        is_file: bool = False,
-    ) -> Layout:
+    def frame_count(self, available: int, duration: float, is_file: bool) -> int:
         raise UserError(
             "The data has a video, and nemo-vlm gives Gemma 4 images only. Give its frames as "
             "images, or use a Qwen or SmolVLM2 model."
