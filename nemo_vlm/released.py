@@ -88,6 +88,7 @@ MEMBERS = {
     "data.pixels.Source": {"cuts": "transforms"},
     "data.sample.Sample": {"views": "vision_inputs", "view_rows": "vision_rows"},
     "data.sample.VisionInput": {"cut": "transform"},
+    "data.steps.Steps": {"share": "rank_samples"},
     "families.media.layout.Layout": {"cuts": "transforms"},
     "families.media.rules.MediaRules": {"cut": "transform"},
     "models.model.Model": {"pieces": "shards", "placements": "sharded_parameters"},

@@ -112,7 +112,7 @@ def open_datasets(config: RunConfig, encoder: SampleEncoder) -> tuple[Dataset, D
     """Returns the training data, and the validation data if there is any."""
     cache = open_cache(config)
     train_files, val_files = source_files(config.data, cache)
-    if _speaks() and not any(map(is_on_hub, config.data.train)):  # whose splits have names
+    if _is_rank_zero() and not any(map(is_on_hub, config.data.train)):  # whose splits have names
         warn_of_test_files(config.data.train, train_files)
     indexes = _checked("data.train", train_files, config, encoder, cache)
     train, held_out = mix(train_files, indexes, config.data, config.data.val_fraction)
@@ -150,7 +150,7 @@ def mix(
 
 
 def open_cache(config: RunConfig) -> Cache:
-    return Cache(config.cache_dir, quiet=not _speaks())
+    return Cache(config.cache_dir, quiet=not _is_rank_zero())
 
 
 def source_files(data: DataConfig, cache: Cache) -> tuple[list[SourceFile], list[SourceFile]]:
@@ -184,7 +184,7 @@ def _digits(split: digits.Split, data: DataConfig, cache: Cache) -> list[SourceF
     return [SourceFile(cache.need(name, partial(digits.write_split, split, pairs=pairs)), 1.0)]
 
 
-def _speaks() -> bool:
+def _is_rank_zero() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -199,9 +199,11 @@ def _checked(
     key: str, files: list[SourceFile], config: RunConfig, encoder: SampleEncoder, cache: Cache
 ) -> list[FileIndex]:
     paths, windows = [file.path for file in files], [file.window for file in files]
-    indexes = index_files(paths, config.data, encoder, cache, quiet=not _speaks(), windows=windows)
+    indexes = index_files(
+        paths, config.data, encoder, cache, quiet=not _is_rank_zero(), windows=windows
+    )
     faults.refuse_bad_data(key, indexes, config.data)
-    if _speaks():
+    if _is_rank_zero():
         for index in indexes:
             for note in index.notes:
                 logger.warning("%s %s.", index.path, note)

@@ -53,18 +53,18 @@ class _Work:
     config: RunConfig
     steps: Steps
     rank: int
-    share: bool
+    share_prefixes: bool
     prompts: bool
 
     def plan(self, number: int, most_tokens: int | None = None) -> Step:
         encode = self.encoder.prompt if self.prompts else self.encoder.encode
         samples, problems = {}, []
-        for index in self.steps.share(number, self.rank).tolist():
+        for index in self.steps.rank_samples(number, self.rank).tolist():
             try:
                 samples[index] = encode(self.dataset[index])
             except BadSample as error:
                 problems.append(self.dataset.problem(index, str(error)))
-        packs = pack(samples, self.config.data.in_packs_of(most_tokens), self.share)
+        packs = pack(samples, self.config.data.in_packs_of(most_tokens), self.share_prefixes)
         references = {i: sample.reference for i, sample in samples.items() if self.prompts}
         sources = [[source.lightened() for source in list_sources(p, samples)] for p in packs]
         kept = samples if self.config.data.holds == "prompts" else {}
@@ -81,12 +81,12 @@ def worker_count(config: RunConfig) -> int:
     """Returns `data.num_workers`, or else this rank's share of the node's cores."""
     if config.data.num_workers is not None:
         return config.data.num_workers
-    share = (os.cpu_count() or 1) // config.trainer.devices
+    cores = (os.cpu_count() or 1) // config.trainer.devices
     if hasattr(os, "sched_getaffinity"):  # Linux alone can confine a process to some of them
         own = len(os.sched_getaffinity(0))
         # srun gives each rank cores of its own, where other launchers' ranks share theirs.
-        share = min(share, own if "SLURM_STEP_ID" in os.environ else own // config.trainer.devices)
-    return min(max(share, 1), _MOST_WORKERS)
+        cores = min(cores, own if "SLURM_STEP_ID" in os.environ else own // config.trainer.devices)
+    return min(max(cores, 1), _MOST_WORKERS)
 
 
 class StepLoader:
@@ -113,11 +113,10 @@ class StepLoader:
         shuffle = training and data.shuffle
         steps = Steps(dataset, config, shuffle=shuffle, ranks=ranks, training=training, limit=limit)
         self.per_epoch, self.samples = steps.per_epoch, steps.count
-        share = shares_prefixes(config, training)
-        work = _Work(dataset, encoder, config, steps, rank, share, prompts)
+        self._share_prefixes = shares_prefixes(config, training)
+        work = _Work(dataset, encoder, config, steps, rank, self._share_prefixes, prompts)
         self.workers = Workers(work, worker_count(config))
         self._dataset, self._config, self._shard = dataset, config, pixel_shard
-        self._share = share
         self.most_tokens: int | None = None  # in a pack. It may be lowered between steps.
 
     def steps(self, start: int, stop: int) -> Iterator[Step]:
@@ -148,7 +147,7 @@ class StepLoader:
 
     def _repack(self, number: int, problems: list[Problem], samples: Mapping[int, Sample]) -> Step:
         """The workers decode the media again, as other packs divide them otherwise among ranks."""
-        packs = pack(samples, self._config.data.in_packs_of(self.most_tokens), self._share)
+        packs = pack(samples, self._config.data.in_packs_of(self.most_tokens), self._share_prefixes)
         step = Step(number, packs, problems, {}, [list_sources(each, samples) for each in packs])
         if (shard := self._shard) is None:
             return step

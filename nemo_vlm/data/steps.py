@@ -51,7 +51,7 @@ class Steps:
         size = self._config.data.global_batch_size
         return self._order[place * size : (place + 1) * size]
 
-    def share(self, step: int, rank: int) -> Ints:
+    def rank_samples(self, step: int, rank: int) -> Ints:
         """Returns the samples that one data-parallel rank takes in a step."""
         return self.samples(step)[self.owners(step) == rank]
 

@@ -41,8 +41,8 @@ def test_every_sample_is_in_one_step_of_an_epoch_on_one_rank(
     steps = Steps(dataset, config, shuffle=True, ranks=ranks)
     seen = []
     for step in range(epoch * steps.per_epoch, (epoch + 1) * steps.per_epoch):
-        shares = np.concatenate([steps.share(step, rank) for rank in range(ranks)])
-        resumed_alone = Steps(dataset, config, shuffle=True, ranks=1).share(step, 0)
+        shares = np.concatenate([steps.rank_samples(step, rank) for rank in range(ranks)])
+        resumed_alone = Steps(dataset, config, shuffle=True, ranks=1).rank_samples(step, 0)
         assert sorted(shares) == sorted(resumed_alone)
         assert len(shares) == min(size, count - len(seen))
         seen += shares.tolist()
@@ -92,7 +92,7 @@ def test_the_busiest_rank_is_within_five_percent_of_the_mean(config, ranks, shar
 def test_questions_on_a_single_image_still_reach_every_rank(config):
     config = with_data(config, global_batch_size=32)
     steps = Steps(questions_on_images(32, images=1), config, shuffle=True, ranks=4)
-    assert all(len(steps.share(0, rank)) >= 5 for rank in range(4))
+    assert all(len(steps.rank_samples(0, rank)) >= 5 for rank in range(4))
 
 
 def test_equally_busy_ranks_each_split_their_group():

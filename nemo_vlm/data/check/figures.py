@@ -49,7 +49,7 @@ def simulate_packing(dataset: Dataset, encoder: SampleEncoder, config: RunConfig
     lengths, tokens = [], 0
     for step, rank in np.ndindex(simulated, ranks):
         samples = {}
-        for index in steps.share(step, rank).tolist():
+        for index in steps.rank_samples(step, rank).tolist():
             with contextlib.suppress(BadSample):  # the survey reports it
                 samples[index] = encoder.encode(dataset[index])
         tokens += sum(map(len, samples.values()))

@@ -127,11 +127,11 @@ def _message(turn: Record, path: str, ledger: Ledger) -> Message:
         for part in content if isinstance(content, list) else [content]:
             _add_part(message, part, f"{path}{key}.", ledger)
     if turn:
-        _read_the_rest(message, turn, path, ledger)
+        _read_other_keys(message, turn, path, ledger)
     return message
 
 
-def _read_the_rest(message: Message, turn: Record, path: str, ledger: Ledger) -> None:
+def _read_other_keys(message: Message, turn: Record, path: str, ledger: Ledger) -> None:
     if message.role == "assistant":
         message.supervised = _has_loss(turn)
         message.reasoning += as_text(turn.pop("reasoning_content", None))
