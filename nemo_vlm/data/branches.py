@@ -34,7 +34,7 @@ def branched(prompt: Sample, branches: Sequence[Branch]) -> Sample:
 
 
 def paired(chosen: Sample, rejected: Sample) -> Sample:
-    """Joins two samples that each end in one scored answer, as far as they begin alike."""
+    """Makes one sample of a preference pair: their common prefix, then a branch for each."""
     sides = chosen, rejected
     length = min(int(side.label_rows[0]) + 1 for side in sides)
     differences = np.flatnonzero(chosen.tokens[:length] != rejected.tokens[:length])

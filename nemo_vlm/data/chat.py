@@ -54,7 +54,6 @@ class Chat:
         return SUPERVISION.join([*pieces, text[done:]])
 
     def warnings(self, conversation: Conversation) -> Iterator[str]:
-        """Yields warnings about the ways in which the template and the sample are at odds."""
         template = self._template
         if conversation.tools and "tools" not in template.source:
             yield f"the chat template does not write the record's tools; {_FIX}"

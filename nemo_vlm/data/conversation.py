@@ -15,7 +15,7 @@ class BadSample(Exception):
 
 @dataclass(frozen=True)
 class Problem:
-    """Holds a row of `skipped.jsonl`."""
+    """Says where a bad sample is and why it is skipped. It is a row of `skipped.jsonl`."""
 
     file: str
     line: int  # from 1; the record's number where there are no lines

@@ -154,7 +154,6 @@ def open_cache(config: RunConfig) -> Cache:
 
 
 def source_files(data: DataConfig, cache: Cache) -> tuple[list[SourceFile], list[SourceFile]]:
-    """Returns the training files and the validation files."""
     val = _files("val", data, cache)
     if data.train:
         return _files("train", data, cache, leave_out=val), val

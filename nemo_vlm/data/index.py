@@ -28,8 +28,6 @@ from nemo_vlm.data.record_files import RecordFiles
 
 @dataclass
 class _Findings:
-    """Holds what `_measure` found in a range of records."""
-
     rows: NDArray[np.void]
     links: NDArray[np.void]
     problems: list[tuple[int, str]]

@@ -146,7 +146,7 @@ class StepLoader:
         self.workers.close()
 
     def _repack(self, number: int, problems: list[Problem], samples: Mapping[int, Sample]) -> Step:
-        """The workers decode the media again, as other packs divide them otherwise among ranks."""
+        """Packs a step anew. Its media are decoded again, since each rank's patches change."""
         packs = pack(samples, self._config.data.in_packs_of(self.most_tokens), self._share_prefixes)
         step = Step(number, packs, problems, {}, [list_sources(each, samples) for each in packs])
         if (shard := self._shard) is None:

@@ -28,7 +28,7 @@ def _places(rows: NDArray[np.void]) -> NDArray[np.uint64]:
 
 
 def split_links(indexes: Sequence[FileIndex]) -> tuple[Ints, Ints]:
-    """Returns the media links, and pairs that link the answers of a split conversation alike."""
+    """Returns `media_links`, plus links that keep a split conversation's answers together."""
     starts = np.concatenate([np.diff(index.rows["line"], prepend=-1) != 0 for index in indexes])
     split = np.flatnonzero(np.concatenate([index.rows["end"] for index in indexes]))
     records, media = media_links(indexes)

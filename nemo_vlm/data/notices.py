@@ -27,16 +27,12 @@ class Tally:
 
 
 class Thought(NamedTuple):
-    """Describes one answer's reasoning."""
-
     tokens: int
     warning: str | None  # if the chat template drops it
 
 
 @dataclass
 class Reasoning:
-    """Counts the answers that have reasoning and its tokens, and what the template drops."""
-
     answers: int = 0
     tokens: int = 0
     lost_answers: int = 0

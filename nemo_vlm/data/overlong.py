@@ -1,4 +1,4 @@
-"""Finds where a text is sure to have passed `data.seq_length`, without tokenizing it all."""
+"""Truncates or refuses a text far over `data.seq_length`, without tokenizing all of it."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -36,7 +36,10 @@ def shares_prefixes(config: RunConfig, training: bool) -> bool:
 def pack(
     samples: Sequence[Sample] | Mapping[int, Sample], data: DataConfig, share: bool = False
 ) -> list[Pack]:
-    """Packs samples into micro-batches. `PackedSample.index` is a key or place in `samples`."""
+    """Packs samples into micro-batches, with common prefixes stored once if `share`.
+
+    `PackedSample.index` is a key or place in `samples`.
+    """
     indexed = samples if isinstance(samples, Mapping) else dict(enumerate(samples))
     if not data.packing:
         return [_join([_alone(index, indexed)], indexed) for index in indexed]

@@ -115,7 +115,6 @@ class Tokenizer:
         return ids, np.searchsorted(edges, ends) % 2 == 1
 
     def decode(self, ids: Sequence[int] | Ints, *, control_tokens: bool = False) -> str:
-        """Returns the text of the ids, without the chat's control tokens unless asked for them."""
         kept = [int(id_) for id_ in ids if control_tokens or id_ not in self._control_ids]
         return self._backend.decode(kept, skip_special_tokens=False)
 

@@ -183,7 +183,6 @@ class Table(Container):
         return line
 
     def _are_rows(self, spans: NDArray[np.int64]) -> bool:
-        """Returns whether each line has as many delimiters as the header."""
         counts = (self._line(start, size).count(self.delimiter) for start, size, _ in spans)
         return all(count == len(self.names) - 1 > 0 for count in counts)
 

@@ -1,4 +1,4 @@
-"""Turns in every dialect (LLaVA, OpenAI, TRL, FineVision...) as one kind of message."""
+"""Reads turns of every dialect (LLaVA, OpenAI, TRL, FineVision...) into `Message`s."""
 
 from dataclasses import dataclass
 from typing import Any

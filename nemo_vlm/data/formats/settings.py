@@ -8,7 +8,7 @@ from nemo_vlm.data.formats.values import Record, as_number, is_empty
 WINDOW_KEYS = ("video_start", "video_end")
 _IMAGE_KEYS = ("min_pixels", "max_pixels")
 _VIDEO_KEYS = (*_IMAGE_KEYS, *WINDOW_KEYS, "max_frames")
-_SAMPLING_KEYS = ("nframes", "fps", "sample_fps")  # the first leaves no say to the others
+_SAMPLING_KEYS = ("nframes", "fps", "sample_fps")  # only the first that is given is read
 
 
 def with_settings(media: Media, fields: Record) -> Media:

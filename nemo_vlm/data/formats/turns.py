@@ -1,4 +1,4 @@
-"""Messages, media and the configured prompts become turns."""
+"""Builds turns from a record's messages, its media and the configured prompts."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -90,7 +90,7 @@ def _first_question(messages: list[Message]) -> Message:
 
 
 def _ask(question: Message, prompt: str) -> None:
-    """Gives the prompt to a turn that has no words."""
+    """Adds `data.prompt` to a user turn that has no text."""
     texts = [part for part in question.content if isinstance(part, str)]
     if not is_empty(tags.without_media_tags("".join(texts))):
         return

@@ -74,7 +74,6 @@ def _too_deep(nesting: int) -> BadSample:
 
 
 def plain_name(name: str) -> str:
-    """Normalises the name of a key, a role or a column: stripped, and in lower case."""
     return name.strip().lower()
 
 

@@ -27,8 +27,6 @@ class VisionTransform:
 
 @dataclass(frozen=True)
 class VisualTokenRun:
-    """Describes a run of consecutive visual tokens."""
-
     tokens: int
     grid: Grid | None = None  # that their positions cover; None counts up as text does
     time_step: float = 1.0  # time positions from one slice to the next
