@@ -28,6 +28,8 @@ from nemo_vlm.data.record_files import RecordFiles
 
 @dataclass
 class _Findings:
+    """Holds what `_measure` found in a range of records."""
+
     rows: NDArray[np.void]
     links: NDArray[np.void]
     problems: list[tuple[int, str]]
@@ -139,9 +141,10 @@ def _measure(
             ) from None
 
     def add(sample: Conversation, start: int, size: int, line: int, end: int, crc: int) -> None:
-        found, warnings = encoder.measure(sample), list(encoder.warnings(sample))
-        notices.add(name, line, sample, encoder.thoughts(sample), *warnings)
-        for media in sample.media:
+        found, shown = encoder.measure(sample), sample.media
+        warnings, thoughts = list(encoder.warnings(sample)), encoder.thoughts(sample)
+        notices.add(name, line, sample.unread, warnings, thoughts, is_text=not shown)
+        for media in shown:
             for file in media.file if isinstance(media.file, tuple) else (media.file,):
                 links.append((line, end, _media_key(file)))
         rows.append((start, size, line, end, crc, *found))

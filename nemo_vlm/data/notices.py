@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
-from nemo_vlm.data.conversation import Conversation
-
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 40, 40
 
@@ -27,16 +25,27 @@ class Tally:
 
 
 class Thought(NamedTuple):
+    """Describes one answer's reasoning."""
+
     tokens: int
     warning: str | None  # if the chat template drops it
 
 
 @dataclass
 class Reasoning:
+    """Counts the answers that have reasoning and its tokens, and what the template drops."""
+
     answers: int = 0
     tokens: int = 0
     lost_answers: int = 0
     lost_tokens: int = 0
+
+    def add(self, thought: Thought) -> None:
+        self.answers += 1
+        self.tokens += thought.tokens
+        if thought.warning:
+            self.lost_answers += 1
+            self.lost_tokens += thought.tokens
 
 
 @dataclass
@@ -47,23 +56,24 @@ class Notices:
     reasoning: Reasoning = field(default_factory=Reasoning)
 
     def add(
-        self, file: str, line: int, sample: Conversation, thoughts: list[Thought], *warnings: str
+        self,
+        file: str,
+        line: int,
+        unread: dict[str, Any],
+        warnings: list[str],
+        thoughts: Sequence[Thought] = (),
+        *,
+        is_text: bool,
     ) -> None:
-        is_text = not sample.media
         self.without_media += is_text
-        for key, value in sample.unread.items():
+        for key, value in unread.items():
             if key not in self.unread:
                 self.unread[key] = Tally(file, line, f"{_SHORT.repr(value):.80}")
             self.unread[key].count += 1
             self.unread[key].without_media += is_text
         for thought in thoughts:
-            self.reasoning.answers += 1
-            self.reasoning.tokens += thought.tokens
-            if thought.warning:
-                self.reasoning.lost_answers += 1
-                self.reasoning.lost_tokens += thought.tokens
-                warnings += (thought.warning,)
-        for words in dict.fromkeys(warnings):
+            self.reasoning.add(thought)
+        for words in dict.fromkeys([*warnings, *(t.warning for t in thoughts if t.warning)]):
             self.warnings.setdefault(words, Tally(file, line)).count += 1
 
     @classmethod

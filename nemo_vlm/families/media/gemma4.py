@@ -55,6 +55,7 @@ class Gemma4Rules(MediaRules):
         return Layout(BEGIN + self.image_token + END, (self.run(transform.grid),), (transform,))
 
     def frame_count(self, available: int, duration: float, is_file: bool) -> int:
+        """Refuses every video, since this is the first step of laying one out."""
         raise UserError(
             "The data has a video, and nemo-vlm gives Gemma 4 images only. Give its frames as "
             "images, or use a Qwen or SmolVLM2 model."
