@@ -28,7 +28,7 @@ class Thought(NamedTuple):
     """Describes one answer's reasoning."""
 
     tokens: int
-    loss: str | None  # a warning, if the chat template drops it
+    warning: str | None  # if the chat template drops it
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Reasoning:
     def add(self, thought: Thought) -> None:
         self.answers += 1
         self.tokens += thought.tokens
-        if thought.loss:
+        if thought.warning:
             self.lost_answers += 1
             self.lost_tokens += thought.tokens
 
@@ -73,7 +73,7 @@ class Notices:
             self.unread[key].without_media += is_text
         for thought in thoughts:
             self.reasoning.add(thought)
-        for words in dict.fromkeys([*warnings, *(each.loss for each in thoughts if each.loss)]):
+        for words in dict.fromkeys([*warnings, *(t.warning for t in thoughts if t.warning)]):
             self.warnings.setdefault(words, Tally(file, line)).count += 1
 
     @classmethod
