@@ -9,6 +9,7 @@ from typing import Literal
 from nemo_vlm.commands.app import command
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.families.registry import architecture_of
 from nemo_vlm.families.settings import trained_with
 from nemo_vlm.families.sources import Source, locate
 from nemo_vlm.launcher.console import announce_imports
@@ -65,11 +66,11 @@ def _export(config: RunConfig, options: ExportOptions, source: Source, out: Path
     from nemo_vlm.hf.adapter import serving_advice
     from nemo_vlm.hf.card import model_card
     from nemo_vlm.hf.export import export, export_folder
-    from nemo_vlm.hf.serving import input_advice, is_standard, server_commands
+    from nemo_vlm.hf.serving import input_advice, server_commands
     from nemo_vlm.hf.upload import upload
 
     def commands(name: str) -> str:
-        return server_commands(name, out, config.model, config.data) if is_standard(out) else ""
+        return server_commands(name, out, config.model, config.data) if architecture_of(out) else ""
 
     if source.is_checkpoint:
         advice = export(source.folder, out, options.merge, options.dtype)

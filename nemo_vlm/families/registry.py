@@ -1,5 +1,7 @@
 """Lists the supported architectures by the `model_type` in config.json."""
 
+from pathlib import Path
+
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.run import DataConfig
@@ -43,6 +45,11 @@ RULES = {"composed": MediaRules} | {
 
 def family_architecture(family: str) -> Architecture:
     return _FAMILIES[family]
+
+
+def architecture_of(folder: Path) -> Architecture | None:
+    """Returns None for a folder that transformers cannot load as a full model."""
+    return ARCHITECTURES.get(Fields.read(folder / "config.json").get("model_type"))
 
 
 def media_rules(

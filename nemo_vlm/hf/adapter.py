@@ -15,7 +15,7 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import PARTS
 from nemo_vlm.families.adapters import DOWN, PREFIX, UP, wrapper_name
 from nemo_vlm.families.architecture import holds_experts
-from nemo_vlm.families.registry import ARCHITECTURES
+from nemo_vlm.families.registry import architecture_of
 from nemo_vlm.families.sources import ADAPTER_CONFIG, ADAPTER_FILE, read_json
 from nemo_vlm.hf.files import write_json, write_tensors
 from nemo_vlm.hf.published import EMBEDDING, OUTPUT, Stored, stored_form
@@ -30,8 +30,7 @@ def lora_stages(weights: CheckpointWeights) -> list[TunedWeights]:
     """Returns the run and the earlier runs that fit in one adapter, on the last one's base."""
     if not weights.config.peft:
         raise UserError(f"{weights.folder} was trained without LoRA. Leave out merge=false.")
-    kind = read_json(weights.folder / "assets/config.json").get("model_type")
-    if "connector" not in weights.base or kind not in ARCHITECTURES:
+    if "connector" not in weights.base or not architecture_of(weights.folder / "assets"):
         raise UserError(
             "A PEFT adapter needs a base model that transformers loads, and this run did not "
             "start from one. Leave out merge=false."
@@ -50,8 +49,8 @@ def write_adapter(
 ) -> None:
     """Writes the stages' adapters, concatenated, as one adapter whose rank is the sum of theirs."""
     config, lora, stages = weights.config, weights.config.peft, lora_stages(weights)
-    assert lora
-    architecture = ARCHITECTURES[read_json(weights.folder / "assets/config.json")["model_type"]]
+    architecture = architecture_of(weights.folder / "assets")
+    assert lora and architecture
     shapes, scale = weight_shapes(config.model), lora.alpha / lora.rank
     form = stored_form(config.model, architecture, architecture.module_roots, shapes)
     replaced = {part for stage in stages for part in stage.saved_parts}

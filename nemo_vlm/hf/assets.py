@@ -16,7 +16,7 @@ from nemo_vlm.families.architecture import Architecture, Files, Writer
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.images import PROCESSOR_FILES
 from nemo_vlm.families.lineage import ORIGIN
-from nemo_vlm.families.registry import ARCHITECTURES, COMPOSED_TYPE, family_architecture
+from nemo_vlm.families.registry import COMPOSED_TYPE, architecture_of, family_architecture
 from nemo_vlm.families.settings import run_settings
 from nemo_vlm.families.sources import Source, read_json
 from nemo_vlm.hf.files import write_json
@@ -47,7 +47,7 @@ def write_assets(
     folder.mkdir(parents=True, exist_ok=True)
     sources = find_sources(config.model)
     source = sources.get("connector")  # only a complete model has a connector
-    if source and _kind(source.model_files) not in ARCHITECTURES:
+    if source and not architecture_of(source.model_files):
         source = None
     if source and _uses_own_tokenizer(config, source):
         copy_files(source.assets, folder, TOKENIZER_FILES)
@@ -81,10 +81,6 @@ def copy_files(source: Path, folder: Path, names: Iterable[str]) -> None:
     for name in names:
         if (source / name).is_file():
             shutil.copyfile(source / name, folder / name)
-
-
-def _kind(folder: Path) -> str:
-    return read_json(folder / "config.json")["model_type"]
 
 
 def _uses_own_tokenizer(config: RunConfig, source: Source) -> bool:
@@ -135,7 +131,7 @@ def _describes(files: Files, architecture: Architecture, model: ModelConfig) -> 
 
 def _write_as_trained(config: RunConfig, tokenizer: Tokenizer, folder: Path) -> None:
     """Updates a source's files so that readers use the run's media budgets and stop tokens."""
-    if (architecture := ARCHITECTURES.get(_kind(folder))) and architecture.writer:
+    if (architecture := architecture_of(folder)) and architecture.writer:
         _write_budgets(config, architecture.writer, folder)
     _write_stops(tokenizer, folder)
 

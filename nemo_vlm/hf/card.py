@@ -12,15 +12,15 @@ from nemo_vlm.config.files import as_dict, read_config
 from nemo_vlm.config.hub import exact_name, is_on_hub, read_address
 from nemo_vlm.config.run import DataSource, RunConfig
 from nemo_vlm.families.lineage import read_origin
+from nemo_vlm.families.registry import architecture_of
 from nemo_vlm.families.settings import run_settings
 from nemo_vlm.families.sources import ADAPTER_CONFIG, EXPORT_RECORD, Source, read_json
-from nemo_vlm.hf.serving import is_standard
 
 
 def model_card(name: str, folder: Path, source: Source, scores: dict[str, Any], use: str) -> str:
     """Returns the README.md of the export in `folder`. It names no path of this machine."""
     is_adapter = (folder / ADAPTER_CONFIG).is_file()
-    library = "peft" if is_adapter else "transformers" if is_standard(folder) else None
+    library = "peft" if is_adapter else "transformers" if architecture_of(folder) else None
     front: dict[str, Any] = {"library_name": library, "pipeline_tag": "image-text-to-text"}
     front["tags"] = ["nemo-vlm"]
     sections = {"Use": _fenced(use, "text")} if use else {}

@@ -17,7 +17,7 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import PARTS, ModelConfig, Part
 from nemo_vlm.config.progress import progress
 from nemo_vlm.families.lineage import EARLIER_EXPORT, REPLACEABLE, read_origin
-from nemo_vlm.families.registry import ARCHITECTURES
+from nemo_vlm.families.registry import architecture_of
 from nemo_vlm.families.settings import run_settings
 from nemo_vlm.families.sources import ADAPTERS_BASE, EXPORT_RECORD, Source, read_json
 from nemo_vlm.hf.adapter import lora_stages, write_adapter
@@ -215,7 +215,7 @@ def _write_model(model: _Model, folder: Path, asked: Dtype) -> str:
 
 def _full_precision(dtypes: dict[str, str], folder: Path) -> list[str]:
     """Names the tensors that the family keeps in fp32 beside 16-bit ones, if the source does."""
-    architecture = ARCHITECTURES.get(read_json(folder / "config.json")["model_type"])
+    architecture = architecture_of(folder)
     names = matching(dtypes, architecture.full_precision if architecture else ())
     return [name for name in names if dtypes[name] == "F32"]
 
@@ -232,7 +232,7 @@ def _declare(dtype: str, file: Path) -> None:
         }
 
     config = read_json(file)
-    if config["model_type"] in ARCHITECTURES and declared(config) != config:
+    if architecture_of(file.parent) and declared(config) != config:
         write_json(file, declared(config))
 
 
@@ -241,8 +241,7 @@ def _form(model: _Model, folder: Path) -> dict[str, Stored]:
     config, shapes, dtypes = model.config, model.shapes, model.dtypes
     if missing := sorted(weight_shapes(config).keys() - shapes.keys()):
         raise UserError(f"Cannot export: the source lacks the tensor {missing[0]}.")
-    architecture = ARCHITECTURES.get(read_json(folder / "config.json")["model_type"])
-    if not architecture:
+    if not (architecture := architecture_of(folder)):
         if config.family != "composed":
             logging.getLogger(__name__).warning(
                 f"transformers' {config.family} cannot express this architecture, so the export "

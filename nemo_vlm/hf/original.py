@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.families.lineage import ORIGIN, find_base
-from nemo_vlm.families.registry import ARCHITECTURES
+from nemo_vlm.families.registry import architecture_of
 from nemo_vlm.families.sources import Source, read_json
 from nemo_vlm.hf.bitsandbytes import ModelFolder
 from nemo_vlm.hf.files import TensorFolder, write_tensors
@@ -38,8 +38,8 @@ def find_original(source: Source, model: ModelConfig) -> Original:
         return find_original(source.base, model)
     if source.is_checkpoint:
         return _of_checkpoint(source.folder, model)
-    files, kind = ModelFolder(source.folder), read_json(source.folder / "config.json")["model_type"]
-    if not (architecture := ARCHITECTURES.get(kind)):
+    files = ModelFolder(source.folder)
+    if not (architecture := architecture_of(source.folder)):
         return Original(files.dtypes)
     roots = architecture.roots_in(files.shapes)
     form = stored_form(model, architecture, roots, weight_shapes(model))

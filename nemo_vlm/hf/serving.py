@@ -9,7 +9,7 @@ from typing import Any
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.families.media.qwen import Qwen2Rules
-from nemo_vlm.families.registry import ARCHITECTURES, RULES, media_rules
+from nemo_vlm.families.registry import RULES, media_rules
 from nemo_vlm.families.sources import read_json
 from nemo_vlm.hf.rounding import Survival
 
@@ -31,11 +31,6 @@ def dtype_advice(dtype: str, survival: Survival, as_computed: bool) -> str:
         f"{kept} {halves}\nServers round to 16 bits unless they are told: give vLLM or SGLang "
         "--dtype float32, at twice the memory. A LoRA loses nothing as an adapter (merge=false)."
     )
-
-
-def is_standard(folder: Path) -> bool:
-    """Returns whether an export is a whole model in transformers' form, and not in our own."""
-    return read_json(folder / "config.json").get("model_type") in ARCHITECTURES
 
 
 def server_commands(name: str, folder: Path, model: ModelConfig, data: DataConfig) -> str:
