@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from nemo_vlm.config.model import NF4_BLOCK
-from nemo_vlm.hf.files import FLOATS, Region, TensorFolder
+from nemo_vlm.hf.files import DTYPE_NAMES, Region, TensorFolder
 from nemo_vlm.nn.quantized import bitsandbytes
 
 _STATE = re.compile(r"(.+)\.quant_state\.bitsandbytes__(nf4|fp4)")
-_CODES = {dtype: code for code, dtype in FLOATS.items()}
 
 
 class ModelFolder(TensorFolder):
@@ -28,7 +27,7 @@ class ModelFolder(TensorFolder):
             parts = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
             self._beside[name] = [key, *(k for p in parts if (k := f"{name}.{p}") in self.shapes)]
             self.shapes[name] = tuple(settings["shape"])
-            self.dtypes[name] = _CODES[getattr(torch, settings["dtype"])]
+            self.dtypes[name] = DTYPE_NAMES[getattr(torch, settings["dtype"])]
             if settings["blocksize"] == NF4_BLOCK:
                 self.kinds[name] = kind
         for key in (key for keys in self._beside.values() for key in keys):

@@ -22,9 +22,9 @@ from nemo_vlm.families.settings import run_settings
 from nemo_vlm.families.sources import ADAPTERS_BASE, EXPORT_RECORD, Source, read_json
 from nemo_vlm.hf.adapter import lora_stages, write_adapter
 from nemo_vlm.hf.assets import MODEL_FILES, TOKENIZER_FILES, copy_assets, copy_files
-from nemo_vlm.hf.files import DTYPES, FLOATS, write_json, write_shards
+from nemo_vlm.hf.files import DTYPE_NAMES, FLOATS, write_json, write_shards
 from nemo_vlm.hf.keeping import keep_earlier_export
-from nemo_vlm.hf.original import Original, find_original
+from nemo_vlm.hf.original import Original, checkpoint_original, find_original
 from nemo_vlm.hf.published import (
     EMBEDDING,
     OUTPUT,
@@ -69,10 +69,8 @@ def export(checkpoint: Path, out: Path, merge: bool = True, dtype: Dtype = "auto
             (folder / "config.json").unlink()  # or transformers would look for a full model
             write_adapter(weights, folder, base, CODES.get(dtype, "F32"))
             return ""
-        original = _original(weights)
-        dtypes = original.dtypes or {
-            name: _exact_dtype(weights.dtype(name)) for name in weights.shapes
-        }
+        original = checkpoint_original(checkpoint, weights.config.model)
+        dtypes = original.dtypes or _exact_dtypes(weights)
         before = {part: weights.before_training(part) for part in weights.origin["sources"]}
         computed_in = set() if weights.adapted else set(map(weights.dtype, weights.saved))
         config, read = weights.config.model, _most_precise(weights)
@@ -160,20 +158,15 @@ def _adapters_base(weights: CheckpointWeights, folder: Path, out: Path) -> tuple
             is_there = (place / EXPORT_RECORD).is_file() and (place / "config.json").is_file()
             if is_there and not _is_a_runs_own(place) and _fingerprint(place) == fingerprint:
                 return str(place), fingerprint
-    base, shapes = folder / ADAPTERS_BASE, weight_shapes(weights.config.model)
+    base, config = folder / ADAPTERS_BASE, weights.config.model
     base.mkdir()
     copy_files(folder, base, (*MODEL_FILES, *TOKENIZER_FILES))
-    config, original = weights.config.model, _original(weights)
+    shapes, original = weight_shapes(config), checkpoint_original(weights.folder, config)
     dtypes = original.dtypes or dict.fromkeys(shapes, "F32")
     model = _Model(config, shapes, last.read_base, dtypes, original, dict.fromkeys(PARTS))
     _write_model(model, base, "auto")
     _write_record(base, {})
     return str(out.resolve() / ADAPTERS_BASE), _fingerprint(base)
-
-
-def _original(weights: CheckpointWeights) -> Original:
-    source = Source(str(weights.folder), weights.folder, is_checkpoint=True)
-    return find_original(source, weights.config.model)
 
 
 def _is_a_runs_own(export: Path) -> bool:
@@ -277,10 +270,10 @@ def _write_weights(
         write_shards(folder, shapes, {name: dtypes.get(name, usual) for name in shapes}, read)
 
 
-def _exact_dtype(dtype: torch.dtype) -> str:
-    """Returns a tensor's safetensors dtype. A custom connector may have buffers of integers."""
-    names = {known: name for name, known in DTYPES.items()}
-    return "F32" if dtype in _HALVES else names[dtype]
+def _exact_dtypes(weights: CheckpointWeights) -> dict[str, str]:
+    """Returns safetensors dtypes that lose nothing. A custom connector may have integer buffers."""
+    dtypes = {name: weights.dtype(name) for name in weights.shapes}
+    return {name: "F32" if own in _HALVES else DTYPE_NAMES[own] for name, own in dtypes.items()}
 
 
 def _most_precise(weights: CheckpointWeights) -> Callable[[str], Tensor]:

@@ -37,7 +37,7 @@ def find_original(source: Source, model: ModelConfig) -> Original:
     if source.base:
         return find_original(source.base, model)
     if source.is_checkpoint:
-        return _of_checkpoint(source.folder, model)
+        return checkpoint_original(source.folder, model)
     files = ModelFolder(source.folder)
     if not (architecture := architecture_of(source.folder)):
         return Original(files.dtypes)
@@ -48,7 +48,7 @@ def find_original(source: Source, model: ModelConfig) -> Original:
     return Original(files.dtypes, turned, dict.fromkeys(untrained, files))
 
 
-def _of_checkpoint(checkpoint: Path, model: ModelConfig) -> Original:
+def checkpoint_original(checkpoint: Path, model: ModelConfig) -> Original:
     assets, untrained = checkpoint / "assets", {}
     origin = read_json(assets / ORIGIN)
     if origin.get("untrained") and origin["fingerprint"]:  # only LoRA runs have one

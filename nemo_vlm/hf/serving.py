@@ -50,21 +50,18 @@ def server_commands(name: str, folder: Path, model: ModelConfig, data: DataConfi
     def flag(name: str, settings: dict[str, Any]) -> list[str]:
         return [name, json.dumps(settings)] if settings else []
 
+    def command(program: str, limit: str, flags: list[str]) -> str:
+        return f"  {program} {shlex.join([name, '--dtype', dtype, limit, str(length), *flags])}"
+
+    kwargs = flag("--chat-template-kwargs", frames | variables)
     defaults = flag("--default-chat-template-kwargs", variables)
-    commands = [
-        (
-            "transformers serve",
-            "--max-model-len",
-            flag("--chat-template-kwargs", frames | variables),
-        ),
-        ("vllm serve", "--max-model-len", defaults + video.get("vLLM", [])),
-        ("sglang serve --model-path", "--context-length", defaults + video.get("SGLang", [])),
+    vllm, sglang = defaults + video.get("vLLM", []), defaults + video.get("SGLang", [])
+    lines = [
+        "To serve it as it was trained, run one of:",
+        command("transformers serve", "--max-model-len", kwargs),
+        command("vllm serve", "--max-model-len", vllm),
+        command("sglang serve --model-path", "--context-length", sglang),
     ]
-    lines = ["To serve it as it was trained, run one of:"]
-    for program, limit, rest in commands:
-        lines.append(
-            f"  {program} {shlex.join([name, '--dtype', dtype, limit, str(length), *rest])}"
-        )
     texts = {"system turn": data.system, "prompt": data.prompt}
     for what, text in texts.items():
         if text:
