@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -195,32 +196,19 @@ def _in_folder(reference: str, path: Path) -> Source:
 @cache
 def _download(repository: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import (
-        are_progress_bars_disabled,
-        disable_progress_bars,
-        enable_progress_bars,
-    )
+    from huggingface_hub.utils import disable_progress_bars
 
-    quiet = not weights and not are_progress_bars_disabled()
-    if quiet:
-        disable_progress_bars()
+    patterns = _SMALL_FILES + (["model*.safetensors"] if weights else [])
     try:
-        return Path(
-            snapshot_download(
-                repository,
-                allow_patterns=_SMALL_FILES + (["model*.safetensors"] if weights else []),
-                ignore_patterns=["*/*"],
-            )
-        )
+        with nullcontext() if weights else disable_progress_bars():
+            folder = snapshot_download(repository, allow_patterns=patterns, ignore_patterns=["*/*"])
     except Exception as error:  # the hub client raises its HTTP library's errors too
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise NotOnHub(
             f"{repository} is not a folder here, and the Hugging Face hub did not give it "
             f"({cause}). Check the name, the network and `hf auth login`, or name a local folder."
         ) from None
-    finally:
-        if quiet:
-            enable_progress_bars()
+    return Path(folder)
 
 
 @cache
