@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_vlm.config.model import ModelConfig, Part
+from nemo_vlm.config.model import PARTS, ModelConfig, Part
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.families.fields import Fields
 from nemo_vlm.families.media.rules import MediaRules
@@ -36,7 +36,7 @@ class Architecture:
     An entry may also name one tensor, and then wins over the entry for its module.
     """
 
-    parts: tuple[Part, ...]
+    parts: tuple[Part, ...] = PARTS
     read: Callable[[Fields, Fields], Settings]  # from config.json and the image processor's config
     names: dict[str, str]
     roots: dict[str, tuple[str, ...]]  # the hub's form first, transformers' module names last

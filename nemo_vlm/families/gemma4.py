@@ -101,8 +101,9 @@ def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
         **{f"{key}_id": token_ids[token] for key, token in _TOKENS.items()},
         "tie_word_embeddings": model.decoder.share_embeddings_and_output_weights,
         "text_config": gemma4_text.write_decoder(model.decoder, token_ids),
-        "vision_config": gemma4_text.write_stack(vision)
+        "vision_config": text.write_stack(vision)
         | {
+            "head_dim": vision.head_size,
             "patch_size": vision.patch_size,
             "pooling_kernel_size": model.merge_size,
             "position_embedding_size": vision.position_table_size,
@@ -149,7 +150,6 @@ def _untrained(model: ModelConfig) -> list[str]:
 GEMMA4 = Architecture(
     family="gemma4",
     media_rules=Gemma4Rules,
-    parts=("vision", "connector", "decoder"),
     read=_read,
     names={
         "vision.patch_embedding": "{vision}patch_embedder.input_proj",

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nemo_vlm.config.gemma4_layers import Gemma4AttentionSpec, Gemma4FeedForwardSpec
-from nemo_vlm.config.model import DecoderConfig, StackConfig
+from nemo_vlm.config.model import DecoderConfig
 from nemo_vlm.families import text
 from nemo_vlm.families.architecture import within
 from nemo_vlm.families.fields import Fields
@@ -105,19 +105,6 @@ def read_stack(stack: Fields) -> dict[str, Any]:
     }
 
 
-def write_stack(stack: StackConfig) -> dict[str, Any]:
-    return {
-        "num_hidden_layers": stack.num_layers,
-        "hidden_size": stack.hidden_size,
-        "intermediate_size": stack.ffn_size,
-        "num_attention_heads": stack.num_attention_heads,
-        "num_key_value_heads": stack.kv_heads,
-        "head_dim": stack.head_size,
-        "rms_norm_eps": stack.layernorm_epsilon,
-        "attention_dropout": stack.attention_dropout,
-    }
-
-
 def read_decoder(decoder: Fields) -> dict[str, Any]:
     decoder = decoder.with_defaults(**_DEFAULTS)
     # Where there is an image, the second embedding table is read at the pad token.
@@ -203,7 +190,8 @@ def _read_feed_forward(decoder: Fields) -> dict[str, Any]:
 
 def write_decoder(decoder: DecoderConfig, token_ids: dict[str, int]) -> dict[str, Any]:
     """Returns the fields that `read_decoder` reads, in the form of the hub's files."""
-    own = write_stack(decoder) | {
+    own = text.write_stack(decoder) | {
+        "head_dim": decoder.head_size,
         "vocab_size": decoder.vocab_size,
         "vocab_size_per_layer_input": decoder.vocab_size,
         "max_position_embeddings": decoder.max_position_embeddings,

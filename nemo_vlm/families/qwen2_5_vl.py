@@ -58,7 +58,6 @@ def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
 QWEN2_5_VL = Architecture(
     family="qwen2_5_vl",
     media_rules=Qwen25Rules,
-    parts=("vision", "connector", "decoder"),
     read=_read,
     names={
         **qwen.VISION_NAMES,

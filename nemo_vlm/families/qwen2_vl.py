@@ -70,7 +70,6 @@ def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
 QWEN2_VL = Architecture(
     family="qwen2_vl",
     media_rules=Qwen2Rules,
-    parts=("vision", "connector", "decoder"),
     read=_read,
     names={
         **qwen.VISION_NAMES,

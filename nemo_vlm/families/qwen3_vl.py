@@ -83,7 +83,6 @@ def write_config(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any
 QWEN3_VL = Architecture(
     family="qwen3_vl",
     media_rules=Qwen3Rules,
-    parts=("vision", "connector", "decoder"),
     read=_read,
     names={
         **qwen.VISION_NAMES,

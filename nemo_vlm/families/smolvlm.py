@@ -97,7 +97,6 @@ def _budgets(model: ModelConfig, data: DataConfig) -> dict[str, dict[str, Any]]:
 SMOLVLM = Architecture(
     family="smolvlm",
     media_rules=SmolVLMRules,
-    parts=("vision", "connector", "decoder"),
     read=_read,
     names={
         **siglip.VISION_NAMES,

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any, TypeVar
 
 from nemo_vlm.config.layers import SublayerSpec
-from nemo_vlm.config.model import DecoderConfig
+from nemo_vlm.config.model import DecoderConfig, StackConfig
 from nemo_vlm.families.architecture import Architecture, Settings, within
 from nemo_vlm.families.fields import Fields
 
@@ -181,6 +181,18 @@ def find_kind(decoder: DecoderConfig, kind: type[Spec]) -> Spec | None:
     return next((spec for spec in decoder.sublayers if isinstance(spec, kind)), None)
 
 
+def write_stack(stack: StackConfig) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": stack.num_layers,
+        "hidden_size": stack.hidden_size,
+        "intermediate_size": stack.ffn_size,
+        "num_attention_heads": stack.num_attention_heads,
+        "num_key_value_heads": stack.kv_heads,
+        "rms_norm_eps": stack.layernorm_epsilon,
+        "attention_dropout": stack.attention_dropout,
+    }
+
+
 def write_decoder(decoder: DecoderConfig, token_ids: dict[str, int]) -> dict[str, Any]:
     """Returns the fields that `read_decoder` reads, in the form of the hub's files."""
     rope: dict[str, Any] = {}
@@ -193,16 +205,9 @@ def write_decoder(decoder: DecoderConfig, token_ids: dict[str, int]) -> dict[str
         rope = {"rope_type": "default", "mrope_section": list(decoder.mrope_section)} | rope
     if decoder.mrope_interleaved:
         rope["mrope_interleaved"] = True
-    return {
-        "num_hidden_layers": decoder.num_layers,
-        "hidden_size": decoder.hidden_size,
-        "intermediate_size": decoder.ffn_size,
-        "num_attention_heads": decoder.num_attention_heads,
-        "num_key_value_heads": decoder.kv_heads,
+    return write_stack(decoder) | {
         "vocab_size": decoder.vocab_size,
         "hidden_act": their_name(decoder.activation, GATED_ACTIVATIONS),
-        "rms_norm_eps": decoder.layernorm_epsilon,
-        "attention_dropout": decoder.attention_dropout,
         "max_position_embeddings": decoder.max_position_embeddings,
         "rope_theta": decoder.rotary_base,
         "rope_scaling": rope or None,
