@@ -46,17 +46,14 @@ def check_recompute(model: ModelConfig) -> None:
 def _check_vision(vision: VisionConfig, merge_size: int, is_tiled: bool) -> None:
     for name in ("image_mean", "image_std"):
         require(len(getattr(vision, name)) == 3, f"model.vision.{name} must list 3 values, R G B.")
-    for name in ("full_attention_layers", "deepstack_layers"):
-        _check_layers(f"model.vision.{name}", getattr(vision, name), vision.depth)
+    _check_layers(vision, "full_attention_layers")
+    _check_layers(vision, "deepstack_layers")
     taps = list(vision.deepstack_layers)
     require(
         taps == sorted(set(taps)),
         f"model.vision.deepstack_layers is {taps}. List each layer once, in rising order.",
     )
-    require(
-        vision.window_size or not vision.full_attention_layers,
-        "model.vision.full_attention_layers does nothing without model.vision.window_size.",
-    )
+    _refuse_without(vision, "full_attention_layers", "window_size")
     margin = vision.image_size % vision.patch_size if is_tiled else 0  # cut off each tile
     unit = vision.patch_size * max(merge_size, vision.spatial_merge_size)
     require(
@@ -93,24 +90,11 @@ def _check_decoder(decoder: DecoderConfig) -> None:
             f"model.decoder.mrope_section is {list(sections)}. It must be three numbers that sum "
             f"to {decoder.rotary_size // 2}, half the head size that turns.",
         )
-    require(
-        sections or not decoder.mrope_interleaved,
-        "model.decoder.mrope_interleaved does nothing without model.decoder.mrope_section.",
-    )
-    layers = decoder.sliding_window_layers
-    _check_layers("model.decoder.sliding_window_layers", layers, decoder.depth)
-    require(
-        decoder.sliding_window or not layers,
-        "model.decoder.sliding_window_layers does nothing without model.decoder.sliding_window.",
-    )
-    require(
-        layers or not decoder.sliding_window,
-        "model.decoder.sliding_window does nothing without model.decoder.sliding_window_layers.",
-    )
-    require(
-        layers or not decoder.bidirectional_images,
-        "model.decoder.bidirectional_images does nothing without model.decoder.sliding_window.",
-    )
+    _refuse_without(decoder, "mrope_interleaved", "mrope_section")
+    _check_layers(decoder, "sliding_window_layers")
+    _refuse_without(decoder, "sliding_window_layers", "sliding_window")
+    _refuse_without(decoder, "sliding_window", "sliding_window_layers")
+    _refuse_without(decoder, "bidirectional_images", "sliding_window")
     require(
         decoder.moe_aux_loss_coeff is None or decoder.num_experts,
         "model.decoder.moe_aux_loss_coeff does nothing in a model with no experts. Remove it.",
@@ -123,10 +107,16 @@ def _check_decoder(decoder: DecoderConfig) -> None:
         )
 
 
-def _check_layers(key: str, layers: tuple[int, ...], depth: int) -> None:
+def _refuse_without(stack: StackConfig, name: str, needed: str) -> None:
+    if getattr(stack, name) and not getattr(stack, needed):
+        raise UserError(f"{stack.key}.{name} does nothing without {stack.key}.{needed}.")
+
+
+def _check_layers(stack: StackConfig, name: str) -> None:
+    layers, last = list(getattr(stack, name)), stack.depth - 1
     require(
-        all(layer < depth for layer in layers),
-        f"{key} is {list(layers)}, but the layers are numbered from 0 to {depth - 1}.",
+        all(layer <= last for layer in layers),
+        f"{stack.key}.{name} is {layers}, but the layers are numbered from 0 to {last}.",
     )
 
 
