@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 from nemo_vlm.config.errors import UserError, require
-from nemo_vlm.config.globs import with_literal_brackets
 from nemo_vlm.config.hub import SCHEME
 from nemo_vlm.config.schema import Settings
 from nemo_vlm.config.spellings import section
@@ -58,6 +57,17 @@ def is_interactive_job() -> bool:
 
 def default_cache_dir() -> str:
     return str(absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nemo-vlm")
+
+
+def with_literal_brackets(pattern: str) -> str:
+    """Escapes the brackets in each part of a glob that matches a name with brackets in it."""
+    parts = pattern.split("/")
+    for place, part in enumerate(parts):
+        if "[" in part:
+            literal = part.replace("[", "[[]")
+            if any(glob.iglob("/".join([*parts[:place], literal]), recursive=True)):  # noqa: PTH207
+                parts[place] = literal
+    return "/".join(parts)
 
 
 def _existing_source(key: str, name: str) -> str:

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nemo_vlm.config.errors import UserError, require
-from nemo_vlm.config.globs import with_literal_brackets
-from nemo_vlm.config.places import absolute
+from nemo_vlm.config.places import absolute, with_literal_brackets
 from nemo_vlm.config.run import DataConfig, DataSource
 from nemo_vlm.data.containers import SUFFIXES
 from nemo_vlm.data.media.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
