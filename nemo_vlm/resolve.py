@@ -23,7 +23,7 @@ from nemo_vlm.config.spellings import normalize, section
 from nemo_vlm.families.agreement import check_agreement, check_identity
 from nemo_vlm.families.lineage import pin_base
 from nemo_vlm.families.registry import RULES, media_rules
-from nemo_vlm.families.settings import lora_settings, source_settings, started_with, stored_lora
+from nemo_vlm.families.settings import source_settings, started_with, stored_lora
 from nemo_vlm.families.sources import (
     MissingSource,
     NotOnHub,
@@ -78,10 +78,19 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     try:
         implied = _implied(model, command) if _pretrained_parts(model) else {}
     except MissingSource as error:
-        raise _with_way_to_resume(error, asked, command) from None
+        if not resumed or asked.get("peft") or model.get("quantize"):
+            raise
+        parts = [part for part in PARTS if section(model, part).get("pretrained")]
+        raise MissingSource(f"{error}\n{how_to_resume_without_base(run_dir, parts)}") from None
     check_identity(model, section(implied, "model"))
     if section(asked, "peft").get("new_adapter") is False and command not in _TAKE_A_FINISHED_MODEL:
-        implied["peft"] = lora_settings(model.get("pretrained"))
+        implied["peft"] = stored_lora(model.get("pretrained"))
+        require(
+            implied["peft"],
+            "peft=continue goes on with the adapter of model.pretrained, and "
+            f"{model.get('pretrained') or 'this model'} has none. Name a LoRA run or an adapter's "
+            "folder, or use peft=lora for a new adapter.",
+        )
     _inherit_quantization(asked, implied, command)
     known = _first_set(asked, implied)
     defaults = _defaults(known, command)
@@ -216,15 +225,6 @@ def _inherit_quantization(asked: Settings, implied: Settings, command: str) -> N
         model["quantize_parts"] = list(parts)
 
 
-def _with_way_to_resume(error: MissingSource, asked: Settings, command: str) -> MissingSource:
-    run_dir, model = Path(asked.get("run_dir") or default_run_dir(command)), section(asked, "model")
-    needs_base = asked.get("peft") or model.get("quantize")
-    if command != "train" or needs_base or not any(run_dir.glob("checkpoints/step-*")):
-        return error
-    parts = [part for part in PARTS if section(model, part).get("pretrained")]
-    return MissingSource(f"{error}\n{how_to_resume_without_base(run_dir, parts)}")
-
-
 def _pretrained_parts(model: Settings) -> list[str]:
     return [
         part for part in PARTS if model.get("pretrained") or section(model, part).get("pretrained")
@@ -310,7 +310,7 @@ def _mark_inherited_columns(asked: Settings, filled: Settings) -> None:
 
 def _check_taps(model: ModelConfig, implied: Settings) -> None:
     """Refuses deepstack layers that no merger reads, unless a pretrained encoder brought them."""
-    inherited = section(section(implied, "model"), "vision").get("deepstack_layers") or ()
+    inherited = section(implied, "model", "vision").get("deepstack_layers") or ()
     if model.vision.deepstack_layers not in (model.taps, tuple(inherited)):
         raise UserError(
             "model.vision.deepstack_layers does nothing without a merger. Remove it, or use "
@@ -321,26 +321,25 @@ def _check_taps(model: ModelConfig, implied: Settings) -> None:
 def _check_adapters(config: RunConfig) -> None:
     if not config.peft:
         return
-    if "connector" in config.peft.parts and isinstance(
-        config.model.connector, CustomConnectorConfig
-    ):
-        raise UserError(
-            "LoRA cannot adapt a custom connector. Move connector from peft.parts to "
-            "peft.train_in_full."
-        )
+    is_custom = isinstance(config.model.connector, CustomConnectorConfig)
+    require(
+        not (is_custom and "connector" in config.peft.parts),
+        "LoRA cannot adapt a custom connector. Move connector from peft.parts to "
+        "peft.train_in_full.",
+    )
     layers = [name.split(".") for name in adapter_shapes(config.model, config.peft)]
     for module in config.peft.modules or ():
-        if not any(layer[-2] == module for layer in layers):
-            raise UserError(
-                f"peft.modules: no layer in {', '.join(config.peft.parts)} is a {module!r}. "
-                "Remove it, or leave peft.modules unset to adapt every linear layer."
-            )
+        require(
+            any(layer[-2] == module for layer in layers),
+            f"peft.modules: no layer in {', '.join(config.peft.parts)} is a {module!r}. "
+            "Remove it, or leave peft.modules unset to adapt every linear layer.",
+        )
     for part in config.peft.parts:
-        if not any(layer[0] == part for layer in layers):
-            raise UserError(
-                f"peft.parts: peft.modules matches no layer of the {part}. Remove the part, "
-                "or leave peft.modules unset to adapt every linear layer."
-            )
+        require(
+            any(layer[0] == part for layer in layers),
+            f"peft.parts: peft.modules matches no layer of the {part}. Remove the part, "
+            "or leave peft.modules unset to adapt every linear layer.",
+        )
 
 
 def _first_set(*layers: Any) -> Any:

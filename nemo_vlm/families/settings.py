@@ -9,6 +9,7 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import as_dict, read_config
 from nemo_vlm.config.model import PARTS, PartConfig
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.spellings import section
 from nemo_vlm.families.adapters import AdapterFolder
 from nemo_vlm.families.architecture import Settings
 from nemo_vlm.families.fields import Fields
@@ -32,7 +33,7 @@ _NOT_ARCHITECTURE = {
 
 def source_settings(model: dict[str, Any]) -> Settings:
     """Returns the config settings implied by the checkpoints that the raw `model` mapping names."""
-    parts = {part: (model.get(part) or {}).get("pretrained") for part in ("vision", "decoder")}
+    parts = {part: section(model, part).get("pretrained") for part in ("vision", "decoder")}
     given = {part: str(reference) for part, reference in parts.items() if reference}
     if given and (model.get("pretrained") or model.get("family") not in (None, "composed")):
         raise UserError(
@@ -41,10 +42,10 @@ def source_settings(model: dict[str, Any]) -> Settings:
         )
     if model.get("pretrained"):
         tokenizer = str(model["pretrained"])
-        settings = _whole_model(tokenizer, model.get("connector") or {})
+        settings = _whole_model(tokenizer, section(model, "connector"))
     else:
         tokenizer = given.get("decoder", "")
-        settings = _parts(given, (model.get("vision") or {}).get("image_size"))
+        settings = _parts(given, section(model, "vision").get("image_size"))
     if tokenizer and not model.get("tokenizer"):
         settings["model"]["tokenizer"] = tokenizer
     return settings
@@ -84,17 +85,6 @@ def stored_lora(reference: str | None) -> dict[str, Any] | None:
         return AdapterFolder(source).lora_settings()
     stored = source and source.is_checkpoint and read_config(source.folder / "config.yaml")
     return as_dict(stored.peft) if stored and stored.peft else None
-
-
-def lora_settings(reference: str | None) -> dict[str, Any]:
-    """Returns the `peft` settings of the adapter that a run continues to train."""
-    if settings := stored_lora(reference):
-        return settings
-    raise UserError(
-        "peft=continue goes on with the adapter of model.pretrained, and "
-        f"{reference or 'this model'} has none. Name a LoRA run or an adapter's folder, or use "
-        "peft=lora for a new adapter."
-    )
 
 
 def started_with(run_dir: Path, family: str | None) -> Settings:
