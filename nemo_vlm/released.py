@@ -212,12 +212,15 @@ def _accept_stacks(owner: Any) -> None:
     def mlp(self: Any, stack: Any, rows: float) -> Any:
         return self.sublayer(specs.MLPSpec(stack=stack), specs.LayerInput(rows))
 
+    def inputs(rows: float, keys: float, reach: float, rotary: bool) -> Any:
+        return specs.LayerInput(rows, keys, reach, rotary)
+
     def attention(self: Any, stack: Any, *sizes: Any, **named: Any) -> Any:
-        return self.sublayer(specs.AttentionSpec(stack=stack), specs.LayerInput(*sizes, **named))
+        return self.sublayer(specs.AttentionSpec(stack=stack), inputs(*sizes, **named))
 
     def by_stack(self: Any, stack: Any, *sizes: Any, mlp_rows: Any = None, **named: Any) -> Any:
         spec = specs.LayerSpec(specs.AttentionSpec(stack=stack), specs.MLPSpec(stack=stack))
-        return by_spec(self, spec, specs.LayerInput(*sizes[:4], **named), *sizes[4:] or [mlp_rows])
+        return by_spec(self, spec, inputs(*sizes[:4], **named), *sizes[4:] or [mlp_rows])
 
     @wraps(by_spec)
     def layer(self: Any, *arguments: Any, **named: Any) -> Any:

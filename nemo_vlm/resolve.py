@@ -109,7 +109,7 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     _check_taps(config.model, implied)
     _check_adapters(config)
     if command == "train":
-        _warn_of_blurred_adapter(config)
+        _warn_of_rounded_adapter(config)
     media_rules(config.model, config.data)  # refuses budgets that the family cannot honour
     if command not in _BUILD_NO_MODEL:
         plan_stages(config)
@@ -136,14 +136,14 @@ def teacher_config(config: RunConfig) -> RunConfig:
 
 
 def unmerged_adapter(config: RunConfig) -> LoraConfig | None:
-    """Adapters are merged as the weights are loaded, unless quantising would then blur them."""
+    """Returns a quantised model's stored adapter, which merging and rounding would erase."""
     if not (config.model.quantize and (settings := stored_lora(config.model.pretrained))):
         return None
     own = {"new_adapter": False, "train_in_full": [], "dropout": 0.0}
     return build(LoraConfig, shipped("peft/lora") | settings | own)
 
 
-def _warn_of_blurred_adapter(config: RunConfig) -> None:
+def _warn_of_rounded_adapter(config: RunConfig) -> None:
     adapter, is_merged = unmerged_adapter(config), not config.peft or config.peft.new_adapter
     if adapter and is_merged and set(adapter.parts) & set(config.quantized_parts):
         logger.warning(
@@ -280,7 +280,7 @@ def _defaults(known: Settings, command: str) -> Settings:
 
 
 def _keep_explicit_choices(asked: Settings, filled: Settings) -> None:
-    """Undoes the filling where a default must not stand beside what the user gave."""
+    """Removes the defaults that would override or contradict what the user gave."""
     for name, keys in _NULL_TURNS_OFF.items():
         filled[name] |= {key: value for key, value in section(asked, name).items() if key in keys}
     # Variables add to the inherited ones. A null removes one, and a null or {} removes them all.

@@ -39,20 +39,21 @@ class Gemma4AttentionSpec(AttentionSpec):
     global_head_dim: int = 512
     global_key_value_heads: int | None = None  # None is the sliding layers'
     global_rotary_base: float = 1e6
-    global_rotary_share: float = 0.25  # of the frequencies; the others are 0
+    global_rotary_share: float = 0.25  # the full layers' partial_rotary_factor in transformers
     global_k_eq_v: bool = False  # the values are the keys before their norm and rotation
     num_kv_shared_layers: int = 0  # the last so many take an earlier layer's keys and values
 
     def for_layer(self, index: int) -> Self:
         if self._slides(index):
             return replace(self, index=index)
-        share = self.global_rotary_share
+        fraction = self.global_rotary_share
+        scaling = RopeScaling(type="proportional", factor=1.0, partial_rotary_factor=fraction)
         stack = replace(
             self.stack,
             kv_channels=self.global_head_dim,
             num_query_groups=self.global_kv_heads,
             rotary_base=self.global_rotary_base,
-            rope_scaling=RopeScaling(type="proportional", factor=1.0, partial_rotary_factor=share),
+            rope_scaling=scaling,
         )
         return replace(self, index=index, stack=stack)
 

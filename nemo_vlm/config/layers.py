@@ -46,8 +46,7 @@ def norm(name: str, width: int, kind: Normalization, split: int | None = None) -
     return {f"{name}.{each}": Weight((width,), split) for each in names}
 
 
-def with_bounds(weights: Weights, stack: StackConfig) -> Weights:
-    """Adds each linear layer's bounds, if the stack clips."""
+def with_clip_bounds(weights: Weights, stack: StackConfig) -> Weights:
     layers = [name.removesuffix(".weight") for name, weight in weights.items() if weight.is_linear]
     bounds = {
         f"{layer}.{end}": Weight((1,), is_constant=True) for layer in layers for end in BOUNDS
@@ -77,7 +76,7 @@ class LayerInput(NamedTuple):
 
     rows: float  # its tokens, or in the vision encoder its patches
     keys: float = 0  # more than the rows with shared prefixes, and in cross-attention
-    reach: float = 0  # the most keys that one query sees
+    keys_per_query: float = 0  # the most that any query sees
     rotary: bool = False
 
 
@@ -205,7 +204,7 @@ class AttentionSpec(MixerSpec):
             weights["head_scale"] = Weight((stack.num_attention_heads,), split=0)
         if stack.transformer_block_type in ("normformer", "sandwich"):
             weights |= norm("output_norm", width, stack.normalization)
-        return with_bounds(weights, stack)
+        return with_clip_bounds(weights, stack)
 
     def key_layers(self) -> str:
         """Returns which of the linear layers k and v it has."""
@@ -216,7 +215,7 @@ class AttentionSpec(MixerSpec):
         return self.stack.head_size % 8 == 0 and self.stack.head_size <= 256
 
     def activations(self, sizes: "Layers", pack: LayerInput) -> MemoryUsage:
-        stack, (rows, keys, reach, rotary) = self.stack, pack
+        stack, (rows, keys, keys_per_query, rotary) = self.stack, pack
         hidden = sizes.replicated(rows, stack.hidden_size)
         heads = stack.num_attention_heads // sizes.tensor
         kv_heads = max(stack.kv_heads // sizes.tensor, 1)
@@ -238,7 +237,7 @@ class AttentionSpec(MixerSpec):
         elif rotary and not moved:
             core += query + key  # v is a view, which keeps the unrotated q and k alive with it
         if drops and sizes.on_cpu:  # no fused kernel: every score, its mask and their product
-            core += 3 * own_heads * rows * reach * 4
+            core += 3 * own_heads * rows * keys_per_query * 4
         selective = stack.recompute_granularity == "selective"
         # The kernel's own result feeds the output layer, unless it is first joined or exchanged.
         copied = selective or not flash or sizes.context > 1
@@ -301,7 +300,7 @@ class MLPSpec(FeedForwardSpec):
         weights |= linear("down", inner, outputs or width, stack.bias, split=1)
         if stack.transformer_block_type == "sandwich":
             weights |= norm("output_norm", width, stack.normalization)
-        return with_bounds(weights, stack)
+        return with_clip_bounds(weights, stack)
 
     def activations(self, sizes: "Layers", pack: LayerInput) -> MemoryUsage:
         stack, rows = self.stack, pack.rows

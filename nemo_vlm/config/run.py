@@ -83,7 +83,7 @@ class DataConfig:
         return min(self.pack_length or self.seq_length, self.seq_length)
 
     def in_packs_of(self, tokens: int | None) -> Self:
-        """Returns settings for packing alone, by which only a lone sample may pass `tokens`."""
+        """Caps packs at `tokens`; a longer sample gets a pack to itself. Use it only to pack."""
         return replace(self, seq_length=min(self.seq_length, tokens or self.seq_length))
 
 

@@ -128,7 +128,7 @@ def read_decoder(decoder: Fields) -> dict[str, Any]:
 
 
 def _read_rotary(decoder: Fields, layer_type: str, kinds: tuple[str, ...]) -> tuple[float, float]:
-    """Returns the rotary base of a type of layer, and the share of its frequencies that turn."""
+    """Returns the rotary base of a type of layer, and the fraction of its frequencies that turn."""
     if layer_type not in (both := decoder.section("rope_parameters")).values:
         decoder.refuse("rope_parameters", f"it needs a section for {layer_type}")
     rope = both.section(layer_type)
@@ -141,13 +141,13 @@ def _read_rotary(decoder: Fields, layer_type: str, kinds: tuple[str, ...]) -> tu
 
 def _read_attention(decoder: Fields, sliding: list[int]) -> dict[str, Any]:
     head, kv_heads = _read_full_layers(decoder, sliding)
-    base, share = _read_rotary(decoder, "full_attention", ("default", "proportional"))
+    base, fraction = _read_rotary(decoder, "full_attention", ("default", "proportional"))
     return {
         "_target_": text.target(Gemma4AttentionSpec),
         "global_head_dim": head,
         "global_key_value_heads": kv_heads,
         "global_rotary_base": base,
-        "global_rotary_share": share,
+        "global_rotary_share": fraction,
         "global_k_eq_v": decoder["attention_k_eq_v"],
         "num_kv_shared_layers": decoder["num_kv_shared_layers"],
     }

@@ -239,7 +239,9 @@ def tying(config: Fields) -> dict[str, bool]:
     return {"share_embeddings_and_output_weights": bool(config.get("tie_word_embeddings"))}
 
 
-def _alone(read_text: Callable[[Fields], dict[str, Any]], defaults: dict[str, Any]) -> Architecture:
+def _standalone(
+    read_text: Callable[[Fields], dict[str, Any]], defaults: dict[str, Any]
+) -> Architecture:
     def read(config: Fields, processor: Fields) -> Settings:
         decoder = read_text(config.with_defaults(**defaults)) | tying(config)
         return {"model": {"decoder": decoder}, "data": {}}
@@ -249,6 +251,6 @@ def _alone(read_text: Callable[[Fields], dict[str, Any]], defaults: dict[str, An
     )
 
 
-LLAMA = _alone(read_llama, {})
-QWEN2 = _alone(read_qwen2, QWEN_DEFAULTS)
-QWEN3 = _alone(read_qwen3, QWEN_DEFAULTS)
+LLAMA = _standalone(read_llama, {})
+QWEN2 = _standalone(read_qwen2, QWEN_DEFAULTS)
+QWEN3 = _standalone(read_qwen3, QWEN_DEFAULTS)

@@ -34,10 +34,10 @@ def model_card(name: str, folder: Path, source: Source, scores: dict[str, Any], 
         sections["Data"] = _yaml(_data(config))
         sections["Settings"] = _yaml(_settings(config, record["step"]))
     elif data := read_json(folder / EXPORT_RECORD).get("data"):
-        sections["Settings"] = _yaml({"data": _set(data)})
+        sections["Settings"] = _yaml({"data": _without_empty(data)})
     if scores:
         sections["Scores"] = f"On the validation data, during training:\n\n{_yaml(scores)}"
-    head = f"---\n{yaml.safe_dump(_set(front), sort_keys=False)}---\n\n# {name}\n\n"
+    head = f"---\n{yaml.safe_dump(_without_empty(front), sort_keys=False)}---\n\n# {name}\n\n"
     head += "A vision-language model, exported by nemo-vlm.\n"
     return head + "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())
 
@@ -62,7 +62,7 @@ def _data(config: RunConfig) -> dict[str, Any]:
     data = config.data
     train = list(map(named, data.train)) or "scikit-learn's handwritten digits"
     rest = {"val_fraction": data.val_fraction or None, "max_samples": data.max_samples}
-    return _set({"train": train, "val": list(map(named, data.val)), **rest})
+    return _without_empty({"train": train, "val": list(map(named, data.val)), **rest})
 
 
 def _settings(config: RunConfig, step: int) -> dict[str, Any]:
@@ -72,7 +72,7 @@ def _settings(config: RunConfig, step: int) -> dict[str, Any]:
     if Path(objective.get("teacher") or "").is_absolute():
         objective["teacher"] = Path(objective["teacher"]).name
     data = run_settings(config)["data"] | {"global_batch_size": config.data.global_batch_size}
-    return _set(
+    return _without_empty(
         {
             "steps": step,
             "trained": list(config.trained_parts),
@@ -85,11 +85,10 @@ def _settings(config: RunConfig, step: int) -> dict[str, Any]:
     )
 
 
-def _set(value: Any) -> Any:
-    """Leaves out what is unset or empty."""
+def _without_empty(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    items = {key: _set(item) for key, item in value.items()}
+    items = {key: _without_empty(item) for key, item in value.items()}
     return {key: item for key, item in items.items() if item not in (None, [], {})}
 
 

@@ -32,7 +32,7 @@ from nemo_vlm.hf.published import (
     file_form,
     matching,
     stored_form,
-    turned_experts,
+    transposed_experts,
 )
 from nemo_vlm.hf.rounding import CODES, Dtype, measure
 from nemo_vlm.hf.serving import dtype_advice
@@ -75,11 +75,11 @@ def export(checkpoint: Path, out: Path, merge: bool = True, dtype: Dtype = "auto
         computed_in = set() if weights.adapted else set(map(weights.dtype, weights.saved))
         config, read = weights.config.model, _most_precise(weights)
         model = _Model(config, weights.shapes, read, dtypes, original, before, computed_in)
-        notes = _write_model(model, folder, dtype), _unquantized(weights)
+        notes = _write_model(model, folder, dtype), _quantization_note(weights)
         return "\n".join(filter(None, notes))
 
 
-def _unquantized(weights: CheckpointWeights) -> str | None:
+def _quantization_note(weights: CheckpointWeights) -> str | None:
     kind, has_adapter = weights.config.model.quantize, bool(weights.adapted)
     can_stay_apart = has_adapter and "connector" in weights.base
     other = ", or nemo-vlm-export merge=false on a quantised base," if can_stay_apart else ""
@@ -201,7 +201,7 @@ def _write_model(model: _Model, folder: Path, asked: Dtype) -> str:
             for name, code in dtypes.items()
         }
     _write_weights(model, form, folder, dtypes)
-    _declare(dtype, folder / "config.json")
+    _write_dtype(dtype, folder / "config.json")
     as_computed = dtype != "float32" and getattr(torch, dtype) in model.computed_in
     return dtype_advice(dtype, survival, as_computed)
 
@@ -213,7 +213,7 @@ def _full_precision(dtypes: dict[str, str], folder: Path) -> list[str]:
     return [name for name in names if dtypes[name] == "F32"]
 
 
-def _declare(dtype: str, file: Path) -> None:
+def _write_dtype(dtype: str, file: Path) -> None:
     """Names the dtype in config.json, because transformers loads the weights in that one."""
 
     def declared(settings: Any) -> Any:
@@ -244,9 +244,9 @@ def _form(model: _Model, folder: Path) -> dict[str, Stored]:
     form = stored_form(config, architecture, architecture.roots_in(dtypes), shapes)
     if OUTPUT in dtypes:  # a tied source may store the embedding twice
         form.setdefault(OUTPUT, Stored((EMBEDDING,), shapes[EMBEDDING]))
-    if (turned := model.original.transposed) is None:
-        turned = turned_experts(form, architecture, None)
-    return file_form(form, dtypes, turned)
+    if (transposed := model.original.transposed) is None:
+        transposed = transposed_experts(form, architecture, None)
+    return file_form(form, dtypes, transposed)
 
 
 def _write_weights(

@@ -17,7 +17,7 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.families.sources import WEIGHTS_FILE, WEIGHTS_INDEX, read_headers, read_json
 from nemo_vlm.planning.shapes import Shapes
 
-Region = tuple[slice, ...]
+Region = tuple[slice, ...]  # part of a tensor, as one slice for each axis
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 DTYPES = FLOATS | {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

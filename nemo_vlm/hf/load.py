@@ -35,7 +35,7 @@ def load_weights(
     sources = open_sources(model, find_sources(model))
     shards, packed = list(shards), []
     for sharded in (p for p in to_quantize if vars(p.parameter)["part"] in sources):
-        if any(_is_kept_whole(model, sources, block.name) for block in sharded.blocks):
+        if any(_stays_unquantized(model, sources, block.name) for block in sharded.blocks):
             unquantize(sharded.parameter)
             shards += sharded.shards()
         else:
@@ -57,19 +57,19 @@ def load_weights(
             if not _is_adapter(shard):
                 shard.data.copy_(read(shard.name, shard.region))
             elif lora and (layer := shard.name.rpartition(".")[0]) in continued:
-                _take_over(shard, continued[layer].adapter(layer), lora)
+                _load_adapter(shard, continued[layer].adapter(layer), lora)
             advance(shard.data.nbytes)
         for sharded in packed:
             vars(sharded.parameter)["quantized"].fill(sharded, read)
             advance(sharded.parameter.nbytes)
 
 
-def _is_kept_whole(model: ModelConfig, sources: dict[Part, Weights], name: str) -> bool:
-    """Returns whether a 4-bit checkpoint of this kind leaves the weight out, as many do."""
+def _stays_unquantized(model: ModelConfig, sources: dict[Part, Weights], name: str) -> bool:
+    """Many 4-bit checkpoints leave some linear weights unquantised, and we then do the same."""
     source = sources[part_of(name)]
     while isinstance(source, TunedWeights) and part_of(name) in source.base:
         source = source.base[part_of(name)]
-    return isinstance(source, PublishedWeights) and source.leaves_out(name, model.quantize)
+    return isinstance(source, PublishedWeights) and source.skips_quantizing(name, model.quantize)
 
 
 def check_weights(model: ModelConfig, lora: LoraConfig | None = None) -> None:
@@ -109,7 +109,7 @@ def _continued(
     return {layer: source for layer in source.adapted if f"{layer}.lora_a" in own}
 
 
-def _take_over(shard: Shard, adapter: Adapter, lora: LoraConfig) -> None:
+def _load_adapter(shard: Shard, adapter: Adapter, lora: LoraConfig) -> None:
     """Loads an adapter into a shard. Ranks beyond its own keep their initial, no-op values."""
     (*experts, rows, columns), rank = shard.region, adapter.rank
     if shard.name.endswith(".lora_a"):

@@ -13,7 +13,7 @@ from nemo_vlm.families.registry import architecture_of
 from nemo_vlm.families.sources import Source, read_json
 from nemo_vlm.hf.bitsandbytes import ModelFolder
 from nemo_vlm.hf.files import TensorFolder, write_tensors
-from nemo_vlm.hf.published import matching, stored_form, turned_experts
+from nemo_vlm.hf.published import matching, stored_form, transposed_experts
 from nemo_vlm.planning.shapes import weight_shapes
 
 UNTRAINED = "untrained.safetensors"  # in a checkpoint's assets
@@ -44,8 +44,8 @@ def find_original(source: Source, model: ModelConfig) -> Original:
     roots = architecture.roots_in(files.shapes)
     form = stored_form(model, architecture, roots, weight_shapes(model))
     untrained = matching(files.shapes, architecture.untrained(model))
-    turned = turned_experts(form, architecture, files.shapes)
-    return Original(files.dtypes, turned, dict.fromkeys(untrained, files))
+    transposed = transposed_experts(form, architecture, files.shapes)
+    return Original(files.dtypes, transposed, dict.fromkeys(untrained, files))
 
 
 def checkpoint_original(checkpoint: Path, model: ModelConfig) -> Original:

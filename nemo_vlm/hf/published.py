@@ -53,11 +53,11 @@ def stored_form(
 
 
 def file_form(
-    form: dict[str, Stored], found: Collection[str], turned: Collection[str]
+    form: dict[str, Stored], found: Collection[str], transposed: Collection[str]
 ) -> dict[str, Stored]:
     """Returns `form` with its experts as they are in files that hold the tensors `found`.
 
-    They may be fused, as in the modules; fused and among the `turned`; or one tensor for each.
+    They may be fused, as in the modules; fused and among the `transposed`; or one tensor for each.
     """
     in_files = {}
     for theirs, stored in form.items():
@@ -69,14 +69,14 @@ def file_form(
                 piece = expert, slice(place * rows, (place + 1) * rows)
                 name = f"{module}.{expert}.{layer}.weight"
                 in_files[name] = Stored(stored.names, (rows, inputs), piece=piece)
-        elif theirs in turned:
-            in_files[theirs] = replace(stored, shape=_turned(stored.shape), transposed=True)
+        elif theirs in transposed:
+            in_files[theirs] = replace(stored, shape=_transpose(stored.shape), transposed=True)
         else:
             in_files[theirs] = stored
     return in_files
 
 
-def turned_experts(
+def transposed_experts(
     form: dict[str, Stored], architecture: Architecture, found: Shapes | None
 ) -> list[str]:
     """Names the tensors that are stored transposed in files with these shapes, or else on the hub.
@@ -87,12 +87,12 @@ def turned_experts(
         theirs
         for theirs, stored in form.items()
         if architecture.transposes_experts and holds_experts(theirs)
-        if stored.shape != (shape := _turned(stored.shape))
+        if stored.shape != (shape := _transpose(stored.shape))
         if found is None or found.get(theirs) == shape
     ]
 
 
-def _turned(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _transpose(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape[0], shape[2], shape[1]
 
 
@@ -128,8 +128,8 @@ class PublishedWeights:
         }
         form = stored_form(model, architecture, architecture.roots_in(files.shapes), self.shapes)
         self._places = places_in(form, self.shapes)
-        self._turned = turned_experts(form, architecture, files.shapes)
-        form = file_form(form, files.shapes, self._turned)
+        self._transposed = transposed_experts(form, architecture, files.shapes)
+        form = file_form(form, files.shapes, self._transposed)
         self._pieces: dict[tuple[str, int], list[tuple[str, slice]]] = {}
         for theirs, stored in form.items():
             if stored.piece:
@@ -149,13 +149,13 @@ class PublishedWeights:
         if (name, 0) in self._pieces:
             experts = range(rows.start, rows.stop)
             return torch.stack([self._read_expert(name, expert, *others) for expert in experts])
-        if theirs in self._turned:
+        if theirs in self._transposed:
             return self._files.read(theirs, (rows, *reversed(others))).mT
         if not self._files.shapes[theirs]:
             return self._files.read(theirs)[None][rows]
         return self._files.read(theirs, (rows, *others))
 
-    def leaves_out(self, name: str, kind: str | None) -> bool:
+    def skips_quantizing(self, name: str, kind: str | None) -> bool:
         """Returns whether the files hold other linear weights in this `kind`, but not this one."""
         kinds, theirs = getattr(self._files, "kinds", {}), self._places[name][0]
         # transformers cannot quantise fused experts, so no choice was made for them.

@@ -32,22 +32,22 @@ class Survival:
     The value is None where rounding changes weights whose update is unknown.
     """
 
-    shares: dict[str, float | None]
+    fractions: dict[str, float | None]
 
     def keeps(self, dtype: str) -> bool:
-        return dtype == "float32" or (self.shares[dtype] or 0) >= ENOUGH
+        return dtype == "float32" or (self.fractions[dtype] or 0) >= ENOUGH
 
     def in_words(self, dtype: str) -> str:
-        share = 1.0 if dtype == "float32" else self.shares[dtype]
-        if share is None:
+        fraction = 1.0 if dtype == "float32" else self.fractions[dtype]
+        if fraction is None:
             return "an unknown share"
-        return "all" if share == 1 else f"{math.floor(share * 1e4) / 100:g}%"
+        return "all" if fraction == 1 else f"{math.floor(fraction * 1e4) / 100:g}%"
 
 
 def measure(
     shapes: Shapes, read: Callable[[str], Tensor], before: dict[Part, Weights | None]
 ) -> Survival:
-    """Measures the share of the update that survives rounding to each 16-bit dtype.
+    """Measures the fraction of the update that survives rounding to each 16-bit dtype.
 
     `before` has each part's weights before training: None if they are unavailable, and no entry for
     a part that was randomly initialized.
@@ -67,7 +67,7 @@ def measure(
                         errors[part, dtype] += _squared_distance(now, now.to(getattr(torch, dtype)))
             advance(1)
 
-    def share(part: Part, dtype: str) -> float | None:
+    def fraction(part: Part, dtype: str) -> float | None:
         error, update, base = errors[part, dtype], updates[part], before.get(part)
         if not error:
             return 1.0
@@ -78,7 +78,7 @@ def measure(
         return max(0.0, 1 - error / update)
 
     def least(dtype: str) -> float | None:
-        known = [each for part in PARTS if (each := share(part, dtype)) is not None]
+        known = [each for part in PARTS if (each := fraction(part, dtype)) is not None]
         return min(known) if len(known) == len(PARTS) else None
 
     return Survival({dtype: least(dtype) for dtype in _HALVES})
