@@ -23,7 +23,7 @@ from nemo_vlm.config.spellings import normalize, section
 from nemo_vlm.families.agreement import check_agreement, check_identity
 from nemo_vlm.families.lineage import pin_base
 from nemo_vlm.families.registry import RULES, media_rules
-from nemo_vlm.families.settings import source_settings, started_with, stored_lora
+from nemo_vlm.families.settings import lora_settings, source_settings, started_with, stored_lora
 from nemo_vlm.families.sources import (
     MissingSource,
     NotOnHub,
@@ -84,13 +84,7 @@ def resolve(settings: Settings, command: str) -> RunConfig:
         raise MissingSource(f"{error}\n{how_to_resume_without_base(run_dir, parts)}") from None
     check_identity(model, section(implied, "model"))
     if section(asked, "peft").get("new_adapter") is False and command not in _TAKE_A_FINISHED_MODEL:
-        implied["peft"] = stored_lora(model.get("pretrained"))
-        require(
-            implied["peft"],
-            "peft=continue goes on with the adapter of model.pretrained, and "
-            f"{model.get('pretrained') or 'this model'} has none. Name a LoRA run or an adapter's "
-            "folder, or use peft=lora for a new adapter.",
-        )
+        implied["peft"] = lora_settings(model.get("pretrained"))
     _inherit_quantization(asked, implied, command)
     known = _first_set(asked, implied)
     defaults = _defaults(known, command)

@@ -87,6 +87,17 @@ def stored_lora(reference: str | None) -> dict[str, Any] | None:
     return as_dict(stored.peft) if stored and stored.peft else None
 
 
+def lora_settings(reference: str | None) -> dict[str, Any]:
+    """Returns the `peft` settings of the adapter that a run continues to train."""
+    if settings := stored_lora(reference):
+        return settings
+    raise UserError(
+        "peft=continue goes on with the adapter of model.pretrained, and "
+        f"{reference or 'this model'} has none. Name a LoRA run or an adapter's folder, or use "
+        "peft=lora for a new adapter."
+    )
+
+
 def started_with(run_dir: Path, family: str | None) -> Settings:
     """Returns a stored run's values for the keys whose defaults differ between releases."""
     with suppress(UserError):  # the checks of a restart say what is wrong
