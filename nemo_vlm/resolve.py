@@ -78,7 +78,10 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     try:
         implied = _implied(model, command) if _pretrained_parts(model) else {}
     except MissingSource as error:
-        raise _with_way_to_resume(error, asked, command) from None
+        if not resumed or asked.get("peft") or model.get("quantize"):
+            raise
+        parts = [part for part in PARTS if section(model, part).get("pretrained")]
+        raise MissingSource(f"{error}\n{how_to_resume_without_base(run_dir, parts)}") from None
     check_identity(model, section(implied, "model"))
     if section(asked, "peft").get("new_adapter") is False and command not in _TAKE_A_FINISHED_MODEL:
         implied["peft"] = lora_settings(model.get("pretrained"))
@@ -100,7 +103,7 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     _check_taps(config.model, implied)
     _check_adapters(config)
     if command == "train":
-        _warn_of_blurred_adapter(config)
+        _warn_of_rounded_adapter(config)
     media_rules(config.model, config.data)  # refuses budgets that the family cannot honour
     if command not in _BUILD_NO_MODEL:
         plan_stages(config)
@@ -127,14 +130,14 @@ def teacher_config(config: RunConfig) -> RunConfig:
 
 
 def unmerged_adapter(config: RunConfig) -> LoraConfig | None:
-    """Adapters are merged as the weights are loaded, unless quantising would then blur them."""
+    """Returns a quantised model's stored adapter, which merging and rounding would erase."""
     if not (config.model.quantize and (settings := stored_lora(config.model.pretrained))):
         return None
     own = {"new_adapter": False, "train_in_full": [], "dropout": 0.0}
     return build(LoraConfig, shipped("peft/lora") | settings | own)
 
 
-def _warn_of_blurred_adapter(config: RunConfig) -> None:
+def _warn_of_rounded_adapter(config: RunConfig) -> None:
     adapter, is_merged = unmerged_adapter(config), not config.peft or config.peft.new_adapter
     if adapter and is_merged and set(adapter.parts) & set(config.quantized_parts):
         logger.warning(
@@ -216,15 +219,6 @@ def _inherit_quantization(asked: Settings, implied: Settings, command: str) -> N
         model["quantize_parts"] = list(parts)
 
 
-def _with_way_to_resume(error: MissingSource, asked: Settings, command: str) -> MissingSource:
-    run_dir, model = Path(asked.get("run_dir") or default_run_dir(command)), section(asked, "model")
-    needs_base = asked.get("peft") or model.get("quantize")
-    if command != "train" or needs_base or not any(run_dir.glob("checkpoints/step-*")):
-        return error
-    parts = [part for part in PARTS if section(model, part).get("pretrained")]
-    return MissingSource(f"{error}\n{how_to_resume_without_base(run_dir, parts)}")
-
-
 def _pretrained_parts(model: Settings) -> list[str]:
     return [
         part for part in PARTS if model.get("pretrained") or section(model, part).get("pretrained")
@@ -280,7 +274,7 @@ def _defaults(known: Settings, command: str) -> Settings:
 
 
 def _keep_explicit_choices(asked: Settings, filled: Settings) -> None:
-    """Undoes the filling where a default must not stand beside what the user gave."""
+    """Removes the defaults that would override or contradict what the user gave."""
     for name, keys in _NULL_TURNS_OFF.items():
         filled[name] |= {key: value for key, value in section(asked, name).items() if key in keys}
     # Variables add to the inherited ones. A null removes one, and a null or {} removes them all.
@@ -310,7 +304,7 @@ def _mark_inherited_columns(asked: Settings, filled: Settings) -> None:
 
 def _check_taps(model: ModelConfig, implied: Settings) -> None:
     """Refuses deepstack layers that no merger reads, unless a pretrained encoder brought them."""
-    inherited = section(section(implied, "model"), "vision").get("deepstack_layers") or ()
+    inherited = section(implied, "model", "vision").get("deepstack_layers") or ()
     if model.vision.deepstack_layers not in (model.taps, tuple(inherited)):
         raise UserError(
             "model.vision.deepstack_layers does nothing without a merger. Remove it, or use "
@@ -321,26 +315,25 @@ def _check_taps(model: ModelConfig, implied: Settings) -> None:
 def _check_adapters(config: RunConfig) -> None:
     if not config.peft:
         return
-    if "connector" in config.peft.parts and isinstance(
-        config.model.connector, CustomConnectorConfig
-    ):
-        raise UserError(
-            "LoRA cannot adapt a custom connector. Move connector from peft.parts to "
-            "peft.train_in_full."
-        )
+    is_custom = isinstance(config.model.connector, CustomConnectorConfig)
+    require(
+        not (is_custom and "connector" in config.peft.parts),
+        "LoRA cannot adapt a custom connector. Move connector from peft.parts to "
+        "peft.train_in_full.",
+    )
     layers = [name.split(".") for name in adapter_shapes(config.model, config.peft)]
     for module in config.peft.modules or ():
-        if not any(layer[-2] == module for layer in layers):
-            raise UserError(
-                f"peft.modules: no layer in {', '.join(config.peft.parts)} is a {module!r}. "
-                "Remove it, or leave peft.modules unset to adapt every linear layer."
-            )
+        require(
+            any(layer[-2] == module for layer in layers),
+            f"peft.modules: no layer in {', '.join(config.peft.parts)} is a {module!r}. "
+            "Remove it, or leave peft.modules unset to adapt every linear layer.",
+        )
     for part in config.peft.parts:
-        if not any(layer[0] == part for layer in layers):
-            raise UserError(
-                f"peft.parts: peft.modules matches no layer of the {part}. Remove the part, "
-                "or leave peft.modules unset to adapt every linear layer."
-            )
+        require(
+            any(layer[0] == part for layer in layers),
+            f"peft.parts: peft.modules matches no layer of the {part}. Remove the part, "
+            "or leave peft.modules unset to adapt every linear layer.",
+        )
 
 
 def _first_set(*layers: Any) -> Any:

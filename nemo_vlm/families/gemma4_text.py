@@ -3,7 +3,7 @@
 from typing import Any
 
 from nemo_vlm.config.gemma4_layers import Gemma4AttentionSpec, Gemma4FeedForwardSpec
-from nemo_vlm.config.model import DecoderConfig, StackConfig
+from nemo_vlm.config.model import DecoderConfig
 from nemo_vlm.families import text
 from nemo_vlm.families.architecture import within
 from nemo_vlm.families.fields import Fields
@@ -105,19 +105,6 @@ def read_stack(stack: Fields) -> dict[str, Any]:
     }
 
 
-def write_stack(stack: StackConfig) -> dict[str, Any]:
-    return {
-        "num_hidden_layers": stack.num_layers,
-        "hidden_size": stack.hidden_size,
-        "intermediate_size": stack.ffn_size,
-        "num_attention_heads": stack.num_attention_heads,
-        "num_key_value_heads": stack.kv_heads,
-        "head_dim": stack.head_size,
-        "rms_norm_eps": stack.layernorm_epsilon,
-        "attention_dropout": stack.attention_dropout,
-    }
-
-
 def read_decoder(decoder: Fields) -> dict[str, Any]:
     decoder = decoder.with_defaults(**_DEFAULTS)
     # Where there is an image, the second embedding table is read at the pad token.
@@ -141,7 +128,7 @@ def read_decoder(decoder: Fields) -> dict[str, Any]:
 
 
 def _read_rotary(decoder: Fields, layer_type: str, kinds: tuple[str, ...]) -> tuple[float, float]:
-    """Returns the rotary base of a type of layer, and the share of its frequencies that turn."""
+    """Returns the rotary base of a type of layer, and the fraction of its frequencies that turn."""
     if layer_type not in (both := decoder.section("rope_parameters")).values:
         decoder.refuse("rope_parameters", f"it needs a section for {layer_type}")
     rope = both.section(layer_type)
@@ -154,13 +141,13 @@ def _read_rotary(decoder: Fields, layer_type: str, kinds: tuple[str, ...]) -> tu
 
 def _read_attention(decoder: Fields, sliding: list[int]) -> dict[str, Any]:
     head, kv_heads = _read_full_layers(decoder, sliding)
-    base, share = _read_rotary(decoder, "full_attention", ("default", "proportional"))
+    base, fraction = _read_rotary(decoder, "full_attention", ("default", "proportional"))
     return {
         "_target_": text.target(Gemma4AttentionSpec),
         "global_head_dim": head,
         "global_key_value_heads": kv_heads,
         "global_rotary_base": base,
-        "global_rotary_share": share,
+        "global_rotary_share": fraction,
         "global_k_eq_v": decoder["attention_k_eq_v"],
         "num_kv_shared_layers": decoder["num_kv_shared_layers"],
     }
@@ -203,7 +190,8 @@ def _read_feed_forward(decoder: Fields) -> dict[str, Any]:
 
 def write_decoder(decoder: DecoderConfig, token_ids: dict[str, int]) -> dict[str, Any]:
     """Returns the fields that `read_decoder` reads, in the form of the hub's files."""
-    own = write_stack(decoder) | {
+    own = text.write_stack(decoder) | {
+        "head_dim": decoder.head_size,
         "vocab_size": decoder.vocab_size,
         "vocab_size_per_layer_input": decoder.vocab_size,
         "max_position_embeddings": decoder.max_position_embeddings,

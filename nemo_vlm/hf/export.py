@@ -17,14 +17,14 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import PARTS, ModelConfig, Part
 from nemo_vlm.config.progress import progress
 from nemo_vlm.families.lineage import EARLIER_EXPORT, REPLACEABLE, read_origin
-from nemo_vlm.families.registry import ARCHITECTURES
+from nemo_vlm.families.registry import architecture_of
 from nemo_vlm.families.settings import run_settings
 from nemo_vlm.families.sources import ADAPTERS_BASE, EXPORT_RECORD, Source, read_json
 from nemo_vlm.hf.adapter import lora_stages, write_adapter
 from nemo_vlm.hf.assets import MODEL_FILES, TOKENIZER_FILES, copy_assets, copy_files
-from nemo_vlm.hf.files import DTYPES, FLOATS, write_json, write_shards
+from nemo_vlm.hf.files import DTYPE_NAMES, FLOATS, write_json, write_shards
 from nemo_vlm.hf.keeping import keep_earlier_export
-from nemo_vlm.hf.original import Original, find_original
+from nemo_vlm.hf.original import Original, checkpoint_original, find_original
 from nemo_vlm.hf.published import (
     EMBEDDING,
     OUTPUT,
@@ -32,7 +32,7 @@ from nemo_vlm.hf.published import (
     file_form,
     matching,
     stored_form,
-    turned_experts,
+    transposed_experts,
 )
 from nemo_vlm.hf.rounding import CODES, Dtype, measure
 from nemo_vlm.hf.serving import dtype_advice
@@ -69,19 +69,17 @@ def export(checkpoint: Path, out: Path, merge: bool = True, dtype: Dtype = "auto
             (folder / "config.json").unlink()  # or transformers would look for a full model
             write_adapter(weights, folder, base, CODES.get(dtype, "F32"))
             return ""
-        original = _original(weights)
-        dtypes = original.dtypes or {
-            name: _exact_dtype(weights.dtype(name)) for name in weights.shapes
-        }
+        original = checkpoint_original(checkpoint, weights.config.model)
+        dtypes = original.dtypes or _exact_dtypes(weights)
         before = {part: weights.before_training(part) for part in weights.origin["sources"]}
         computed_in = set() if weights.adapted else set(map(weights.dtype, weights.saved))
         config, read = weights.config.model, _most_precise(weights)
         model = _Model(config, weights.shapes, read, dtypes, original, before, computed_in)
-        notes = _write_model(model, folder, dtype), _unquantized(weights)
+        notes = _write_model(model, folder, dtype), _quantization_note(weights)
         return "\n".join(filter(None, notes))
 
 
-def _unquantized(weights: CheckpointWeights) -> str | None:
+def _quantization_note(weights: CheckpointWeights) -> str | None:
     kind, has_adapter = weights.config.model.quantize, bool(weights.adapted)
     can_stay_apart = has_adapter and "connector" in weights.base
     other = ", or nemo-vlm-export merge=false on a quantised base," if can_stay_apart else ""
@@ -160,20 +158,15 @@ def _adapters_base(weights: CheckpointWeights, folder: Path, out: Path) -> tuple
             is_there = (place / EXPORT_RECORD).is_file() and (place / "config.json").is_file()
             if is_there and not _is_a_runs_own(place) and _fingerprint(place) == fingerprint:
                 return str(place), fingerprint
-    base, shapes = folder / ADAPTERS_BASE, weight_shapes(weights.config.model)
+    base, config = folder / ADAPTERS_BASE, weights.config.model
     base.mkdir()
     copy_files(folder, base, (*MODEL_FILES, *TOKENIZER_FILES))
-    config, original = weights.config.model, _original(weights)
+    shapes, original = weight_shapes(config), checkpoint_original(weights.folder, config)
     dtypes = original.dtypes or dict.fromkeys(shapes, "F32")
     model = _Model(config, shapes, last.read_base, dtypes, original, dict.fromkeys(PARTS))
     _write_model(model, base, "auto")
     _write_record(base, {})
     return str(out.resolve() / ADAPTERS_BASE), _fingerprint(base)
-
-
-def _original(weights: CheckpointWeights) -> Original:
-    source = Source(str(weights.folder), weights.folder, is_checkpoint=True)
-    return find_original(source, weights.config.model)
 
 
 def _is_a_runs_own(export: Path) -> bool:
@@ -208,19 +201,19 @@ def _write_model(model: _Model, folder: Path, asked: Dtype) -> str:
             for name, code in dtypes.items()
         }
     _write_weights(model, form, folder, dtypes)
-    _declare(dtype, folder / "config.json")
+    _write_dtype(dtype, folder / "config.json")
     as_computed = dtype != "float32" and getattr(torch, dtype) in model.computed_in
     return dtype_advice(dtype, survival, as_computed)
 
 
 def _full_precision(dtypes: dict[str, str], folder: Path) -> list[str]:
     """Names the tensors that the family keeps in fp32 beside 16-bit ones, if the source does."""
-    architecture = ARCHITECTURES.get(read_json(folder / "config.json")["model_type"])
+    architecture = architecture_of(folder)
     names = matching(dtypes, architecture.full_precision if architecture else ())
     return [name for name in names if dtypes[name] == "F32"]
 
 
-def _declare(dtype: str, file: Path) -> None:
+def _write_dtype(dtype: str, file: Path) -> None:
     """Names the dtype in config.json, because transformers loads the weights in that one."""
 
     def declared(settings: Any) -> Any:
@@ -232,7 +225,7 @@ def _declare(dtype: str, file: Path) -> None:
         }
 
     config = read_json(file)
-    if config["model_type"] in ARCHITECTURES and declared(config) != config:
+    if architecture_of(file.parent) and declared(config) != config:
         write_json(file, declared(config))
 
 
@@ -241,8 +234,7 @@ def _form(model: _Model, folder: Path) -> dict[str, Stored]:
     config, shapes, dtypes = model.config, model.shapes, model.dtypes
     if missing := sorted(weight_shapes(config).keys() - shapes.keys()):
         raise UserError(f"Cannot export: the source lacks the tensor {missing[0]}.")
-    architecture = ARCHITECTURES.get(read_json(folder / "config.json")["model_type"])
-    if not architecture:
+    if not (architecture := architecture_of(folder)):
         if config.family != "composed":
             logging.getLogger(__name__).warning(
                 f"transformers' {config.family} cannot express this architecture, so the export "
@@ -252,9 +244,9 @@ def _form(model: _Model, folder: Path) -> dict[str, Stored]:
     form = stored_form(config, architecture, architecture.roots_in(dtypes), shapes)
     if OUTPUT in dtypes:  # a tied source may store the embedding twice
         form.setdefault(OUTPUT, Stored((EMBEDDING,), shapes[EMBEDDING]))
-    if (turned := model.original.transposed) is None:
-        turned = turned_experts(form, architecture, None)
-    return file_form(form, dtypes, turned)
+    if (transposed := model.original.transposed) is None:
+        transposed = transposed_experts(form, architecture, None)
+    return file_form(form, dtypes, transposed)
 
 
 def _write_weights(
@@ -278,10 +270,10 @@ def _write_weights(
         write_shards(folder, shapes, {name: dtypes.get(name, usual) for name in shapes}, read)
 
 
-def _exact_dtype(dtype: torch.dtype) -> str:
-    """Returns a tensor's safetensors dtype. A custom connector may have buffers of integers."""
-    names = {known: name for name, known in DTYPES.items()}
-    return "F32" if dtype in _HALVES else names[dtype]
+def _exact_dtypes(weights: CheckpointWeights) -> dict[str, str]:
+    """Returns safetensors dtypes that lose nothing. A custom connector may have integer buffers."""
+    dtypes = {name: weights.dtype(name) for name in weights.shapes}
+    return {name: "F32" if own in _HALVES else DTYPE_NAMES[own] for name, own in dtypes.items()}
 
 
 def _most_precise(weights: CheckpointWeights) -> Callable[[str], Tensor]:

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.families.lineage import ORIGIN, find_base
-from nemo_vlm.families.registry import ARCHITECTURES
+from nemo_vlm.families.registry import architecture_of
 from nemo_vlm.families.sources import Source, read_json
 from nemo_vlm.hf.bitsandbytes import ModelFolder
 from nemo_vlm.hf.files import TensorFolder, write_tensors
-from nemo_vlm.hf.published import matching, stored_form, turned_experts
+from nemo_vlm.hf.published import matching, stored_form, transposed_experts
 from nemo_vlm.planning.shapes import weight_shapes
 
 UNTRAINED = "untrained.safetensors"  # in a checkpoint's assets
@@ -37,18 +37,18 @@ def find_original(source: Source, model: ModelConfig) -> Original:
     if source.base:
         return find_original(source.base, model)
     if source.is_checkpoint:
-        return _of_checkpoint(source.folder, model)
-    files, kind = ModelFolder(source.folder), read_json(source.folder / "config.json")["model_type"]
-    if not (architecture := ARCHITECTURES.get(kind)):
+        return checkpoint_original(source.folder, model)
+    files = ModelFolder(source.folder)
+    if not (architecture := architecture_of(source.folder)):
         return Original(files.dtypes)
     roots = architecture.roots_in(files.shapes)
     form = stored_form(model, architecture, roots, weight_shapes(model))
     untrained = matching(files.shapes, architecture.untrained(model))
-    turned = turned_experts(form, architecture, files.shapes)
-    return Original(files.dtypes, turned, dict.fromkeys(untrained, files))
+    transposed = transposed_experts(form, architecture, files.shapes)
+    return Original(files.dtypes, transposed, dict.fromkeys(untrained, files))
 
 
-def _of_checkpoint(checkpoint: Path, model: ModelConfig) -> Original:
+def checkpoint_original(checkpoint: Path, model: ModelConfig) -> Original:
     assets, untrained = checkpoint / "assets", {}
     origin = read_json(assets / ORIGIN)
     if origin.get("untrained") and origin["fingerprint"]:  # only LoRA runs have one
