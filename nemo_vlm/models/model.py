@@ -104,37 +104,16 @@ class Model(nn.Module):
         cache: KVCache | None = None,
         loss: PackLoss = Decoder.loss,
         balance: LoadBalance | None = None,
+        count: int | None = None,
     ) -> None:
         """Runs the schedule over `packs`; the first chunk takes them from `loaded`, with pixels.
 
         On the last stage `finish` gets each output, and returns what is to be differentiated.
+        Fillers follow the packs, up to `count` micro-batches or as many as the other ranks run.
         """
-        count = self._most_of_any_rank(max(len(packs), 1))
-        self._run(packs, loaded, finish, count, backward, cache, loss, balance)
-
-    def serve_experts(self) -> None:
-        """Runs fillers until every rank has finished generating, as the others need its experts."""
-        while count := self._most_of_any_rank(0):
-            self._run([], iter(()), lambda _, output: output.values, count, cache=KVCache(0))
-
-    def _most_of_any_rank(self, packs: int) -> int:
-        """Expert-parallel ranks exchange tokens in every layer, so all must run as many packs."""
-        return max(collectives.gather(packs)) if self.groups.expert.size() > 1 else packs
-
-    def _run(
-        self,
-        packs: Sequence[Pack],
-        loaded: Iterator[Pack],
-        finish: Callable[[Pack, ModelOutput], Tensor],
-        count: int,
-        backward: bool = False,
-        cache: KVCache | None = None,
-        loss: PackLoss = Decoder.loss,
-        balance: LoadBalance | None = None,
-    ) -> None:
-        """Runs `count` micro-batches, with fillers after the packs."""
         model, groups = self.run.model, self.groups
         stages = groups.pipeline.size() if len(self.chunks) > 1 else 1
+        count = count or self._most_of_any_rank(max(len(packs), 1))
         count += -count % stages  # a virtual pipeline takes whole rounds
 
         def completed(some: Iterable[Pack]) -> Iterator[Pack]:
@@ -160,6 +139,15 @@ class Model(nn.Module):
         self.in_flight = None
         if not backward or self.setup.device.type == "cpu":  # a GPU's step must not wait
             self.flush_features()
+
+    def serve_experts(self) -> None:
+        """Runs fillers until every rank has finished generating, as the others need its experts."""
+        while count := self._most_of_any_rank(0):
+            self.run_packs([], iter(()), lambda _, out: out.values, cache=KVCache(0), count=count)
+
+    def _most_of_any_rank(self, packs: int) -> int:
+        """Expert-parallel ranks exchange tokens in every layer, so all must run as many packs."""
+        return max(collectives.gather(packs)) if self.groups.expert.size() > 1 else packs
 
     def flush_features(self) -> None:
         if features := self.bare_chunks[0].feature_cache:
