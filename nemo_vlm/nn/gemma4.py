@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from nemo_vlm.config.gemma4_layers import Gemma4AttentionSpec, Gemma4FeedForwardSpec
 from nemo_vlm.config.layers import per_layer_input
-from nemo_vlm.config.model import DecoderConfig, StackConfig
+from nemo_vlm.config.model import DecoderConfig
 from nemo_vlm.nn.attention import Attention, AttentionMetadata, positioned
 from nemo_vlm.nn.compiled import region
 from nemo_vlm.nn.embedding import VocabParallelEmbedding
 from nemo_vlm.nn.experts import RoutedExperts
 from nemo_vlm.nn.layer import Keep
-from nemo_vlm.nn.linear import ColumnLinear
+from nemo_vlm.nn.linear import replicated_linear
 from nemo_vlm.nn.norms import stack_norm, unweighted_norm
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.nn.weights import constant
@@ -59,10 +59,9 @@ class Gemma4FeedForward(nn.Module):
             self.router_scale = nn.Parameter(torch.ones(hidden, **setup.factory))
             self.expert_scales = nn.Parameter(torch.ones(spec.num_experts, **setup.factory))
         if width := spec.hidden_size_per_layer_input:
-            self.per_layer_gate = _replicated(stack, "per_layer_gate", hidden, width, setup)
-            self.per_layer_projection = _replicated(
-                stack, "per_layer_projection", width, hidden, setup
-            )
+            linear = partial(replicated_linear, std=stack.init_method_std, setup=setup)
+            self.per_layer_gate = linear("per_layer_gate", hidden, width)
+            self.per_layer_projection = linear("per_layer_projection", width, hidden)
         self.per_layer_norm = norm(setup) if width else None
         self.layer_scalar = constant(1, 1, setup)
 
@@ -91,10 +90,9 @@ class PerLayerEmbedding(nn.Module):
     def __init__(self, decoder: DecoderConfig, setup: Setup) -> None:
         super().__init__()
         self.width, widths = decoder.per_layer_width, decoder.per_layer_width * decoder.depth
-        self.embedding = VocabParallelEmbedding(
-            decoder.vocab_size, widths, decoder.init_method_std, setup
-        )
-        self.projection = _replicated(decoder, "projection", decoder.hidden_size, widths, setup)
+        std = decoder.init_method_std
+        self.embedding = VocabParallelEmbedding(decoder.vocab_size, widths, std, setup)
+        self.projection = replicated_linear("projection", decoder.hidden_size, widths, std, setup)
         self.norm = stack_norm(decoder, setup, self.width)
 
     def forward(self, hidden: Tensor, tokens: Tensor, is_pad: Tensor) -> dict[str, Tensor]:
@@ -105,9 +103,3 @@ class PerLayerEmbedding(nn.Module):
         by_layer = (-1, self.width)
         inputs = self.norm(projected.unflatten(1, by_layer)) + own.unflatten(1, by_layer)
         return {per_layer_input(i): each for i, each in enumerate((inputs * 0.5**0.5).unbind(1))}
-
-
-def _replicated(
-    stack: StackConfig, name: str, inputs: int, outputs: int, setup: Setup
-) -> ColumnLinear:
-    return ColumnLinear(inputs, {name: outputs}, False, stack.init_method_std, setup.replicated())

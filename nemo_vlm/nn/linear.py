@@ -131,6 +131,13 @@ class RowLinear(RowParallelLinear):
             yield from self.adapter.sharded_parameters(path)
 
 
+def replicated_linear(
+    name: str, inputs: int, outputs: int, std: float, setup: Setup, bias: bool = False
+) -> ColumnLinear:
+    """Builds a linear layer that every tensor-parallel rank holds whole."""
+    return ColumnLinear(inputs, {name: outputs}, bias, std, setup.replicated())
+
+
 def _is_fp8(layer: ColumnLinear | RowLinear) -> bool:
     """Returns whether to use FP8: only in training, so that evaluation matches an export."""
     return layer.setup.fp8 and layer.training

@@ -15,7 +15,7 @@ from nemo_vlm.config.model import (
 from nemo_vlm.data.pack import Ints
 from nemo_vlm.models.connectors.layerless import LayerlessConnector
 from nemo_vlm.models.vision.patches import merge_order
-from nemo_vlm.nn.linear import ColumnLinear
+from nemo_vlm.nn.linear import replicated_linear
 from nemo_vlm.nn.mlp import MLP
 from nemo_vlm.nn.norms import build_norm, unweighted_norm
 from nemo_vlm.nn.setup import Setup
@@ -45,12 +45,10 @@ class PatchMerger(LayerlessConnector):
         )
 
     def connect(self, features: list[Tensor], grids: Ints) -> list[Tensor]:
-        final, *taps = features
+        normed = [self.norm(features[0]), *features[1:]]
         return [
             merge(_squares(tensor, grids, self.side, self.groups))
-            for merge, tensor in zip(
-                [self.mlp, *self.deepstack], [self.norm(final), *taps], strict=True
-            )
+            for merge, tensor in zip([self.mlp, *self.deepstack], normed, strict=True)
         ]
 
 
@@ -61,10 +59,8 @@ class PixelShuffle(LayerlessConnector):
         self, shuffle: PixelShuffleConfig, inputs: int, outputs: int, setup: Setup
     ) -> None:
         super().__init__(shuffle, setup)
-        self.side = shuffle.merge_size
-        self.projection = ColumnLinear(
-            inputs * self.side**2, {"projection": outputs}, False, _INIT_STD, setup.replicated()
-        )
+        self.side, merged = shuffle.merge_size, inputs * shuffle.merge_size**2
+        self.projection = replicated_linear("projection", merged, outputs, _INIT_STD, setup)
 
     def connect(self, features: list[Tensor], grids: Ints) -> list[Tensor]:
         return [self.projection(_squares(features[0], grids, self.side, self.groups))]
@@ -78,9 +74,7 @@ class Pooling(LayerlessConnector):
         self.pooling = pooling
         if pooling.standardize:
             self.std_bias, self.std_scale = constant(0, inputs, setup), constant(1, inputs, setup)
-        self.projection = ColumnLinear(
-            inputs, {"projection": outputs}, False, _INIT_STD, setup.replicated()
-        )
+        self.projection = replicated_linear("projection", inputs, outputs, _INIT_STD, setup)
 
     def connect(self, features: list[Tensor], grids: Ints) -> list[Tensor]:
         pooling, width = self.pooling, features[0].shape[1]
@@ -89,9 +83,8 @@ class Pooling(LayerlessConnector):
         means = squares.unflatten(1, (-1, width)).mean(dim=1, dtype=torch.float32) * width**0.5
         if pooling.standardize:
             means = (means - self.std_bias) * self.std_scale
-        return [
-            self.projection(unweighted_norm(means, pooling.layernorm_epsilon).to(squares.dtype))
-        ]
+        normed = unweighted_norm(means, pooling.layernorm_epsilon)
+        return [self.projection(normed.to(squares.dtype))]
 
 
 class MLPConnector(LayerlessConnector):

@@ -14,8 +14,8 @@ from nemo_vlm.data.pack import Boundaries, Ints
 from nemo_vlm.models.vision.patches import slice_sizes
 from nemo_vlm.nn.attention import AttentionMetadata
 from nemo_vlm.nn.layer import Layer
-from nemo_vlm.nn.linear import ColumnLinear
-from nemo_vlm.nn.norms import build_norm
+from nemo_vlm.nn.linear import replicated_linear
+from nemo_vlm.nn.norms import stack_norm
 from nemo_vlm.nn.recompute import State
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.nn.stack import LayerStack
@@ -43,9 +43,7 @@ class Perceiver(nn.Module):
             setup,
             context_width=lambda index: None if index % self.block_depth else input_size or width,
         )
-        self.final_norm = build_norm(
-            width, perceiver.normalization, perceiver.layernorm_epsilon, setup
-        )
+        self.final_norm = stack_norm(perceiver, setup)
         if alone:
             initialize_alone(self)
 
@@ -60,9 +58,8 @@ class Perceiver(nn.Module):
         `inputs` is `[batch, length, input_size]`, where `mask` is true for those that count, or
         `[rows, input_size]`, packed, with the `[batch + 1]` offsets `cu_seqlens`.
         """
-        if inputs.ndim != (3 if cu_seqlens is None else 2) or not (
-            mask is None or cu_seqlens is None
-        ):
+        is_packed = cu_seqlens is not None
+        if inputs.ndim != (2 if is_packed else 3) or (is_packed and mask is not None):
             raise ValueError("Give a padded batch, with or without a mask, or rows and cu_seqlens")
         if cu_seqlens is not None:
             lengths = np.diff(torch.as_tensor(cu_seqlens).tolist())
@@ -75,10 +72,8 @@ class Perceiver(nn.Module):
     def resample(self, inputs: Tensor, lengths: Ints) -> Tensor:
         """Maps this rank's share of the packed inputs to its share of the packed latents."""
         steps = np.full(len(lengths), self.perceiver.hidden_steps)
-        among_latents, to_inputs = (
-            AttentionMetadata(Boundaries.of(steps)),
-            AttentionMetadata(Boundaries.of(steps, lengths)),
-        )
+        among_latents = AttentionMetadata(Boundaries.of(steps))
+        to_inputs = AttentionMetadata(Boundaries.of(steps, lengths))
 
         def step(layer: Layer, state: State) -> State:
             made = {"hidden": layer(state["hidden"], among_latents, (to_inputs, state["inputs"]))}
@@ -103,13 +98,8 @@ class PerceiverConnector(Perceiver):
 
     def __init__(self, perceiver: PerceiverConfig, inputs: int, outputs: int, setup: Setup) -> None:
         super().__init__(perceiver, inputs, setup)
-        self.projection = ColumnLinear(
-            perceiver.hidden_size,
-            {"projection": outputs},
-            perceiver.bias,
-            perceiver.init_method_std,
-            setup.replicated(),
-        )
+        width, std, bias = perceiver.hidden_size, perceiver.init_method_std, perceiver.bias
+        self.projection = replicated_linear("projection", width, outputs, std, setup, bias)
 
     def forward(self, features: list[Tensor], grids: Ints) -> list[Tensor]:  # type: ignore[override]
         return [self.projection(self.resample(features[0], slice_sizes(grids).prod(axis=1)))]
