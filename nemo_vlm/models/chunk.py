@@ -19,7 +19,7 @@ from nemo_vlm.models.decoder import Decoder
 from nemo_vlm.models.handoff import bundle, sent_shapes, unbundle
 from nemo_vlm.models.vision.cache import FeatureCache
 from nemo_vlm.models.vision.encoder import VisionEncoder
-from nemo_vlm.models.vision.pictures import cut_patches
+from nemo_vlm.models.vision.patches import cut_patches
 from nemo_vlm.nn.kv_cache import KVCache
 from nemo_vlm.nn.load_balance import LoadBalance
 from nemo_vlm.nn.setup import Setup

@@ -21,7 +21,7 @@ from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.loader import StepLoader, worker_count
 from nemo_vlm.data.workers import Workers
 from nemo_vlm.families.media.layout import VisionTransform
-from nemo_vlm.models.vision.pictures import cut_patches
+from nemo_vlm.models.vision.patches import cut_patches
 from tests.support.config import make_config
 from tests.support.samples import noise, with_data
 

@@ -19,7 +19,7 @@ from nemo_vlm.config.model import PartConfig
 from nemo_vlm.data.pack import Ints, Pack
 from nemo_vlm.device.meters import matmul_flops
 from nemo_vlm.models.vision.encoder import VisionEncoder
-from nemo_vlm.models.vision.pictures import cut_patches
+from nemo_vlm.models.vision.patches import cut_patches
 from nemo_vlm.models.vision.store import Store
 from nemo_vlm.nn.quantized import values_of
 from nemo_vlm.planning.costs import Grid

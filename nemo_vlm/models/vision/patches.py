@@ -1,13 +1,17 @@
-"""Computes where a pack's patches lie in their images, and which attend to each other."""
+"""Cuts pictures into patches, and finds where each lies and which attend to each other."""
 
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from nemo_vlm.config.errors import require
-from nemo_vlm.data.pack import Boundaries, Ints
+from nemo_vlm.config.model import VisionConfig
+from nemo_vlm.data.pack import Boundaries, Ints, Pack
+from nemo_vlm.parallel.mappings import to_device
 
 Grid = tuple[int, int, int]  # temporal slices, rows, columns
 
@@ -97,3 +101,23 @@ def _corners(rows: int, columns: int, side: int) -> tuple[Ints, NDArray[np.float
     index = row[:, None, :, None] * side + column[None, :, None, :]
     weight = row_weight[:, None, :, None] * column_weight[None, :, None, :]
     return index.reshape(-1, 4), weight.reshape(-1, 4).astype(np.float32)
+
+
+def cut_patches(pack: Pack, rows: range, vision: VisionConfig, device: torch.device) -> Tensor:
+    """Returns `rows` of this rank's patches as in `Pack.pixels`, zero where no picture lies."""
+    side, frames = vision.patch_size, vision.temporal_patch_size
+    patches = torch.zeros(len(rows), vision.patch_values, dtype=torch.uint8, device=device)
+    if pack.pixels is not None:
+        given = pack.pixels[rows.start : rows.stop]
+        patches[: len(given)] = to_device(given, device)
+        return patches
+    assert pack.pictures is not None
+    for picture in pack.pictures:
+        first, count = picture.row - rows.start, picture.values[0, ..., 0].size // side**2
+        if first < len(rows) and first + count > 0:
+            values = to_device(picture.values, device)
+            squares = values.unfold(1, side, side).unfold(2, side, side).permute(1, 2, 3, 0, 4, 5)
+            own = squares.flatten(0, 1)[max(-first, 0) : len(rows) - first]
+            # The copy broadcasts a single frame or a single channel.
+            patches.view(-1, 3, frames, side, side)[max(first, 0) : first + count] = own
+    return patches
