@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.enums import ModelType
 from megatron.core.transformer import MegatronModule, TransformerConfig
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_vlm.config.model import PARTS
 from nemo_vlm.config.run import RunConfig
@@ -53,33 +53,24 @@ class ModelChunk(MegatronModule):
         self.chunk, self.setup, self.trained_parts = chunk, setup, run.trained_parts
         self.model, self.post_process = model, chunk.is_last
         self.previous = None if chunk.is_first else chunks[index - 1]
-        self.vp_stage = (
-            index // setup.groups.pipeline.size()
-            if len(chunks) > setup.groups.pipeline.size()
-            else None
-        )
+        stages = setup.groups.pipeline.size()
+        self.vp_stage = index // stages if len(chunks) > stages else None
         self.trains_earlier = any(
             part in run.trained_parts for earlier in chunks[:index] for part in earlier.parts
         )
         self.feature_cache: FeatureCache | None = None
         self._received: Tensor | None = None
 
-        vision = replace(model.vision, deepstack_layers=model.taps)
-        self.vision = (
-            VisionEncoder(vision, setup.for_part("vision"), chunk)
-            if "vision" in chunk.parts
-            else None
-        )
-        self.connector = (
-            build_connector(model, run.seed, setup.for_part("connector"))
-            if chunk.has_connector
-            else None
-        )
-        self.decoder = (
-            Decoder(model.decoder, setup.for_part("decoder"), chunk)
-            if "decoder" in chunk.parts
-            else None
-        )
+        self.vision: VisionEncoder | None = None
+        self.connector: nn.Module | None = None
+        self.decoder: Decoder | None = None
+        if "vision" in chunk.parts:
+            vision = replace(model.vision, deepstack_layers=model.taps)
+            self.vision = VisionEncoder(vision, setup.for_part("vision"), chunk)
+        if chunk.has_connector:
+            self.connector = build_connector(model, run.seed, setup.for_part("connector"))
+        if "decoder" in chunk.parts:
+            self.decoder = Decoder(model.decoder, setup.for_part("decoder"), chunk)
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
         self._received = received[0]

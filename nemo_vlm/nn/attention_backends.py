@@ -34,32 +34,29 @@ _OPTIONAL: dict[AttentionBackend, _Kernel] = {
 }
 
 
-class Choice(NamedTuple):
-    backend: AttentionBackend
-    note: str  # for the overview that a run prints at its start
-
-
 def choose_backend(
     wanted: AttentionBackend,
     stacks: Iterable[StackConfig],
     dtype: torch.dtype,
     device: torch.device,
-) -> Choice:
+) -> tuple[AttentionBackend, str]:
+    """Returns the backend, and a note on it for the overview that a run prints at its start."""
     if wanted == "sdpa" or (obstacle := _obstacle(dtype, device)):
         if wanted not in ("auto", "sdpa"):
             raise _refusal(wanted, obstacle)
-        return Choice("sdpa", "Attention is torch's SDPA.")
+        return "sdpa", "Attention is torch's SDPA."
     heads = {(s.num_attention_heads // s.kv_heads, s.head_size) for s in stacks}
     passed_over = ""
     for backend in _candidates() if wanted == "auto" else [wanted]:
         if not (fault := _fault(backend, heads, dtype, device)):
-            return Choice(
-                backend, f"Attention is {backend}, which agrees with plain attention.{passed_over}"
+            return (
+                backend,
+                f"Attention is {backend}, which agrees with plain attention.{passed_over}",
             )
         if wanted != "auto":
             raise _refusal(wanted, fault)
         passed_over += f" Not {backend}: {fault}."
-    return Choice("sdpa", f"Attention is torch's SDPA.{passed_over}")
+    return "sdpa", f"Attention is torch's SDPA.{passed_over}"
 
 
 def _refusal(backend: AttentionBackend, cause: str | None) -> UserError:

@@ -59,10 +59,8 @@ class FP8Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         inputs, inputs_scale, weight = ctx.saved_tensors
-        outputs, weights = (
-            ctx.round(_padded(gradient), BACKWARD),
-            ctx.round(weight.detach(), FORWARD),
-        )
+        outputs = ctx.round(_padded(gradient), BACKWARD)
+        weights = ctx.round(weight.detach(), FORWARD)
         of_rows = scaled_matmul(
             outputs.values, weights.transposed, outputs.scale, weights.scale, gradient.dtype
         )

@@ -51,9 +51,9 @@ class GroupedLinear(nn.Module):
 
     def sharded_parameters(self, path: str) -> Iterator[ShardedParameter]:
         for name, parameter in self.named_parameters():
-            yield ShardedParameter.of_experts(
-                parameter, f"{path}.{name}", self.experts, self.group, self.stds.get(name)
-            )
+            lengths = {f"{path}.{name}": self.experts}
+            blocks = ShardedParameter.split(parameter, lengths, 0, self.group).blocks
+            yield ShardedParameter(parameter, blocks, std=self.stds.get(name), by_expert=True)
 
 
 class _Grouped(torch.autograd.Function):

@@ -114,9 +114,8 @@ class RowLinear(RowParallelLinear):
         if self.group.size() == 1:
             result = _local_linear(self, columns, self.bias)
         elif _has_own_product(self):
-            result = _plus(
-                leave_tensor_region(_local_linear(self, columns), setup.groups), self.bias
-            )
+            summed = leave_tensor_region(_local_linear(self, columns), setup.groups)
+            result = _plus(summed, self.bias)
         elif setup.tp_comm_overlap:
             result = _plus(MultiplyAndScatter.apply(columns, self.weight, self.group), self.bias)
         else:

@@ -65,9 +65,8 @@ def attend(
         )
         unmasked = None if ahead is None or later is None else (later, int(ahead.max()))
         attended = _attend_batch(q, k, v, causal, window, unmasked, scale, dropout)
-        results.append(attended.transpose(1, 2))
-    flat = [result.flatten(0, 1) for result in results]
-    return _arranged(torch.cat(flat) if len(flat) > 1 else flat[0], plan.result_rows)
+        results.append(attended.transpose(1, 2).flatten(0, 1))
+    return _arranged(torch.cat(results) if len(results) > 1 else results[0], plan.result_rows)
 
 
 def can_flash(query: Tensor, dropout: float) -> bool:

@@ -93,13 +93,6 @@ class ShardedParameter:
             start += width
         return cls(parameter, tuple(blocks), tensor_parallel=group.size() > 1, std=std)
 
-    @classmethod
-    def of_experts(
-        cls, parameter: Tensor, name: str, experts: int, group: Any, std: float | None = None
-    ) -> Self:
-        blocks = cls.split(parameter, {name: experts}, 0, group).blocks
-        return cls(parameter, blocks, std=std, by_expert=True)
-
     def shards(
         self, values: Tensor | None = None, first: int = 0, prefix: str = "", replica: int = 0
     ) -> Iterator[Shard]:

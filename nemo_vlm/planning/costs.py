@@ -103,9 +103,9 @@ def training_flops(
     return total
 
 
-def per_token(stack: StackConfig, index: int = 0) -> int:
-    """Counts one layer's work on one token, apart from that on the tokens that it sees."""
-    return stack.layers[index].flops_per_token()
+def per_token(stack: StackConfig) -> int:
+    """Counts the first layer's work on one token, apart from that on the tokens that it sees."""
+    return stack.layers[0].flops_per_token()
 
 
 def layer_flops(stack: StackConfig) -> list[tuple[int, int]]:

@@ -20,7 +20,6 @@ _HEAP_GAPS = 0.25  # the share of a CPU's room that malloc's gaps and alignment 
 _SHORTER = 0.8  # from one pack length that is tried to the next
 # A modest GPU, and the time that its host takes to launch one layer's kernels for one pack.
 _SPEEDS, _LAUNCH_SECONDS = Speeds(100, 100, 20), 1e-3
-_PARTS: tuple[Part, ...] = ("vision", "decoder")
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class Fitter:
                 return [stack]
             return [replace(stack, recompute_granularity=m) for m in (None, "selective", "full")]
 
-        for vision, decoder in product(*map(modes, _PARTS)):
+        for vision, decoder in product(modes("vision"), modes("decoder")):
             model = replace(self.config.model, vision=vision, decoder=decoder)
             yield replace(self.config, model=model)
 

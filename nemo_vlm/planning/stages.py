@@ -42,9 +42,8 @@ class Workload:
 def plan_stages(config: RunConfig, workload: Workload | None = None) -> list[Chunk]:
     """Returns the chunks in the order in which a pack passes through them."""
     strategy = config.strategy
-    count = strategy.pipeline_model_parallel_size * (
-        strategy.virtual_pipeline_model_parallel_size or 1
-    )
+    virtual = strategy.virtual_pipeline_model_parallel_size or 1
+    count = strategy.pipeline_model_parallel_size * virtual
     vision, decoder = _given(config, "vision"), _given(config, "decoder")
     if vision is None or decoder is None:
         vision, decoder = _balanced(config, workload or _one_image(config), count, vision, decoder)

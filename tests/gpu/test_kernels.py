@@ -28,12 +28,12 @@ def test_an_attention_backend_agrees_with_plain_attention(backend):
         for size, groups in ((64, 8), (80, 8), (128, 2))
     ]
     try:
-        choice = attention_backends.choose_backend(
+        chosen, _ = attention_backends.choose_backend(
             backend, stacks, torch.bfloat16, torch.device("cuda")
         )
     finally:
         torch.nn.attention.restore_flash_attention_impl(_raise_warn=False)
-    assert choice.backend == backend
+    assert chosen == backend
 
 
 @pytest.mark.parametrize("rows", [1, 77, 4096])

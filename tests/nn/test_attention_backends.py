@@ -69,7 +69,7 @@ def test_a_kernel_that_is_not_installed_is_refused(hopper):
 
 
 def test_a_cpu_has_only_sdpa():
-    assert choose().backend == "sdpa"
+    assert choose()[0] == "sdpa"
     with pytest.raises(UserError, match="needs a GPU"):
         choose("flash2")
 

@@ -107,10 +107,8 @@ class VisionEncoder(nn.Module):
             places = share(layout.places, groups, groups.context)
             build = axial_rotation if vision.axial_positions else image_rotation
             rotation = build(places, vision.head_size, vision.rotary_base, hidden.device)
-        full, windowed = (
-            AttentionMetadata(layout.slices, rotation),
-            AttentionMetadata(layout.windows, rotation),
-        )
+        full = AttentionMetadata(layout.slices, rotation)
+        windowed = AttentionMetadata(layout.windows, rotation)
 
         def step(layer: Layer, state: State) -> State:
             metadata = full if layer.index in vision.full_attention_layers else windowed
