@@ -68,6 +68,7 @@ NAMES = {
     "nn.norms": {"DividedNorm": "TensorParallelNorm"},
     "nn.weights": {"placements": "sharded_parameters"},
     "parallel.groups": {"join": "initialize_model_parallel"},
+    "parallel.mappings": {"share": "own_shard"},
     "parallel.sharding": {"Piece": "Shard", "Placement": "ShardedParameter"},
     "planning.layers": {"Use": "MemoryUsage"},
     "planning.sample_sizes": {"Demand": "SampleSizes", "worst_demand": "worst_sample_sizes"},

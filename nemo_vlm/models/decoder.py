@@ -21,7 +21,7 @@ from nemo_vlm.nn.recompute import State
 from nemo_vlm.nn.rotary import text_rotation
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.nn.stack import LayerStack
-from nemo_vlm.parallel.mappings import gather_rows, share, take_rows, to_device
+from nemo_vlm.parallel.mappings import gather_rows, own_shard, take_rows, to_device
 from nemo_vlm.planning.stages import Chunk
 
 
@@ -53,14 +53,14 @@ class Decoder(nn.Module):
         groups, device = self.groups, self.embedding.weight.device
         is_text = pack.visual_sources < 0
         ids = np.where(is_text, pack.tokens, 0)  # an image's token id may lie past the vocabulary
-        tokens = to_device(share(ids, groups, groups.context), device)
+        tokens = to_device(own_shard(ids, groups, groups.context), device)
         hidden = self._embedded(tokens)
         if visual:
-            own_is_text = to_device(share(is_text, groups, groups.rows), device)
+            own_is_text = to_device(own_shard(is_text, groups, groups.rows), device)
             hidden = hidden.where(own_is_text[:, None], visual[0].to(hidden.dtype))
         own = {}
         if self.decoder.per_layer_width:
-            is_pad = to_device(share(ids == 0, groups, groups.rows), device)
+            is_pad = to_device(own_shard(ids == 0, groups, groups.rows), device)
             own = self.per_layer(hidden, tokens, is_pad)
         return [hidden, *visual[1:], *(own[name] for name in self.carried[0])]
 
@@ -84,7 +84,7 @@ class Decoder(nn.Module):
         last layer it has only the label rows.
         """
         decoder, groups, indexes = self.decoder, self.groups, self.layers.indexes
-        positions = share(pack.positions.T, groups, groups.context)
+        positions = own_shard(pack.positions.T, groups, groups.context)
         rotation = cache(partial(text_rotation, positions, device=tensors[0].device))
         ahead = _rest_of_image(pack) if decoder.bidirectional_images else None
         labelled = partial(take_rows, index=pack.label_rows, groups=groups)
@@ -134,8 +134,8 @@ class Decoder(nn.Module):
         `usable` is 1 for each sample whose media were read, and 0 for the others.
         """
         groups, device = self.groups, hidden.device
-        targets = to_device(share(pack.targets, groups, groups.context), device)
-        samples = to_device(share(pack.label_samples, groups, groups.context, fill=-1), device)
+        targets = to_device(own_shard(pack.targets, groups, groups.context), device)
+        samples = to_device(own_shard(pack.label_samples, groups, groups.context, fill=-1), device)
         weights = nn.functional.pad(usable.float(), (0, 1))[samples]  # padding takes the last, 0
         total = self._head.summed_loss(self._normed(hidden), targets, weights)
         return torch.stack([total, weights.sum()])
@@ -150,7 +150,7 @@ class Decoder(nn.Module):
     ) -> dict[str, Tensor]:
         """Returns `log_probs` and the results of `per_token`, each `[labels]` on every rank."""
         groups = self.groups
-        targets = to_device(share(pack.targets, groups, groups.context), hidden.device)
+        targets = to_device(own_shard(pack.targets, groups, groups.context), hidden.device)
         own = self._head.scores(self._normed(hidden), targets, per_token, temperature, teacher)
         return {name: gather_rows(own[name], groups.context)[: len(pack.targets)] for name in own}
 

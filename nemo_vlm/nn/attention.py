@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from nemo_vlm.config.model import StackConfig
 from nemo_vlm.data.pack import Boundaries, Ints
 from nemo_vlm.nn.clipped import column_linear, row_linear
-from nemo_vlm.nn.compiled import region
+from nemo_vlm.nn.compiled import maybe_compile
 from nemo_vlm.nn.dropout import own_randomness
 from nemo_vlm.nn.kv_cache import KVCache, Newest
 from nemo_vlm.nn.norms import stack_norm, unweighted_norm
@@ -114,7 +114,7 @@ class Attention(nn.Module):
         rotation = metadata.rotation
         tables = (rotation.cos, rotation.sin) if rotation else (None, None)
         compiles = self.setup.compiles and bool(rotation or self.q_layernorm)
-        return region(_heads, compiles)(self, *tables, *columns)
+        return maybe_compile(_heads, compiles)(self, *tables, *columns)
 
     def _mix(
         self, metadata: AttentionMetadata, query: Tensor, key: Tensor, value: Tensor

@@ -33,7 +33,7 @@ def prepare_compiler(cache_dir: str) -> None:
         cpu.sum_any_length_with_one_kernel()
 
 
-def region(function: Callable[P, T], compiles: bool) -> Callable[P, T]:
+def maybe_compile(function: Callable[P, T], compiles: bool) -> Callable[P, T]:
     """Returns `function`, compiled if `compiles`. Its tensors must be arguments, rows first.
 
     A layer passed as an argument supplies its weights, so all layers of a stack share a graph.

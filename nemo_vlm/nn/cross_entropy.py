@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nemo_vlm.device.kernels import add_matmul
-from nemo_vlm.nn.compiled import region
+from nemo_vlm.nn.compiled import maybe_compile
 from nemo_vlm.nn.matmul import weight_gradient
 from nemo_vlm.parallel.groups import Group
 from nemo_vlm.parallel.mappings import gather_rows
@@ -84,10 +84,10 @@ def _losses(
     columns = targets.clamp(0, logits.shape[1] - 1)[:, None]
     is_own = columns[:, 0] == targets
     own_targets = logits.gather(1, columns)[:, 0].float().where(is_own, 0)
-    own_lse = region(_logsumexp, compiles)(logits)
+    own_lse = maybe_compile(_logsumexp, compiles)(logits)
     by_rank = gather_rows(torch.stack([own_targets, own_lse])[None], group)
     target_logits, lse = by_rank[:, 0].sum(dim=0), by_rank[:, 1].logsumexp(dim=0)
-    gradient = region(_masked_softmax, compiles)(logits, lse, loss_mask)
+    gradient = maybe_compile(_masked_softmax, compiles)(logits, lse, loss_mask)
     at_targets = ((target_logits - lse).expm1() * loss_mask).to(gradient.dtype)[:, None]
     gradient.scatter_(1, columns, at_targets.where(is_own[:, None], gradient.gather(1, columns)))
     return (lse - target_logits) * loss_mask, gradient

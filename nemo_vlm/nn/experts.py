@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from nemo_vlm.config.experts import MoESpec, Routed
 from nemo_vlm.config.model import Activation
 from nemo_vlm.nn.attention import AttentionMetadata
-from nemo_vlm.nn.compiled import region
+from nemo_vlm.nn.compiled import maybe_compile
 from nemo_vlm.nn.grouped import GroupedLinear
 from nemo_vlm.nn.layer import Keep
 from nemo_vlm.nn.mlp import activated
@@ -86,7 +86,7 @@ class RoutedExperts(nn.Module):
         rows, counts, weights = dispatcher.dispatch_postprocess(*sent)
         counts = counts.tolist()
         raised = self.experts_up(rows, counts)
-        inner = region(_weighted, self.compiles)(raised, weights, self.stack.activation)
+        inner = maybe_compile(_weighted, self.compiles)(raised, weights, self.stack.activation)
         results = dispatcher.combine_preprocess(self.experts_down(inner, counts))
         return dispatcher.combine_postprocess(dispatcher.token_combine(results))
 

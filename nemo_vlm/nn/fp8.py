@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_vlm.nn.compiled import region
+from nemo_vlm.nn.compiled import maybe_compile
 
 FORWARD, BACKWARD = torch.float8_e4m3fn, torch.float8_e5m2  # more precision, and more range
 MULTIPLE = 16  # of every dimension, for the GPU's kernel
@@ -45,7 +45,7 @@ class FP8Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, compiles: bool) -> Tensor:
-        ctx.round = region(rounded, compiles)
+        ctx.round = maybe_compile(rounded, compiles)
         inputs = ctx.round(_padded(rows), FORWARD)
         # Detached, because the compiler treats a parameter's shape as static.
         weights = ctx.round(weight.detach(), FORWARD)

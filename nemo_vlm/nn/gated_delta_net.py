@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from nemo_vlm.config.gated_delta_net import GatedDeltaNetSpec
 from nemo_vlm.nn.attention import AttentionMetadata
-from nemo_vlm.nn.compiled import region
+from nemo_vlm.nn.compiled import maybe_compile
 from nemo_vlm.nn.delta_rule import Tokens, can_fuse, chunked_rule, fused_rule
 from nemo_vlm.nn.linear import ColumnLinear, RowLinear
 from nemo_vlm.nn.norms import rms_norm
@@ -80,7 +80,7 @@ class GatedDeltaNet(nn.Module):
             output = self._mix(metadata, torch.cat(parts, dim=1), conv, log_decay, rate)
             output = ulysses.gather_heads(output, widths[-1], context)
         epsilon = self.spec.stack.layernorm_epsilon
-        return region(_gated_norm, self.compiles)(output, gate, (norm,), epsilon)
+        return maybe_compile(_gated_norm, self.compiles)(output, gate, (norm,), epsilon)
 
     def _traded(self, columns: Tensor) -> Tensor:
         """Trades this context-parallel rank's rows of all heads for all rows of its own heads."""

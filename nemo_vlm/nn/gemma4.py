@@ -11,7 +11,7 @@ from nemo_vlm.config.gemma4_layers import Gemma4AttentionSpec, Gemma4FeedForward
 from nemo_vlm.config.layers import per_layer_input
 from nemo_vlm.config.model import DecoderConfig
 from nemo_vlm.nn.attention import Attention, AttentionMetadata, positioned
-from nemo_vlm.nn.compiled import region
+from nemo_vlm.nn.compiled import maybe_compile
 from nemo_vlm.nn.embedding import VocabParallelEmbedding
 from nemo_vlm.nn.experts import RoutedExperts
 from nemo_vlm.nn.layer import Keep
@@ -38,7 +38,7 @@ class Gemma4Attention(Attention):
             own = [self._own_kv_heads(columns) for columns in own]
             query, key, value, _ = self._heads(metadata, query, own[0], own[-1])
         else:
-            turn = region(positioned, self.setup.compiles)
+            turn = maybe_compile(positioned, self.setup.compiles)
             query = turn(query.unflatten(1, by_head), self.q_layernorm, *tables)
             key, value = metadata.carried[self.kv_name].to(query).unflatten(1, by_head).chunk(2, 1)
         if self.is_source:

@@ -16,8 +16,8 @@ class Newest(NamedTuple):
     seen: Tensor  # [answers, keys]: False where the earliest are padding
 
     def within(self, window: int | None) -> tuple[Tensor, Tensor]:
-        reach = slice(-window if window else 0, None)
-        return self.key_rows[:, reach], self.seen[:, reach]
+        latest = slice(-window if window else 0, None)
+        return self.key_rows[:, latest], self.seen[:, latest]
 
 
 class KVCache:

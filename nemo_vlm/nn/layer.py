@@ -18,7 +18,7 @@ from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.layers import SublayerSpec
 from nemo_vlm.config.model import StackConfig
 from nemo_vlm.nn.attention import Attention, AttentionMetadata
-from nemo_vlm.nn.compiled import region
+from nemo_vlm.nn.compiled import maybe_compile
 from nemo_vlm.nn.norms import stack_norm
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.nn.weights import derived_seed, sharded_parameters
@@ -78,7 +78,7 @@ class Layer(TransformerLayer):
         hidden, update = stream
         if self.adds_residual:
             norm, fp32 = self.pre_mlp_layernorm, self.stack.fp32_residual_connection
-            hidden, normed = region(_add_and_norm, self.compiles)(hidden, update, norm, fp32)
+            hidden, normed = maybe_compile(_add_and_norm, self.compiles)(hidden, update, norm, fp32)
             return self.mlp(normed, hidden, metadata, keep or (lambda rows: rows))
         if keep:
             hidden, update = keep(_added(hidden, update, self.stack.fp32_residual_connection)), None
@@ -89,13 +89,13 @@ class Layer(TransformerLayer):
         self, hidden: Tensor, update: Tensor | None, norm: Any, branch: nn.Module, *arguments: Any
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the hidden state, and an update that the next norm's pass is to add to it."""
-        add_and_norm = region(_add_and_norm, self.compiles)
+        add_and_norm = maybe_compile(_add_and_norm, self.compiles)
         fp32 = self.stack.fp32_residual_connection
         if self.stack.transformer_block_type == "post_ln":
             update = self._dropped(branch(hidden.to(norm.weight.dtype), *arguments))
             return add_and_norm(hidden, update, norm, fp32)[1], None
         if update is None:
-            normed = region(_normed, self.compiles)(hidden, norm)
+            normed = maybe_compile(_normed, self.compiles)(hidden, norm)
         else:
             hidden, normed = add_and_norm(hidden, update, norm, fp32)
         return hidden, self._dropped(branch(normed, *arguments))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from nemo_vlm.config.model import Activation, StackConfig
 from nemo_vlm.nn.clipped import column_linear, row_linear
-from nemo_vlm.nn.compiled import region
+from nemo_vlm.nn.compiled import maybe_compile
 from nemo_vlm.nn.dropout import tensor_parallel_dropout
 from nemo_vlm.nn.fused import SwiGLU
 from nemo_vlm.nn.norms import TensorParallelNorm, stack_norm
@@ -67,6 +67,6 @@ class MLP(nn.Module):
         return self.output_norm(output) if self.output_norm else output
 
     def _activate(self, raised: Tensor) -> Tensor:
-        inner = region(activated, self.compiles)(raised, self.stack.activation)
+        inner = maybe_compile(activated, self.compiles)(raised, self.stack.activation)
         inner = tensor_parallel_dropout(inner, self.stack.ffn_dropout, self.training, self.groups)
         return self.inner_norm(inner) if self.inner_norm else inner

@@ -196,8 +196,8 @@ def _attend_batch(
             enable_gqa=query.shape[1] != key.shape[1],
         )
 
-    reach = min(window or keys, keys)
-    if not causal or (queries in (1, keys) and reach == keys and not ahead):
+    max_keys = min(window or keys, keys)
+    if not causal or (queries in (1, keys) and max_keys == keys and not ahead):
         return sdpa(slice(None), slice(None), causal=causal and queries > 1)
     # SDPA's own causal mask has no window, and aligns the first query with the first key.
     blocks, earlier = [], keys - queries
@@ -205,11 +205,11 @@ def _attend_batch(
     for start in range(0, queries, _MASKED_BLOCK):
         stop = min(start + _MASKED_BLOCK, queries)
         seen = slice(
-            max(earlier + start - reach + 1, 0), earlier + stop + (ahead[1] if ahead else 0)
+            max(earlier + start - max_keys + 1, 0), earlier + stop + (ahead[1] if ahead else 0)
         )
         distance = places[earlier + start : earlier + stop, None] - places[seen]
         least = -ahead[0].view(-1, 1, queries, 1)[:, :, start:stop] if ahead else 0
-        blocks.append(sdpa(slice(start, stop), seen, (distance >= least) & (distance < reach)))
+        blocks.append(sdpa(slice(start, stop), seen, (distance >= least) & (distance < max_keys)))
     return torch.cat(blocks, dim=2)
 
 

@@ -35,7 +35,7 @@ def padded(array: NDArray, groups: Groups, fill: int = 0) -> NDArray:
     return np.concatenate([array, np.full((missing, *array.shape[1:]), fill, array.dtype)])
 
 
-def share(array: NDArray, groups: Groups, among: Group, fill: int = 0) -> NDArray:
+def own_shard(array: NDArray, groups: Groups, among: Group, fill: int = 0) -> NDArray:
     """Returns this rank's shard of `[rows, ...]`, padding included."""
     return np.split(padded(array, groups, fill), among.size())[among.rank()]
 

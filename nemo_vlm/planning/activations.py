@@ -73,8 +73,8 @@ class Activations:
         measure = cache(layers.layer)
 
         def layer(index: int) -> MemoryUsage:
-            reach = image if index in vision.full_attention_layers else window
-            return measure(vision.layers[index], LayerInput(patches, patches, reach, rotary))
+            max_keys = image if index in vision.full_attention_layers else window
+            return measure(vision.layers[index], LayerInput(patches, patches, max_keys, rotary))
 
         yield from self._stack("vision", chunk.vision, patches, layer)
         if chunk.has_connector and vision.final_norm:

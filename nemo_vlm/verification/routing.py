@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from nemo_vlm.data.pack import Pack
 from nemo_vlm.nn.load_balance import LoadBalance, Observer
-from nemo_vlm.parallel.mappings import share, to_device
+from nemo_vlm.parallel.mappings import own_shard, to_device
 
 _LOTS = 251
 
@@ -28,7 +28,7 @@ class _Drawn:
 
     def observer(self, pack: Pack, usable: Tensor) -> Observer:
         groups, observe = self.balance.groups, self.balance.observer(pack, usable)
-        lots = share((pack.tokens + pack.positions.sum(axis=0)) % _LOTS, groups, groups.rows)
+        lots = own_shard((pack.tokens + pack.positions.sum(axis=0)) % _LOTS, groups, groups.rows)
 
         def draw(layer: int, logits: Tensor, topk: int) -> Tensor:
             order = np.random.default_rng(layer).random((_LOTS, logits.shape[1])).argsort()

@@ -19,7 +19,7 @@ from nemo_vlm.nn.rotary import axial_rotation, image_rotation
 from nemo_vlm.nn.setup import Setup
 from nemo_vlm.nn.stack import LayerStack
 from nemo_vlm.nn.weights import initialize_alone
-from nemo_vlm.parallel.mappings import share, take_rows, to_device
+from nemo_vlm.parallel.mappings import own_shard, take_rows, to_device
 from nemo_vlm.parallel.sharding import ShardedParameter
 from nemo_vlm.planning.stages import Chunk
 
@@ -89,7 +89,7 @@ class VisionEncoder(nn.Module):
         if vision.position_table_size:
             lookup = axial_rows if vision.axial_positions else table_corners
             corners, weights = (
-                to_device(share(array, groups, groups.rows), device)
+                to_device(own_shard(array, groups, groups.rows), device)
                 for array in lookup(grids, vision.position_table_size)
             )
             table = self.position_embedding["weight"].float().flatten(0, -2)
@@ -104,7 +104,7 @@ class VisionEncoder(nn.Module):
         hidden, *taps = tensors
         rotation = None
         if vision.rotary_base:
-            places = share(layout.places, groups, groups.context)
+            places = own_shard(layout.places, groups, groups.context)
             build = axial_rotation if vision.axial_positions else image_rotation
             rotation = build(places, vision.head_size, vision.rotary_base, hidden.device)
         full = AttentionMetadata(layout.slices, rotation)
