@@ -53,7 +53,7 @@ def _nothing(*_: Any, **__: Any) -> None:
 
 
 def _on_host(tensor: Any, as_numpy: bool = False, **_: Any) -> Any:
-    """megatron-core's converts only a GPU's tensors, and an all-to-all takes none as its sizes."""
+    """Replaces `maybe_move_tensor_to_cpu`, which makes NumPy arrays only of a GPU's tensors."""
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 

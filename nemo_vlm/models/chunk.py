@@ -34,7 +34,7 @@ class ModelOutput(NamedTuple):
     """Holds the last chunk's output for one pack."""
 
     values: Tensor  # what the `PackLoss` returns, or with a cache the logits
-    usable: Tensor  # [samples]: 0 where the media could not be read
+    usable: Tensor  # [samples]: a loss mask, 0 for a sample whose media could not be read
 
 
 class ModelChunk(MegatronModule):

@@ -1,7 +1,7 @@
 """The one tensor that passes between pipeline stages.
 
 megatron-core follows the gradient of only one, so the deepstack taps and whatever else later layers
-read travel joined to the hidden state. So does the word on which samples' media could be read,
+read travel joined to the hidden state. So does the mask of samples whose media could be read,
 which only the first stage knows.
 """
 

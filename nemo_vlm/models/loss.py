@@ -147,7 +147,7 @@ def step_loss_async(
 
 
 def _aux_loss_scale(model: Model, tokens: float) -> Tensor:
-    """The schedule applies fp16's loss scale only to what the last stage returns."""
+    """Returns the factor with fp16's loss scale, which the schedule gives only the main loss."""
     scale = model.run.model.aux_loss_coeff / (tokens or math.inf)
     on_device = torch.full((1,), scale, device=model.setup.device)
     return (model.config.grad_scale_func or torch.clone)(on_device)

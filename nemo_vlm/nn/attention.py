@@ -137,7 +137,7 @@ class Attention(nn.Module):
     def _attend(
         self, metadata: AttentionMetadata, query: Tensor, key: Tensor, value: Tensor
     ) -> Tensor:
-        """Sets aside the rows that only make the pack divide among ranks."""
+        """Attends over the real rows. Those that pad the pack for sharding get zeros."""
         scale = None if self.stack.normalize_attention_scores else 1.0
         if metadata.cache and (newest := metadata.newest):
             key, value = metadata.cache.write(self, newest.rows, key, value)

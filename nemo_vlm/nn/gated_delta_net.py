@@ -52,7 +52,7 @@ class GatedDeltaNet(nn.Module):
         return self.out(core(columns, *self._weights()))
 
     def _weights(self) -> tuple[Tensor, ...]:
-        """Every head uses the norm's weight. Sequence parallelism sums such gradients itself."""
+        """Returns `_core`'s weights. All heads share the norm's, so ranks sum its gradient."""
         norm: Tensor = self.norm
         if self.groups.tensor.size() > 1 and not self.groups.sequence_parallel:
             norm = tensor_parallel.copy_to_tensor_model_parallel_region(norm, self.groups.tensor)

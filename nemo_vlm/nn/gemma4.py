@@ -96,7 +96,7 @@ class PerLayerEmbedding(nn.Module):
         self.norm = stack_norm(decoder, setup, self.width)
 
     def forward(self, hidden: Tensor, tokens: Tensor, is_pad: Tensor) -> dict[str, Tensor]:
-        """Media take the pad token's row, which transformers never trains."""
+        """Returns the inputs by name. Media use the pad token's row, frozen as in transformers."""
         own = self.embedding(tokens)
         own = own.detach().where(is_pad[:, None], own) * own.new_tensor(math.sqrt(self.width))
         projected = self.projection(hidden) * hidden.shape[1] ** -0.5

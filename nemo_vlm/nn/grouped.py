@@ -78,7 +78,7 @@ class _Grouped(torch.autograd.Function):
 
 
 def has_grouped_kernel(rows: Tensor) -> bool:
-    """A CPU launches no kernels, so there a product for each expert is as fast, and in place."""
+    """Returns whether to use `grouped_mm`. On a CPU, a matmul for each expert is as fast."""
     return rows.is_cuda
 
 

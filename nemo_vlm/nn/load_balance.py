@@ -25,7 +25,7 @@ Observer = Callable[[int, Tensor, int], Tensor]
 
 
 class LoadBalance:
-    """Follows the routers through one step. `scale` multiplies the loss's sum over tokens."""
+    """Collects the routers' loads over one step. `scale` multiplies the loss's sum over tokens."""
 
     def __init__(self, decoder: DecoderConfig, setup: Setup, scale: Tensor | None) -> None:
         self.decoder, self.groups, self.device = decoder, setup.groups, setup.device
@@ -35,7 +35,7 @@ class LoadBalance:
         self._found: dict[tuple[Any, int], Tensor] = {}
 
     def observer(self, pack: Pack, usable: Tensor) -> Observer | None:
-        """A filler counts for nothing, and a shared prefix once for each of its samples."""
+        """Returns the routers' hook for a pack. A shared prefix counts once for each sample."""
         if not pack.samples:
             return None
         group = self.groups.rows

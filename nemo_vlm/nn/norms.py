@@ -16,7 +16,7 @@ from nemo_vlm.parallel.sharding import ShardedParameter
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """Has a fused form for the CPU, where torch has none."""
+    """Uses torch's fused kernel on a GPU, and ours on a CPU, where torch has none."""
     return (fused.RMSNorm.formula if x.is_cuda else fused.RMSNorm.of)(x, weight, epsilon)
 
 

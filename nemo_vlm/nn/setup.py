@@ -15,7 +15,7 @@ from nemo_vlm.parallel.groups import Groups
 
 @dataclass(frozen=True)
 class Setup:
-    """Holds how to build layers. The defaults are one process, fp32 and no adapters."""
+    """The arguments that every layer is built with. By default: one process, fp32, no adapters."""
 
     groups: Groups = field(default_factory=Groups)
     dtype: torch.dtype = torch.float32

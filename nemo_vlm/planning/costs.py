@@ -69,7 +69,7 @@ class Costs:
         return decoder.sliding_window if index in decoder.sliding_window_layers else None
 
     def last_mlp(self, tokens: int) -> int:
-        """`decoder` and `pack` count it for every token, and the model runs it only for labels."""
+        """Counts the last MLP, which runs only on labels though `pack` counts every token."""
         return tokens * self._last_mlp
 
     def output_head(self, labels: int) -> int:

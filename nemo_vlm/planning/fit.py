@@ -75,7 +75,7 @@ class Fitter:
         return Fit(model, length, needed, note)
 
     def _lengths(self) -> Iterator[int]:
-        """Below the longest sample, only a pack for each sample can save any more."""
+        """Yields falling pack lengths, down to the longest sample and then a pack for each."""
         data, sizes = self.config.data, self.sample_sizes
         length = max(data.pack_limit, min(sizes.largest_bundle, data.seq_length))
         while (length := int(length * _SHORTER)) > sizes.tokens[0]:
@@ -107,7 +107,7 @@ class Fitter:
         return self.planner.estimate(replace(config, data=config.data.in_packs_of(length)))
 
     def _seconds(self, estimate: Estimate) -> float:
-        """On a GPU, very short packs cost more than recompute does."""
+        """Adds a GPU's kernel launches, by which very short packs cost more than recompute."""
         config = estimate.config
         layers = sum(stack.depth for stack in config.model.stacks.values())
         launches = self.sample_sizes.usual_packs(config) * layers * (self.budget.device != "cpu")

@@ -62,12 +62,12 @@ class Layers:
         return low + (dropped if self.lora.dropout else inputs)
 
     def weight_gradient(self, inputs: int, outputs: int) -> float:
-        """A weight's gradient goes straight into its buffer, except in half precision on a CPU."""
+        """Sizes the temporary for a weight's gradient. Only half precision on a CPU needs one."""
         is_stored = self.trained and self.on_cpu and self.size < 4
         return inputs * outputs / self.tensor * self.size * is_stored
 
     def mask(self, tensor: float, rate: float) -> float:
-        """Dropout saves a byte an element on a GPU, and a whole tensor on a CPU."""
+        """Sizes dropout's mask: a byte an element on a GPU, and a whole tensor on a CPU."""
         return (tensor if self.on_cpu else tensor / self.size) if rate and self.drops else 0
 
     def sublayer(self, spec: SublayerSpec, pack: LayerInput) -> MemoryUsage:
@@ -91,7 +91,7 @@ class Layers:
         return in_turn(uses)
 
     def forward_only(self, stack: StackConfig, rows: float) -> MemoryUsage:
-        """A layer that no gradient reaches keeps nothing."""
+        """Sizes a layer that no gradient reaches, which keeps nothing."""
         pack = LayerInput(rows, rows, rows)
         inner = max(spec.inference_bytes(self, pack) for spec in stack.sublayers)
         return MemoryUsage(0, 4 * self.hidden(stack, rows) + inner)
