@@ -49,10 +49,8 @@ def choose_backend(
     passed_over = ""
     for backend in _candidates() if wanted == "auto" else [wanted]:
         if not (fault := _fault(backend, heads, dtype, device)):
-            return (
-                backend,
-                f"Attention is {backend}, which agrees with plain attention.{passed_over}",
-            )
+            note = f"Attention is {backend}, which agrees with plain attention.{passed_over}"
+            return backend, note
         if wanted != "auto":
             raise _refusal(wanted, fault)
         passed_over += f" Not {backend}: {fault}."
