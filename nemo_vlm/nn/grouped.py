@@ -51,9 +51,9 @@ class GroupedLinear(nn.Module):
 
     def sharded_parameters(self, path: str) -> Iterator[ShardedParameter]:
         for name, parameter in self.named_parameters():
-            yield ShardedParameter.of_experts(
-                parameter, f"{path}.{name}", self.experts, self.group, self.stds.get(name)
-            )
+            lengths = {f"{path}.{name}": self.experts}
+            blocks = ShardedParameter.split(parameter, lengths, 0, self.group).blocks
+            yield ShardedParameter(parameter, blocks, std=self.stds.get(name), by_expert=True)
 
 
 class _Grouped(torch.autograd.Function):
@@ -78,7 +78,7 @@ class _Grouped(torch.autograd.Function):
 
 
 def has_grouped_kernel(rows: Tensor) -> bool:
-    """A CPU launches no kernels, so there a product for each expert is as fast, and in place."""
+    """Returns whether to use `grouped_mm`. On a CPU, a matmul for each expert is as fast."""
     return rows.is_cuda
 
 

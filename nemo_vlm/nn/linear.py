@@ -114,9 +114,8 @@ class RowLinear(RowParallelLinear):
         if self.group.size() == 1:
             result = _local_linear(self, columns, self.bias)
         elif _has_own_product(self):
-            result = _plus(
-                leave_tensor_region(_local_linear(self, columns), setup.groups), self.bias
-            )
+            summed = leave_tensor_region(_local_linear(self, columns), setup.groups)
+            result = _plus(summed, self.bias)
         elif setup.tp_comm_overlap:
             result = _plus(MultiplyAndScatter.apply(columns, self.weight, self.group), self.bias)
         else:
@@ -129,6 +128,13 @@ class RowLinear(RowParallelLinear):
         )
         if self.adapter:
             yield from self.adapter.sharded_parameters(path)
+
+
+def replicated_linear(
+    name: str, inputs: int, outputs: int, std: float, setup: Setup, bias: bool = False
+) -> ColumnLinear:
+    """Builds a linear layer that every tensor-parallel rank holds whole."""
+    return ColumnLinear(inputs, {name: outputs}, bias, std, setup.replicated())
 
 
 def _is_fp8(layer: ColumnLinear | RowLinear) -> bool:

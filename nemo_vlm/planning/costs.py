@@ -69,7 +69,7 @@ class Costs:
         return decoder.sliding_window if index in decoder.sliding_window_layers else None
 
     def last_mlp(self, tokens: int) -> int:
-        """`decoder` and `pack` count it for every token, and the model runs it only for labels."""
+        """Counts the last MLP, which runs only on labels though `pack` counts every token."""
         return tokens * self._last_mlp
 
     def output_head(self, labels: int) -> int:
@@ -103,9 +103,9 @@ def training_flops(
     return total
 
 
-def per_token(stack: StackConfig, index: int = 0) -> int:
-    """Counts one layer's work on one token, apart from that on the tokens that it sees."""
-    return stack.layers[index].flops_per_token()
+def per_token(stack: StackConfig) -> int:
+    """Counts the first layer's work on one token, apart from that on the tokens that it sees."""
+    return stack.layers[0].flops_per_token()
 
 
 def layer_flops(stack: StackConfig) -> list[tuple[int, int]]:

@@ -20,7 +20,6 @@ _HEAP_GAPS = 0.25  # the share of a CPU's room that malloc's gaps and alignment 
 _SHORTER = 0.8  # from one pack length that is tried to the next
 # A modest GPU, and the time that its host takes to launch one layer's kernels for one pack.
 _SPEEDS, _LAUNCH_SECONDS = Speeds(100, 100, 20), 1e-3
-_PARTS: tuple[Part, ...] = ("vision", "decoder")
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Fitter:
         return Fit(model, length, needed, note)
 
     def _lengths(self) -> Iterator[int]:
-        """Below the longest sample, only a pack for each sample can save any more."""
+        """Yields falling pack lengths, down to the longest sample and then a pack for each."""
         data, sizes = self.config.data, self.sample_sizes
         length = max(data.pack_limit, min(sizes.largest_bundle, data.seq_length))
         while (length := int(length * _SHORTER)) > sizes.tokens[0]:
@@ -92,7 +91,7 @@ class Fitter:
                 return [stack]
             return [replace(stack, recompute_granularity=m) for m in (None, "selective", "full")]
 
-        for vision, decoder in product(*map(modes, _PARTS)):
+        for vision, decoder in product(modes("vision"), modes("decoder")):
             model = replace(self.config.model, vision=vision, decoder=decoder)
             yield replace(self.config, model=model)
 
@@ -108,7 +107,7 @@ class Fitter:
         return self.planner.estimate(replace(config, data=config.data.in_packs_of(length)))
 
     def _seconds(self, estimate: Estimate) -> float:
-        """On a GPU, very short packs cost more than recompute does."""
+        """Adds a GPU's kernel launches, by which very short packs cost more than recompute."""
         config = estimate.config
         layers = sum(stack.depth for stack in config.model.stacks.values())
         launches = self.sample_sizes.usual_packs(config) * layers * (self.budget.device != "cpu")
