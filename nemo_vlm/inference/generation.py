@@ -74,8 +74,6 @@ def generate_all(
     A batch is prefilled together, as its prompts may share a prefix. The surplus then waits.
     """
     assert settings.max_new_tokens is not None
-    if by_pack := model.generates_by_pack:
-        batches = (([pack], islice(loaded, 1)) for packs, loaded in batches for pack in packs)
     limit, batches = settings.max_new_tokens, iter(batches)
     if by_pack := model.generates_by_pack:
         batches = (([pack], islice(loaded, 1)) for packs, loaded in batches for pack in packs)
