@@ -19,8 +19,7 @@ from nemo_vlm.data.conversation import (
 )
 from nemo_vlm.data.media.decode import read_frames, read_image
 from nemo_vlm.inference.answers import Answer
-from nemo_vlm.inference.choices import read_options
-from nemo_vlm.inference.metrics import is_right
+from nemo_vlm.inference.metrics import is_right, read_options
 
 FRAMES_SHOWN = 4
 

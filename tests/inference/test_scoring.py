@@ -10,9 +10,8 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.formats.reader import RecordReader
 from nemo_vlm.data.media.files import MediaFiles
 from nemo_vlm.inference.answers import Answer
-from nemo_vlm.inference.choices import chosen, read_options
 from nemo_vlm.inference.examples import Example
-from nemo_vlm.inference.metrics import totals
+from nemo_vlm.inference.metrics import chosen, read_options, totals
 from nemo_vlm.inference.scoring import difference, own_metrics, tally_all
 from tests.support.config import make_config
 
