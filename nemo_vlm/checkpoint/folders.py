@@ -13,8 +13,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from nemo_vlm.atomic import delete as _delete
-from nemo_vlm.atomic import partial
+from nemo_vlm.atomic import delete, partial
 from nemo_vlm.atomic import publish as publish
 from nemo_vlm.config.run import CheckpointConfig
 
@@ -36,12 +35,12 @@ def newest_first(root: Path) -> list[Path]:
 def remove(checkpoint: Path) -> None:
     if checkpoint.exists():
         doomed = partial(checkpoint.with_name(f"{checkpoint.name}.old"))
-        _delete(checkpoint.rename(doomed))
+        delete(checkpoint.rename(doomed))
 
 
 def remove_leftovers(root: Path) -> None:
     for path in root.glob(".*.partial"):
-        _delete(path)
+        delete(path)
 
 
 def set_aside(checkpoint: Path, why: str = "damaged") -> Path:

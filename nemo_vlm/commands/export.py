@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from nemo_vlm.checkpoint.folders import read_record
 from nemo_vlm.commands.app import command
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.run import RunConfig
@@ -97,8 +98,6 @@ def _short(out: Path) -> str:
 
 def _scores(source: Source) -> dict[str, float]:
     """Returns the validation of a checkpoint's own step, if it still lies in its run's folder."""
-    from nemo_vlm.checkpoint.folders import read_record
-
     checkpoint = source.folder.resolve()
     if not (source.is_checkpoint and checkpoint.parent.name == "checkpoints"):
         return {}

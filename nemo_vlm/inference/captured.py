@@ -1,7 +1,6 @@
 """Runs decoding steps as CUDA graphs, as a token's kernels take longer to launch than to run."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
@@ -73,13 +72,11 @@ def capture(function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Call
     # This first frees what training left cached. Other threads may wait for copies meanwhile.
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         output = function(*inputs)
-    return partial(_replay, graph, inputs, output)
 
+    def replay(*given: Tensor) -> Tensor:
+        for fixed, tensor in zip(inputs, given, strict=True):
+            fixed.copy_(tensor)
+        graph.replay()
+        return output
 
-def _replay(
-    graph: torch.cuda.CUDAGraph, fixed: tuple[Tensor, ...], output: Tensor, *inputs: Tensor
-) -> Tensor:
-    for place, given in zip(fixed, inputs, strict=True):
-        place.copy_(given)
-    graph.replay()
-    return output
+    return replay

@@ -30,10 +30,9 @@ class LocalRanks:
 
 
 def local_ranks(trainer: TrainerConfig) -> LocalRanks:
-    environment = os.environ
-    if {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= environment.keys():
+    if {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
         return _under_torchrun(trainer)
-    if environment.get("SUBMITIT_LOCAL_NTASKS", "1") != "1":
+    if os.environ.get("SUBMITIT_LOCAL_NTASKS", "1") != "1":
         return _under_local_submitit(trainer)
     if _is_slurm_task():
         return _under_slurm(trainer)
@@ -84,13 +83,12 @@ def _is_slurm_task() -> bool:
     A batch script and a shell in an allocation have SLURM's variables too. They start their own
     ranks, and so does a step's only task.
     """
-    environment = os.environ
-    if "SLURM_PROCID" not in environment or _slurm_tasks() < 2:
+    if "SLURM_PROCID" not in os.environ or _slurm_tasks() < 2:
         return False
-    if step := environment.get("SLURM_STEP_ID"):
+    if step := os.environ.get("SLURM_STEP_ID"):
         return step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP and not _is_in_pty_shell()
     # No step, or a container that was handed only some of the variables.
-    return environment.get("ENVIRONMENT") != "BATCH" and not is_interactive_job()
+    return os.environ.get("ENVIRONMENT") != "BATCH" and not is_interactive_job()
 
 
 def _slurm_tasks() -> int:

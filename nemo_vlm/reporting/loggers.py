@@ -50,18 +50,13 @@ class ResumingTensorBoardLogger(TensorBoardLogger):
 class ResumingCSVLogger(Logger):
     """Writes `metrics.csv` across restarts. Lightning's CSVLogger deletes its file on a restart."""
 
+    name = "csv"
+    version = ""
+
     def __init__(self, run_dir: Path) -> None:
         super().__init__()
         self._path = run_dir / "metrics.csv"
         self._columns: list[str] = []  # empty until the file has been read
-
-    @property
-    def name(self) -> str:
-        return "csv"
-
-    @property
-    def version(self) -> str:
-        return ""
 
     @property
     def save_dir(self) -> str:

@@ -26,6 +26,12 @@ if TYPE_CHECKING:
     from nemo_vlm.training.module import VLMModule
 
 ANSWERS_SHOWN = 4
+_VALIDATION_FORMATS = {
+    "val/loss": "loss {:.4f}",
+    "val/reward": "reward {:.3f}",
+    "val/reward_accuracy": "chosen preferred {:.1%}",
+    "val/exact_match": "exact match {:.1%}",
+}
 
 
 def say(text: str = "") -> None:
@@ -113,8 +119,9 @@ class Terminal(StepCallback):
         if last or time.monotonic() - self._shown_at >= self._display.interval_s:
             self._shown_at = time.monotonic()
             self._display.show(report.step, report.total_steps, self._status(report))
-        if results := _validation(report.metrics):
-            say(f"Validation at step {report.step}: {results}")
+        metrics, formats = report.metrics, _VALIDATION_FORMATS
+        if results := [formats[name].format(metrics[name]) for name in formats if name in metrics]:
+            say(f"Validation at step {report.step}: {', '.join(results)}")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._display.close()
@@ -140,16 +147,3 @@ class Terminal(StepCallback):
         parts.append(f"{metrics['perf/tokens_per_s']:,.0f} tokens/s")
         left = (report.total_steps - report.step) * fmean(self._step_seconds)
         return "  ".join([*parts, progress.time_left(left)])
-
-
-def _validation(metrics: dict[str, float]) -> str:
-    results = []
-    if "val/loss" in metrics:
-        results.append(f"loss {metrics['val/loss']:.4f}")
-    if "val/reward" in metrics:
-        results.append(f"reward {metrics['val/reward']:.3f}")
-    if "val/reward_accuracy" in metrics:
-        results.append(f"chosen preferred {metrics['val/reward_accuracy']:.1%}")
-    if "val/exact_match" in metrics:
-        results.append(f"exact match {metrics['val/exact_match']:.1%}")
-    return ", ".join(results)

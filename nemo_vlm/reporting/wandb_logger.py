@@ -60,9 +60,8 @@ class SafeWandbLogger(WandbLogger):
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         # W&B's own `step=` drops rows that go backwards, as they do after a restart.
         row = dict(metrics) if step is None else {**metrics, "step": step}
-        if self._running():
-            with self._guarded():
-                self.experiment.log(row)
+        with self._guarded():
+            self.experiment.log(row)
 
     @rank_zero_only
     def log_examples(

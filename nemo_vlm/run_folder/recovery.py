@@ -26,7 +26,7 @@ class Recovered:
         try:
             found = json.loads((folder / RECORD).read_bytes())
             counts, length = (int(found["count"]), int(found["restarts"])), found["pack_length"]
-            by_pack = "generates_by_pack" in found and bool(found["generates_by_pack"])
+            by_pack = bool(found.get("generates_by_pack"))
             return cls(*counts, length and int(length), bool(found["recompute"]), by_pack)
         except (OSError, ValueError, KeyError, TypeError):
             return cls()

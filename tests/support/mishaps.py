@@ -68,7 +68,7 @@ class KillInSave(Mishap):
             "writing": (saving, "seal"),
             "before the rename": (folders, "publish"),
             "before pruning": (folders, "prune"),
-            "deleting": (folders, "_delete"),
+            "deleting": (folders, "delete"),
         }[self.moment]
         setattr(owner, name, kill_everything)
 
