@@ -25,7 +25,7 @@ import transformers
 from generation import ask_transformers
 
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.launcher.console import calm
+from nemo_vlm.launcher.console import configure_console
 from nemo_vlm.resolve import load_config
 
 
@@ -72,9 +72,9 @@ def main() -> int:
     overrides += [f"data.val={options.data}", f"data.max_samples={options.records}", "out=unused"]
     overrides += [f"generation.max_new_tokens={options.new_tokens}", "trainer.precision=32"]
     config = load_config(overrides, "generate")
-    calm()
+    configure_console()
     from nemo_vlm.data.dataset import open_validation
-    from nemo_vlm.inference.session import Session  # after calm, as megatron-core warns on import
+    from nemo_vlm.inference.session import Session  # only now, as megatron-core warns on import
 
     session = Session(config)
     dataset = open_validation(config, session.encoder)

@@ -22,8 +22,8 @@ from contest.inputs import batch
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.conversation import Conversation
-from nemo_vlm.inference.api import pose
-from nemo_vlm.launcher.console import calm
+from nemo_vlm.inference.api import build_question
+from nemo_vlm.launcher.console import configure_console
 from nemo_vlm.resolve import load_config
 
 Answers = list[list[int]]  # tokens, without the one that ended each
@@ -91,9 +91,11 @@ def main() -> int:
     # In half precision near ties fall either way, and the answers part.
     overrides = [f"model.pretrained={options.model}", f"data.max_pixels={options.max_pixels}"]
     config = load_config([*overrides, "trainer.precision=32"], "generate")
-    questions = [pose(options.prompt, image, None, config.data) for image in options.images]
-    calm()
-    from nemo_vlm.inference.session import Session  # after calm, as megatron-core warns on import
+    questions = [
+        build_question(options.prompt, image, None, config.data) for image in options.images
+    ]
+    configure_console()
+    from nemo_vlm.inference.session import Session  # only now, as megatron-core warns on import
 
     session = Session(config)
     model = transformers.AutoModelForImageTextToText.from_pretrained(

@@ -38,7 +38,7 @@ def unless_closed(stream: TextIO) -> Iterator[None]:
         _discard(stream)
 
 
-class Forgiving:
+class PipeSafeStream:
     """Wraps a stream to drop its text once the reader has gone, as after `| head` or a hang-up.
 
     The command then still writes its files and exits with its own status. A full disk still raises.

@@ -12,7 +12,7 @@ from nemo_vlm import resolve
 from nemo_vlm.commands.status import INTERRUPTED
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.launcher.console import calm
+from nemo_vlm.launcher.console import configure_console
 from nemo_vlm.launcher.launch import handling_signals, launch
 from nemo_vlm.launcher.rank import Job
 from nemo_vlm.parallel.spawning import portable, spawn
@@ -75,7 +75,7 @@ def train(*overrides: str | RunConfig) -> TrainResult:
 
 
 def _launch(config: RunConfig, job: Job, failure: Path) -> None:
-    calm()
+    configure_console()
     try:
         status = launch(config, job, check_folder_is_free, report=failure.write_text)
     except UserError as error:

@@ -16,7 +16,7 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.files import CONF, to_yaml
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.config.schema import build, check_names
-from nemo_vlm.launcher.console import calm
+from nemo_vlm.launcher.console import configure_console
 from nemo_vlm.resolve import resolve
 
 Run = Callable[..., int | None]
@@ -40,7 +40,7 @@ class Command:
     extras_type: type | None
 
     def __call__(self, argv: Sequence[str] | None = None) -> NoReturn:
-        calm()
+        configure_console()
         words = list(sys.argv[1:] if argv is None else argv)
         options, unknown = self._parser().parse_known_intermixed_args(words)
         if unknown:  # such as --learning_rate, which is refused with our advice

@@ -18,7 +18,7 @@ from nemo_vlm.data.dataset import Dataset, open_datasets, open_validation
 from nemo_vlm.data.faults import first_causes
 from nemo_vlm.inference.answers import Answer
 from nemo_vlm.inference.examples import Example
-from nemo_vlm.inference.metrics import Tally, credit, totals
+from nemo_vlm.inference.metrics import Tally, partial_credit, totals
 from nemo_vlm.inference.page import answers_page, comparison_page
 from nemo_vlm.inference.scoring import (
     CONFIDENCE,
@@ -206,7 +206,7 @@ def _gain(ours: Example, theirs: Example, our_terms: Tally, their_terms: Tally) 
     """Returns above 0 if our answer is the better: right where theirs is not, or else nearer."""
     if ours.right and theirs.right:
         return 0.0
-    return 2 * (ours.right - theirs.right) + credit(our_terms) - credit(their_terms)
+    return 2 * (ours.right - theirs.right) + partial_credit(our_terms) - partial_credit(their_terms)
 
 
 def _shown(value: float) -> str:

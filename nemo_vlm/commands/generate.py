@@ -11,7 +11,7 @@ from nemo_vlm.config.errors import require
 from nemo_vlm.config.places import absolute
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.launcher.launch import launch
-from nemo_vlm.printable import Forgiving, printable
+from nemo_vlm.printable import PipeSafeStream, printable
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ def main(config: RunConfig, asked: Question) -> int:
     """
     if asked.out:
         return _in_bulk(config, asked, absolute(asked.out))
-    from nemo_vlm.inference.api import pose
+    from nemo_vlm.inference.api import build_question
 
-    pose(asked.prompt, asked.image, asked.video, config.data)  # a bad file shows before the wait
+    build_question(asked.prompt, asked.image, asked.video, config.data)  # refuses a bad file early
     return launch(config, partial(_generate, asked))
 
 
@@ -74,4 +74,5 @@ def _generate(asked: Question, config: RunConfig) -> None:
         model = Model(config)
         answer = model.ask(asked.prompt, image=asked.image, video=asked.video, system=asked.system)
         if os.environ["RANK"] == "0":
-            print(printable(answer) if out.isatty() else answer, file=Forgiving(out), flush=True)
+            shown = printable(answer) if out.isatty() else answer
+            print(shown, file=PipeSafeStream(out), flush=True)

@@ -31,7 +31,7 @@ from nemo_vlm.config.compose import Composer
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.overrides import parse, quote
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.launcher.console import calm
+from nemo_vlm.launcher.console import configure_console
 from nemo_vlm.run_folder.jsonl import JsonLines
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class _Task:
     def __call__(self, _: DictConfig) -> int:
         if self.stopped:
             return self.stopped
-        calm()
+        configure_console()
         number = HydraConfig.get().job.num
         job = self.jobs[number]
         logger.info("Job %d: %s", number, job.label)

@@ -48,8 +48,8 @@ def answer_steps(
             problems.extend(step.problems)  # decoding the media may have added some
 
     replicas = model.groups.data.size()
-    places = -(-model.run.data.global_batch_size // replicas)
-    for made in generate_all(model, batches(), tokenizer.stop_ids, settings, places):
+    batch_size = -(-model.run.data.global_batch_size // replicas)
+    for made in generate_all(model, batches(), tokenizer.stop_ids, settings, batch_size):
         prediction = tokenizer.decode_answer(made.tokens)
         answers.append(Answer(made.index, prediction, references[made.index], not made.ended))
         advance(replicas)  # the other replicas keep about the same pace

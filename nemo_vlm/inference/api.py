@@ -71,7 +71,7 @@ class Model:
         config = replace(self.config, generation=build(GenerationConfig, settings, "generation"))
         check_config(config, training=False, runs_model=True)
         data = config.data if system is None else replace(config.data, system=system)
-        conversation = pose(prompt, image, video, data)
+        conversation = build_question(prompt, image, video, data)
         with _explained():
             (answer,) = self.session.ask([conversation], config.generation)
         if answer.cut_off:
@@ -81,7 +81,9 @@ class Model:
         return answer.prediction
 
 
-def pose(prompt: str | None, image: Inputs, video: Inputs, data: DataConfig) -> Conversation:
+def build_question(
+    prompt: str | None, image: Inputs, video: Inputs, data: DataConfig
+) -> Conversation:
     """Builds the conversation for a question, reading only the files' headers."""
     _require_text("prompt", prompt)
     require(bool(prompt or data.prompt), "There is no question to answer. Add prompt=.")

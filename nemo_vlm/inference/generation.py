@@ -57,7 +57,7 @@ def generate(
     A prompt whose media could not be read is left out.
     """
     order = [sample.index for pack in packs for sample in pack.samples]
-    made = generate_all(model, [(packs, loaded)], stop_ids, settings, places=max(len(order), 1))
+    made = generate_all(model, [(packs, loaded)], stop_ids, settings, batch_size=max(len(order), 1))
     return sorted(made, key=lambda continuation: order.index(continuation.index))
 
 
@@ -66,10 +66,10 @@ def generate_all(
     batches: Iterable[Prompts],
     stop_ids: Sequence[int],
     settings: GenerationConfig,
-    places: int,
+    batch_size: int,
     draws: Draws = Draws(),  # noqa: B008
 ) -> Iterator[Continuation]:
-    """Yields each continuation as it ends, with at most `places` of them decoding at once.
+    """Yields each continuation as it ends, with at most `batch_size` of them decoding at once.
 
     A batch is prefilled together, as its prompts may share a prefix. The surplus then waits.
     """
@@ -80,9 +80,9 @@ def generate_all(
     cache, used = KVCache(0), 0
     captured = CapturedSteps(model, cache) if can_capture(model) else None
     pick = partial(_pick, model.run.seed, settings, draws)
-    queue: list[Continuation] = []  # the first `places` of them are running
+    queue: list[Continuation] = []  # the first `batch_size` of them are running
     while True:
-        if len(queue) < (1 if by_pack else places) and (batch := next(batches, None)):
+        if len(queue) < (1 if by_pack else batch_size) and (batch := next(batches, None)):
             (packs, loaded), kept = batch, _renumber(queue)
             model.answering = packs
             starts = np.cumsum([len(kept), *(len(pack.tokens) for pack in packs)]).tolist()
@@ -92,7 +92,7 @@ def generate_all(
             cache.keep(to_device(kept, model.setup.device), used + len(queue) * limit + 1)
             packs, loaded = list(map(_cached_at, packs, starts)), map(_cached_at, loaded, starts)
             tokens = _next_tokens(model, packs, loaded, cache, running, pick) if packs else []
-        elif running := queue[:places]:
+        elif running := queue[:batch_size]:
             pack, used = _feed_back(running, used), used + len(running)
             if captured:
                 tokens = pick(captured.logits(pack), running).tolist()
@@ -202,11 +202,11 @@ def choose(logits: Tensor, settings: GenerationConfig, seeds: list[int]) -> Tens
     scores, tokens = logits.float() / settings.temperature, None
     if settings.top_k or settings.top_p < 1:  # sorting a vocabulary outlasts a small model's step
         scores, tokens = scores.sort(descending=True, stable=True)
-    shares = scores[:, : settings.top_k or None].softmax(dim=-1)
+    probs = scores[:, : settings.top_k or None].softmax(dim=-1)
     if settings.top_p < 1:
-        shares = shares * (shares.cumsum(dim=-1) - shares < settings.top_p)
-    reached = shares.cumsum(dim=-1)
-    # Above 0, or a first token that has no share could be drawn.
-    draws = torch.tensor([[1 - np.random.default_rng(seed).random()] for seed in seeds]).to(reached)
-    places = torch.searchsorted(reached, draws * reached[:, -1:])
-    return (places if tokens is None else tokens.gather(1, places))[:, 0]
+        probs = probs * (probs.cumsum(dim=-1) - probs < settings.top_p)
+    cdf = probs.cumsum(dim=-1)
+    # Above 0, or a first token with a probability of 0 could be drawn.
+    draws = torch.tensor([[1 - np.random.default_rng(seed).random()] for seed in seeds]).to(cdf)
+    indices = torch.searchsorted(cdf, draws * cdf[:, -1:])
+    return (indices if tokens is None else tokens.gather(1, indices))[:, 0]

@@ -80,7 +80,7 @@ def is_right(prediction: str, reference: str, options: Options = None) -> bool:
     return exact_match(prediction, reference)
 
 
-def credit(terms: Tally) -> float:
+def partial_credit(terms: Tally) -> float:
     """Returns how near an answer comes, from 0 to 1, by the metric that suits its reference."""
     names = ("choice_accuracy", "box_accuracy", "field_f1", "token_f1")
     return next(terms[n][0] / terms[n][1] for n in names if n in terms and terms[n][1])

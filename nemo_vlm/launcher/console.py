@@ -6,7 +6,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from nemo_vlm.printable import Forgiving, printable
+from nemo_vlm.printable import PipeSafeStream, printable
 
 DEPENDENCIES = (
     "apex",
@@ -22,13 +22,13 @@ DEPENDENCIES = (
 )
 
 
-def calm() -> None:
+def configure_console() -> None:
     """Sets up a command's output. `NEMO_VLM_VERBOSE=1` lets the dependencies speak too."""
     for name in ("stdout", "stderr"):
         # Python has None for a stream that was closed from the start, as by `>&-`.
         stream = getattr(sys, name) or Path(os.devnull).open("w")  # noqa: SIM115
-        if not isinstance(stream, Forgiving):
-            setattr(sys, name, Forgiving(stream))
+        if not isinstance(stream, PipeSafeStream):
+            setattr(sys, name, PipeSafeStream(stream))
     root = logging.getLogger()
     if not any(isinstance(handler, _Terminal) for handler in root.handlers):
         root.addHandler(_Terminal())

@@ -26,7 +26,7 @@ from nemo_vlm.config.run import RunConfig
 from nemo_vlm.device.allocator import prefer_huge_pages
 from nemo_vlm.launcher.cluster import LocalRanks, count_gpus, local_ranks, threads_per_rank
 from nemo_vlm.launcher.console import announce_imports
-from nemo_vlm.launcher.rank import Ending, Job, run_rank
+from nemo_vlm.launcher.rank import Job, RankResult, run_rank
 from nemo_vlm.launcher.requeue import requeue_if_preempted
 from nemo_vlm.launcher.restarts import Watch
 from nemo_vlm.printable import unless_closed
@@ -47,7 +47,7 @@ class _Rank:
     number: int
     process: BaseProcess
     pipe: Connection
-    ending: Ending | None = None
+    result: RankResult | None = None
 
 
 def _tell(message: str) -> None:
@@ -85,25 +85,25 @@ def launch(
     with handling_signals(signals.append):
         if not gpus and len(local.ranks) > 1:
             importlib.import_module("nemo_vlm.training.run")  # once, for all the forks
-        ending = _run_until_it_fits(config, job, local, gpus, signals)
-        if ending.kind != "stopped":
-            if ending.message and _should_report_error(ending, local, started):
-                report(scrub(ending.message, config))
+        result = _run_until_it_fits(config, job, local, gpus, signals)
+        if result.kind != "stopped":
+            if result.message and _should_report_error(result, local, started):
+                report(scrub(result.message, config))
         elif 0 in local.ranks:
             try:
-                requeue_if_preempted({*signals, ending.code - 128}, submitit_handler)
+                requeue_if_preempted({*signals, result.code - 128}, submitit_handler)
             finally:
-                report(ending.message)
+                report(result.message)
         elif local.starter == "user":
-            report(ending.message)
+            report(result.message)
         else:
             time.sleep(2)  # our exit may end the whole job, and rank 0 has yet to requeue it
-    return ending.code
+    return result.code
 
 
 def _run_until_it_fits(
     config: RunConfig, job: Job, local: LocalRanks, gpus: int, signals: list[int]
-) -> Ending:
+) -> RankResult:
     """Runs the ranks, and again each time that one of the job's runs out of memory."""
     store = None
     while True:
@@ -113,15 +113,15 @@ def _run_until_it_fits(
             if store or not local.master:
                 own["NEMO_VLM_STORE"] = str(store or Path(scratch, "store"))
             with _running(config, job, local, gpus, own) as ranks:
-                ending = _supervise(ranks, signals, config, local, watch)
+                result = _supervise(ranks, signals, config, local, watch)
             if store and 0 in local.ranks:
                 store.unlink(missing_ok=True)
-            if ending.kind == "cut off" and local.master:
+            if result.kind == "cut off" and local.master:
                 time.sleep(2)  # for the launcher of the rank that was lost to give the cause
-            if not (recovered := watch.due()) or not ending.code:
-                return ending
+            if not (recovered := watch.due()) or not result.code:
+                return result
         if signals:
-            return Ending("stopped", 128 + signals[0], _stopped("while out of memory", config))
+            return RankResult("stopped", 128 + signals[0], _stopped("while out of memory", config))
         if 0 in local.ranks:
             logger.warning(
                 "A rank ran out of memory. The run goes on from its last checkpoint with %s.",
@@ -188,15 +188,15 @@ def _environment(config: RunConfig, local: LocalRanks, rank: int) -> dict[str, s
 
 def _supervise(
     ranks: list[_Rank], signals: list[int], config: RunConfig, local: LocalRanks, watch: Watch
-) -> Ending:
-    """Wait until the job's ending is known."""
+) -> RankResult:
+    """Wait until the job's result is known."""
     parent, passed_on = os.getppid(), False
     while True:
         if signals.count(signal.SIGINT) > 1:
-            return Ending("stopped", 128 + signal.SIGINT, _stopped("at once", config))
+            return RankResult("stopped", 128 + signal.SIGINT, _stopped("at once", config))
         if local.ends_with_starter and os.getppid() != parent:
-            return Ending("failed", 1, f"{local.starter} died, so its ranks have been ended.")
-        running = [rank for rank in ranks if rank.ending is None]
+            return RankResult("failed", 1, f"{local.starter} died, so its ranks have been ended.")
+        running = [rank for rank in ranks if rank.result is None]
         if signals and not passed_on:
             passed_on = True
             for rank in running:
@@ -206,20 +206,20 @@ def _supervise(
                 logger.info("Finishing the step and saving it. Ctrl-C again stops at once.")
         wait([rank.pipe for rank in running], timeout=0.1)
         for rank in running:
-            rank.ending = _ending_of(rank, config)
-            if rank.ending and rank.process.exitcode == -signal.SIGKILL and not count_gpus():
+            rank.result = _result_of(rank, config)
+            if rank.result and rank.process.exitcode == -signal.SIGKILL and not count_gpus():
                 watch.note_kill()
         if local.master and watch.due(at_once=False):
-            return Ending("failed", 1, "Another rank ran out of memory.")
-        bad = [rank.ending for rank in ranks if rank.ending and rank.ending.code]
-        overdue = any(time.monotonic() >= end.time + _GRACE_SECONDS[end.kind] for end in bad)
-        if overdue or all(rank.ending for rank in ranks):
+            return RankResult("failed", 1, "Another rank ran out of memory.")
+        bad = [rank.result for rank in ranks if rank.result and rank.result.code]
+        overdue = any(time.monotonic() >= each.time + _GRACE_SECONDS[each.kind] for each in bad)
+        if overdue or all(rank.result for rank in ranks):
             order = ("failed", "stopped", "returned", "cut off")
-            first = sorted(bad, key=lambda end: (order.index(end.kind), end.time))
-            return first[0] if first else Ending("returned", 0)
+            first = sorted(bad, key=lambda each: (order.index(each.kind), each.time))
+            return first[0] if first else RankResult("returned", 0)
 
 
-def _ending_of(rank: _Rank, config: RunConfig) -> Ending | None:
+def _result_of(rank: _Rank, config: RunConfig) -> RankResult | None:
     code = rank.process.exitcode  # first, so that a rank's last words are in the pipe by now
     with contextlib.suppress(EOFError):
         if rank.pipe.poll():
@@ -228,11 +228,12 @@ def _ending_of(rank: _Rank, config: RunConfig) -> Ending | None:
         return None
     if -code in STOP_SIGNALS:
         message = _stopped(f"by {signal.Signals(-code).name}", config)
-        return Ending("stopped", 128 - code, message, time=0.0)  # the rest cannot save without it
+        return RankResult("stopped", 128 - code, message, time=0.0)  # no save works without it
     if code < 0:
         message = explain_death(f"Rank {rank.number}", -code, config)
-        return Ending("failed", 1, f"Error: {message}", time=0.0)
-    return Ending("failed", code or 1, f"Rank {rank.number} exited abruptly with status {code}.")
+        return RankResult("failed", 1, f"Error: {message}", time=0.0)
+    message = f"Rank {rank.number} exited abruptly with status {code}."
+    return RankResult("failed", code or 1, message)
 
 
 def _stopped(how: str, config: RunConfig) -> str:
@@ -240,7 +241,7 @@ def _stopped(how: str, config: RunConfig) -> str:
     return f"Stopped {how}. {folder.how_to_resume}" if folder.record() else f"Stopped {how}."
 
 
-def _should_report_error(ending: Ending, local: LocalRanks, started: float) -> bool:
+def _should_report_error(result: RankResult, local: LocalRanks, started: float) -> bool:
     """Under torchrun or SLURM each rank has its own launcher. One on each node gives the cause."""
     if local.starter == "user" or local.master is None:
         return True

@@ -16,7 +16,7 @@ from typing import Literal, NoReturn
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.launcher.console import calm
+from nemo_vlm.launcher.console import configure_console
 from nemo_vlm.parallel.environment import set_cuda_queues, set_gloo_interface
 from nemo_vlm.processes import end_with_parent
 from nemo_vlm.training.interruptions import STOP_SIGNALS, Stopped, handled_signals
@@ -36,7 +36,7 @@ _WRONG_INTERFACE = re.compile(r"connectFullMesh failed|Unable to find address fo
 
 
 @dataclass(frozen=True)
-class Ending:
+class RankResult:
     """How a rank ended. One that is "cut off" failed only because another did."""
 
     kind: Literal["returned", "stopped", "failed", "cut off"]
@@ -56,34 +56,34 @@ def run_rank(
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     atexit._clear()  # those are the launcher's
     os.environ.update(environment)
-    calm()
+    configure_console()
     set_cuda_queues(config.strategy)
     set_gloo_interface()
     if torch := sys.modules.get("torch"):  # it was imported before the variable was set
         torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
     try:
-        ending = Ending("returned", job(config) or 0)
+        result = RankResult("returned", job(config) or 0)
     except BaseException as error:
-        ending = _ending_of(error, config, environment["RANK"])
-    if ending.kind in ("returned", "stopped"):  # after a failure they may wait for a peer
+        result = _result_of(error, config, environment["RANK"])
+    if result.kind in ("returned", "stopped"):  # after a failure they may wait for a peer
         atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
-    pipe.send(ending)
+    pipe.send(result)
     while True:  # until the launcher ends us: leaving now would cut off ranks that are behind
         time.sleep(60)
 
 
-def _ending_of(error: BaseException, config: RunConfig, rank: str) -> Ending:
+def _result_of(error: BaseException, config: RunConfig, rank: str) -> RankResult:
     if isinstance(error, Stopped):
-        return Ending("stopped", 128 + error.signal, str(error))
+        return RankResult("stopped", 128 + error.signal, str(error))
     if isinstance(error, UserError):
-        return Ending("failed", 1, f"Error: {error}")
+        return RankResult("failed", 1, f"Error: {error}")
     if isinstance(error, SystemExit) and not error.code:
-        return Ending("returned", 0)
+        return RankResult("returned", 0)
     if shortage := explain_shortage(error, config):
-        return Ending("failed", 1, f"Error: {shortage}")
+        return RankResult("failed", 1, f"Error: {shortage}")
     if _WRONG_INTERFACE.search(str(error)) and not _LOST_PEER.search(str(error)):
         message = (
             f"Error: Rank {rank} could not reach the others through the network interface "
@@ -91,17 +91,18 @@ def _ending_of(error: BaseException, config: RunConfig, rank: str) -> Ending:
             f"{str(error).splitlines()[0]}\nOn each node, set GLOO_SOCKET_IFNAME to an interface "
             "that the other nodes can reach. `ip -brief address` lists them."
         )
-        return Ending("failed", 1, message)
+        return RankResult("failed", 1, message)
     if _LOST_PEER.search(str(error)):
-        return Ending("cut off", 1, f"Rank {rank} lost another rank, whose output has the cause.")
+        message = f"Rank {rank} lost another rank, whose output has the cause."
+        return RankResult("cut off", 1, message)
     if config.trainer.world_size > 1 and _TIMED_OUT.search(str(error)):
         message = (
             f"Rank {rank} waited in vain for another rank, which is stuck or never started. If it "
             f"is only slow, raise strategy.timeout_minutes (now {config.strategy.timeout_minutes})."
         )
-        return Ending("cut off", 1, message)
+        return RankResult("cut off", 1, message)
     heading = f"Rank {rank} failed:\n" if config.trainer.world_size > 1 else ""
-    return Ending("failed", 1, heading + "".join(traceback.format_exception(error)).rstrip())
+    return RankResult("failed", 1, heading + "".join(traceback.format_exception(error)).rstrip())
 
 
 def _take_children_along() -> None:

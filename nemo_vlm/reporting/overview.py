@@ -24,10 +24,10 @@ def overview(config: RunConfig, module: "VLMModule") -> list[tuple[str, str]]:
     origin = " and ".join(dict.fromkeys(references(model).values())) or "random weights"
     lines = [("Model", f"{model.family}, from {origin}")]
     for part, (total, trained) in summary.parameters.items():
-        share = (
+        state = (
             "all trained" if trained == total else f"{trained:,} trained" if trained else "frozen"
         )
-        lines.append((f"  {part}", f"{total:,} parameters, {share}"))
+        lines.append((f"  {part}", f"{total:,} parameters, {state}"))
     if peft := config.peft:
         parts = ", ".join(peft.parts)
         lines.append(("LoRA", f"rank {peft.rank}, alpha {peft.alpha:g}, on {parts}"))

@@ -16,7 +16,7 @@ import nemo_vlm.training.run
 from nemo_vlm.commands.evaluate import baseline_config
 from nemo_vlm.config import progress
 from nemo_vlm.config.errors import UserError
-from nemo_vlm.inference.api import pose
+from nemo_vlm.inference.api import build_question
 from tests.support.commands import RunningCommand, read_metrics, run_command
 from tests.support.config import make_config
 from tests.support.logged import offline_runs
@@ -304,9 +304,12 @@ def test_lists_of_media_keep_their_order(folder, tmp_path):
         file.mux(stream.encode())
     images = [folder / "red.png", folder / "blue.png"]
     data = make_config(tmp_path).data
-    asked = pose("<image> <video> <image>", images, [clip], data)
+    asked = build_question("<image> <video> <image>", images, [clip], data)
     assert [media.file for media in asked.media] == [images[0], clip, images[1]]
-    assert [media.file for media in pose("Why?", images, clip, data).media] == [*images, clip]
+    assert [media.file for media in build_question("Why?", images, clip, data).media] == [
+        *images,
+        clip,
+    ]
 
     lists = [f"image=[{images[1]},{images[1]}]", f"video=[{clip}]", "generation.max_new_tokens=2"]
     result = command("generate", folder, *lists)

@@ -6,12 +6,12 @@ import warnings
 
 import pytest
 
-from nemo_vlm.launcher.console import calm
+from nemo_vlm.launcher.console import configure_console
 
 
 @pytest.fixture
 def heard(capfd):
-    """What reaches stderr from a calmed process. It is a fork, as `calm` changes global state."""
+    """What reaches stderr after `configure_console`, in a fork, as it changes global state."""
 
     def listen(speak, **environment):
         def child():
@@ -19,8 +19,8 @@ def heard(capfd):
             logging.getLogger().handlers.clear()
             warnings.resetwarnings()
             warnings.showwarning = lambda message, *_: print(message, file=sys.stderr, flush=True)
-            calm()
-            calm()
+            configure_console()
+            configure_console()
             speak()
 
         process = multiprocessing.get_context("fork").Process(target=child)
