@@ -27,8 +27,6 @@ from nemo_vlm.parallel.sharding import Shard
 
 @dataclass
 class _Written:
-    """Holds the results of one rank's writer."""
-
     places: list[Any] = field(default_factory=list)  # torch's WriteResults
     entries: dict[str, Entry] = field(default_factory=dict)
     fault: str | None = None

@@ -74,7 +74,7 @@ def baseline_config(config: RunConfig, reference: str) -> RunConfig:
 
 
 def _require_data(config: RunConfig) -> None:
-    """Only a model that learnt the digits, or nothing, is scored on them without being told."""
+    """Requires validation data, unless the model is new or was trained on the built-in digits."""
     data, pretrained = config.data, config.model.pretrained
     if data.val or (data.train and data.val_fraction):
         return
@@ -92,7 +92,7 @@ def _require_data(config: RunConfig) -> None:
 
 
 def _validation_of(data: DataConfig) -> str:
-    """The settings, as a shell takes them. Weights do not change what is held out."""
+    """Returns shell overrides for a run's validation data, which source weights do not affect."""
 
     def listed(sources: tuple[DataSource, ...]) -> str:
         paths = ",".join(map(exact_name, sources))
@@ -106,7 +106,7 @@ def _validation_of(data: DataConfig) -> str:
 
 
 def _refuse_to_overwrite(folder: Path) -> None:
-    """An earlier evaluation is replaced, and nothing else."""
+    """Refuses a folder in which anything but an earlier evaluation would be replaced."""
     require(not folder.is_file(), f"run_dir: {folder} is a file. Give a folder.")
     require(
         not any((folder / name).exists() for name in _OF_A_TRAINING_RUN),

@@ -1,4 +1,4 @@
-"""How a command's work ends: with an exit status, and a user's mistake with its message alone."""
+"""Turns a command's result into an exit status, and prints a UserError without a traceback."""
 
 import sys
 from collections.abc import Callable

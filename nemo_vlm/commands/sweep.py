@@ -216,7 +216,7 @@ def _in_sweep(config: RunConfig, folder: Path, number: int, label: str) -> RunCo
 
 
 def _configure_submitit(launcher: DictConfig, jobs: list[_Job], overrides: list[str]) -> None:
-    """One task for each rank, cores for its data workers, and a requeue at the time limit."""
+    """Asks for one task a rank, cores for its data workers, and a requeue at the time limit."""
 
     def is_unset(key: str, default: int) -> bool:
         typed = any(item.lstrip("+").startswith(f"hydra.launcher.{key}=") for item in overrides)

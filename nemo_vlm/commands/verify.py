@@ -93,7 +93,7 @@ def comparable(config: RunConfig, steps: int) -> RunConfig:
 
 
 def _comparable_objective(objective: ObjectiveConfig) -> ObjectiveConfig:
-    """Shortens sampled answers. A real reward may give them all the same, and so no gradient."""
+    """Shortens sampled answers, and rewards them by chance, as equal rewards give no gradient."""
     if objective.reads != "prompts":
         return objective
     changes: dict[str, Any] = {"max_completion_length": _SAMPLED_TOKENS}

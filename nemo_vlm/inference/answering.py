@@ -36,7 +36,7 @@ def answer_steps(
     settings: GenerationConfig,
     advance: Advance = unseen,
 ) -> tuple[list[Answer], list[Problem]]:
-    """Does the same for some of a loader's steps."""
+    """Returns the answers and the bad samples of some of a loader's steps, on every rank."""
     answers: list[Answer] = []
     problems: list[Problem] = []
     references: dict[int, str | None] = {}

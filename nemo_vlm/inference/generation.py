@@ -131,7 +131,7 @@ def _renumber(queue: list[Continuation]) -> Ints:
 def _pick(
     seed: int, settings: GenerationConfig, draws: Draws, logits: Tensor, running: list[Continuation]
 ) -> Tensor:
-    """Each draw depends on its sample and position, and not on batching or the layout."""
+    """Picks the next tokens, seeded by sample and position, so that batching changes none."""
     seeds = [
         derived_seed(
             seed, c.index, len(c.tokens), *(() if draws.step is None else (draws.step, c.copy))

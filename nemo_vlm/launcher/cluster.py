@@ -23,7 +23,7 @@ class LocalRanks:
 
     @property
     def ends_with_starter(self) -> bool:
-        """A shell can set torchrun's variables by hand, and then leave the run to itself."""
+        """Whether the run ends when its parent does. Not if a shell set torchrun's variables."""
         if self.starter == "torchrun":
             return "TORCHELASTIC_RUN_ID" in os.environ
         return self.starter != "user"

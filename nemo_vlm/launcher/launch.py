@@ -242,7 +242,7 @@ def _stopped(how: str, config: RunConfig) -> str:
 
 
 def _should_report_error(result: RankResult, local: LocalRanks, started: float) -> bool:
-    """Under torchrun or SLURM each rank has its own launcher. One on each node gives the cause."""
+    """Lets only a node's first launcher report, as torchrun and SLURM start one for each rank."""
     if local.starter == "user" or local.master is None:
         return True
     marker = Path(tempfile.gettempdir(), f"nemo-vlm-{os.getuid()}-{local.master[1]}.failed")

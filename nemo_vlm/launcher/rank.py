@@ -1,4 +1,4 @@
-"""The life of one rank's process, and how it tells its launcher the way it ended."""
+"""Runs a job in one rank's process, and sends the result to the launcher."""
 
 import atexit
 import contextlib

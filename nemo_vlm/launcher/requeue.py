@@ -36,7 +36,7 @@ def _job_id() -> str | None:
 
 
 def _was_preempted(job: str) -> bool:
-    """SIGTERM also comes from `scancel`, and a cancelled job must stay cancelled."""
+    """Asks SLURM, because `scancel` sends SIGTERM too, and that job must stay cancelled."""
     try:
         return bool(re.search(r"\bPreemptTime=\d", _scontrol("show", "job", job)))
     except (OSError, subprocess.SubprocessError):

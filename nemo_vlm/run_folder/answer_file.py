@@ -1,4 +1,4 @@
-"""Keeps a file of answers in bulk, which is training data, and which a later start continues."""
+"""Writes nemo-vlm-generate's `out` file, in a training data format, and resumes it."""
 
 import json
 import os
@@ -44,7 +44,7 @@ def _has_text(path: Path) -> bool:
 
 
 class AnswerFile:
-    """Only rank 0 opens it. Whole lines are never rewritten, as people correct them by hand."""
+    """Appends answers on rank 0. It never rewrites a whole line, as people correct them."""
 
     def __init__(self, path: Path, dataset: Dataset) -> None:
         self.path, self._dataset = path, dataset

@@ -22,7 +22,7 @@ class Recovered:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """A record that is missing or damaged costs only the retries that would find it again."""
+        """Returns the defaults if the record is missing or damaged, which only costs retries."""
         try:
             found = json.loads((folder / RECORD).read_bytes())
             counts, length = (int(found["count"]), int(found["restarts"])), found["pack_length"]
