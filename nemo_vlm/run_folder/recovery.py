@@ -22,11 +22,11 @@ class Recovered:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """A record that is missing or damaged costs only the retries that would find it again."""
+        """Returns the defaults if the record is missing or damaged, which only costs retries."""
         try:
             found = json.loads((folder / RECORD).read_bytes())
             counts, length = (int(found["count"]), int(found["restarts"])), found["pack_length"]
-            by_pack = "generates_by_pack" in found and bool(found["generates_by_pack"])
+            by_pack = bool(found.get("generates_by_pack"))
             return cls(*counts, length and int(length), bool(found["recompute"]), by_pack)
         except (OSError, ValueError, KeyError, TypeError):
             return cls()
