@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import ceil, gcd
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 if TYPE_CHECKING:
@@ -16,6 +17,11 @@ Normalization = Literal["LayerNorm", "RMSNorm", "ZeroCenteredRMSNorm"]  # the la
 AttentionBackend = Literal["auto", "flash4", "flash3", "cudnn", "flash2", "sdpa"]
 Quantization = Literal["nf4", "fp4", "int8"]
 NF4_BLOCK = 64  # values that share a scale in four bits
+
+
+def nf4_blocks(columns: int, width: int, first: int) -> int:
+    """Returns the most blocks that `columns` values touch, from `first` on in rows of `width`."""
+    return ceil((columns + NF4_BLOCK - gcd(NF4_BLOCK, width, first)) / NF4_BLOCK)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_vlm.config.errors import require
-from nemo_vlm.config.model import NF4_BLOCK, Quantization
+from nemo_vlm.config.model import NF4_BLOCK, Quantization, nf4_blocks
 from nemo_vlm.parallel.sharding import Block, ShardedParameter
 
 Read = Callable[[str, tuple[slice, ...]], Tensor]  # a region of the unsharded weight of that name
@@ -60,14 +60,14 @@ class QuantizedWeight:
         width, first, self._real = (
             (blocks[0].shape[-1], blocks[0].offset[-1], blocks[0].size[-1]) if blocks else (0, 0, 0)
         )
-        self._offset = first % NF4_BLOCK  # of each row within its first block, unless they differ
-        self._offsets = torch.zeros(rows, dtype=torch.long, device=device)
-        self._is_ragged = bool(width % NF4_BLOCK)
-        touched = -(-(columns + (NF4_BLOCK - 1 if self._is_ragged else self._offset)) // NF4_BLOCK)
         if self.kind == "int8":
             self.codes = torch.zeros(rows, columns, dtype=torch.int8, device=device)
             self.scales = torch.zeros(rows, device=device)
         else:
+            # Where a row begins in its first block. Rows differ if the width is not whole blocks.
+            self._offset, self._is_ragged = first % NF4_BLOCK, bool(width % NF4_BLOCK)
+            self._offsets = torch.zeros(rows, dtype=torch.uint8, device=device)
+            touched = nf4_blocks(columns, width, first)
             self.codes = torch.zeros(
                 rows, touched, NF4_BLOCK // 2, dtype=torch.uint8, device=device
             )
@@ -107,7 +107,7 @@ class QuantizedWeight:
         )
         starting_at = library.dequantize_4bit(self.codes.view(-1, 1), state).unfold(1, columns, 1)
         if self._is_ragged:
-            values = starting_at[torch.arange(rows, device=self.codes.device), self._offsets]
+            values = starting_at[torch.arange(rows, device=self.codes.device), self._offsets.long()]
         else:
             values = starting_at[:, self._offset].contiguous()
         values[:, self._real :] = 0

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import ceil, prod
 
-from nemo_vlm.config.model import NF4_BLOCK
+from nemo_vlm.config.layers import Weight
+from nemo_vlm.config.model import NF4_BLOCK, nf4_blocks
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.planning.shapes import adapter_weights, model_weights
 from nemo_vlm.planning.stages import Chunk
@@ -33,7 +34,7 @@ def stage_parameters(config: RunConfig, chunks: list[Chunk]) -> list[Parameters]
     strategy, in_full = config.strategy, config.trained_in_full
     stages, ranks = strategy.pipeline_model_parallel_size, strategy.tensor_model_parallel_size
     adapters = adapter_weights(config.model, config.peft) if config.peft else {}
-    held, trained, experts = [0] * stages, [0] * stages, [0] * stages
+    held, trained, experts, packed = ([0] * stages for _ in range(4))
     products = [Counter[object]() for _ in range(stages)]  # the quantised ones, fused
     for name, weight in (model_weights(config.model) | adapters).items():
         path, count = name.split("."), prod(weight.shape)
@@ -45,15 +46,25 @@ def stage_parameters(config: RunConfig, chunks: list[Chunk]) -> list[Parameters]
         for index in _holders(path, chunks, config):
             if weight.is_linear and path[0] in config.quantized_parts:
                 products[index % stages][(*path[:-2], weight.split, weight.shape[-1])] += count
+                packed[index % stages] += _quantized_bytes(config, weight, count)
                 continue
             held[index % stages] += count * (1 + (trains and config.reference == "weights"))
             trained[index % stages] += count * trains
             experts[index % stages] += count * trains * weight.by_expert
-    each = 1 if config.model.quantize == "int8" else 1 / 2 + 4 / NF4_BLOCK  # with an fp32 scale
     return [
-        Parameters(held[i], trained[i], experts[i], ceil(n.total() * each), max([0, *n.values()]))
-        for i, n in enumerate(products)
+        Parameters(held[i], trained[i], experts[i], packed[i], max([0, *products[i].values()]))
+        for i in range(stages)
     ]
+
+
+def _quantized_bytes(config: RunConfig, weight: Weight, count: int) -> int:
+    """Returns what a rank's `count` values of the weight take, with their fp32 scales."""
+    columns = width = weight.shape[-1]
+    if weight.split == len(weight.shape) - 1:
+        columns = ceil(width / config.strategy.tensor_model_parallel_size)
+    if config.model.quantize == "int8":
+        return count // columns * (columns + 4)
+    return count // columns * (nf4_blocks(columns, width, columns) * (NF4_BLOCK // 2 + 4) + 1)
 
 
 def by_copies(config: RunConfig, counts: Parameters) -> list[tuple[int, int]]:
