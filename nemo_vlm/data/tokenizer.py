@@ -11,7 +11,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.run import DataConfig, RunConfig
 from nemo_vlm.data.pack import Ints
 from nemo_vlm.data.template import THINK, Template, chatml
@@ -226,7 +226,9 @@ def _published_tokenizer(reference: str, rules: type[MediaRules], data: DataConf
     template = data.chat_template
     if not template and (file := folder / "chat_template.jinja").is_file():
         template = file.read_text(encoding="utf-8-sig")
-    template = template or read_json(folder / "chat_template.json").get("chat_template")
+    elif not template and (file := folder / "chat_template.json").is_file():
+        template = read_json(file).get("chat_template")
+        require(template, f'{file} has no "chat_template". Copy or download it again.')
     template = template or (own.get("default") if isinstance(own, dict) else own)
     template = template or chatml(rules, backend.token_to_id("<|im_end|>") is not None)
     published.chat_template = template

@@ -156,6 +156,14 @@ def test_a_users_chat_template_replaces_the_sources_in_every_form(tmp_path):
     assert transformers.AutoProcessor.from_pretrained(assets).chat_template == mine.read_text()
 
 
+def test_a_processors_template_file_without_a_template_is_refused(tmp_path):
+    source = tiny_checkpoint("smolvlm", tmp_path / "source")
+    (source / "chat_template.jinja").unlink()
+    (source / "chat_template.json").write_text("{}")
+    with pytest.raises(UserError, match='has no "chat_template"'):
+        load_tokenizer(config_of(tmp_path, source))
+
+
 @pytest.mark.slow
 def test_a_run_stands_alone_and_hands_on_its_budgets_and_prompts(tmp_path):
     source = tiny_checkpoint("qwen2_vl", tmp_path / "source", dtype="bfloat16")
