@@ -49,6 +49,10 @@ def test_a_run_continues_in_any_layout(tmp_path, model, common, layouts):
     assert broken == [pytest.approx(row, rel=1e-4) for row in unbroken]
     ours, expected = (read_tensors(tmp_path / name / "hf") for name in ("broken", "unbroken"))
     for name, tensor in expected.items():
+        if name.startswith("connector.") and name.endswith(".k.bias"):
+            # Softmax ignores it, so it stays at zero but for rounding. A real step is 3e-3.
+            assert max(ours[name].norm(), tensor.norm()) < 1e-6, name
+            continue
         assert (ours[name] - tensor).norm() <= 1e-4 * tensor.norm(), name
 
 

@@ -138,8 +138,8 @@ def test_a_closed_terminal_saves_the_step_unless_under_nohup(copy_of, unbroken, 
         own = os.open(os.ttyname(terminal), os.O_RDWR)  # a session's first terminal is its own
         for descriptor in (1, 2):
             os.dup2(own, descriptor)
-        if nohup:
-            signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        # Set either way, as pytest may itself be under nohup.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN if nohup else signal.SIG_DFL)
         main()
 
     arguments = run.arguments(mishap("Pause", step=3, flag=flag), "data.num_workers=1")
