@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from numbers import Real
-from pkgutil import resolve_name
 from typing import Any
 
 from nemo_vlm.config.errors import UserError, require
@@ -24,10 +25,16 @@ def import_target(target: str, setting: str, advice: str = "") -> Any:
     """Returns what a dotted path names. `setting` is how the user wrote it."""
     advice = f"Its module must be on PYTHONPATH. {advice}".rstrip()
     with reworded(f"{setting} cannot be imported", advice):
-        try:
-            return resolve_name(target)
-        except AttributeError:  # It hides why a submodule did not import, unless told of one.
-            return resolve_name(target if ":" in target else ":".join(target.rsplit(".", 1)))
+        owner, _, name = target.replace(":", ".").rpartition(".")
+        return getattr(_import_owner(owner), name) if owner else import_module(name)
+
+
+def _import_owner(path: str) -> Any:
+    """Returns a module, or a class in one. `pkgutil.resolve_name` refuses a name with a hyphen."""
+    parent, _, name = path.rpartition(".")
+    owner = _import_owner(parent) if parent else None
+    is_module = not parent or (hasattr(owner, "__path__") and find_spec(path))
+    return import_module(path) if is_module else getattr(owner, name)
 
 
 def instantiate(key: str, target: str, arguments: dict[str, Any]) -> Any:

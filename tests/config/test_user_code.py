@@ -9,15 +9,20 @@ from nemo_vlm.config.user_code import as_score, instantiate
 def package(tmp_path, monkeypatch):
     folder = tmp_path / tmp_path.name
     folder.mkdir()
-    (folder / "__init__.py").touch()
+    (folder / "__init__.py").write_text("from .Same import Same\nfrom .whole import Outer\n")
+    for name in ("Same", "01-odd"):
+        (folder / f"{name}.py").write_text("Same = dict\n")
     (folder / "whole.py").write_text("class Outer:\n    Inner = dict\n")
     (folder / "broken.py").write_text("import not_installed\n")
     monkeypatch.syspath_prepend(tmp_path)
     return folder.name
 
 
-@pytest.mark.parametrize("name", ["whole.Outer.Inner", "whole:Outer.Inner"])
-def test_a_nested_class_is_built_with_its_arguments(package, name):
+@pytest.mark.parametrize(
+    "name",
+    ["whole.Outer.Inner", "whole:Outer.Inner", "Outer.Inner", "Same", "Same.Same", "01-odd.Same"],
+)
+def test_a_class_is_found_and_built_with_its_arguments(package, name):
     assert instantiate("key", f"{package}.{name}", {"size": 2}) == {"size": 2}
 
 
