@@ -23,7 +23,7 @@ from nemo_vlm.nn import attention
 from nemo_vlm.nn.compiled import prepare_compiler
 from nemo_vlm.nn.layer import Layer
 from nemo_vlm.nn.rotary import Rotation
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.resolve import load_config
 
 _PRODUCTS = ("mm", "addmm", "addmm_")
@@ -94,7 +94,7 @@ def count_compiled_kernels(counts: list[Count]) -> None:
 
 
 def measure(stack: StackConfig, rows: int, compiles: bool, counts: list[Count]) -> Count:
-    layer = Layer(stack, 0, Setup(dtype=torch.bfloat16, compiles=compiles))
+    layer = Layer(stack, 0, ModelSetup(dtype=torch.bfloat16, compiles=compiles))
     for weight in layer.parameters():
         weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
     rotation = Rotation.of(torch.zeros(rows, 1), np.ones(stack.head_size // 2))

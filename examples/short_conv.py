@@ -24,10 +24,10 @@ class ShortConvSpec(MixerSpec):
 
     def weights(self):
         width = self.stack.hidden_size
-        weights = {"conv.weight": Weight((width, self.kernel_size), split=0)}
+        weights = {"conv.weight": Weight((width, self.kernel_size), partition_dim=0)}
         for name in INPUTS:
-            weights |= linear(name, width, width, bias=False, split=0)
-        return weights | linear("out", width, width, bias=False, split=1)
+            weights |= linear(name, width, width, bias=False, partition_dim=0)
+        return weights | linear("out", width, width, bias=False, partition_dim=1)
 
     def flops_per_token(self):
         return super().flops_per_token() + 2 * self.stack.hidden_size * self.kernel_size
@@ -36,7 +36,7 @@ class ShortConvSpec(MixerSpec):
         rows, width = pack.rows, self.stack.hidden_size
         channels = sizes.sharded(rows, width)
         kept = sizes.linear(INPUTS, sizes.replicated(rows, width), rows)
-        kept += (len(INPUTS) + 1 + self.kernel_size * sizes.trained) * channels
+        kept += (len(INPUTS) + 1 + self.kernel_size * sizes.weights_trained) * channels
         kept += sizes.linear(["out"], channels, rows)
         return MemoryUsage(kept, peak=kept + len(INPUTS) * channels)
 

@@ -40,6 +40,7 @@ _READERS = "data.formats.released."
 # By today's module. A name that went to another module comes after that module's.
 NAMES = {
     "checkpoint.tensors": {"load_pieces": "load_shards"},
+    "data.cache": {"write_whole": "write_atomically"},
     "data.encoder": {"Encoder": "SampleEncoder"},
     "data.formats.flat": {name: _READERS + name for name in ("other_media", "row_messages")},
     "data.formats.messages": {"read_messages": _READERS + "read_messages"},
@@ -69,11 +70,16 @@ NAMES = {
     "nn.embedding": {"Vocabulary": "VocabParallelEmbedding"},
     "nn.matmul": {"product": "linear"},
     "nn.norms": {"DividedNorm": "TensorParallelNorm"},
+    "nn.setup": {"Setup": "ModelSetup"},
     "nn.weights": {"placements": "sharded_parameters"},
     "parallel.groups": {"join": "initialize_model_parallel"},
     "parallel.mappings": {"share": "own_shard"},
     "parallel.sharding": {"Piece": "Shard", "Placement": "ShardedParameter"},
-    "planning.layers": {"Use": "MemoryUsage"},
+    "planning.layers": {
+        "Use": "MemoryUsage",
+        "Layers": "ActivationSizer",
+        "in_turn": "sequential_usage",
+    },
     "planning.sample_sizes": {"Demand": "SampleSizes", "worst_demand": "worst_sample_sizes"},
 }
 
@@ -100,7 +106,11 @@ MEMBERS = {
         **{"pieces": "shards", "divided": "tensor_parallel"},
         **{"whole": "replicated", "shared": "split"},
     },
-    "planning.layers.Layers": {"whole": "replicated", "divided": "sharded"},
+    "planning.layers.ActivationSizer": {
+        **{"whole": "replicated", "divided": "sharded", "size": "element_size"},
+        **{"tensor": "tp_size", "context": "cp_size", "sequence": "sp_size"},
+        **{"trained": "weights_trained", "drops": "has_dropout"},
+    },
     "planning.sample_sizes.Example": {"cuts": "transforms"},
     "planning.search.Planner": {"demand": "sample_sizes"},
     "planning.step_time.StepTimer": {"demand": "sample_sizes"},
@@ -159,7 +169,7 @@ class _WithOldNames(SourceFileLoader):
             owner, _, name = key.rpartition(".")
             _accept(getattr(module, owner) if owner else module, name, keywords)
         if short == "planning.layers":
-            _accept_stacks(module.Layers)
+            _accept_stacks(module.ActivationSizer)
 
 
 def _old_name(module: str, name: str) -> Any:

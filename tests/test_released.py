@@ -72,6 +72,8 @@ def test_renamed_members_keep_their_released_names(tmp_path):
     assert [each.name for each in Perceiver(PerceiverConfig(), 8).place("p")] == ["p.latents"]
     sizes = Layers(make_config(tmp_path), "decoder", "cpu")
     assert sizes.whole(2, 3) == sizes.divided(2, 3) == 24
+    assert (sizes.size, sizes.tensor, sizes.context, sizes.sequence) == (4, 1, 1, 1)
+    assert sizes.trained and sizes.drops
 
 
 def test_the_media_rules_are_in_their_package():

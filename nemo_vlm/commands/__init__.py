@@ -1,1 +1,1 @@
-"""One thin file per command."""
+"""The commands: a file for each, and the parts that they share."""

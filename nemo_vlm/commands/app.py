@@ -19,12 +19,12 @@ from nemo_vlm.config.schema import build, check_names
 from nemo_vlm.launcher.console import configure_console
 from nemo_vlm.resolve import resolve
 
-Run = Callable[..., int | None]
+Main = Callable[..., int | None]
 
 _OF_A_SWEEP = r"\+*(hydra[./](launcher|sweeper)|optimized_metric=)"
 
 
-def command(name: str, extras_type: type | None = None) -> Callable[[Run], "Command"]:
+def command(name: str, extras_type: type | None = None) -> Callable[[Main], "Command"]:
     """Decorates `run(config[, extras])`, whose docstring becomes the text of `--help`.
 
     The groups come from `conf/<name>.yaml`. `extras_type` is a dataclass of the command's own
@@ -36,7 +36,7 @@ def command(name: str, extras_type: type | None = None) -> Callable[[Run], "Comm
 @dataclass(frozen=True)
 class Command:
     name: str
-    run: Run
+    run: Main
     extras_type: type | None
 
     def __call__(self, argv: Sequence[str] | None = None) -> NoReturn:

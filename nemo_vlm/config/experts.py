@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
-from nemo_vlm.config.errors import require
+from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.layers import (
     FeedForwardSpec,
     LayerInput,
@@ -15,14 +15,14 @@ from nemo_vlm.config.layers import (
     activation_saves,
     prefixed,
 )
-from nemo_vlm.config.model import StackConfig
+from nemo_vlm.config.model import DecoderConfig, StackConfig
 from nemo_vlm.config.schema import Settings
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from nemo_vlm.nn.setup import Setup
-    from nemo_vlm.planning.layers import Layers
+    from nemo_vlm.nn.setup import ModelSetup
+    from nemo_vlm.planning.layers import ActivationSizer
 
 SMALL_WIDTH = 16  # of an expert, for `nemo-vlm-verify` on a large model
 
@@ -50,20 +50,22 @@ class Routed(NamedTuple):
     def traffic(self) -> int:
         return 2 * self.topk * self.stack.hidden_size
 
-    def activations(self, sizes: "Layers", pack: LayerInput) -> MemoryUsage:
+    def activations(self, sizes: "ActivationSizer", pack: LayerInput) -> MemoryUsage:
         """Assumes that the ranks' experts get equal shares of the tokens."""
-        stack, copies = self.stack, pack.rows * self.topk / sizes.tensor
-        column = copies / sizes.context * sizes.size
+        stack, copies = self.stack, pack.rows * self.topk / sizes.tp_size
+        column = copies / sizes.cp_size * sizes.element_size
         inputs, inner = column * stack.hidden_size, column * self.width
-        router = stack.hidden_size * sizes.trained + 3 * self.experts  # in fp32
-        kept = sizes.replicated(pack.rows, router * 4 / sizes.size)
+        router = stack.hidden_size * sizes.weights_trained + 3 * self.experts  # in fp32
+        kept = sizes.replicated(pack.rows, router * 4 / sizes.element_size)
         kept += sizes.linear(["experts_up"], inputs, copies) + (activation_saves(stack) + 1) * inner
         kept += sizes.linear(["experts_down"], inner, copies)
         return MemoryUsage(kept, kept + 2 * inputs + 2 * inner)
 
     def check(self) -> None:
         stack, key = self.stack, f"{self.stack.key}.feed_forward"
-        require(stack.key == "model.decoder", f"{key}: only the decoder can have experts.")
+        if not isinstance(stack, DecoderConfig):
+            raise UserError(f"{key}: only the decoder can have experts.")
+        require(not stack.fp8, "model.decoder.fp8 has no kernel for experts. Turn it off.")
         require(
             1 < self.topk <= self.experts and self.width > 0,
             f"{key} needs a moe_ffn_hidden_size above 0, and a moe_router_topk from 2 to "
@@ -96,7 +98,7 @@ class MoESpec(FeedForwardSpec):
         width = self.moe_shared_expert_intermediate_size
         return MLPSpec(stack=replace(self.stack, ffn_hidden_size=width)) if width else None
 
-    def build(self, setup: "Setup") -> "nn.Module":
+    def build(self, setup: "ModelSetup") -> "nn.Module":
         return resolve_name("nemo_vlm.nn.experts:MoE")(self, setup)
 
     def weights(self) -> Weights:
@@ -110,7 +112,7 @@ class MoESpec(FeedForwardSpec):
         shared = self.shared.flops_per_token() + 2 * self.stack.hidden_size if self.shared else 0
         return self.routed.flops_per_token() + shared
 
-    def activations(self, sizes: "Layers", pack: LayerInput) -> MemoryUsage:
+    def activations(self, sizes: "ActivationSizer", pack: LayerInput) -> MemoryUsage:
         routed = self.routed.activations(sizes, pack)
         if not self.shared:
             return routed
@@ -121,7 +123,7 @@ class MoESpec(FeedForwardSpec):
     def expert_count(self) -> int:
         return self.num_experts
 
-    def expert_traffic(self) -> int:
+    def ep_elements_per_token(self) -> int:
         return self.routed.traffic()
 
     def check(self) -> None:

@@ -12,8 +12,8 @@ from nemo_vlm.config.schema import Settings
 if TYPE_CHECKING:
     from torch import nn
 
-    from nemo_vlm.nn.setup import Setup
-    from nemo_vlm.planning.layers import Layers
+    from nemo_vlm.nn.setup import ModelSetup
+    from nemo_vlm.planning.layers import ActivationSizer
 
 CHUNK = 64  # tokens that update the state together
 
@@ -42,18 +42,20 @@ class GatedDeltaNetSpec(MixerSpec):
     def convolutions(self) -> dict[str, int]:
         return {f"conv_{name}": self.projections[f"in_{name}"] for name in "qkv"}
 
-    def build(self, setup: "Setup") -> "nn.Module":
+    def build(self, setup: "ModelSetup") -> "nn.Module":
         return resolve_name("nemo_vlm.nn.gated_delta_net:GatedDeltaNet")(self, setup)
 
     def weights(self) -> Weights:
-        hidden, by_head = self.stack.hidden_size, Weight((self.num_value_heads,), split=0)
+        hidden, by_head = self.stack.hidden_size, Weight((self.num_value_heads,), partition_dim=0)
         weights = {"A_log": by_head, "dt_bias": by_head}
         for name, width in self.projections.items():
-            weights |= linear(name, hidden, width, bias=False, split=0)
+            weights |= linear(name, hidden, width, bias=False, partition_dim=0)
         for name, channels in self.convolutions.items():
-            weights[f"{name}.weight"] = Weight((channels, 1, self.conv_kernel_dim), split=0)
+            weights[f"{name}.weight"] = Weight((channels, 1, self.conv_kernel_dim), partition_dim=0)
         weights["norm.weight"] = Weight((self.value_head_dim,))
-        return weights | linear("out", self.projections["in_v"], hidden, bias=False, split=1)
+        return weights | linear(
+            "out", self.projections["in_v"], hidden, bias=False, partition_dim=1
+        )
 
     def flops_per_token(self) -> int:
         key, value = self.key_head_dim, self.value_head_dim
@@ -62,7 +64,7 @@ class GatedDeltaNetSpec(MixerSpec):
         state = 6 * self.num_value_heads * key * value
         return super().flops_per_token() + convolution + within + state
 
-    def activations(self, sizes: "Layers", pack: LayerInput) -> MemoryUsage:
+    def activations(self, sizes: "ActivationSizer", pack: LayerInput) -> MemoryUsage:
         """Counts the plain form, in fp32. flash-linear-attention's kernels keep less."""
         rows, keys, widths = pack.rows, max(pack.keys, pack.rows), self.projections
         heads, key = self.num_value_heads, self.key_head_dim
@@ -72,13 +74,13 @@ class GatedDeltaNetSpec(MixerSpec):
         kept = sizes.linear(widths, sizes.replicated(rows, self.stack.hidden_size), rows)
         kept += sizes.sharded(rows, sum(widths.values())) + sizes.linear(["out"], values, rows)
         core = 3 * sizes.sharded(keys, sum(self.convolutions.values())) + 3 * values
-        core += sizes.sharded(keys, rule) * 4 / sizes.size
+        core += sizes.sharded(keys, rule) * 4 / sizes.element_size
         is_selective = self.stack.recompute_granularity == "selective"
         return MemoryUsage(kept + core * (not is_selective), kept + core + 3 * values)
 
-    def context_traffic(self, tensor: int, context: int) -> int:
+    def cp_elements_per_token(self, tp_size: int, cp_size: int) -> int:
         widths = sum(self.projections.values())
-        return context * ceil(self.num_key_heads / tensor / context) * widths // self.num_key_heads
+        return cp_size * ceil(self.num_key_heads / tp_size / cp_size) * widths // self.num_key_heads
 
     def check(self) -> None:
         key = f"{self.stack.key}.mixer"
@@ -92,8 +94,8 @@ class GatedDeltaNetSpec(MixerSpec):
             f"{key} needs sizes above 0, and a num_key_heads that divides num_value_heads.",
         )
 
-    def cannot_split(self, ranks: int) -> str | None:
-        return f"{self.num_key_heads} linear key heads" if self.num_key_heads % ranks else None
+    def tp_size_error(self, tp_size: int) -> str | None:
+        return f"{self.num_key_heads} linear key heads" if self.num_key_heads % tp_size else None
 
     def scaled_down(self) -> Settings:
         return {"key_head_dim": 8, "value_head_dim": 8}

@@ -8,7 +8,7 @@ from nemo_vlm.config.errors import require
 from nemo_vlm.config.experts import SMALL_WIDTH, Routed
 from nemo_vlm.config.layers import (
     AttentionSpec,
-    Carried,
+    CrossLayerTensor,
     FeedForwardSpec,
     LayerInput,
     MemoryUsage,
@@ -27,8 +27,8 @@ from nemo_vlm.config.schema import Settings
 if TYPE_CHECKING:
     from torch import nn
 
-    from nemo_vlm.nn.setup import Setup
-    from nemo_vlm.planning.layers import Layers
+    from nemo_vlm.nn.setup import ModelSetup
+    from nemo_vlm.planning.layers import ActivationSizer
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -80,10 +80,10 @@ class Gemma4AttentionSpec(AttentionSpec):
     def _slides(self, index: int) -> bool:
         return index in self.stack.sliding_window_layers
 
-    def build(self, setup: "Setup") -> "nn.Module":
+    def build(self, setup: "ModelSetup") -> "nn.Module":
         return resolve_name("nemo_vlm.nn.gemma4:Gemma4Attention")(self, setup)
 
-    def key_layers(self) -> str:
+    def kv_projections(self) -> str:
         if self.source != self.index:
             return ""
         return "k" if self.global_k_eq_v and not self._slides(self.index) else "kv"
@@ -92,9 +92,13 @@ class Gemma4AttentionSpec(AttentionSpec):
         sees_ahead = self.stack.bidirectional_images and self._slides(self.index)
         return super().suits_flash() and not sees_ahead
 
-    def reads(self, tensor_ranks: int) -> dict[str, Carried]:
-        columns = 2 * max(self.stack.kv_heads // tensor_ranks, 1) * self.stack.head_size
-        return {} if self.key_layers() else {self.kv_name: Carried(columns, self.source, True)}
+    def cross_layer_inputs(self, tp_size: int) -> dict[str, CrossLayerTensor]:
+        columns = 2 * max(self.stack.kv_heads // tp_size, 1) * self.stack.head_size
+        return (
+            {}
+            if self.kv_projections()
+            else {self.kv_name: CrossLayerTensor(columns, self.source, True)}
+        )
 
     def check(self) -> None:
         key = f"{self.stack.key}.mixer"
@@ -152,7 +156,7 @@ class Gemma4FeedForwardSpec(FeedForwardSpec):
             *["per_layer_norm"] * bool(self.hidden_size_per_layer_input),
         ]
 
-    def build(self, setup: "Setup") -> "nn.Module":
+    def build(self, setup: "ModelSetup") -> "nn.Module":
         return resolve_name("nemo_vlm.nn.gemma4:Gemma4FeedForward")(self, setup)
 
     def weights(self) -> Weights:
@@ -164,32 +168,41 @@ class Gemma4FeedForwardSpec(FeedForwardSpec):
             weights["router_scale"] = Weight((hidden,))
             weights["expert_scales"] = Weight((self.num_experts,))
         if width := self.hidden_size_per_layer_input:
-            weights |= linear("per_layer_gate", hidden, width, False, split=None)
-            weights |= linear("per_layer_projection", width, hidden, False, split=None)
+            weights |= linear("per_layer_gate", hidden, width, False, partition_dim=None)
+            weights |= linear("per_layer_projection", width, hidden, False, partition_dim=None)
         return weights | {"layer_scalar": Weight((1,), is_constant=True)}
 
-    def reads(self, tensor_ranks: int) -> dict[str, Carried]:
+    def per_layer_input_size(self) -> int:
+        return self.hidden_size_per_layer_input
+
+    def cross_layer_inputs(self, tp_size: int) -> dict[str, CrossLayerTensor]:
         width = self.hidden_size_per_layer_input
-        return {per_layer_input(self.index): Carried(width, made_by=-1)} if width else {}
+        return (
+            {per_layer_input(self.index): CrossLayerTensor(width, producer_layer=-1)}
+            if width
+            else {}
+        )
 
     def flops_per_token(self) -> int:
-        dense = linear_flops(weight for weight in self.weights().values() if not weight.by_expert)
+        dense = linear_flops(
+            weight for weight in self.weights().values() if not weight.expert_parallel
+        )
         return dense + (self.routed.flops_per_token() if self.routed else 0)
 
-    def activations(self, sizes: "Layers", pack: LayerInput) -> MemoryUsage:
+    def activations(self, sizes: "ActivationSizer", pack: LayerInput) -> MemoryUsage:
         hidden = sizes.replicated(pack.rows, self.stack.hidden_size)
         dense = self.dense.activations(sizes, pack)
         routed = self.routed.activations(sizes, pack) if self.routed else MemoryUsage()
         rest = len(self.norms) * hidden + hidden * bool(self.routed)
         if width := self.hidden_size_per_layer_input:
-            rest += hidden * sizes.trained + 3 * sizes.replicated(pack.rows, width)
+            rest += hidden * sizes.weights_trained + 3 * sizes.replicated(pack.rows, width)
         kept = dense.kept + routed.kept + rest
         return MemoryUsage(kept, max(dense.peak, dense.kept + routed.peak, kept))
 
     def expert_count(self) -> int:
         return self.num_experts
 
-    def expert_traffic(self) -> int:
+    def ep_elements_per_token(self) -> int:
         return self.routed.traffic() if self.routed else 0
 
     def check(self) -> None:

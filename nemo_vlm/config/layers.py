@@ -20,15 +20,15 @@ from nemo_vlm.config.user_code import import_target
 if TYPE_CHECKING:
     from torch import nn
 
-    from nemo_vlm.nn.setup import Setup
-    from nemo_vlm.planning.layers import Layers
+    from nemo_vlm.nn.setup import ModelSetup
+    from nemo_vlm.planning.layers import ActivationSizer
 
 
 class Weight(NamedTuple):
     shape: tuple[int, ...]  # of the whole weight, without fusing or padding
-    split: int | None = None  # the axis that tensor parallelism splits; None is replicated
+    partition_dim: int | None = None  # the axis that tensor parallelism splits; None is replicated
     is_linear: bool = False  # the matrix of a `ColumnLinear` or `RowLinear`, which LoRA can adapt
-    by_expert: bool = False  # its first axis counts experts, which expert parallelism splits
+    expert_parallel: bool = False  # its first axis counts experts, which expert parallelism splits
     is_constant: bool = False  # it is loaded and exported, but never trained
 
 
@@ -36,15 +36,15 @@ Weights = dict[str, Weight]
 BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 
 
-def linear(name: str, inputs: int, outputs: int, bias: bool, split: int | None) -> Weights:
-    """Returns a linear layer's weights. `split` is 0 for column-parallel and 1 for row-parallel."""
-    biases = {f"{name}.bias": Weight((outputs,), 0 if split == 0 else None)} if bias else {}
-    return {f"{name}.weight": Weight((outputs, inputs), split, is_linear=True)} | biases
+def linear(name: str, inputs: int, outputs: int, bias: bool, partition_dim: int | None) -> Weights:
+    """Returns a linear layer's weights. A column-parallel one is split on dimension 0."""
+    biases = {f"{name}.bias": Weight((outputs,), 0 if partition_dim == 0 else None)} if bias else {}
+    return {f"{name}.weight": Weight((outputs, inputs), partition_dim, is_linear=True)} | biases
 
 
-def norm(name: str, width: int, kind: Normalization, split: int | None = None) -> Weights:
+def norm(name: str, width: int, kind: Normalization, partition_dim: int | None = None) -> Weights:
     names = ("weight", "bias") if kind == "LayerNorm" else ("weight",)
-    return {f"{name}.{each}": Weight((width,), split) for each in names}
+    return {f"{name}.{each}": Weight((width,), partition_dim) for each in names}
 
 
 def with_clip_bounds(weights: Weights, stack: StackConfig) -> Weights:
@@ -66,10 +66,10 @@ def linear_flops(weights: Iterable[Weight]) -> int:
 
 @dataclass(frozen=True)
 class MemoryUsage:
-    """The bytes of activations that a stretch of the model takes on one rank."""
+    """The bytes of activations that one module, or several in a row, take on one rank."""
 
-    kept: float = 0  # from its forward pass until its backward pass
-    peak: float = 0  # the most at once in either pass, with what it keeps
+    kept: float = 0  # saved from the forward pass for the backward pass
+    peak: float = 0  # the most at once in either pass, `kept` included
 
 
 class LayerInput(NamedTuple):
@@ -81,12 +81,12 @@ class LayerInput(NamedTuple):
     rotary: bool = False
 
 
-class Carried(NamedTuple):
+class CrossLayerTensor(NamedTuple):
     """Describes a `[rows, columns]` tensor that a layer reads beside the hidden state."""
 
     columns: int  # on one rank
-    made_by: int  # the layer that makes it, or -1 for the embedding
-    by_head: bool = False  # tensor-parallel ranks split its columns, and never its rows
+    producer_layer: int  # the layer that makes it, or -1 for the embedding
+    tensor_parallel: bool = False  # tensor-parallel ranks split its columns, and never its rows
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -100,7 +100,7 @@ class SublayerSpec(ABC):
     supports_context_parallel: ClassVar[bool] = True
 
     @abstractmethod
-    def build(self, setup: "Setup") -> "nn.Module":
+    def build(self, setup: "ModelSetup") -> "nn.Module":
         """Returns this rank's module, which maps `[rows, hidden_size]` to the same shape."""
 
     @abstractmethod
@@ -108,13 +108,13 @@ class SublayerSpec(ABC):
         """Returns the module's weights, under the names that checkpoints store."""
 
     @abstractmethod
-    def activations(self, sizes: "Layers", pack: LayerInput) -> MemoryUsage:
+    def activations(self, sizes: "ActivationSizer", pack: LayerInput) -> MemoryUsage:
         """Returns the bytes that the module saves for its backward pass, and its peak.
 
         `sizes` gives the bytes that a tensor of so many rows and columns takes on one rank.
         """
 
-    def inference_bytes(self, sizes: "Layers", pack: LayerInput) -> float:
+    def inference_bytes(self, sizes: "ActivationSizer", pack: LayerInput) -> float:
         """Returns its peak with no backward pass. Planning adds four hidden states to it."""
         return self.activations(sizes, pack).peak
 
@@ -126,23 +126,23 @@ class SublayerSpec(ABC):
         """Returns the spec of one of its layers, for a kind whose layers are not all alike."""
         return self
 
-    def reads(self, tensor_ranks: int) -> dict[str, Carried]:
-        """Describes what the module takes from `metadata.carried`, by name."""
+    def cross_layer_inputs(self, tp_size: int) -> dict[str, CrossLayerTensor]:
+        """Describes what the module takes from `metadata.cross_layer`, by name."""
         return {}
 
     def check(self) -> None:  # noqa: B027
         """Raises a `UserError` for settings that cannot be built."""
 
-    def cannot_split(self, ranks: int) -> str | None:
+    def tp_size_error(self, tp_size: int) -> str | None:
         """Names what so many tensor-parallel ranks cannot split, such as "6 heads", if anything."""
         return None
 
-    def fp8_widths(self, ranks: int) -> dict[str, float]:
-        """Returns a rank's share of each width that tensor parallelism splits in a product."""
+    def fp8_widths(self, tp_size: int) -> dict[str, float]:
+        """Returns a rank's size of each matmul dimension that tensor parallelism splits."""
         return {
-            name: ceil(weight.shape[weight.split] / ranks)
+            name: ceil(weight.shape[weight.partition_dim] / tp_size)
             for name, weight in self.weights().items()
-            if weight.is_linear and weight.split is not None
+            if weight.is_linear and weight.partition_dim is not None
         }
 
     def scaled_down(self) -> Settings:
@@ -157,11 +157,15 @@ class FeedForwardSpec(SublayerSpec):
     # output for the rows that `keep` picks. A router needs that, as it must see every row.
     adds_residual: ClassVar[bool] = False
 
+    def per_layer_input_size(self) -> int:
+        """Returns the width of the input that it takes from a second embedding, if any."""
+        return 0
+
     def expert_count(self) -> int:
         return 0
 
-    def expert_traffic(self) -> int:
-        """Counts the values of each token that expert-parallel ranks exchange."""
+    def ep_elements_per_token(self) -> int:
+        """Counts the elements of each token that expert-parallel ranks exchange."""
         return 0
 
 
@@ -174,11 +178,11 @@ class MixerSpec(SublayerSpec):
     can_generate: ClassVar[bool] = False  # keeps what later tokens need in `metadata.cache`
 
     def flops_per_pair(self) -> int:
-        """Counts the work for one token and one that it sees. Linear-time mixers have none."""
+        """Counts the forward FLOPs of one query-key pair. Linear-time mixers have none."""
         return 0
 
-    def context_traffic(self, tensor: int, context: int) -> int:
-        """Counts the values of each of its rows that a context-parallel rank exchanges."""
+    def cp_elements_per_token(self, tp_size: int, cp_size: int) -> int:
+        """Counts the elements that a context-parallel rank exchanges for each of its tokens."""
         return 0
 
 
@@ -187,7 +191,7 @@ class AttentionSpec(MixerSpec):
 
     supports_context_parallel = can_share_prefix = can_generate = True
 
-    def build(self, setup: "Setup") -> "nn.Module":
+    def build(self, setup: "ModelSetup") -> "nn.Module":
         return resolve_name("nemo_vlm.nn.attention:Attention")(self.stack, setup)
 
     def weights(self, context_width: int | None = None) -> Weights:
@@ -195,19 +199,21 @@ class AttentionSpec(MixerSpec):
         stack, width, head = self.stack, self.stack.hidden_size, self.stack.head_size
         queries, keys = stack.num_attention_heads * head, stack.kv_heads * head
         gates = queries * stack.attention_output_gate
-        weights = linear("q", width, queries + gates, stack.has_qkv_bias, split=0)
-        for name in self.key_layers():
-            weights |= linear(name, context_width or width, keys, stack.has_qkv_bias, split=0)
-        weights |= linear("o", queries, width, stack.bias, split=1)
-        for name in "q" + self.key_layers()[:1] if stack.qk_layernorm else "":
+        weights = linear("q", width, queries + gates, stack.has_qkv_bias, partition_dim=0)
+        for name in self.kv_projections():
+            weights |= linear(
+                name, context_width or width, keys, stack.has_qkv_bias, partition_dim=0
+            )
+        weights |= linear("o", queries, width, stack.bias, partition_dim=1)
+        for name in "q" + self.kv_projections()[:1] if stack.qk_layernorm else "":
             weights |= norm(f"{name}_norm", head, stack.normalization)
         if stack.headscale:
-            weights["head_scale"] = Weight((stack.num_attention_heads,), split=0)
+            weights["head_scale"] = Weight((stack.num_attention_heads,), partition_dim=0)
         if stack.transformer_block_type in ("normformer", "sandwich"):
             weights |= norm("output_norm", width, stack.normalization)
         return with_clip_bounds(weights, stack)
 
-    def key_layers(self) -> str:
+    def kv_projections(self) -> str:
         """Returns which of the linear layers k and v it has."""
         return "kv"
 
@@ -215,50 +221,50 @@ class AttentionSpec(MixerSpec):
         """Returns whether a GPU's flash kernels can take it. If not, it runs on SDPA."""
         return self.stack.head_size % 8 == 0 and self.stack.head_size <= 256
 
-    def activations(self, sizes: "Layers", pack: LayerInput) -> MemoryUsage:
+    def activations(self, sizes: "ActivationSizer", pack: LayerInput) -> MemoryUsage:
         stack, (rows, keys, keys_per_query, rotary) = self.stack, pack
         hidden = sizes.replicated(rows, stack.hidden_size)
-        heads = stack.num_attention_heads // sizes.tensor
-        kv_heads = max(stack.kv_heads // sizes.tensor, 1)
-        head = rows / sizes.context * stack.head_size * sizes.size
+        heads = stack.num_attention_heads // sizes.tp_size
+        kv_heads = max(stack.kv_heads // sizes.tp_size, 1)
+        head = rows / sizes.cp_size * stack.head_size * sizes.element_size
         query, key = heads * head, kv_heads * head
         fused = query + 2 * sizes.sharded(rows, stack.kv_heads * stack.head_size)
         # The Ulysses exchange pads the heads, and copies KV heads that several ranks need.
-        own_heads = ceil(heads / sizes.context)
-        own_query = own_heads * head * sizes.context
-        drops = bool(stack.attention_dropout and sizes.drops)
+        own_heads = ceil(heads / sizes.cp_size)
+        own_query = own_heads * head * sizes.cp_size
+        drops = bool(stack.attention_dropout and sizes.has_dropout)
         flash = sizes.may_flash and self.suits_flash() and not drops
         # Without flash attention a GPU repeats the KV heads.
-        served = gcd(own_heads, heads // kv_heads) if flash or sizes.on_cpu else 1
-        own_key = own_query / served * keys / max(rows, 1)
+        queries_per_kv = gcd(own_heads, heads // kv_heads) if flash or sizes.on_cpu else 1
+        own_key = own_query / queries_per_kv * keys / max(rows, 1)
         core = gradients = 2 * own_query + 2 * own_key  # q, k, v and the result
-        moved = sizes.context > 1 or keys > rows or not (flash or sizes.on_cpu)
+        is_kv_copied = sizes.cp_size > 1 or keys > rows or not (flash or sizes.on_cpu)
         if stack.qk_layernorm:  # it saves views of the fused product
-            core += fused - key * (not moved)
-        elif rotary and not moved:
+            core += fused - key * (not is_kv_copied)
+        elif rotary and not is_kv_copied:
             core += query + key  # v is a view, which keeps the unrotated q and k alive with it
         if drops and sizes.on_cpu:  # no fused kernel: every score, its mask and their product
             core += 3 * own_heads * rows * keys_per_query * 4
         selective = stack.recompute_granularity == "selective"
         # The kernel's own result feeds the output layer, unless it is first joined or exchanged.
-        copied = selective or not flash or sizes.context > 1
+        copied = selective or not flash or sizes.cp_size > 1
         output = max(sizes.linear(["o"], query, rows) - query * (not copied), 0)
         output += query * (stack.headscale + 3 * stack.attention_output_gate)
         output += hidden * (stack.transformer_block_type in ("normformer", "sandwich"))
-        output += clamps(stack, sizes, 1, query, hidden)
-        before = sizes.linear("qkv", hidden, rows) + clamps(stack, sizes, 3, hidden, fused)
+        output += clamp_bytes(stack, sizes, 1, query, hidden)
+        before = sizes.linear("qkv", hidden, rows) + clamp_bytes(stack, sizes, 3, hidden, fused)
         kept = before + (fused if selective else core) + output
         return MemoryUsage(kept, before + core + fused * selective + gradients)
 
-    def inference_bytes(self, sizes: "Layers", pack: LayerInput) -> float:
+    def inference_bytes(self, sizes: "ActivationSizer", pack: LayerInput) -> float:
         return 0
 
     def flops_per_pair(self) -> int:
         return 4 * self.stack.num_attention_heads * self.stack.head_size
 
-    def context_traffic(self, tensor: int, context: int) -> int:
+    def cp_elements_per_token(self, tp_size: int, cp_size: int) -> int:
         counts = self.stack.num_attention_heads, self.stack.kv_heads
-        return 2 * context * sum(ceil(n / tensor / context) for n in counts) * self.stack.head_size
+        return 2 * cp_size * sum(ceil(n / tp_size / cp_size) for n in counts) * self.stack.head_size
 
     def check(self) -> None:
         stack, key, heads = self.stack, self.stack.key, self.stack.num_attention_heads
@@ -273,14 +279,14 @@ class AttentionSpec(MixerSpec):
             f"({heads}).",
         )
 
-    def cannot_split(self, ranks: int) -> str | None:
+    def tp_size_error(self, tp_size: int) -> str | None:
         heads, kv_heads = self.stack.num_attention_heads, self.stack.kv_heads
-        shares_kv_heads = ranks % kv_heads == 0 and kv_heads * self.stack.head_size % ranks == 0
-        splits = heads % ranks == 0 and (kv_heads % ranks == 0 or shares_kv_heads)
+        shares_kv_heads = tp_size % kv_heads == 0 and kv_heads * self.stack.head_size % tp_size == 0
+        splits = heads % tp_size == 0 and (kv_heads % tp_size == 0 or shares_kv_heads)
         return None if splits else f"{heads} attention heads and {kv_heads} KV heads"
 
-    def fp8_widths(self, ranks: int) -> dict[str, float]:
-        stack, head = self.stack, self.stack.head_size / ranks
+    def fp8_widths(self, tp_size: int) -> dict[str, float]:
+        stack, head = self.stack, self.stack.head_size / tp_size
         queries, keys = stack.num_attention_heads * head, stack.kv_heads * head
         return {"queries": queries, "keys and values": 2 * keys}
 
@@ -288,52 +294,59 @@ class AttentionSpec(MixerSpec):
 class MLPSpec(FeedForwardSpec):
     """Follows `nn/mlp.py`."""
 
-    def build(self, setup: "Setup") -> "nn.Module":
+    def build(self, setup: "ModelSetup") -> "nn.Module":
         return resolve_name("nemo_vlm.nn.mlp:MLP")(self.stack, setup)
 
     def weights(self, outputs: int | None = None) -> Weights:
         """With `outputs`, it projects to that width, as a connector's MLP does."""
         stack, width, inner = self.stack, self.stack.hidden_size, self.stack.ffn_size
-        weights = linear("gate", width, inner, stack.bias, split=0) if stack.gated else {}
-        weights |= linear("up", width, inner, stack.bias, split=0)
+        weights = linear("gate", width, inner, stack.bias, partition_dim=0) if stack.gated else {}
+        weights |= linear("up", width, inner, stack.bias, partition_dim=0)
         if stack.transformer_block_type == "normformer":
-            weights |= norm("inner_norm", inner, stack.normalization, split=0)
-        weights |= linear("down", inner, outputs or width, stack.bias, split=1)
+            weights |= norm("inner_norm", inner, stack.normalization, partition_dim=0)
+        weights |= linear("down", inner, outputs or width, stack.bias, partition_dim=1)
         if stack.transformer_block_type == "sandwich":
             weights |= norm("output_norm", width, stack.normalization)
         return with_clip_bounds(weights, stack)
 
-    def activations(self, sizes: "Layers", pack: LayerInput) -> MemoryUsage:
+    def activations(self, sizes: "ActivationSizer", pack: LayerInput) -> MemoryUsage:
         stack, rows = self.stack, pack.rows
         names = ("gate", "up") if stack.gated else ("up",)
         hidden, inner = (
             sizes.replicated(rows, stack.hidden_size),
             sizes.sharded(rows, stack.ffn_size),
         )
-        raised = len(names) * inner
+        up_outputs = len(names) * inner
         saved = activation_saves(stack) * inner + sizes.mask(inner, stack.ffn_dropout)
         if stack.transformer_block_type == "normformer":
-            saved += inner * (2 * 4 / sizes.size + 1)
+            saved += inner * (2 * 4 / sizes.element_size + 1)
         before, product = sizes.linear(names, hidden, rows), sizes.linear(["down"], inner, rows)
         # The backward pass goes through the down layer, the activation and the up layer.
-        before += clamps(stack, sizes, len(names), hidden, raised)
-        product += clamps(stack, sizes, 1, inner, hidden)
+        before += clamp_bytes(stack, sizes, len(names), hidden, up_outputs)
+        product += clamp_bytes(stack, sizes, 1, inner, hidden)
         gradient = sizes.weight_gradient(stack.hidden_size, stack.ffn_size)
-        peak = max(saved + inner + max(product + gradient, raised), raised + len(names) * gradient)
-        kept = raised if stack.recompute_granularity == "selective" else saved + product
+        peak = max(
+            saved + inner + max(product + gradient, up_outputs), up_outputs + len(names) * gradient
+        )
+        kept = up_outputs if stack.recompute_granularity == "selective" else saved + product
         kept += hidden * (stack.transformer_block_type == "sandwich")
         return MemoryUsage(before + kept, before + peak)
 
-    def inference_bytes(self, sizes: "Layers", pack: LayerInput) -> float:
+    def inference_bytes(self, sizes: "ActivationSizer", pack: LayerInput) -> float:
         return (4 if self.stack.gated else 2) * sizes.sharded(pack.rows, self.stack.ffn_size)
 
-    def fp8_widths(self, ranks: int) -> dict[str, float]:
-        return {"ffn_hidden_size": ceil(self.stack.ffn_size / ranks)}
+    def fp8_widths(self, tp_size: int) -> dict[str, float]:
+        return {"ffn_hidden_size": ceil(self.stack.ffn_size / tp_size)}
 
 
-def clamps(stack: StackConfig, sizes: "Layers", count: int, inputs: float, outputs: float) -> float:
-    """Sizes what `count` clipped layers save on top: the unclamped ends, and an input for each."""
-    return (inputs + outputs + (count - 1) * inputs * sizes.trained) * stack.clipped_linears
+def clamp_bytes(
+    stack: StackConfig, sizes: "ActivationSizer", count: int, inputs: float, outputs: float
+) -> float:
+    """Returns the extra bytes that `count` clipped linear layers with one input save.
+
+    Those are the input and outputs before the clamps, and each further layer's clamped input.
+    """
+    return (inputs + outputs + (count - 1) * inputs * sizes.weights_trained) * stack.clipped_linears
 
 
 def activation_saves(stack: StackConfig) -> int:
@@ -365,10 +378,10 @@ class LayerSpec(NamedTuple):
 def embedding_weights(decoder: DecoderConfig) -> Weights:
     """Returns the weights that come before the decoder's first layer."""
     vocabulary, width = decoder.vocab_size, decoder.hidden_size
-    weights = {"embedding.weight": Weight((vocabulary, width), split=0)}
+    weights = {"embedding.weight": Weight((vocabulary, width), partition_dim=0)}
     if each := decoder.per_layer_width:
-        own = {"embedding.weight": Weight((vocabulary, each * decoder.depth), split=0)}
-        own |= linear("projection", width, each * decoder.depth, False, split=None)
+        own = {"embedding.weight": Weight((vocabulary, each * decoder.depth), partition_dim=0)}
+        own |= linear("projection", width, each * decoder.depth, False, partition_dim=None)
         weights |= prefixed("per_layer", own | norm("norm", each, decoder.normalization))
     return weights
 
@@ -378,11 +391,11 @@ def per_layer_input(index: int) -> str:
     return f"input {index}"
 
 
-def carried(stack: StackConfig, done: int, tensor_ranks: int) -> dict[str, Carried]:
-    """Returns what exists after the first `done` layers and is read by a later one."""
+def cross_layer_tensors(stack: StackConfig, done: int, tp_size: int) -> dict[str, CrossLayerTensor]:
+    """Returns the tensors that the first `done` layers produce and later layers read."""
     specs = [spec for layer in stack.layers[done:] for spec in (layer.mixer, layer.feed_forward)]
-    wanted = [pair for spec in specs for pair in spec.reads(tensor_ranks).items()]
-    return {name: tensor for name, tensor in wanted if tensor.made_by < done}
+    wanted = [pair for spec in specs for pair in spec.cross_layer_inputs(tp_size).items()]
+    return {name: tensor for name, tensor in wanted if tensor.producer_layer < done}
 
 
 def layer_specs(stack: StackConfig) -> tuple[LayerSpec, ...]:

@@ -44,7 +44,7 @@ def tensor_parallel_sizes(model: ModelConfig) -> list[int]:
     """Returns every tensor-parallel size that this model can run with."""
     sizes = range(1, min(stack.num_attention_heads for stack in model.stacks.values()) + 1)
     specs = model.sublayers
-    return [size for size in sizes if not any(spec.cannot_split(size) for spec in specs)]
+    return [size for size in sizes if not any(spec.tp_size_error(size) for spec in specs)]
 
 
 def expert_parallel_sizes(config: RunConfig) -> list[int]:
@@ -71,7 +71,7 @@ def _check_expert_parallel(config: RunConfig) -> None:
 
 def _check_tensor_parallel(model: ModelConfig, ranks: int) -> None:
     for spec in model.sublayers:
-        if what := spec.cannot_split(ranks):
+        if what := spec.tp_size_error(ranks):
             sizes = ", ".join(map(str, tensor_parallel_sizes(model)))
             raise UserError(
                 f"strategy.tensor_model_parallel_size={ranks} cannot split {spec.stack.key}'s "
@@ -92,7 +92,6 @@ def _check_generation(config: RunConfig, training: bool) -> None:
 
 def _check_fp8(decoder: StackConfig, ranks: int) -> None:
     """A CPU could take any width, but then a config that ran there would fail on a GPU."""
-    require(not decoder.num_experts, "model.decoder.fp8 has no kernel for experts. Turn it off.")
     widths = [item for spec in decoder.sublayers for item in spec.fp8_widths(ranks).items()]
     for name, width in [("hidden_size", decoder.hidden_size), *widths]:
         require(

@@ -114,7 +114,7 @@ class StackConfig(PartConfig):
 
     @property
     def output_std(self) -> float:
-        """Of the initial weights that write to the residual stream."""
+        """The initial standard deviation of the weights that write to the residual stream."""
         return self.output_layer_init_std or self.init_method_std / (2 * self.depth) ** 0.5
 
     @property
@@ -283,7 +283,7 @@ class DecoderConfig(StackConfig):
     @property
     def per_layer_width(self) -> int:
         """The width of the input that each layer takes from a second embedding, or 0."""
-        return getattr(self.layers[0].feed_forward, "hidden_size_per_layer_input", 0)
+        return self.layers[0].feed_forward.per_layer_input_size()
 
 
 @dataclass(frozen=True, kw_only=True)

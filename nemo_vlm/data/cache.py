@@ -32,7 +32,7 @@ class Cache:
     def keep(self, name: str, write: Callable[[BinaryIO], object]) -> None:
         """Writes a file that only saves time, so a failure is only a warning."""
         try:
-            write_whole(self.folder / name, write)
+            write_atomically(self.folder / name, write)
         except OSError:
             self._warn()
 
@@ -43,13 +43,13 @@ class Cache:
         """
         try:
             if not (self.folder / name).exists():
-                write_whole(self.folder / name, write)
+                write_atomically(self.folder / name, write)
             return self.folder / name
         except OSError:
             pass
         try:
             self.spare.mkdir(mode=0o700, exist_ok=True)
-            write_whole(self.spare / name, write)
+            write_atomically(self.spare / name, write)
         except OSError as error:
             raise UserError(
                 f"Cannot write a working copy of the data under {self.folder.parent} or "
@@ -111,7 +111,7 @@ def _held(folder: Path) -> Iterator[str]:
                 path.unlink()
 
 
-def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
+def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
     """Writes a cache file atomically, even if another run writes it too."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path, cache=True) as partial, partial.open("wb") as stream:

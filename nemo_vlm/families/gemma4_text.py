@@ -234,6 +234,6 @@ def unread_weights(decoder: DecoderConfig) -> list[str]:
     return [
         f"model.language_model.layers.{index}.self_attn.{name}.weight"
         for index, (mixer, _) in enumerate(decoder.layers)
-        if isinstance(mixer, Gemma4AttentionSpec) and not mixer.key_layers()
+        if isinstance(mixer, Gemma4AttentionSpec) and not mixer.kv_projections()
         for name in ("k_proj", "v_proj", "k_norm")
     ]

@@ -28,13 +28,15 @@ class Stored:
     names: tuple[str, ...]
     shape: tuple[int, ...]
     transposed: bool = False  # it holds experts as `[experts, inputs, outputs]`
-    piece: tuple[int, slice] | None = None  # it holds only these rows of this expert
+    expert_rows: tuple[int, slice] | None = None  # it holds only these rows of this expert
 
     def gather(self, read: Callable[[str], Tensor]) -> Tensor:
         """Returns the tensor's values in their stored order, from a reader of our weights."""
         first, *others = map(read, self.names)
         whole = torch.cat([first, *others]) if others else first
-        return whole[self.piece] if self.piece else whole.mT if self.transposed else whole
+        return (
+            whole[self.expert_rows] if self.expert_rows else whole.mT if self.transposed else whole
+        )
 
 
 def stored_form(
@@ -66,9 +68,9 @@ def file_form(
             (count, outputs, inputs), layers = stored.shape, EXPERT_LAYERS[kind]
             rows = outputs // len(layers)
             for expert, (place, layer) in product(range(count), enumerate(layers)):
-                piece = expert, slice(place * rows, (place + 1) * rows)
+                expert_rows = expert, slice(place * rows, (place + 1) * rows)
                 name = f"{module}.{expert}.{layer}.weight"
-                in_files[name] = Stored(stored.names, (rows, inputs), piece=piece)
+                in_files[name] = Stored(stored.names, (rows, inputs), expert_rows=expert_rows)
         elif theirs in transposed:
             in_files[theirs] = replace(stored, shape=_transpose(stored.shape), transposed=True)
         else:
@@ -132,8 +134,8 @@ class PublishedWeights:
         form = file_form(form, files.shapes, self._transposed)
         self._pieces: dict[tuple[str, int], list[tuple[str, slice]]] = {}
         for theirs, stored in form.items():
-            if stored.piece:
-                expert, rows = stored.piece
+            if stored.expert_rows:
+                expert, rows = stored.expert_rows
                 self._pieces.setdefault((stored.names[0], expert), []).append((theirs, rows))
         self._check(form)
         if set(parts) == set(architecture.parts):

@@ -21,11 +21,11 @@ _MOST_GRAPHS = 8  # each holds the memory of its step
 
 
 def can_capture(model: Model) -> bool:
-    """A user's kind of layer may read the boundaries, which a replayed step does not have."""
+    """Returns whether a CUDA graph can replay a step. Other layers may need host-side data."""
     setup, run = model.setup, model.run
     is_ours = all(type(spec) in (AttentionSpec, MLPSpec) for spec in run.model.decoder.sublayers)
-    is_whole = run.strategy.ranks_per_replica == 1
-    return setup.compiles and setup.device.type == "cuda" and is_whole and is_ours
+    is_unsharded = run.strategy.ranks_per_replica == 1
+    return setup.compiles and setup.device.type == "cuda" and is_unsharded and is_ours
 
 
 class CapturedSteps:

@@ -19,7 +19,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers a batch script and salloc's sh
 class LocalRanks:
     starter: Literal["user", "torchrun", "slurm", "submitit"]  # submitit: its local executor
     ranks: dict[int, int]  # the local rank of each rank that this process starts
-    master: tuple[str, str] | None = None  # address and port; None meets through a file
+    master: tuple[str, str] | None = None  # address and port; None is a file rendezvous
 
     @property
     def ends_with_starter(self) -> bool:

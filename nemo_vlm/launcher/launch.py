@@ -28,7 +28,7 @@ from nemo_vlm.launcher.cluster import LocalRanks, count_gpus, local_ranks, threa
 from nemo_vlm.launcher.console import announce_imports
 from nemo_vlm.launcher.rank import Job, RankResult, run_rank
 from nemo_vlm.launcher.requeue import requeue_if_preempted
-from nemo_vlm.launcher.restarts import Watch
+from nemo_vlm.launcher.restarts import RestartMonitor
 from nemo_vlm.printable import unless_closed
 from nemo_vlm.run_folder.folder import RunFolder
 from nemo_vlm.run_folder.recovery import WATCH_VARIABLE
@@ -104,21 +104,21 @@ def launch(
 def _run_until_it_fits(
     config: RunConfig, job: Job, local: LocalRanks, gpus: int, signals: list[int]
 ) -> RankResult:
-    """Runs the ranks, and again each time that one of the job's runs out of memory."""
+    """Runs the ranks, and restarts them whenever a rank on any node runs out of memory."""
     store = None
     while True:
         with tempfile.TemporaryDirectory(prefix="nemo-vlm-") as scratch:
-            watch = Watch(Path(scratch, "watch"))
-            own = {WATCH_VARIABLE: str(watch.file)}
+            monitor = RestartMonitor(Path(scratch, "watch"))
+            own = {WATCH_VARIABLE: str(monitor.file)}
             if store or not local.master:
                 own["NEMO_VLM_STORE"] = str(store or Path(scratch, "store"))
             with _running(config, job, local, gpus, own) as ranks:
-                result = _supervise(ranks, signals, config, local, watch)
+                result = _supervise(ranks, signals, config, local, monitor)
             if store and 0 in local.ranks:
                 store.unlink(missing_ok=True)
             if result.kind == "cut off" and local.master:
                 time.sleep(2)  # for the launcher of the rank that was lost to give the cause
-            if not (recovered := watch.due()) or not result.code:
+            if not (recovered := monitor.pending_restart()) or not result.code:
                 return result
         if signals:
             return RankResult("stopped", 128 + signals[0], _stopped("while out of memory", config))
@@ -127,7 +127,7 @@ def _run_until_it_fits(
                 "A rank ran out of memory. The run goes on from its last checkpoint with %s.",
                 recovered,
             )
-        store = watch.store if local.master else None
+        store = monitor.store if local.master else None
 
 
 @contextlib.contextmanager
@@ -187,7 +187,11 @@ def _environment(config: RunConfig, local: LocalRanks, rank: int) -> dict[str, s
 
 
 def _supervise(
-    ranks: list[_Rank], signals: list[int], config: RunConfig, local: LocalRanks, watch: Watch
+    ranks: list[_Rank],
+    signals: list[int],
+    config: RunConfig,
+    local: LocalRanks,
+    monitor: RestartMonitor,
 ) -> RankResult:
     """Wait until the job's result is known."""
     parent, passed_on = os.getppid(), False
@@ -208,8 +212,8 @@ def _supervise(
         for rank in running:
             rank.result = _result_of(rank, config)
             if rank.result and rank.process.exitcode == -signal.SIGKILL and not count_gpus():
-                watch.note_kill()
-        if local.master and watch.due(at_once=False):
+                monitor.record_oom_kill()
+        if local.master and monitor.pending_restart(at_once=False):
             return RankResult("failed", 1, "Another rank ran out of memory.")
         bad = [rank.result for rank in ranks if rank.result and rank.result.code]
         overdue = any(time.monotonic() >= each.time + _GRACE_SECONDS[each.kind] for each in bad)
@@ -228,7 +232,7 @@ def _result_of(rank: _Rank, config: RunConfig) -> RankResult | None:
         return None
     if -code in STOP_SIGNALS:
         message = _stopped(f"by {signal.Signals(-code).name}", config)
-        return RankResult("stopped", 128 - code, message, time=0.0)  # no save works without it
+        return RankResult("stopped", 128 - code, message, time=0.0)  # a save needs every rank
     if code < 0:
         message = explain_death(f"Rank {rank.number}", -code, config)
         return RankResult("failed", 1, f"Error: {message}", time=0.0)

@@ -50,7 +50,7 @@ def run_rank(
 ) -> NoReturn:
     gc.freeze()  # collecting what was inherited would only copy its pages
     end_with_parent(launcher)
-    _take_children_along()
+    _kill_children_on_exit()
     for number in handled_signals():  # until training starts there is nothing to save
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -105,7 +105,7 @@ def _result_of(error: BaseException, config: RunConfig, rank: str) -> RankResult
     return RankResult("failed", 1, heading + "".join(traceback.format_exception(error)).rstrip())
 
 
-def _take_children_along() -> None:
+def _kill_children_on_exit() -> None:
     """Makes data workers and checkpoint writers end with the rank, even a killed one."""
     parent = os.getpid()
 

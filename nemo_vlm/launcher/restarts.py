@@ -9,34 +9,34 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from nemo_vlm.run_folder.recovery import RECORD, Recovered
+from nemo_vlm.run_folder.recovery import RECORD, MemoryRecovery
 
 _VMSTAT = Path("/proc/vmstat")
 _READ_SECONDS = 1.0  # between looks at the run folder, which may be across a network
 
 
-class Watch:
+class RestartMonitor:
     """Follows one start of the ranks. They write `file` once they know their run's folder."""
 
     def __init__(self, file: Path) -> None:
         self.file, self.folder, self._start, self._restarts = file, Path(), "", 0
         self._kills, self._read_at = _oom_kills(), 0.0
 
-    def due(self, at_once: bool = True) -> Recovered | None:
-        """Returns the record, if a rank of the job has tightened it since this start."""
+    def pending_restart(self, at_once: bool = True) -> MemoryRecovery | None:
+        """Returns the leaner settings, if a rank has asked for a restart since this start."""
         if not at_once and time.monotonic() < self._read_at + _READ_SECONDS:
             return None
         self._read_at = time.monotonic()
         if not self._is_training():
             return None
-        found = Recovered.read(self.folder)
+        found = MemoryRecovery.read(self.folder)
         return found if found.restarts > self._restarts else None
 
-    def note_kill(self) -> None:
-        """Tightens the record if the kernel killed a rank for memory, as that one cannot."""
-        if _oom_kills() == self._kills or not self._is_training() or self.due():
+    def record_oom_kill(self) -> None:
+        """Writes leaner settings on behalf of a rank that the kernel killed for memory."""
+        if _oom_kills() == self._kills or not self._is_training() or self.pending_restart():
             return
-        now = Recovered.read(self.folder)
+        now = MemoryRecovery.read(self.folder)
         if now == (tighter := now.after_a_kill()):
             (self.folder / RECORD).unlink()
         else:
@@ -44,7 +44,7 @@ class Watch:
 
     @property
     def store(self) -> Path:
-        """Returns where the new ranks meet, as the job's own store holds the old ranks' keys."""
+        """Returns the restart's rendezvous file. The job's store holds the old ranks' keys."""
         return self.folder / f".restart-{self._start}"
 
     def _is_training(self) -> bool:

@@ -22,7 +22,7 @@ from nemo_vlm.models.vision.encoder import VisionEncoder
 from nemo_vlm.models.vision.patches import cut_patches
 from nemo_vlm.nn.kv_cache import KVCache
 from nemo_vlm.nn.load_balance import LoadBalance
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.parallel.mappings import gather_rows, padded_length, take_rows, to_device
 from nemo_vlm.planning.stages import Chunk
 
@@ -45,7 +45,7 @@ class ModelChunk(MegatronModule):
         run: RunConfig,
         chunks: list[Chunk],
         index: int,
-        setup: Setup,
+        setup: ModelSetup,
         config: TransformerConfig,
     ) -> None:
         super().__init__(config)
@@ -90,7 +90,11 @@ class ModelChunk(MegatronModule):
         else:
             usable = self._usable(pack)
         if self.vision and len(pack.grids):
-            tensors = self._see(pack) if chunk.is_first else self.vision.encode(tensors, pack.grids)
+            tensors = (
+                self._encode_images(pack)
+                if chunk.is_first
+                else self.vision.encode(tensors, pack.grids)
+            )
             if self.connector:
                 tokens = self.connector(tensors, pack.grids)
                 tensors = [take_rows(rows, pack.visual_sources, groups) for rows in tokens]
@@ -132,7 +136,7 @@ class ModelChunk(MegatronModule):
             dist.all_reduce(usable, dist.ReduceOp.MIN, group=group)
         return usable
 
-    def _see(self, pack: Pack) -> list[Tensor]:
+    def _encode_images(self, pack: Pack) -> list[Tensor]:
         assert self.vision is not None
         groups = self.setup.groups
         if self.feature_cache and self.feature_cache.serves(pack):

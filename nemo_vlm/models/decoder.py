@@ -1,4 +1,4 @@
-"""The text decoder, or the stretch of it that a pipeline stage holds."""
+"""The text decoder, or the part of it that a pipeline stage holds."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nemo_vlm.config.layers import carried
+from nemo_vlm.config.layers import cross_layer_tensors
 from nemo_vlm.config.model import DecoderConfig
 from nemo_vlm.data.pack import Ints, Pack
 from nemo_vlm.nn.attention import AttentionMetadata
-from nemo_vlm.nn.embedding import Deferred, PerToken, VocabParallelEmbedding
+from nemo_vlm.nn.embedding import LazyLogits, PerToken, VocabParallelEmbedding
 from nemo_vlm.nn.gemma4 import PerLayerEmbedding
 from nemo_vlm.nn.kv_cache import KVCache
 from nemo_vlm.nn.layer import Layer
@@ -19,14 +19,14 @@ from nemo_vlm.nn.load_balance import Observer
 from nemo_vlm.nn.norms import stack_norm
 from nemo_vlm.nn.recompute import State
 from nemo_vlm.nn.rotary import text_rotation
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.nn.stack import LayerStack
 from nemo_vlm.parallel.mappings import gather_rows, own_shard, take_rows, to_device
 from nemo_vlm.planning.stages import Chunk
 
 
 class Decoder(nn.Module):
-    def __init__(self, decoder: DecoderConfig, setup: Setup, chunk: Chunk) -> None:
+    def __init__(self, decoder: DecoderConfig, setup: ModelSetup, chunk: Chunk) -> None:
         super().__init__()
         self.decoder, self.groups = decoder, setup.groups
         sizes = decoder.vocab_size, decoder.hidden_size, decoder.init_method_std
@@ -43,12 +43,12 @@ class Decoder(nn.Module):
                 self.output = table()
         # The names of what later layers read, after so many layers.
         ranks, done = setup.groups.tensor.size(), range(decoder.depth + 1)
-        self.carried = [list(carried(decoder, count, ranks)) for count in done]
+        self.cross_layer = [list(cross_layer_tensors(decoder, count, ranks)) for count in done]
 
     def embed(self, visual: list[Tensor], pack: Pack) -> list[Tensor]:
-        """Fills in the text around the visual tokens, which are in their rows already, if any.
+        """Merges the text's embeddings with the visual ones, which are already in position.
 
-        Returns the hidden state, the taps, and then each layer's own input if it has one.
+        Returns the hidden state, the DeepStack features, and any per-layer inputs.
         """
         groups, device = self.groups, self.embedding.weight.device
         is_text = pack.visual_sources < 0
@@ -62,7 +62,7 @@ class Decoder(nn.Module):
         if self.decoder.per_layer_width:
             is_pad = to_device(own_shard(ids == 0, groups, groups.rows), device)
             own = self.per_layer(hidden, tokens, is_pad)
-        return [hidden, *visual[1:], *(own[name] for name in self.carried[0])]
+        return [hidden, *visual[1:], *(own[name] for name in self.cross_layer[0])]
 
     def _embedded(self, tokens: Tensor) -> Tensor:
         rows = self.embedding(tokens)
@@ -78,10 +78,10 @@ class Decoder(nn.Module):
         kv_cache: KVCache | None,
         observer: Observer | None = None,
     ) -> list[Tensor]:
-        """Takes the hidden state through these layers, adding the next tap after each.
+        """Runs this stage's layers, and adds the next DeepStack feature after each.
 
-        Returns it with the taps that are left, and then what else later layers read. After the
-        last layer it has only the label rows.
+        Returns `[hidden, *remaining DeepStack features, *cross-layer tensors]`. After the last
+        layer, `hidden` has only the tokens with labels.
         """
         decoder, groups, indexes = self.decoder, self.groups, self.layers.indexes
         positions = own_shard(pack.positions.T, groups, groups.context)
@@ -98,23 +98,23 @@ class Decoder(nn.Module):
                 window=decoder.sliding_window if slides else None,
                 cache=kv_cache,
                 ahead=ahead if slides else None,
-                carried={name: state[name] for name in self.carried[index]},
+                cross_layer={name: state[name] for name in self.cross_layer[index]},
                 observe_router=partial(observer, index) if observer else None,
             )
             keep = labelled if index == decoder.depth - 1 else None
             hidden = layer(state["hidden"], metadata, keep=keep)
             if (tap := state.get(f"tap {index}")) is not None:
                 hidden = hidden + (keep(tap) if keep else tap).to(hidden.dtype)
-            made = [name for name in self.carried[index + 1] if name not in state]
-            return {"hidden": hidden} | {name: metadata.carried[name] for name in made}
+            made = [name for name in self.cross_layer[index + 1] if name not in state]
+            return {"hidden": hidden} | {name: metadata.cross_layer[name] for name in made}
 
-        names = self.carried[indexes.start]
+        names = self.cross_layer[indexes.start]
         hidden, *taps = tensors[: len(tensors) - len(names)]
         due = {f"tap {index}": tap for index, tap in zip(indexes, taps, strict=False)}
         left = taps[len(indexes) : decoder.depth - indexes.start]
         others = dict(zip(names, tensors[1 + len(taps) :], strict=True))
         state = self.layers({"hidden": hidden} | due | others, step)
-        return [state["hidden"], *left, *(state[name] for name in self.carried[indexes.stop])]
+        return [state["hidden"], *left, *(state[name] for name in self.cross_layer[indexes.stop])]
 
     def step(self, tokens: Tensor, metadata: AttentionMetadata) -> Tensor:
         """Returns the logits after one more token of each answer. It needs the whole decoder.
@@ -140,18 +140,20 @@ class Decoder(nn.Module):
         total = self._head.summed_loss(self._normed(hidden), targets, weights)
         return torch.stack([total, weights.sum()])
 
-    def scores(
+    def token_log_probs(
         self,
         hidden: Tensor,
         pack: Pack,
         per_token: PerToken | None,
         temperature: float = 1,
-        teacher: Deferred | None = None,
+        teacher: LazyLogits | None = None,
     ) -> dict[str, Tensor]:
         """Returns `log_probs` and the results of `per_token`, each `[labels]` on every rank."""
         groups = self.groups
         targets = to_device(own_shard(pack.targets, groups, groups.context), hidden.device)
-        own = self._head.scores(self._normed(hidden), targets, per_token, temperature, teacher)
+        own = self._head.token_log_probs(
+            self._normed(hidden), targets, per_token, temperature, teacher
+        )
         return {name: gather_rows(own[name], groups.context)[: len(pack.targets)] for name in own}
 
     def logits(self, hidden: Tensor, pack: Pack) -> Tensor:
@@ -159,8 +161,8 @@ class Decoder(nn.Module):
         own = self._head.logits(self._normed(hidden))
         return gather_rows(own, self.groups.context)[: len(pack.label_rows)]
 
-    def deferred_logits(self, hidden: Tensor) -> Deferred:
-        return Deferred(self._head, self._normed(hidden))
+    def lazy_logits(self, hidden: Tensor) -> LazyLogits:
+        return LazyLogits(self._head, self._normed(hidden))
 
     @property
     def _head(self) -> VocabParallelEmbedding:

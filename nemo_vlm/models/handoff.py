@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_vlm.config.layers import carried
+from nemo_vlm.config.layers import cross_layer_tensors
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.data.pack import Pack
 from nemo_vlm.parallel.groups import Groups
@@ -35,9 +35,9 @@ def sent_shapes(model: ModelConfig, chunk: Chunk, pack: Pack, groups: Groups) ->
         rows = len(pack.label_rows if decoded == decoder.depth else pack.tokens)
         width = decoder.hidden_size
     rows = padded_length(rows, groups)
-    others = carried(decoder, decoded, groups.tensor.size()).values() if decoded else ()
+    others = cross_layer_tensors(decoder, decoded, groups.tensor.size()).values() if decoded else ()
     return [(rows // groups.rows.size(), width)] * (1 + taps) + [
-        (rows // (groups.context if each.by_head else groups.rows).size(), each.columns)
+        (rows // (groups.context if each.tensor_parallel else groups.rows).size(), each.columns)
         for each in others
     ]
 

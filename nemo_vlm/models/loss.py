@@ -21,7 +21,7 @@ from nemo_vlm.models.chunk import ModelOutput
 from nemo_vlm.models.decoder import Decoder
 from nemo_vlm.models.model import Model
 from nemo_vlm.models.objective import SFT, Objective, Record
-from nemo_vlm.nn.embedding import Deferred
+from nemo_vlm.nn.embedding import LazyLogits
 from nemo_vlm.nn.load_balance import LoadBalance
 from nemo_vlm.parallel import collectives
 
@@ -35,12 +35,12 @@ class Term(NamedTuple):
     is_loss: bool
 
 
-class Extras(NamedTuple):
-    """What an objective found out about a step before its loss is computed."""
+class LossInputs(NamedTuple):
+    """Inputs of a step's loss that are computed before its forward pass."""
 
-    idle: Sequence[PackedSample] = ()  # this replica's records that count, but would add only 0
+    zero_loss: Sequence[PackedSample] = ()  # this replica's: not run, but counted in the divisors
     terms: tuple[Term, ...] = ()  # to log, over all ranks
-    teacher: Mapping[tuple, Deferred] | None = None  # its logits, by a pack's samples
+    teacher: Mapping[tuple, LazyLogits] | None = None  # its logits, by a pack's samples
 
 
 @dataclass(frozen=True)
@@ -75,25 +75,27 @@ class Totals:
 
 
 def step_loss(
-    model: Model, step: Step, backward: bool = False, extras: Extras | None = None
+    model: Model, step: Step, backward: bool = False, loss_inputs: LossInputs | None = None
 ) -> Totals:
     """With `backward`, the loss's gradients are added to the chunks' buffers."""
-    totals = step_loss_async(model, step, backward, extras)
+    totals = step_loss_async(model, step, backward, loss_inputs)
     terms = tuple(term._replace(total=float(term.total)) for term in totals.terms)
     return replace(totals, loss_sum=float(totals.loss_sum), terms=terms)
 
 
 def step_loss_async(
-    model: Model, step: Step, backward: bool = False, extras: Extras | None = None
+    model: Model, step: Step, backward: bool = False, loss_inputs: LossInputs | None = None
 ) -> Totals:
-    """Does what `step_loss` does, but leaves the sums on the device and does not wait for it."""
-    objective, groups, extras = model.objective, model.groups, extras or Extras()
+    """Like `step_loss`, but leaves the sums on the device, so the host does not synchronise."""
+    objective, groups, loss_inputs = model.objective, model.groups, loss_inputs or LossInputs()
     names, losses = (*objective.losses, *objective.metrics), len(objective.losses)
     loss = (
-        Decoder.loss if type(objective) is SFT else partial(_pack_sums, objective, extras.teacher)
+        Decoder.loss
+        if type(objective) is SFT
+        else partial(_pack_sums, objective, loss_inputs.teacher)
     )
     counts = {pack.samples: _counts(objective, pack.samples) for pack in step.packs}
-    idle = _counts(objective, extras.idle).sum(axis=0)
+    zero_loss = _counts(objective, loss_inputs.zero_loss).sum(axis=0)
     usable: dict[tuple, Tensor] = {}  # by a pack's samples, on the last stage
 
     decoder = model.run.model.decoder
@@ -116,38 +118,43 @@ def step_loss_async(
             dist.all_reduce(sums)
         return sums, balance
 
-    # Each term's divisor, then the labels and the tokens: as planned, and without bad samples.
-    own = sum((each.sum(axis=0) for each in counts.values()), idle)
-    found = planned = [n / model.run.strategy.ranks_per_replica for n in collectives.summed([*own])]
-    (sums, balance), problems = run(planned), []
+    # Each term's divisor, then the labels and the tokens. `valid` leaves out the bad samples.
+    own = sum((each.sum(axis=0) for each in counts.values()), zero_loss)
+    valid = expected = [
+        n / model.run.strategy.ranks_per_replica for n in collectives.summed([*own])
+    ]
+    (sums, balance), problems = run(expected), []
     if collectives.any_rank(bool(step.problems)):
         # Only the device knows which samples were left out.
-        own = idle * model.bare_chunks[-1].chunk.is_last
+        own = zero_loss * model.bare_chunks[-1].chunk.is_last
         own = sum((usable[k].cpu().numpy() @ counts[k] for k in counts if k in usable), own)
-        found = [n / groups.tensor_and_context.size() for n in collectives.summed([*own])]
+        valid = [n / groups.tensor_and_context.size() for n in collectives.summed([*own])]
         problems = all_problems(step.problems)
-    if backward and 0 < found[-1] < planned[-1]:  # some media failed only when they were decoded
+    if backward and 0 < valid[-1] < expected[-1]:  # some media failed only when they were decoded
         chunks: Any = model.chunks
         if losses == 1 and not has_aux_loss:
             for chunk in chunks:
-                chunk.scale_gradients(planned[0] / (found[0] or math.inf))
+                chunk.scale_gradients(expected[0] / (valid[0] or math.inf))
         else:  # each loss needs its own factor, but their gradients are already mixed
             for chunk in chunks:
                 chunk.zero_grad_buffer()
-            sums, balance = run(found)
-    terms = tuple(Term(name, sums[i], float(found[i]), i < losses) for i, name in enumerate(names))
-    terms += extras.terms
-    if balance and found[-1]:
+            sums, balance = run(valid)
+    terms = tuple(Term(name, sums[i], float(valid[i]), i < losses) for i, name in enumerate(names))
+    terms += loss_inputs.terms
+    if balance and valid[-1]:
         aux_loss, imbalance = balance.totals()
         terms += (
-            Term("moe_aux_loss", aux_loss, found[-1], False),
+            Term("moe_aux_loss", aux_loss, valid[-1], False),
             Term("expert_imbalance", imbalance, 1, False),
         )
-    return Totals(sums[:losses].sum(), round(found[-2]), round(found[-1]), tuple(problems), terms)
+    return Totals(sums[:losses].sum(), round(valid[-2]), round(valid[-1]), tuple(problems), terms)
 
 
 def _aux_loss_scale(model: Model, tokens: float) -> Tensor:
-    """Returns the factor with fp16's loss scale, which the schedule gives only the main loss."""
+    """Returns `aux_loss_coeff / tokens` times fp16's loss scale.
+
+    megatron-core's schedule applies that scale only to the main loss.
+    """
     scale = model.run.model.aux_loss_coeff / (tokens or math.inf)
     on_device = torch.full((1,), scale, device=model.setup.device)
     return (model.config.grad_scale_func or torch.clone)(on_device)
@@ -176,21 +183,23 @@ def _counts(objective: Objective, samples: Sequence[PackedSample]) -> NDArray[np
 
 def _pack_sums(
     objective: Objective,
-    teacher: Mapping[tuple, Deferred] | None,
+    teacher: Mapping[tuple, LazyLogits] | None,
     decoder: Decoder,
     hidden: Tensor,
     pack: Pack,
     usable: Tensor,
 ) -> Tensor:
     """Returns this context-parallel rank's share of each term's sum, as `[terms]`."""
-    per_token = objective.per_token if pack.samples else None  # a teacher sees no filler
-    taught = teacher[pack.samples] if teacher and pack.samples else None
-    scores = decoder.scores(hidden, pack, per_token, objective.temperature, taught)
+    per_token = objective.per_token if pack.samples else None  # a dummy pack has no samples
+    teacher_logits = teacher[pack.samples] if teacher and pack.samples else None
+    outputs = decoder.token_log_probs(
+        hidden, pack, per_token, objective.temperature, teacher_logits
+    )
     records = _records(pack.samples)
     lengths = [len(answer) for record in records for answer in record.answers]
-    answers = {name: iter(values.split(lengths)) for name, values in scores.items()}
+    answers = {name: iter(values.split(lengths)) for name, values in outputs.items()}
     # The backward pass must reach every weight, even from a pack that adds nothing to the loss.
-    zero = scores["log_probs"][:0].sum()
+    zero = outputs["log_probs"][:0].sum()
     sums = zero.expand(len(objective.losses) + len(objective.metrics))
     for record, is_usable in zip(records, usable.float(), strict=True):
         own = {name: list(islice(each, len(record.answers))) for name, each in answers.items()}
@@ -202,8 +211,8 @@ def _pack_sums(
 def _in_order(objective: Objective, method: str, values: Any) -> list[Any]:
     """Checks what one of the objective's methods returned, and lists it term by term."""
     names = [*objective.losses, *objective.metrics]
-    is_whole = isinstance(values, Mapping) and sorted(values) == sorted(names)
-    if not is_whole or any(getattr(value, "ndim", 0) for value in values.values()):
+    is_complete = isinstance(values, Mapping) and sorted(values) == sorted(names)
+    if not is_complete or any(getattr(value, "ndim", 0) for value in values.values()):
         raise UserError(
             f"{type(objective).__name__}.{method} must return a dict with one scalar for each of "
             f"its losses and metrics, {names}, not {values!r:.200}"

@@ -88,7 +88,7 @@ class Model(nn.Module):
     def replica(self, sharded: ShardedParameter, sharded_by_data: bool = False) -> int:
         """Returns this rank's replica id among the ranks that hold the same shard, from 0."""
         groups = self.groups
-        if sharded.by_expert:
+        if sharded.expert_parallel:
             return 0 if sharded_by_data else groups.expert_data.rank()
         data = 0 if sharded_by_data else groups.data_and_context.rank()
         tensor = 0 if sharded.tensor_parallel else groups.tensor.rank()

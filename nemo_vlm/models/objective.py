@@ -59,7 +59,11 @@ class Objective(ABC):
 
 
 class SFT(Objective):
-    """The mean cross-entropy over supervised tokens. `nn/cross_entropy.py` runs it, fused."""
+    """The mean cross-entropy over supervised tokens.
+
+    Only a subclass runs `sums`. `SFT` itself trains through `Decoder.loss`, which computes the
+    same with the fused `nn/cross_entropy.py`.
+    """
 
     def sums(
         self, record: Record, log_probs: Sequence[Tensor], **per_token: Sequence[Tensor]

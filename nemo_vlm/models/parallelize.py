@@ -1,7 +1,7 @@
 """Applies parallelism, adapters, compilation, recompute and precision to a model, in order.
 
 megatron-core's layers are sharded as they are built, so that no rank ever holds a whole model.
-The first steps therefore fill in the `Setup` that every layer is built with.
+The first steps therefore fill in the `ModelSetup` that every layer is built with.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from nemo_vlm.nn.attention_backends import choose_backend
 from nemo_vlm.nn.compiled import prepare_compiler
 from nemo_vlm.nn.float16 import Float16Module
 from nemo_vlm.nn.lora import is_adapter
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.nn.weights import sharded_parameters
 from nemo_vlm.parallel.groups import Groups
 from nemo_vlm.parallel.sharding import ShardedParameter
@@ -33,7 +33,7 @@ TIED = "decoder.embedding.weight"
 class Parallelized(NamedTuple):
     """Holds this rank's share of a model."""
 
-    setup: Setup
+    setup: ModelSetup
     megatron_config: TransformerConfig
     bare_chunks: list[ModelChunk]
     chunks: nn.ModuleList  # as the schedule calls them
@@ -49,7 +49,7 @@ def parallelize(
 
     # 1. Tensor, sequence, context and expert parallelism.
     dtype, overlap = weights_dtype(config.trainer.precision), config.strategy.tp_comm_overlap
-    setup = Setup(groups, dtype, device, tp_comm_overlap=overlap, seed=config.seed)
+    setup = ModelSetup(groups, dtype, device, tp_comm_overlap=overlap, seed=config.seed)
 
     # 2. Adapters, which are sharded like the layers that they adapt, and quantised weights.
     setup = replace(setup, lora=config.peft)
@@ -104,17 +104,17 @@ def _mark_parameters(chunk: ModelChunk, config: RunConfig) -> Iterator[ShardedPa
             is_tied = chunk.decoder is not None and chunk.decoder.tied and sharded.name == TIED
             parameter.__dict__.update(
                 part=part,
-                allreduce=not sharded.by_expert,  # experts have buffers and an optimizer apart
-                tensor_model_parallel=sharded.tensor_parallel or sharded.by_expert,
+                allreduce=not sharded.expert_parallel,  # experts have their own buffers
+                tensor_model_parallel=sharded.tensor_parallel or sharded.expert_parallel,
                 # Each rank applies a replicated weight to its own rows, so the gradients add up.
-                sequence_parallel=not (sharded.tensor_parallel or sharded.by_expert),
+                sequence_parallel=not (sharded.tensor_parallel or sharded.expert_parallel),
                 shared_embedding=is_tied and not (holds.has_embedding and holds.is_last),
                 shared=is_tied and not holds.has_embedding,  # a copy, counted and saved once
             )
             yield sharded
 
 
-def _schedule_config(config: RunConfig, setup: Setup) -> TransformerConfig:
+def _schedule_config(config: RunConfig, setup: ModelSetup) -> TransformerConfig:
     strategy = config.strategy
     stages = strategy.pipeline_model_parallel_size
     virtual = strategy.virtual_pipeline_model_parallel_size

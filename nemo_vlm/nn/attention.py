@@ -19,7 +19,7 @@ from nemo_vlm.nn.kv_cache import KVCache, Newest
 from nemo_vlm.nn.norms import stack_norm, unweighted_norm
 from nemo_vlm.nn.packed_attention import attend, attend_newest
 from nemo_vlm.nn.rotary import Rotation, rotate
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.parallel import ulysses
 from nemo_vlm.parallel.sharding import ShardedParameter
 
@@ -38,7 +38,7 @@ class AttentionMetadata:
     newest: Newest | None = None  # in a captured decoding step, in place of the boundaries
     ahead: Ints | None = None  # [rows]: how many later rows each one sees, though it is causal
     # What a spec's `reads` describes. A layer that makes such a tensor puts it here.
-    carried: dict[str, Tensor] = field(default_factory=dict)
+    cross_layer: dict[str, Tensor] = field(default_factory=dict)
     # Takes a router's `[rows, experts]` logits and its top k, and returns the logits to route by.
     observe_router: Callable[[Tensor, int], Tensor] | None = None
 
@@ -53,14 +53,14 @@ class Attention(nn.Module):
     def __init__(
         self,
         stack: StackConfig,
-        setup: Setup,
+        setup: ModelSetup,
         context_width: int | None = None,
-        key_layers: str = "kv",
+        kv_projections: str = "kv",
     ) -> None:
         super().__init__()
         self.stack, self.groups, self.setup = stack, setup.groups, setup
         width, queries = stack.hidden_size, stack.num_attention_heads * stack.head_size
-        keys = dict.fromkeys(key_layers, stack.kv_heads * stack.head_size)
+        keys = dict.fromkeys(kv_projections, stack.kv_heads * stack.head_size)
         own = {"q": queries * (1 + stack.attention_output_gate)} | ({} if context_width else keys)
         column = partial(column_linear, stack, bias=stack.has_qkv_bias, setup=setup)
         self.from_rows = column(width, own)

@@ -10,25 +10,27 @@ from torch import Tensor, nn
 from nemo_vlm.config.layers import BOUNDS
 from nemo_vlm.config.model import StackConfig
 from nemo_vlm.nn.linear import ColumnLinear, RowLinear
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.nn.weights import constant
 from nemo_vlm.parallel.sharding import ShardedParameter
 
 
 def column_linear(
-    stack: StackConfig, inputs: int, outputs: dict[str, int], bias: bool, setup: Setup
+    stack: StackConfig, inputs: int, outputs: dict[str, int], bias: bool, setup: ModelSetup
 ) -> "ColumnLinear | ClippedColumns":
     kind = ClippedColumns if stack.clipped_linears else ColumnLinear
     return kind(inputs, outputs, bias, stack.init_method_std, setup)
 
 
-def row_linear(stack: StackConfig, name: str, inputs: int, outputs: int, setup: Setup) -> nn.Module:
+def row_linear(
+    stack: StackConfig, name: str, inputs: int, outputs: int, setup: ModelSetup
+) -> nn.Module:
     layer = RowLinear(name, inputs, outputs, stack.bias, stack.output_std, setup)
     return Clipped(layer, setup) if stack.clipped_linears else layer
 
 
 class Clipped(nn.Module):
-    def __init__(self, layer: ColumnLinear | RowLinear, setup: Setup) -> None:
+    def __init__(self, layer: ColumnLinear | RowLinear, setup: ModelSetup) -> None:
         super().__init__()
         self.layer = layer
         self.bounds = nn.ParameterList(
@@ -49,7 +51,7 @@ class ClippedColumns(nn.ModuleDict):
     """Stands in for a `ColumnLinear`. Its layers clamp the input differently, so none is fused."""
 
     def __init__(
-        self, inputs: int, outputs: dict[str, int], bias: bool, std: float, setup: Setup
+        self, inputs: int, outputs: dict[str, int], bias: bool, std: float, setup: ModelSetup
     ) -> None:
         layers = {n: ColumnLinear(inputs, {n: outputs[n]}, bias, std, setup) for n in outputs}
         super().__init__({name: Clipped(layer, setup) for name, layer in layers.items()})

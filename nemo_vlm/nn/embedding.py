@@ -14,7 +14,7 @@ from nemo_vlm.config.errors import require
 from nemo_vlm.data.pack import shard_rows
 from nemo_vlm.nn.cross_entropy import SummedCrossEntropy, capped
 from nemo_vlm.nn.matmul import has_main_grad, linear
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.parallel.mappings import enter_tensor_region, leave_tensor_region
 from nemo_vlm.parallel.sharding import ShardedParameter
 from nemo_vlm.planning.layers import LOGITS_AT_ONCE
@@ -22,7 +22,7 @@ from nemo_vlm.planning.layers import LOGITS_AT_ONCE
 PerToken = Callable[..., Mapping[str, Tensor]]  # as `Objective.per_token`
 
 
-class Deferred(NamedTuple):
+class LazyLogits(NamedTuple):
     """Stands for logits that are too large to keep, and are computed a chunk at a time."""
 
     head: "VocabParallelEmbedding"
@@ -45,7 +45,7 @@ class _Lookup(torch.autograd.Function):
 
 class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
     def __init__(
-        self, size: int, width: int, std: float, setup: Setup, softcap: float | None = None
+        self, size: int, width: int, std: float, setup: ModelSetup, softcap: float | None = None
     ) -> None:
         group = setup.groups.tensor
         super().__init__(
@@ -76,9 +76,9 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
 
     def logits(self, rows: Tensor) -> Tensor:
         """Projects this rank's `[rows, width]` to its context-parallel rank's `[tokens, size]`."""
-        return self._whole_logits(enter_tensor_region(rows, self.groups))
+        return self._gathered_logits(enter_tensor_region(rows, self.groups))
 
-    def _whole_logits(self, rows: Tensor) -> Tensor:
+    def _gathered_logits(self, rows: Tensor) -> Tensor:
         own = capped(linear(rows, self.weight), self.softcap)
         whole = tensor_parallel.gather_from_tensor_model_parallel_region(own, self.groups.tensor)
         return whole[:, : self.size]
@@ -112,21 +112,21 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
         """Returns the cross-entropy of each of a context-parallel rank's `[targets]`, in fp32."""
         return self._in_chunks(partial(self._losses, temperature), rows, targets)["losses"]
 
-    def scores(
+    def token_log_probs(
         self,
         rows: Tensor,
         targets: Tensor,
         per_token: PerToken | None,
         temperature: float = 1,
-        teacher: Deferred | None = None,
+        teacher: LazyLogits | None = None,
     ) -> dict[str, Tensor]:
         """Returns the targets' `log_probs`, and what `per_token` makes of the whole logits."""
         if per_token is None:
             return {"log_probs": -self.losses(rows, targets, temperature)}
 
-        def score(rows: Tensor, targets: Tensor, *taught: Tensor) -> dict[str, Tensor]:
-            logits = _cooled(self._whole_logits(rows).float(), temperature)
-            others = [teacher.head._whole_logits(*taught).float()] if teacher else []
+        def score(rows: Tensor, targets: Tensor, *teacher_hidden: Tensor) -> dict[str, Tensor]:
+            logits = _apply_temperature(self._gathered_logits(rows).float(), temperature)
+            others = [teacher.head._gathered_logits(*teacher_hidden).float()] if teacher else []
             found = per_token(logits, targets, *others)
             require(
                 isinstance(found, Mapping)
@@ -136,8 +136,10 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
             values = {name: each.float() for name, each in found.items()}
             return values | {"log_probs": -F.cross_entropy(logits, targets, reduction="none")}
 
-        taught = [enter_tensor_region(teacher.rows, self.groups)] if teacher else []
-        return self._in_chunks(score, rows, targets, *taught, shards=self.groups.tensor.size())
+        teacher_hidden = [enter_tensor_region(teacher.rows, self.groups)] if teacher else []
+        return self._in_chunks(
+            score, rows, targets, *teacher_hidden, shards=self.groups.tensor.size()
+        )
 
     def _in_chunks(
         self, function: PerToken, rows: Tensor, *others: Tensor, shards: int = 1
@@ -151,7 +153,9 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def _losses(self, temperature: float, rows: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        logits = _cooled(capped(F.linear(rows, self.weight), self.softcap).float(), temperature)
+        logits = _apply_temperature(
+            capped(F.linear(rows, self.weight), self.softcap).float(), temperature
+        )
         if (real := len(self._vocab_range)) < len(self.weight):
             logits[:, real:] = -torch.inf
         return {"losses": tensor_parallel.vocab_parallel_cross_entropy(logits, targets)}
@@ -162,5 +166,5 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
         )
 
 
-def _cooled(logits: Tensor, temperature: float) -> Tensor:
+def _apply_temperature(logits: Tensor, temperature: float) -> Tensor:
     return logits if temperature == 1 else logits / temperature

@@ -22,13 +22,13 @@ from nemo_vlm.nn.compiled import maybe_compile
 from nemo_vlm.nn.grouped import GroupedLinear
 from nemo_vlm.nn.layer import Keep
 from nemo_vlm.nn.mlp import activated
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.parallel.groups import ALONE
 from nemo_vlm.parallel.sharding import ShardedParameter
 
 
 class RoutedExperts(nn.Module):
-    def __init__(self, routed: Routed, setup: Setup) -> None:
+    def __init__(self, routed: Routed, setup: ModelSetup) -> None:
         super().__init__()
         stack, group = routed.stack, setup.groups.expert
         self.stack, self.groups, self.compiles = stack, setup.groups, setup.compiles
@@ -100,7 +100,7 @@ def _weighted(raised: Tensor, weights: Tensor, activation: Activation) -> Tensor
 
 
 class MoE(nn.Module):
-    def __init__(self, spec: MoESpec, setup: Setup) -> None:
+    def __init__(self, spec: MoESpec, setup: ModelSetup) -> None:
         super().__init__()
         self.dropout = spec.stack.hidden_dropout
         self.routed = RoutedExperts(spec.routed, setup)

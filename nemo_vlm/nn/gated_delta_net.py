@@ -15,7 +15,7 @@ from nemo_vlm.nn.delta_rule import Tokens, can_fuse, chunked_rule, fused_rule
 from nemo_vlm.nn.linear import ColumnLinear, RowLinear
 from nemo_vlm.nn.norms import rms_norm
 from nemo_vlm.nn.segments import plan_segments
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.parallel import ulysses
 from nemo_vlm.parallel.sharding import ShardedParameter
 
@@ -23,7 +23,7 @@ from nemo_vlm.parallel.sharding import ShardedParameter
 class GatedDeltaNet(nn.Module):
     """Tensor- and context-parallel ranks both split it by key head."""
 
-    def __init__(self, spec: GatedDeltaNetSpec, setup: Setup) -> None:
+    def __init__(self, spec: GatedDeltaNetSpec, setup: ModelSetup) -> None:
         super().__init__()
         stack, group = spec.stack, setup.groups.tensor
         self.spec, self.groups, self.compiles = spec, setup.groups, setup.compiles

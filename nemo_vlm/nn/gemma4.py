@@ -17,15 +17,15 @@ from nemo_vlm.nn.experts import RoutedExperts
 from nemo_vlm.nn.layer import Keep
 from nemo_vlm.nn.linear import replicated_linear
 from nemo_vlm.nn.norms import stack_norm, unweighted_norm
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.nn.weights import constant
 
 
 class Gemma4Attention(Attention):
     """May take its values from its keys, or both from an earlier layer."""
 
-    def __init__(self, spec: Gemma4AttentionSpec, setup: Setup) -> None:
-        super().__init__(spec.stack, setup, key_layers=spec.key_layers())
+    def __init__(self, spec: Gemma4AttentionSpec, setup: ModelSetup) -> None:
+        super().__init__(spec.stack, setup, kv_projections=spec.kv_projections())
         self.kv_name, self.is_source = spec.kv_name, spec.is_source
 
     def forward(
@@ -40,14 +40,16 @@ class Gemma4Attention(Attention):
         else:
             turn = maybe_compile(positioned, self.setup.compiles)
             query = turn(query.unflatten(1, by_head), self.q_layernorm, *tables)
-            key, value = metadata.carried[self.kv_name].to(query).unflatten(1, by_head).chunk(2, 1)
+            key, value = (
+                metadata.cross_layer[self.kv_name].to(query).unflatten(1, by_head).chunk(2, 1)
+            )
         if self.is_source:
-            metadata.carried[self.kv_name] = torch.cat([key, value], dim=1).flatten(1)
+            metadata.cross_layer[self.kv_name] = torch.cat([key, value], dim=1).flatten(1)
         return self._output(self._selective(partial(self._mix, metadata), query, key, value))
 
 
 class Gemma4FeedForward(nn.Module):
-    def __init__(self, spec: Gemma4FeedForwardSpec, setup: Setup) -> None:
+    def __init__(self, spec: Gemma4FeedForwardSpec, setup: ModelSetup) -> None:
         super().__init__()
         stack, hidden, norm = spec.stack, spec.stack.hidden_size, partial(stack_norm, spec.stack)
         self.stack, self.dtype, self.input_name = stack, setup.dtype, per_layer_input(spec.index)
@@ -79,7 +81,7 @@ class Gemma4FeedForward(nn.Module):
         hidden = hidden + F.dropout(self.output_norm(update), stack.hidden_dropout, self.training)
         if self.per_layer_norm:
             gate = F.gelu(self.per_layer_gate(hidden.to(self.dtype)), approximate="tanh")
-            own = gate * keep(metadata.carried[self.input_name]).to(self.dtype)
+            own = gate * keep(metadata.cross_layer[self.input_name]).to(self.dtype)
             hidden = hidden + self.per_layer_norm(self.per_layer_projection(own))
         return hidden * self.layer_scalar
 
@@ -87,7 +89,7 @@ class Gemma4FeedForward(nn.Module):
 class PerLayerEmbedding(nn.Module):
     """Makes each layer's own input, from a second table and from the first layer's input."""
 
-    def __init__(self, decoder: DecoderConfig, setup: Setup) -> None:
+    def __init__(self, decoder: DecoderConfig, setup: ModelSetup) -> None:
         super().__init__()
         self.width, widths = decoder.per_layer_width, decoder.per_layer_width * decoder.depth
         std = decoder.init_method_std

@@ -13,7 +13,7 @@ from nemo_vlm.device.kernels import add_matmul
 from nemo_vlm.nn.lora import is_adapted, mark_as_adapter
 from nemo_vlm.nn.matmul import has_main_grad
 from nemo_vlm.nn.quantized import quantize, values_of
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.parallel.mappings import to_device
 from nemo_vlm.parallel.sharding import ShardedParameter
 
@@ -23,7 +23,7 @@ _ALIGNED = 8  # the grouped kernel's rows must start at multiples of 16 bytes
 class GroupedLinear(nn.Module):
     """Holds `[experts, outputs, inputs]` of one expert-parallel rank, and perhaps an adapter."""
 
-    def __init__(self, name: str, shape: tuple[int, ...], std: float, setup: Setup) -> None:
+    def __init__(self, name: str, shape: tuple[int, ...], std: float, setup: ModelSetup) -> None:
         super().__init__()
         self.experts, outputs, inputs = shape
         self.group = setup.groups.expert
@@ -53,7 +53,7 @@ class GroupedLinear(nn.Module):
         for name, parameter in self.named_parameters():
             lengths = {f"{path}.{name}": self.experts}
             blocks = ShardedParameter.split(parameter, lengths, 0, self.group).blocks
-            yield ShardedParameter(parameter, blocks, std=self.stds.get(name), by_expert=True)
+            yield ShardedParameter(parameter, blocks, std=self.stds.get(name), expert_parallel=True)
 
 
 class _Grouped(torch.autograd.Function):

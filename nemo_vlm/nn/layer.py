@@ -20,7 +20,7 @@ from nemo_vlm.config.model import StackConfig
 from nemo_vlm.nn.attention import Attention, AttentionMetadata
 from nemo_vlm.nn.compiled import maybe_compile
 from nemo_vlm.nn.norms import stack_norm
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.nn.weights import derived_seed, sharded_parameters
 
 Keep = Callable[[Tensor], Tensor]  # picks some of a pack's rows
@@ -33,7 +33,7 @@ class Layer(TransformerLayer):
     """
 
     def __init__(
-        self, stack: StackConfig, index: int, setup: Setup, context_width: int | None = None
+        self, stack: StackConfig, index: int, setup: ModelSetup, context_width: int | None = None
     ) -> None:
         spec, norm = stack.layers[index], partial(stack_norm, stack, setup)
         builders: dict[str, Callable[[], nn.Module]] = {
@@ -120,11 +120,11 @@ def _add_and_norm(
     return hidden, _normed(hidden, norm)
 
 
-def _built(spec: SublayerSpec, setup: Setup, index: int, slot: str) -> nn.Module:
+def _built(spec: SublayerSpec, setup: ModelSetup, index: int, slot: str) -> nn.Module:
     """Builds a spec's module, and refuses one whose weights are not those that it describes."""
     if slot == "mixer" and setup.groups.sequence_parallel:
         require(
-            any(weight.split is not None for weight in spec.weights().values()),
+            any(weight.partition_dim is not None for weight in spec.weights().values()),
             f"{type(spec).__name__} has no ColumnLinear to gather a pack's rows, so it would mix "
             "only this rank's. Set strategy.sequence_parallel=false.",
         )

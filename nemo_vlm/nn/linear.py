@@ -15,7 +15,7 @@ from nemo_vlm.nn.lora import ColumnAdapter, RowAdapter, is_adapted
 from nemo_vlm.nn.matmul import linear
 from nemo_vlm.nn.overlap import GatherAndMultiply, MultiplyAndScatter
 from nemo_vlm.nn.quantized import QuantizedLinear, quantize, quantized
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.parallel.mappings import enter_tensor_region, leave_tensor_region
 from nemo_vlm.parallel.sharding import ShardedParameter
 
@@ -24,7 +24,7 @@ class ColumnLinear(ColumnParallelLinear):
     """Fuses named layers that share an input. Each rank holds some columns of every one."""
 
     def __init__(
-        self, inputs: int, outputs: dict[str, int], bias: bool, std: float, setup: Setup
+        self, inputs: int, outputs: dict[str, int], bias: bool, std: float, setup: ModelSetup
     ) -> None:
         group = setup.groups.tensor
         widths = [-(-width // group.size()) for width in outputs.values()]
@@ -51,7 +51,7 @@ class ColumnLinear(ColumnParallelLinear):
     def forward(self, rows: Tensor) -> Tensor:
         """Maps `[rows, inputs]` to this rank's columns of each output, side by side."""
         setup = self.setup
-        if self.group.size() == 1 or _has_own_product(self):
+        if self.group.size() == 1 or _has_own_matmul(self):
             fused = _local_linear(self, enter_tensor_region(rows, setup.groups), self.bias)
         elif setup.tp_comm_overlap:
             fused = _plus(GatherAndMultiply.apply(rows, self.weight, self.group), self.bias)
@@ -91,7 +91,7 @@ class RowLinear(RowParallelLinear):
     """Takes each rank's shard of the columns, as a `ColumnLinear` leaves them."""
 
     def __init__(
-        self, name: str, inputs: int, outputs: int, bias: bool, std: float, setup: Setup
+        self, name: str, inputs: int, outputs: int, bias: bool, std: float, setup: ModelSetup
     ) -> None:
         group = setup.groups.tensor
         super().__init__(
@@ -113,7 +113,7 @@ class RowLinear(RowParallelLinear):
         setup = self.setup
         if self.group.size() == 1:
             result = _local_linear(self, columns, self.bias)
-        elif _has_own_product(self):
+        elif _has_own_matmul(self):
             summed = leave_tensor_region(_local_linear(self, columns), setup.groups)
             result = _plus(summed, self.bias)
         elif setup.tp_comm_overlap:
@@ -131,7 +131,7 @@ class RowLinear(RowParallelLinear):
 
 
 def replicated_linear(
-    name: str, inputs: int, outputs: int, std: float, setup: Setup, bias: bool = False
+    name: str, inputs: int, outputs: int, std: float, setup: ModelSetup, bias: bool = False
 ) -> ColumnLinear:
     """Builds a linear layer that every tensor-parallel rank holds whole."""
     return ColumnLinear(inputs, {name: outputs}, bias, std, setup.replicated())
@@ -142,7 +142,7 @@ def _is_fp8(layer: ColumnLinear | RowLinear) -> bool:
     return layer.setup.fp8 and layer.training
 
 
-def _has_own_product(layer: ColumnLinear | RowLinear) -> bool:
+def _has_own_matmul(layer: ColumnLinear | RowLinear) -> bool:
     """Returns whether the layer multiplies in a way that megatron-core's cannot."""
     return _is_fp8(layer) or bool(quantized(layer.weight))
 
@@ -161,7 +161,7 @@ def _plus(result: Tensor, bias: Tensor | None) -> Tensor:
     return result if bias is None else result + bias
 
 
-def _clear(layer: ColumnLinear | RowLinear, setup: Setup) -> None:
+def _clear(layer: ColumnLinear | RowLinear, setup: ModelSetup) -> None:
     quantize(layer.weight, setup.quantize)
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)

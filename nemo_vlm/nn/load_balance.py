@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nemo_vlm.config.model import DecoderConfig
 from nemo_vlm.data.pack import Pack
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.parallel.mappings import padded_length, to_device
 
 # Takes a layer's index, its router's `[rows, experts]` logits and its top k. It returns the logits,
@@ -27,7 +27,7 @@ Observer = Callable[[int, Tensor, int], Tensor]
 class LoadBalance:
     """Collects the routers' loads over one step. `scale` multiplies the loss's sum over tokens."""
 
-    def __init__(self, decoder: DecoderConfig, setup: Setup, scale: Tensor | None) -> None:
+    def __init__(self, decoder: DecoderConfig, setup: ModelSetup, scale: Tensor | None) -> None:
         self.decoder, self.groups, self.device = decoder, setup.groups, setup.device
         self.layers = sum(bool(layer.feed_forward.expert_count()) for layer in decoder.layers)
         self.scale = None if scale is None else scale / self.layers

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_vlm.nn.dropout import tensor_parallel_dropout
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.parallel.mappings import enter_tensor_region, leave_tensor_region
 from nemo_vlm.parallel.sharding import ShardedParameter
 
 
-def is_adapted(name: str, setup: Setup) -> bool:
+def is_adapted(name: str, setup: ModelSetup) -> bool:
     return setup.lora is not None and name in (setup.lora.modules or (name,))
 
 
@@ -29,7 +29,7 @@ def is_adapter(sharded: ShardedParameter) -> bool:
 class _Adapter(nn.Module):
     """Adds `alpha / rank * B A x`. B starts at zero, and A with peft's standard deviation."""
 
-    def __init__(self, inputs: int, own_inputs: int, own_outputs: int, setup: Setup) -> None:
+    def __init__(self, inputs: int, own_inputs: int, own_outputs: int, setup: ModelSetup) -> None:
         super().__init__()
         assert setup.lora is not None
         self.groups, self.dropout = setup.groups, setup.lora.dropout
@@ -43,7 +43,7 @@ class _Adapter(nn.Module):
 class ColumnAdapter(_Adapter):
     """Adapts a column-parallel layer: A is replicated, and B is sharded by rows."""
 
-    def __init__(self, inputs: int, outputs: int, setup: Setup) -> None:
+    def __init__(self, inputs: int, outputs: int, setup: ModelSetup) -> None:
         super().__init__(inputs, inputs, -(-outputs // setup.groups.tensor.size()), setup)
         self.outputs = outputs
 
@@ -65,7 +65,7 @@ class ColumnAdapter(_Adapter):
 class RowAdapter(_Adapter):
     """Adapts a row-parallel layer: A is sharded by columns, and B is replicated."""
 
-    def __init__(self, inputs: int, outputs: int, setup: Setup) -> None:
+    def __init__(self, inputs: int, outputs: int, setup: ModelSetup) -> None:
         super().__init__(inputs, -(-inputs // setup.groups.tensor.size()), outputs, setup)
         self.inputs = inputs
 

@@ -14,7 +14,7 @@ from nemo_vlm.nn.compiled import maybe_compile
 from nemo_vlm.nn.dropout import tensor_parallel_dropout
 from nemo_vlm.nn.fused import SwiGLU
 from nemo_vlm.nn.norms import TensorParallelNorm, stack_norm
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 
 
 def _gated(activation: Callable[[Tensor], Tensor], fused: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def activated(raised: Tensor, activation: Activation) -> Tensor:
 
 
 class MLP(nn.Module):
-    def __init__(self, stack: StackConfig, setup: Setup, outputs: int | None = None) -> None:
+    def __init__(self, stack: StackConfig, setup: ModelSetup, outputs: int | None = None) -> None:
         super().__init__()
         self.stack, self.groups, self.compiles = stack, setup.groups, setup.compiles
         width, inner = stack.hidden_size, stack.ffn_size

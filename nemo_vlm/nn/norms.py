@@ -11,7 +11,7 @@ from nemo_vlm.config.model import Normalization, StackConfig
 from nemo_vlm.data.pack import shard_rows
 from nemo_vlm.device.kernels import Kernels, kernels
 from nemo_vlm.nn import fused
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.parallel.sharding import ShardedParameter
 
 
@@ -41,13 +41,13 @@ class ZeroCenteredRMSNorm(RMSNorm):
         return rms_norm(x.float(), 1 + self.weight.float(), self.eps).to(x.dtype)
 
 
-def stack_norm(stack: StackConfig, setup: Setup, width: int | None = None) -> nn.Module:
+def stack_norm(stack: StackConfig, setup: ModelSetup, width: int | None = None) -> nn.Module:
     """Builds a norm of the stack's kind, by default of its hidden size."""
     width = width or stack.hidden_size
     return build_norm(width, stack.normalization, stack.layernorm_epsilon, setup)
 
 
-def build_norm(width: int, kind: Normalization, epsilon: float, setup: Setup) -> nn.Module:
+def build_norm(width: int, kind: Normalization, epsilon: float, setup: ModelSetup) -> nn.Module:
     if kind == "ZeroCenteredRMSNorm":
         return ZeroCenteredRMSNorm(width, eps=epsilon, **setup.factory)
     offered = Kernels() if setup.compiles else kernels()  # the compiler cannot see into Apex's
@@ -58,7 +58,7 @@ def build_norm(width: int, kind: Normalization, epsilon: float, setup: Setup) ->
 class TensorParallelNorm(nn.Module):
     """Normalises over columns that are sharded among tensor-parallel ranks, and perhaps padded."""
 
-    def __init__(self, width: int, kind: Normalization, epsilon: float, setup: Setup) -> None:
+    def __init__(self, width: int, kind: Normalization, epsilon: float, setup: ModelSetup) -> None:
         super().__init__()
         self.width, self.epsilon, self.group = width, epsilon, setup.groups.tensor
         self.own = len(shard_rows(width, self.group.rank(), self.group.size()))

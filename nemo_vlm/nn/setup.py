@@ -14,7 +14,7 @@ from nemo_vlm.parallel.groups import Groups
 
 
 @dataclass(frozen=True)
-class Setup:
+class ModelSetup:
     """The arguments that every layer is built with. By default: one process, fp32, no adapters."""
 
     groups: Groups = field(default_factory=Groups)

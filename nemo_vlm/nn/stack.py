@@ -9,7 +9,7 @@ from torch import nn
 from nemo_vlm.config.model import StackConfig
 from nemo_vlm.nn.layer import Layer
 from nemo_vlm.nn.recompute import State, offloading, recomputed
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.planning.recompute import layer_groups
 
 Step = Callable[[Layer, State], State]
@@ -22,7 +22,7 @@ class LayerStack(nn.Module):
         self,
         stack: StackConfig,
         indexes: range,
-        setup: Setup,
+        setup: ModelSetup,
         context_width: Callable[[int], int | None] = lambda index: None,
     ) -> None:
         super().__init__()

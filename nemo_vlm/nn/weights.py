@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nemo_vlm.nn.quantized import quantized
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.parallel.sharding import Shard, ShardedParameter
 
 # megatron-core's attribute names, and ours.
@@ -37,7 +37,7 @@ def sharded_parameters(module: nn.Module, path: str) -> Iterator[ShardedParamete
             yield from sharded_parameters(child, f"{path}.{_NAMES.get(name, name)}")
 
 
-def constant(value: float, width: int, setup: Setup) -> nn.Parameter:
+def constant(value: float, width: int, setup: ModelSetup) -> nn.Parameter:
     """Returns a weight that is loaded and exported like any other, but never trained."""
     return nn.Parameter(torch.full((width,), value, **setup.factory), requires_grad=False)
 

@@ -9,7 +9,7 @@ from nemo_vlm.config.objective import DistillConfig
 from nemo_vlm.data.dataset import Dataset
 from nemo_vlm.data.encoder import SampleEncoder
 from nemo_vlm.data.loader import Step, StepLoader
-from nemo_vlm.models.loss import Extras
+from nemo_vlm.models.loss import LossInputs
 from nemo_vlm.models.model import Model
 from nemo_vlm.objectives.reference import InitialWeights, StoredLogProbs
 from nemo_vlm.objectives.rollout import Rolled, Rollout
@@ -18,7 +18,10 @@ from nemo_vlm.planning.stages import Workload
 
 
 class Procedure:
-    """Make it while the model has its first weights. For `sft` and your own it does nothing."""
+    """Runs an objective's sampling, reference and teacher passes before each step's loss.
+
+    It must be built before any update. `sft` and custom objectives have no such passes.
+    """
 
     def __init__(self, model: Model, encoder: SampleEncoder, workload: Workload) -> None:
         config, self.model = model.run, model
@@ -31,8 +34,10 @@ class Procedure:
         self.teacher = Teacher(model, encoder.tokenizer, workload) if distils else None
 
     def prepare(self, step: Step, dataset: Dataset, training: bool) -> Rolled:
-        as_it_is = Rolled(step, Extras(), [])
-        step, extras, shown = self.rollout(step, dataset, training) if self.rollout else as_it_is
+        as_it_is = Rolled(step, LossInputs(), [])
+        step, loss_inputs, shown = (
+            self.rollout(step, dataset, training) if self.rollout else as_it_is
+        )
         if step.decode and (self.initial or self.teacher):  # two passes read the same pictures
             step = replace(step, decode=cache(step.decode))
         if self.initial and (training or not self.rollout):
@@ -40,9 +45,9 @@ class Procedure:
         if self.stored:
             self.stored["train" if training else "val"].annotate(step, self.model.setup.device)
         if self.teacher:
-            extras = extras._replace(teacher=self.teacher.logits(step))
+            loss_inputs = loss_inputs._replace(teacher=self.teacher.logits(step))
         self.has_first_weights &= not training
-        return Rolled(step, extras, shown)
+        return Rolled(step, loss_inputs, shown)
 
     def store_reference(self, split: str, loader: StepLoader, steps: int) -> None:
         """Scores those of the split's first `steps` that are not stored yet."""

@@ -26,7 +26,7 @@ def log_probs(model: Model, step: Step) -> LogProbs:
     found: LogProbs = {}
 
     def scores(decoder: Decoder, hidden: Tensor, pack: Pack, usable: Tensor) -> Tensor:
-        return decoder.scores(hidden, pack, None, model.objective.temperature)["log_probs"]
+        return decoder.token_log_probs(hidden, pack, None, model.objective.temperature)["log_probs"]
 
     def finish(pack: Pack, output: ModelOutput) -> Tensor:
         is_usable = output.usable[to_device(pack.label_samples, output.usable.device)] > 0

@@ -19,7 +19,7 @@ from nemo_vlm.data.pack import PackedSample
 from nemo_vlm.data.sample import Sample
 from nemo_vlm.inference.answers import Answer
 from nemo_vlm.inference.generation import Continuation, Draws, generate_all
-from nemo_vlm.models.loss import Extras, Term
+from nemo_vlm.models.loss import LossInputs, Term
 from nemo_vlm.models.model import Model
 from nemo_vlm.objectives.rewards import Group, Rewards
 from nemo_vlm.parallel import collectives
@@ -32,7 +32,7 @@ Groups = dict[int, list[Continuation]]  # by the prompt's index in its dataset
 
 class Rolled(NamedTuple):
     step: Step  # with the answers in place of the prompts
-    extras: Extras
+    loss_inputs: LossInputs
     shown: list[Answer]  # a few groups, for people to read
 
 
@@ -52,26 +52,26 @@ class Rollout:
         assert step.repack
         settings = self.settings
         if not isinstance(settings, GRPOConfig):
-            return Rolled(step.repack(samples), Extras(), [])
+            return Rolled(step.repack(samples), LossInputs(), [])
         scored = self._score(step, dataset, groups)
         order = sorted(scored)
         rewards = np.array([scored[index].rewards for index in order])
         weights = settings.reward_weights or [1] * len(settings.rewards)
         totals = np.empty((0, 1)) if not order else _weighted(rewards, weights)
-        idle = []
+        zero_loss = []
         # Validation only scores, so it leaves every group idle.
         for index, own in zip(order, advantages(totals, settings.scale_rewards), strict=True):
             if index in samples and training and (settings.beta or own.any()):
                 samples[index] = replace(samples[index], fields={"advantages": own})
             elif index in samples:
-                idle.append(PackedSample(index, np.arange(0), samples.pop(index).answers))
+                zero_loss.append(PackedSample(index, np.arange(0), samples.pop(index).answers))
         terms = _terms(settings, rewards, totals, [scored[i] for i in order]) if order else ()
         shown = [
             replace(answer, reward=float(total))
             for index, own in zip(order[:_GROUPS_SHOWN], totals, strict=False)
             for answer, total in zip(scored[index].answers, own, strict=True)
         ]
-        return Rolled(step.repack(samples), Extras(idle, terms), shown)
+        return Rolled(step.repack(samples), LossInputs(zero_loss, terms), shown)
 
     def _sample(self, step: Step, training: bool) -> Groups:
         """A prompt whose media cannot be read gets no group."""

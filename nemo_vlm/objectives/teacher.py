@@ -11,7 +11,7 @@ from nemo_vlm.data.tokenizer import Tokenizer, load_tokenizer
 from nemo_vlm.hf.load import check_weights
 from nemo_vlm.models.decoder import Decoder
 from nemo_vlm.models.model import Model
-from nemo_vlm.nn.embedding import Deferred
+from nemo_vlm.nn.embedding import LazyLogits
 from nemo_vlm.nn.weights import initialize
 from nemo_vlm.parallel import collectives
 from nemo_vlm.planning.stages import Workload
@@ -28,12 +28,12 @@ class Teacher:
         load_pretrained(self.model)
         collectives.gather(None, patient=True)
 
-    def logits(self, step: Step) -> dict[tuple, Deferred]:
+    def logits(self, step: Step) -> dict[tuple, LazyLogits]:
         """Returns each pack's, by its samples, on the last stage. Only hidden states are kept."""
-        found: dict[tuple, Deferred] = {}
+        found: dict[tuple, LazyLogits] = {}
 
         def keep(decoder: Decoder, hidden: Tensor, pack: Pack, usable: Tensor) -> Tensor:
-            found[pack.samples] = decoder.deferred_logits(hidden)
+            found[pack.samples] = decoder.lazy_logits(hidden)
             return usable
 
         self.model.run_packs(step.packs, step.decoded(), lambda _, out: out.values, loss=keep)

@@ -60,12 +60,12 @@ class Groups:
 
 def initialize_model_parallel(config: RunConfig) -> Groups:
     """Joins the ranks that the environment names. Returns the groups, which later calls reuse."""
-    return _join(config.strategy)
+    return _build_groups(config.strategy)
 
 
 def destroy_model_parallel() -> None:
     """Destroys this process's groups, so that it can join another set of ranks."""
-    _join.cache_clear()
+    _build_groups.cache_clear()
     collectives.disconnect()
     parallel_state.destroy_model_parallel()
     if dist.is_initialized():
@@ -73,7 +73,7 @@ def destroy_model_parallel() -> None:
 
 
 @lru_cache(maxsize=1)  # megatron-core holds one layout at a time
-def _join(strategy: StrategyConfig) -> Groups:
+def _build_groups(strategy: StrategyConfig) -> Groups:
     timeout = timedelta(minutes=strategy.timeout_minutes)
     set_cuda_queues(strategy)
     if not dist.is_initialized():

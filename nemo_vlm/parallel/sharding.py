@@ -49,7 +49,7 @@ class ShardedParameter:
     blocks: tuple[Block, ...]
     tensor_parallel: bool = False  # sharded among tensor-parallel ranks; if not, it is replicated
     std: float | None = None  # of its random initial values; None keeps those it was built with
-    by_expert: bool = False  # its first axis counts the experts of one expert-parallel rank
+    expert_parallel: bool = False  # its first axis counts the experts of one expert-parallel rank
 
     @property
     def name(self) -> str | None:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from nemo_vlm.config.layers import AttentionSpec, LayerInput, MemoryUsage, carried
+from nemo_vlm.config.layers import AttentionSpec, LayerInput, MemoryUsage, cross_layer_tensors
 from nemo_vlm.config.model import PARTS, MergerConfig, Part, PerceiverConfig, StackConfig
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.planning.layers import Layers, in_turn
+from nemo_vlm.planning.layers import ActivationSizer, sequential_usage
 from nemo_vlm.planning.recompute import layer_groups
 from nemo_vlm.planning.sample_sizes import PackSize
 from nemo_vlm.planning.shapes import connector_mlp
@@ -21,14 +21,14 @@ def has_gradient(config: RunConfig, part: Part) -> bool:
 class Activations:
     def __init__(self, config: RunConfig, pack: PackSize, device: str) -> None:
         self.config, self.model, self.pack = config, config.model, pack
-        self.layers = {part: Layers(config, part, device) for part in PARTS}
+        self.layers = {part: ActivationSizer(config, part, device) for part in PARTS}
 
     def of(self, chunk: Chunk) -> dict[str, MemoryUsage]:
         """Returns each part's memory, in the order of the forward pass."""
         return {
-            "vision": in_turn(self._vision(chunk)),
+            "vision": sequential_usage(self._vision(chunk)),
             "connector": self._connector() if chunk.has_connector else MemoryUsage(),
-            "decoder": in_turn(self._decoder(chunk)),
+            "decoder": sequential_usage(self._decoder(chunk)),
             "loss": self._loss() if chunk.is_last else MemoryUsage(),
             # The schedule holds what a chunk sent until it receives the gradient of it.
             "handoff": MemoryUsage()
@@ -50,8 +50,9 @@ class Activations:
         """Returns the bytes of what layers read beside the hidden state, after `done` of them."""
         layers, tokens = self.layers["decoder"], self.pack.tokens
         return sum(
-            layers.replicated(tokens, each.columns) * (layers.sequence if each.by_head else 1)
-            for each in carried(self.model.decoder, done, layers.tensor).values()
+            layers.replicated(tokens, each.columns)
+            * (layers.sp_size if each.tensor_parallel else 1)
+            for each in cross_layer_tensors(self.model.decoder, done, layers.tp_size).values()
         )
 
     def _vision(self, chunk: Chunk) -> Iterator[MemoryUsage]:
@@ -59,7 +60,9 @@ class Activations:
         hidden = layers.replicated(patches, vision.hidden_size)
         if chunk.is_first:
             pixels = layers.replicated(patches, vision.patch_values)
-            yield MemoryUsage(pixels * layers.trained, pixels * (1 + 4 / layers.size) + hidden)
+            yield MemoryUsage(
+                pixels * layers.weights_trained, pixels * (1 + 4 / layers.element_size) + hidden
+            )
         if not chunk.vision:
             return
         if not has_gradient(self.config, "vision"):
@@ -90,11 +93,11 @@ class Activations:
                 0, streams * (features + layers.replicated(pack.tokens, outputs)) + 3 * features
             )
         if isinstance(connector, PerceiverConfig):
-            return in_turn([MemoryUsage(features), *self._perceiver(connector)])
+            return sequential_usage([MemoryUsage(features), *self._perceiver(connector)])
         if not (mlp := connector_mlp(model)):
             use = MemoryUsage(layers.linear(["projection"], features, pack.visual), 3 * features)
         elif isinstance(connector, MergerConfig):
-            use = in_turn(
+            use = sequential_usage(
                 [MemoryUsage(features), layers.sublayer(mlp, LayerInput(pack.visual))] * streams
             )
         else:
@@ -112,7 +115,11 @@ class Activations:
 
         def layer(index: int) -> MemoryUsage:
             own = layers.layer(stack.layers[index], latents)
-            return own if index % (stack.depth // stack.num_layers) else in_turn([*cross, own])
+            return (
+                own
+                if index % (stack.depth // stack.num_layers)
+                else sequential_usage([*cross, own])
+            )
 
         yield from self._stack("connector", range(stack.depth), pack.visual, layer)
         yield norm
@@ -152,8 +159,8 @@ class Activations:
         for group, again in layer_groups(stack, indexes):
             uses = [layer(index) for index in group]
             if again:
-                kept = hidden / (layers.tensor if stack.distribute_saved_activations else 1)
-                uses = [MemoryUsage(kept, in_turn(uses).peak + hidden)]
+                kept = hidden / (layers.tp_size if stack.distribute_saved_activations else 1)
+                uses = [MemoryUsage(kept, sequential_usage(uses).peak + hidden)]
             yield from (MemoryUsage(0, use.peak) if offloaded else use for use in uses)
 
     def _rotary_tables(self, stack: StackConfig, rows: int) -> float:

@@ -46,7 +46,7 @@ class Costs:
         return self.patch_embedding(grid) + sum(self.vision_layer(grid, index) for index in layers)
 
     def connector(self, grid: Grid) -> int:
-        """A custom connector is unknown, and counts as nothing."""
+        """Counts the connector for one image or video. A custom one is unknown, and counts 0."""
         model = self.model
         if isinstance(model.connector, PerceiverConfig):
             return grid[0] * _perceiver(model, model.connector, grid[1] * grid[2])

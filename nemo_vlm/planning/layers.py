@@ -10,8 +10,8 @@ from nemo_vlm.config.run import RunConfig
 LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**28}
 
 
-def in_turn(uses: Iterable[MemoryUsage]) -> MemoryUsage:
-    """Adds up consecutive stretches. While one works, those before it hold what they kept."""
+def sequential_usage(uses: Iterable[MemoryUsage]) -> MemoryUsage:
+    """Combines modules that run in order. Each one's peak includes what earlier ones saved."""
     kept = peak = 0.0
     for use in uses:
         peak = max(peak, kept + use.peak, kept + use.kept)
@@ -24,58 +24,62 @@ def element_bytes(config: RunConfig, device: str) -> int:
     return 4 if precision == "32" else 2
 
 
-class Layers:
-    """Sizes the tensors in one part's layers. `rows` always counts a whole pack's."""
+class ActivationSizer:
+    """Returns the bytes of a part's tensors on one rank. `rows` counts tokens before sharding."""
 
     def __init__(self, config: RunConfig, part: Part, device: str) -> None:
         strategy = config.strategy
         self.device, self.on_cpu = device, device == "cpu"
-        self.size = element_bytes(config, device)
-        self.may_flash = not (self.on_cpu or self.size == 4 or config.trainer.deterministic)
+        self.element_size = element_bytes(config, device)
+        self.may_flash = not (self.on_cpu or self.element_size == 4 or config.trainer.deterministic)
         self.compiles = not self.on_cpu if config.model.compile == "auto" else config.model.compile
-        self.tensor = strategy.tensor_model_parallel_size
-        self.context = strategy.context_parallel_size
-        self.sequence = self.tensor if strategy.sequence_parallel else 1
-        self.trained = part in config.trained_in_full
-        self.drops = part in config.trained_parts
+        self.tp_size = strategy.tensor_model_parallel_size
+        self.cp_size = strategy.context_parallel_size
+        self.sp_size = self.tp_size if strategy.sequence_parallel else 1
+        self.weights_trained = part in config.trained_in_full
+        self.has_dropout = part in config.trained_parts
         self.lora = config.peft if config.peft and part in config.peft.parts else None
 
     def replicated(self, rows: float, width: float) -> float:
         """Sizes a tensor of which a rank has all columns."""
-        return rows / self.context / self.sequence * width * self.size
+        return rows / self.cp_size / self.sp_size * width * self.element_size
 
     def sharded(self, rows: float, width: float) -> float:
         """Sizes a tensor whose columns are split among tensor-parallel ranks."""
-        return rows / self.context * ceil(width / self.tensor) * self.size
+        return rows / self.cp_size * ceil(width / self.tp_size) * self.element_size
 
     def hidden(self, stack: StackConfig, rows: float) -> float:
         """Sizes the residual stream."""
-        widened = 4 / self.size if stack.fp32_residual_connection else 1
+        widened = 4 / self.element_size if stack.fp32_residual_connection else 1
         return self.replicated(rows, stack.hidden_size) * widened
 
     def linear(self, names: Iterable[str], inputs: float, rows: float) -> float:
         """Sizes what linear layers save of their one input: nothing, if they are frozen."""
         if not (self.lora and (adapted := self._adapted(names))):
-            return inputs * self.trained
-        low = adapted * rows / self.context * self.lora.rank * self.size
+            return inputs * self.weights_trained
+        low = adapted * rows / self.cp_size * self.lora.rank * self.element_size
         dropped = adapted * (inputs + self.mask(inputs, self.lora.dropout))
         return low + (dropped if self.lora.dropout else inputs)
 
     def weight_gradient(self, inputs: int, outputs: int) -> float:
         """Sizes the temporary for a weight's gradient. Only half precision on a CPU needs one."""
-        is_stored = self.trained and self.on_cpu and self.size < 4
-        return inputs * outputs / self.tensor * self.size * is_stored
+        is_stored = self.weights_trained and self.on_cpu and self.element_size < 4
+        return inputs * outputs / self.tp_size * self.element_size * is_stored
 
     def mask(self, tensor: float, rate: float) -> float:
         """Sizes dropout's mask: a byte an element on a GPU, and a whole tensor on a CPU."""
-        return (tensor if self.on_cpu else tensor / self.size) if rate and self.drops else 0
+        return (
+            (tensor if self.on_cpu else tensor / self.element_size)
+            if rate and self.has_dropout
+            else 0
+        )
 
     def sublayer(self, spec: SublayerSpec, pack: LayerInput) -> MemoryUsage:
         """Adds the hidden dropout's mask, and the gradients of the residual and of the branch."""
         use = spec.activations(self, pack)
         branch = self.replicated(pack.rows, spec.stack.hidden_size)
         mask = self.mask(branch, spec.stack.hidden_dropout)
-        gradients = self.hidden(spec.stack, pack.rows) + branch * self.sequence
+        gradients = self.hidden(spec.stack, pack.rows) + branch * self.sp_size
         return MemoryUsage(
             use.kept + mask, use.peak + gradients + mask * isinstance(spec, FeedForwardSpec)
         )
@@ -84,11 +88,11 @@ class Layers:
         self, spec: LayerSpec, pack: LayerInput, mlp_rows: float | None = None
     ) -> MemoryUsage:
         """Adds the input that each branch's norm saves."""
-        uses, late = [], pack if mlp_rows is None else LayerInput(mlp_rows)
-        for each, own in (spec.mixer, pack), (spec.feed_forward, late):
+        uses, mlp_pack = [], pack if mlp_rows is None else LayerInput(mlp_rows)
+        for each, own in (spec.mixer, pack), (spec.feed_forward, mlp_pack):
             uses.append(MemoryUsage(self.replicated(own.rows, each.stack.hidden_size)))
             uses.append(self.sublayer(each, own))
-        return in_turn(uses)
+        return sequential_usage(uses)
 
     def forward_only(self, stack: StackConfig, rows: float) -> MemoryUsage:
         """Sizes a layer that no gradient reaches, which keeps nothing."""
@@ -97,16 +101,21 @@ class Layers:
         return MemoryUsage(0, 4 * self.hidden(stack, rows) + inner)
 
     def loss(self, width: int, vocabulary: int, labels: float) -> MemoryUsage:
-        """The loss takes one chunk of labels at a time, and keeps the last chunk's gradient."""
-        columns, rows = ceil(vocabulary / self.tensor), labels / self.context
+        """Sizes the loss, which runs in chunks of labels and saves the last chunk's gradient."""
+        columns, rows = ceil(vocabulary / self.tp_size), labels / self.cp_size
         at_once = max(LOGITS_AT_ONCE[self.device] // columns, 1)
         chunked, logits = rows > at_once, min(rows, at_once) * columns
-        inputs = rows * width * self.size
-        earlier = 4 * width * columns * chunked * self.trained  # chunks' gradient of the table
-        kept = inputs + (inputs + self.size * logits) * self.trained + earlier
+        inputs = rows * width * self.element_size
+        earlier = (
+            4 * width * columns * chunked * self.weights_trained
+        )  # chunks' gradient of the table
+        kept = inputs + (inputs + self.element_size * logits) * self.weights_trained + earlier
         # Compiled, the softmax goes from the logits to their gradient with nothing in fp32.
-        working = (self.size + (self.size if self.compiles else 4 + 4 * (self.size < 4))) * logits
-        table = self.size * logits + self.weight_gradient(width, vocabulary)
+        working = (
+            self.element_size
+            + (self.element_size if self.compiles else 4 + 4 * (self.element_size < 4))
+        ) * logits
+        table = self.element_size * logits + self.weight_gradient(width, vocabulary)
         return MemoryUsage(kept, 2 * inputs + earlier + max(working, table))
 
     def _adapted(self, names: Iterable[str]) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from nemo_vlm.config.layers import MemoryUsage
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.planning.activations import Activations
-from nemo_vlm.planning.layers import element_bytes, in_turn
+from nemo_vlm.planning.layers import element_bytes, sequential_usage
 from nemo_vlm.planning.parameters import Parameters, by_copies
 from nemo_vlm.planning.sample_sizes import SampleSizes
 from nemo_vlm.planning.stages import Chunk
@@ -108,7 +108,7 @@ def _at_peak(
     for chunk, count in zip(uses, waiting, strict=True):
         for name in held:
             held[name] += count * chunk[name].kept
-    peak = in_turn(uses[running].values()).peak
+    peak = sequential_usage(uses[running].values()).peak
     total, before = sum(held.values()) + peak, 0.0
     for name, use in uses[running].items():
         held[name] += use.kept * (name != "loss")

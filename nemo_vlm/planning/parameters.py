@@ -38,19 +38,21 @@ def stage_parameters(config: RunConfig, chunks: list[Chunk]) -> list[Parameters]
     products = [Counter[object]() for _ in range(stages)]  # the quantised ones, fused
     for name, weight in (model_weights(config.model) | adapters).items():
         path, count = name.split("."), prod(weight.shape)
-        if (axis := weight.split) is not None:
+        if (axis := weight.partition_dim) is not None:
             count = count // weight.shape[axis] * ceil(weight.shape[axis] / ranks)
-        if weight.by_expert:
+        if weight.expert_parallel:
             count //= strategy.expert_model_parallel_size
         trains = name in adapters or (path[0] in in_full and not weight.is_constant)
         for index in _holders(path, chunks, config):
             if weight.is_linear and path[0] in config.quantized_parts:
-                products[index % stages][(*path[:-2], weight.split, weight.shape[-1])] += count
+                products[index % stages][(*path[:-2], weight.partition_dim, weight.shape[-1])] += (
+                    count
+                )
                 packed[index % stages] += _quantized_bytes(config, weight, count)
                 continue
             held[index % stages] += count * (1 + (trains and config.reference == "weights"))
             trained[index % stages] += count * trains
-            experts[index % stages] += count * trains * weight.by_expert
+            experts[index % stages] += count * trains * weight.expert_parallel
     return [
         Parameters(held[i], trained[i], experts[i], packed[i], max([0, *products[i].values()]))
         for i in range(stages)
@@ -60,7 +62,7 @@ def stage_parameters(config: RunConfig, chunks: list[Chunk]) -> list[Parameters]
 def _quantized_bytes(config: RunConfig, weight: Weight, count: int) -> int:
     """Returns what a rank's `count` values of the weight take, with their fp32 scales."""
     columns = width = weight.shape[-1]
-    if weight.split == len(weight.shape) - 1:
+    if weight.partition_dim == len(weight.shape) - 1:
         columns = ceil(width / config.strategy.tensor_model_parallel_size)
     if config.model.quantize == "int8":
         return count // columns * (columns + 4)

@@ -47,10 +47,12 @@ def adapter_weights(model: ModelConfig, lora: LoraConfig) -> Weights:
     for name, weight in model_weights(model).items():
         layer, path = name.removesuffix(".weight"), name.split(".")
         if weight.is_linear and path[0] in lora.parts and path[-2] in (lora.modules or path):
-            (*experts, outputs, inputs), split = weight.shape, weight.split
+            (*experts, outputs, inputs), split = weight.shape, weight.partition_dim
             for kind, shape, axis in ("a", (lora.rank, inputs), 1), ("b", (outputs, lora.rank), 0):
                 adapters[f"{layer}.lora_{kind}"] = Weight(
-                    (*experts, *shape), axis if split == axis else None, by_expert=weight.by_expert
+                    (*experts, *shape),
+                    axis if split == axis else None,
+                    expert_parallel=weight.expert_parallel,
                 )
     return adapters
 
@@ -78,18 +80,20 @@ def connector_weights(model: ModelConfig) -> Weights:
                 crosses = index % (1 + connector.num_self_attention_per_cross_attention) == 0
                 weights |= prefixed(f"layers.{index}", layer.weights(inputs if crosses else None))
             weights |= norm("final_norm", width, connector.normalization)
-            return weights | linear("projection", width, outputs, connector.bias, split=None)
+            return weights | linear(
+                "projection", width, outputs, connector.bias, partition_dim=None
+            )
         case MergerConfig(normalization=kind):
             weights = norm("norm", inputs, kind) | mlp
             for tap in range(len(model.taps)):
                 weights |= prefixed(f"deepstack.{tap}", norm("norm", merged, kind) | mlp)
             return weights
         case PixelShuffleConfig():
-            return linear("projection", merged, outputs, False, split=None)
+            return linear("projection", merged, outputs, False, partition_dim=None)
         case PoolingConfig(standardize=standardize):
             constant = Weight((inputs,), is_constant=True)
             stored = {"std_bias": constant, "std_scale": constant} if standardize else {}
-            return stored | linear("projection", inputs, outputs, False, split=None)
+            return stored | linear("projection", inputs, outputs, False, partition_dim=None)
     return mlp
 
 
@@ -105,7 +109,7 @@ def _vision(model: ModelConfig) -> Weights:
 
 def _decoder(model: ModelConfig) -> Weights:
     decoder = model.decoder
-    table = Weight((decoder.vocab_size, decoder.hidden_size), split=0)
+    table = Weight((decoder.vocab_size, decoder.hidden_size), partition_dim=0)
     output = {} if decoder.share_embeddings_and_output_weights else {"output.weight": table}
     return embedding_weights(decoder) | _stack(decoder, final_norm=True) | output
 

@@ -89,9 +89,9 @@ class StepTimer:
         column = self.rows[part] / context * element_bytes(config, "cuda")
         sums = self._sent(config, 4 * column * mixer.stack.hidden_size, tensor, 1)
         traded = self._sent(
-            config, column * mixer.context_traffic(tensor, context), context, tensor
+            config, column * mixer.cp_elements_per_token(tensor, context), context, tensor
         )
-        routed = column / tensor * layer.feed_forward.expert_traffic()
+        routed = column / tensor * layer.feed_forward.ep_elements_per_token()
         return sums + traded + self._sent(config, routed, strategy.expert_model_parallel_size, 1)
 
     def _gradient_sum(self, config: RunConfig, counts: Parameters) -> float:

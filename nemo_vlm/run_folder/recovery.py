@@ -13,7 +13,7 @@ WATCH_VARIABLE = "NEMO_VLM_WATCH"
 
 
 @dataclass(frozen=True)
-class Recovered:
+class MemoryRecovery:
     count: int = 0  # how often the run has run out of memory
     restarts: int = 0  # those of them after which all ranks had to start again
     pack_length: int | None = None

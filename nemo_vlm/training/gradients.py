@@ -27,11 +27,11 @@ class _DataParallel(distributed.DistributedDataParallel):
                 buckets.finish_grad_sync(*arguments, **named)
 
     def scale_gradients(self, scaling_factor: float) -> None:
-        """megatron-core 0.21 takes only a tensor."""
+        """Passes the factor as a tensor, which megatron-core 0.21 requires."""
         super().scale_gradients(torch.tensor(scaling_factor, dtype=torch.float64))
 
     def _make_backward_post_hook(self, weight: Any) -> Callable[..., None]:
-        """megatron-core's wants a stand-in for a gradient that went straight into the buffer."""
+        """Replaces megatron-core's hook, which needs a dummy `.grad` after fused accumulation."""
 
         def hook(*_: Any) -> None:
             if weight.grad is not None and not weight.grad_added_to_main_grad:
@@ -45,7 +45,7 @@ class _DataParallel(distributed.DistributedDataParallel):
         return hook
 
     def enable_forward_pre_hook(self) -> None:
-        """A layer waits for its buckets, and the chunk for those with its other weights.
+        """Makes each layer, and the chunk for its other weights, await their all-gathers.
 
         megatron-core's hooks every module, but a compiled region or the loss reads a weight
         without calling its module.
@@ -64,13 +64,13 @@ class _DataParallel(distributed.DistributedDataParallel):
         )
 
     def start_gathering_weights(self) -> None:
-        """Without overlap, the optimizer's step has gathered them itself."""
+        """Starts the overlapped all-gathers. Without overlap, the optimizer's step does them."""
         for bucket in self._by_first_use if self.use_forward_hook else ():
             bucket.start_param_sync()
 
 
 def _await(buckets: Iterable[Any], *_: Any) -> None:
-    """On a GPU it is the stream that waits, not the host."""
+    """Waits for the buckets' all-gathers. On a GPU the stream waits, and not the host."""
     for bucket in buckets:
         if bucket.param_gather_handle is not None:
             bucket.start_param_sync(force_sync=True)

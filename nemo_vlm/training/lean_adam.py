@@ -25,7 +25,7 @@ def is_lean(optim: OptimConfig) -> bool:
 
 @contextmanager
 def making_masters(model: Model) -> Iterator[None]:
-    """megatron-core makes masters on the device. Those to offload borrow the gradients' room."""
+    """Frees the gradient buffers while megatron-core makes, on the device, masters to offload."""
     chunks: Any = model.chunks if model.run.optim.offload else ()
     for chunk in chunks:
         chunk.offload_grad_buffers(synchronize=False, empty_cache=False)

@@ -30,13 +30,13 @@ from nemo_vlm.models.model import Model
 from nemo_vlm.parallel.collectives import gather, on_rank_zero
 from nemo_vlm.planning.fit import Budget, Fit, Fitter, with_full_recompute
 from nemo_vlm.resolve import teacher_config
-from nemo_vlm.run_folder.recovery import RECORD, WATCH_VARIABLE, Recovered
+from nemo_vlm.run_folder.recovery import RECORD, WATCH_VARIABLE, MemoryRecovery
 from nemo_vlm.training.data_module import VLMDataModule
 from nemo_vlm.training.shortages import (
     OutOfMemory,
     explain_shortage,
     is_out_of_memory,
-    spoils_the_process,
+    requires_restart,
 )
 
 logger = logging.getLogger(__name__)
@@ -46,13 +46,13 @@ T = TypeVar("T")
 
 class MemoryKeeper:
     def __init__(self) -> None:
-        self.recovered, self.notes = Recovered(), list[str]()
+        self.recovered, self.notes = MemoryRecovery(), list[str]()
         self._folder: Path | None = None
         self._planned: int | None = None  # the pack length
 
     def remember_in(self, folder: Path) -> None:
         """Goes on from the run folder's record, and lets the launcher restart the ranks."""
-        self._folder, self.recovered = folder, on_rank_zero(lambda: Recovered.read(folder))
+        self._folder, self.recovered = folder, on_rank_zero(lambda: MemoryRecovery.read(folder))
         if self.recovered.count:
             self.notes.append(
                 f"since it ran out, this run uses {self.recovered}. To undo that, delete {RECORD}"
@@ -100,7 +100,7 @@ class MemoryKeeper:
                 if not is_out_of_memory(error):
                     raise
                 is_alone = model.run.trainer.world_size == 1
-                in_place = is_alone and can_repeat and not spoils_the_process(error)
+                in_place = is_alone and can_repeat and not requires_restart(error)
                 pack = _suspect(step, model)
                 if not self._tighten(pack, model, split == "train", in_place):
                     message = _never_fits(error, pack, model.run, data, split)
@@ -164,7 +164,7 @@ def _never_fits(
 
 
 def _fit(config: RunConfig, data: VLMDataModule) -> Fit:
-    """Rank 0 chooses for the rank that has the least room."""
+    """Chooses on rank 0 the settings that fit the rank with the least free memory."""
     limit = config.memory.limit_gb
     total, used = memory_budget(config.trainer.devices)
     own = Budget(min(total, limit * 1e9) if limit else total, used, current_device().type)

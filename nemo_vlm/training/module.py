@@ -21,7 +21,7 @@ from nemo_vlm.data.faults import first_causes
 from nemo_vlm.data.loader import Step
 from nemo_vlm.inference.answering import answer_all
 from nemo_vlm.inference.metrics import exact_match
-from nemo_vlm.models.loss import Extras, Totals, step_loss
+from nemo_vlm.models.loss import LossInputs, Totals, step_loss
 from nemo_vlm.models.model import Model
 from nemo_vlm.nn.dropout import seed_dropout
 from nemo_vlm.nn.weights import derived_seed
@@ -138,10 +138,12 @@ class VLMModule(LightningModule):
             if self.memory.recovered.count != count:  # the failed try has drawn dropout's masks
                 self.seed_step(step.number)
             rolled = self.procedure.prepare(step, self.data.train_set, training=True)
-            return rolled, self._strategy.forward_backward(rolled.step, lr, rolled.extras)
+            return rolled, self._strategy.forward_backward(rolled.step, lr, rolled.loss_inputs)
 
-        (step, extras, sampled), totals = self.memory.attempt(compute, step, self.model, self.data)
-        totals = self._update_until_the_last(step, lr, extras, totals)
+        (step, loss_inputs, sampled), totals = self.memory.attempt(
+            compute, step, self.model, self.data
+        )
+        totals = self._update_until_the_last(step, lr, loss_inputs, totals)
         # The loss and its scale stay on the device until the optimizer's step has read them.
         metrics = {"train/loss": totals.loss, "train/lr": lr, "train/tokens": totals.tokens}
         if scaler := self.optimizer.scaler:
@@ -153,10 +155,10 @@ class VLMModule(LightningModule):
         return self._strategy.note_loss(torch.as_tensor(totals.loss, dtype=torch.float32))
 
     def _update_until_the_last(
-        self, step: Step, lr: float, extras: Extras, totals: Totals
+        self, step: Step, lr: float, loss_inputs: LossInputs, totals: Totals
     ) -> Totals:
         """GRPO may update several times on a step's answers. Lightning makes the last update."""
-        again = partial(self._strategy.forward_backward, lr=lr, extras=extras)
+        again = partial(self._strategy.forward_backward, lr=lr, loss_inputs=loss_inputs)
         for _ in range(1, getattr(self.config.objective, "num_iterations", 1)):
             try:
                 self.guards.note_bad(totals.problems)
@@ -220,8 +222,8 @@ class VLMModule(LightningModule):
     def validation_step(self, step: Step, batch_idx: int = 0) -> torch.Tensor:
         def compute(step: Step) -> Totals:
             assert self.data.val_set is not None
-            step, extras, _ = self.procedure.prepare(step, self.data.val_set, training=False)
-            return step_loss(self.model, step, extras=extras)
+            step, loss_inputs, _ = self.procedure.prepare(step, self.data.val_set, training=False)
+            return step_loss(self.model, step, loss_inputs=loss_inputs)
 
         totals = self.memory.attempt(compute, step, self.model, self.data, "val")
         self._validation += totals

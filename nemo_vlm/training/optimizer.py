@@ -1,4 +1,4 @@
-"""megatron-core's AdamW, behind the face that Lightning expects."""
+"""Wraps megatron-core's AdamW in the optimizer interface that Lightning expects."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -124,7 +124,7 @@ class Optimizer(torch.optim.Optimizer):
         return square.double()
 
     def _update(self, divisor: float) -> None:
-        """torch's fused Adam divides the gradients as it reads them."""
+        """Steps Adam with the gradients over `divisor`, which the fused kernel applies itself."""
         self.model.await_weights()
         on_device = (
             None if divisor == 1 else torch.full((), divisor, device=self.model.setup.device)
@@ -154,7 +154,7 @@ class Optimizer(torch.optim.Optimizer):
                 chunk.start_param_sync()
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the tensors, which are `shards`."""
+        """Returns the step count and the loss scaler. `shards` has the tensors."""
         scaler = self.scaler.state_dict() if self.scaler else {}
         return {"updates": self.updates, "scaler": {k: float(v) for k, v in scaler.items()}}
 

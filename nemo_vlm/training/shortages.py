@@ -27,7 +27,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_lack and not _SHARED_MEMORY.search(text)
 
 
-def spoils_the_process(error: BaseException) -> bool:
+def requires_restart(error: BaseException) -> bool:
     return str(error) == _ONEDNN
 
 

@@ -26,7 +26,7 @@ from nemo_vlm.data.loader import Step
 from nemo_vlm.device.backend import current_device
 from nemo_vlm.hf.assets import write_assets
 from nemo_vlm.hf.load import check_weights, fingerprint
-from nemo_vlm.models.loss import Extras, Totals, step_loss_async
+from nemo_vlm.models.loss import LossInputs, Totals, step_loss_async
 from nemo_vlm.models.model import Model
 from nemo_vlm.parallel.collectives import on_rank_zero
 from nemo_vlm.parallel.groups import initialize_model_parallel
@@ -234,10 +234,12 @@ class MegatronStrategy(DDPStrategy):
         )
         return output
 
-    def forward_backward(self, step: Step, lr: float, extras: Extras | None = None) -> Totals:
+    def forward_backward(
+        self, step: Step, lr: float, loss_inputs: LossInputs | None = None
+    ) -> Totals:
         """Runs a step's schedule. Its loss stays on the device until the optimizer reads it."""
         self._optimizer.start_step(lr)
-        totals = step_loss_async(self._vlm, step, backward=True, extras=extras)
+        totals = step_loss_async(self._vlm, step, backward=True, loss_inputs=loss_inputs)
         self._optimizer.has_labels = totals.labels > 0
         self._optimizer.metrics = totals.metrics
         return totals

@@ -46,7 +46,7 @@ class Launcher(_SubprocessScriptLauncher):
 
 
 def _can_run_script_again() -> bool:
-    """It cannot if it has run a model already, which the other ranks would do again."""
+    """Returns whether the other ranks can rerun the script: not once it has run a model."""
     script = getattr(sys.modules["__main__"], "__file__", None) or ""
     return Path(script).is_file() and not hasattr(sys, "ps1") and not dist.is_initialized()
 

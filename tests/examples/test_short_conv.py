@@ -37,10 +37,10 @@ from nemo_vlm.models.model import Model
 from nemo_vlm.nn.attention import AttentionMetadata
 from nemo_vlm.nn.kv_cache import KVCache
 from nemo_vlm.nn.layer import Layer, _built
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.parallel.groups import Groups
 from nemo_vlm.planning.costs import Costs
-from nemo_vlm.planning.layers import Layers
+from nemo_vlm.planning.layers import ActivationSizer
 from nemo_vlm.planning.miniature import scaled_down
 from nemo_vlm.planning.shapes import adapter_shapes, weight_shapes
 from nemo_vlm.planning.stages import plan_stages
@@ -191,7 +191,7 @@ def test_the_plan_counts_it_without_torch(tmp_path):
 def test_its_flops_and_saved_bytes_are_what_torch_finds(tmp_path):
     config = make_config(tmp_path, *MIXED)
     spec = config.model.decoder.layers[0].mixer
-    module, saved = spec.build(Setup()), {}
+    module, saved = spec.build(ModelSetup()), {}
 
     def note(tensor):
         if tensor.is_floating_point() and len(tensor) == 50:
@@ -203,7 +203,7 @@ def test_its_flops_and_saved_bytes_are_what_torch_finds(tmp_path):
         FlopCounterMode(display=False) as flops,
     ):
         module(torch.ones(50, 64, requires_grad=True), AttentionMetadata(Boundaries.of([20, 30])))
-    assert spec.activations(Layers(config, "decoder", "cpu"), LayerInput(50)).kept == sum(
+    assert spec.activations(ActivationSizer(config, "decoder", "cpu"), LayerInput(50)).kept == sum(
         saved.values()
     )
     elementwise = 50 * 2 * 64 * 3  # the convolution, which torch does not count in this form
@@ -251,11 +251,11 @@ def test_a_mistake_is_named(tmp_path, overrides, expected):
 def test_a_layer_refuses_wrong_weights_and_a_cache_that_it_cannot_fill(tmp_path):
     decoder = make_config(tmp_path, *MIXED).model.decoder
     with pytest.raises(UserError, match="cannot generate"):
-        Layer(decoder, 0, Setup())(
+        Layer(decoder, 0, ModelSetup())(
             torch.ones(2, 64), AttentionMetadata(Boundaries.of([2]), cache=KVCache(2))
         )
     with pytest.raises(UserError, match=r"lists \[\('conv.weight', \(1, 1\)\)\]"):
-        Layer(replace(decoder, mixer={"_target_": f"{__name__}.Misdescribed"}), 0, Setup())
+        Layer(replace(decoder, mixer={"_target_": f"{__name__}.Misdescribed"}), 0, ModelSetup())
 
 
 @pytest.mark.slow
@@ -312,7 +312,7 @@ class PlainMixer(PlainLinear, MixerSpec):
 def test_a_mixer_that_would_see_only_its_ranks_rows_is_refused(tmp_path):
     decoder = make_config(tmp_path).model.decoder
     stack = replace(decoder, mixer={"_target_": f"{__name__}.PlainMixer"})
-    setup = Setup(Groups(sequence_parallel=True))
+    setup = ModelSetup(Groups(sequence_parallel=True))
     assert _built(PlainLinear(stack=stack), setup, 0, "feed_forward").in_features == 64
     with pytest.raises(UserError, match="sequence_parallel=false"):
         _built(stack.layers[0].mixer, setup, 0, "mixer")
@@ -339,6 +339,6 @@ def test_a_config_is_unpickled_without_its_class(tmp_path):
 
 
 def test_only_our_own_kinds_of_layer_are_replayed_as_a_cuda_graph(tmp_path):
-    setup = Setup(device=torch.device("cuda"), compiles=True)
+    setup = ModelSetup(device=torch.device("cuda"), compiles=True)
     runs = make_config(tmp_path), make_config(tmp_path, *MIXED)
     assert [can_capture(SimpleNamespace(setup=setup, run=run)) for run in runs] == [True, False]

@@ -12,7 +12,7 @@ from nemo_vlm.device.kernels import add_matmul
 from nemo_vlm.nn import attention_backends, delta_rule
 from nemo_vlm.nn.fp8 import FP8Linear
 from nemo_vlm.nn.grouped import GroupedLinear
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
 
@@ -72,7 +72,7 @@ def test_flash_linear_attention_agrees_with_the_chunked_form():
 
 def test_the_grouped_product_gives_each_expert_its_own_rows():
     torch.manual_seed(0)
-    setup, counts = Setup(dtype=torch.bfloat16, device=torch.device("cuda")), [3, 0, 90, 1]
+    setup, counts = ModelSetup(dtype=torch.bfloat16, device=torch.device("cuda")), [3, 0, 90, 1]
     layer = GroupedLinear("experts_up", (4, 100, 60), 1.0, setup)
     torch.nn.init.normal_(layer.weight)
     rows = torch.randn(sum(counts), 60, requires_grad=True, **setup.factory)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from nemo_vlm.models.model import Model
 from nemo_vlm.nn import embedding
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.parallel.groups import Groups, initialize_model_parallel
 from nemo_vlm.planning.shapes import adapter_shapes, weight_shapes
 from tests.support.config import make_config
@@ -45,7 +45,9 @@ def test_the_loss_in_chunks_is_torchs_cross_entropy(tmp_path, monkeypatch):
         whole, rows = (torch.randn(size, 4, requires_grad=True) for size in (11, 8))
         targets, table = (
             torch.randint(11, (8,)),
-            embedding.VocabParallelEmbedding(11, 4, 1.0, Setup(initialize_model_parallel(config))),
+            embedding.VocabParallelEmbedding(
+                11, 4, 1.0, ModelSetup(initialize_model_parallel(config))
+            ),
         )
         (sharded,) = table.sharded_parameters("table")
         (shard,) = sharded.shards()

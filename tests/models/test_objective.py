@@ -14,7 +14,7 @@ from nemo_vlm.models.loss import Totals, _in_order, step_loss
 from nemo_vlm.models.model import Model
 from nemo_vlm.models.objective import SFT
 from nemo_vlm.nn import embedding
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.parallel.groups import Groups
 from tests.support import reference
 from tests.support.commands import run_command
@@ -208,10 +208,12 @@ def test_sums_that_are_not_one_scalar_for_each_term_are_refused(returned):
 
 @pytest.mark.parametrize("returned", [torch.ones(3), {"z": torch.ones(())}, {"z": 1.0}])
 def test_per_token_must_give_one_value_a_token(returned, monkeypatch):
-    table = embedding.VocabParallelEmbedding(5, 4, 1.0, Setup())
-    monkeypatch.setattr(table, "_whole_logits", lambda rows: rows)  # It needs a process group.
+    table = embedding.VocabParallelEmbedding(5, 4, 1.0, ModelSetup())
+    monkeypatch.setattr(table, "_gathered_logits", lambda rows: rows)  # It needs a process group.
     with pytest.raises(UserError, match="per_token must return"):
-        table.scores(torch.ones(3, 4), torch.zeros(3, dtype=torch.long), lambda *_: returned)
+        table.token_log_probs(
+            torch.ones(3, 4), torch.zeros(3, dtype=torch.long), lambda *_: returned
+        )
 
 
 class WithWeights(SFT):

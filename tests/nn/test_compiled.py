@@ -16,7 +16,7 @@ from nemo_vlm.nn.attention import AttentionMetadata
 from nemo_vlm.nn.compiled import prepare_compiler
 from nemo_vlm.nn.layer import Layer
 from nemo_vlm.nn.rotary import text_rotation
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from tests.support.layouts import assert_like_one_process, compiled_cache, tiny_config
 from tests.support.ranks import run_ranks
 from tests.support.runs import Run, extra
@@ -50,7 +50,7 @@ def test_layers_share_their_graphs_and_no_new_length_compiles_again(tmp_path):
     def graphs_after_each_pack(config):
         prepare_compiler(compiled_cache())
         decoder, made = config.model.decoder, []
-        layers = [Layer(decoder, index, Setup(compiles=True)) for index in range(3)]
+        layers = [Layer(decoder, index, ModelSetup(compiles=True)) for index in range(3)]
         for rows in [
             64,
             65,

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from nemo_vlm.nn import grouped
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 
 
 @pytest.mark.parametrize("counts", [[3, 0, 9, 1], [0, 0, 0, 0]])
@@ -13,7 +13,7 @@ def test_each_expert_multiplies_its_own_rows(monkeypatch, counts, as_on_a_gpu):
     monkeypatch.setattr(grouped, "has_grouped_kernel", lambda _: as_on_a_gpu)
     monkeypatch.setattr(grouped.F, "grouped_mm", lambda *a, **k: calls.append(1) or real(*a, **k))
     torch.manual_seed(0)
-    layer = grouped.GroupedLinear("experts_up", (4, 10, 6), 1.0, Setup())
+    layer = grouped.GroupedLinear("experts_up", (4, 10, 6), 1.0, ModelSetup())
     torch.nn.init.normal_(layer.weight)
     rows = torch.randn(sum(counts), 6, requires_grad=True)
     owners = torch.arange(4).repeat_interleave(torch.tensor(counts))

@@ -7,7 +7,7 @@ from benchmarks import memory as benchmark
 from nemo_vlm.config.layers import LayerInput
 from nemo_vlm.models.model import Model
 from nemo_vlm.parallel.groups import initialize_model_parallel
-from nemo_vlm.planning.layers import Layers
+from nemo_vlm.planning.layers import ActivationSizer
 from nemo_vlm.planning.parameters import Parameters, stage_parameters
 from nemo_vlm.planning.stages import plan_stages
 from tests.support.config import make_config
@@ -80,6 +80,8 @@ def test_a_layer_that_no_flash_kernel_takes_is_planned_as_sdpa(tmp_path, preset,
     def kept(*settings):
         config = make_config(tmp_path, f"model={preset}", "model.pretrained=null", *settings)
         mixer = config.model.decoder.layers[layer].mixer
-        return mixer.activations(Layers(config, "decoder", "cuda"), LayerInput(99, 99, 99, True))
+        return mixer.activations(
+            ActivationSizer(config, "decoder", "cuda"), LayerInput(99, 99, 99, True)
+        )
 
     assert (kept() != kept("trainer.deterministic=true")) == flash

@@ -1,9 +1,9 @@
-from nemo_vlm.run_folder.recovery import Recovered
+from nemo_vlm.run_folder.recovery import MemoryRecovery
 
 
 def test_kills_tighten_the_packs_and_then_all_else():
-    first = Recovered(pack_length=300).after_a_kill()
-    assert first == Recovered(pack_length=1)
+    first = MemoryRecovery(pack_length=300).after_a_kill()
+    assert first == MemoryRecovery(pack_length=1)
     last = first.after_a_kill()
-    assert last == Recovered(pack_length=1, recompute=True, generates_by_pack=True)
+    assert last == MemoryRecovery(pack_length=1, recompute=True, generates_by_pack=True)
     assert last.after_a_kill() == last

@@ -42,7 +42,7 @@ def spread(values: np.ndarray) -> Spread:
 
 
 def simulate_packing(dataset: Dataset, encoder: SampleEncoder, config: RunConfig) -> Packing | None:
-    """Packs the first steps just as training will."""
+    """Packs the first steps at `data.pack_length`, whose default here is a GPU's."""
     data, ranks = config.data, max(config.data_parallel_size, 1)
     steps = Steps(dataset, config, shuffle=data.shuffle, ranks=ranks)
     simulated = min(steps.per_epoch, -(-_SAMPLES_PACKED // data.global_batch_size))

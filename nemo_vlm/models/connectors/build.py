@@ -6,10 +6,10 @@ from nemo_vlm.config import model as configs
 from nemo_vlm.models.connectors.custom import CustomConnector
 from nemo_vlm.models.connectors.merging import MLPConnector, PatchMerger, PixelShuffle, Pooling
 from nemo_vlm.models.connectors.perceiver import PerceiverConnector
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 
 
-def build_connector(model: configs.ModelConfig, seed: int, setup: Setup) -> nn.Module:
+def build_connector(model: configs.ModelConfig, seed: int, setup: ModelSetup) -> nn.Module:
     """Each is called as `connector([features, *taps], grids)`, and returns a list like it."""
     widths = model.vision.hidden_size, model.decoder.hidden_size
     match connector := model.connector:

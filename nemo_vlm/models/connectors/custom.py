@@ -13,7 +13,7 @@ from nemo_vlm.config.user_code import instantiate
 from nemo_vlm.data.pack import Ints
 from nemo_vlm.models.connectors.layerless import LayerlessConnector
 from nemo_vlm.models.vision.patches import Grid
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.parallel.mappings import gather_rows, padded_length
 from nemo_vlm.parallel.sharding import ShardedParameter
 
@@ -21,7 +21,7 @@ from nemo_vlm.parallel.sharding import ShardedParameter
 class CustomConnector(LayerlessConnector):
     """Every rank runs the whole module on all the features, and keeps its share of the tokens."""
 
-    def __init__(self, custom: CustomConnectorConfig, seed: int, setup: Setup) -> None:
+    def __init__(self, custom: CustomConnectorConfig, seed: int, setup: ModelSetup) -> None:
         super().__init__(custom, setup)
         self.module = _build(custom, seed).to(setup.device)
         for parameter in self.module.parameters():

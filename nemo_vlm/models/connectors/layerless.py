@@ -5,13 +5,13 @@ from torch import Tensor, nn
 from nemo_vlm.config.model import PartConfig
 from nemo_vlm.data.pack import Ints
 from nemo_vlm.nn.recompute import State, offloading, recomputed
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 
 
 class LayerlessConnector(nn.Module):
     """A connector without transformer layers, which is recomputed whole or not at all."""
 
-    def __init__(self, part: PartConfig, setup: Setup) -> None:
+    def __init__(self, part: PartConfig, setup: ModelSetup) -> None:
         super().__init__()
         self.part, self.groups = part, setup.groups
 

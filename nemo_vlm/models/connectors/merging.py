@@ -18,7 +18,7 @@ from nemo_vlm.models.vision.patches import merge_order
 from nemo_vlm.nn.linear import replicated_linear
 from nemo_vlm.nn.mlp import MLP
 from nemo_vlm.nn.norms import build_norm, unweighted_norm
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.nn.weights import constant
 from nemo_vlm.parallel.groups import Groups
 from nemo_vlm.parallel.mappings import padded, take_rows
@@ -30,7 +30,7 @@ class PatchMerger(LayerlessConnector):
     """Qwen's connector. It normalises the features by patch, and the taps by square."""
 
     def __init__(
-        self, merger: MergerConfig, inputs: int, outputs: int, taps: int, setup: Setup
+        self, merger: MergerConfig, inputs: int, outputs: int, taps: int, setup: ModelSetup
     ) -> None:
         super().__init__(merger, setup)
         self.side, merged = merger.merge_size, inputs * merger.merge_size**2
@@ -56,7 +56,7 @@ class PixelShuffle(LayerlessConnector):
     """SmolVLM's connector: each square of patches goes through one linear layer."""
 
     def __init__(
-        self, shuffle: PixelShuffleConfig, inputs: int, outputs: int, setup: Setup
+        self, shuffle: PixelShuffleConfig, inputs: int, outputs: int, setup: ModelSetup
     ) -> None:
         super().__init__(shuffle, setup)
         self.side, merged = shuffle.merge_size, inputs * shuffle.merge_size**2
@@ -69,7 +69,9 @@ class PixelShuffle(LayerlessConnector):
 class Pooling(LayerlessConnector):
     """Gemma 4's connector: the mean of each square of patches goes through one linear layer."""
 
-    def __init__(self, pooling: PoolingConfig, inputs: int, outputs: int, setup: Setup) -> None:
+    def __init__(
+        self, pooling: PoolingConfig, inputs: int, outputs: int, setup: ModelSetup
+    ) -> None:
         super().__init__(pooling, setup)
         self.pooling = pooling
         if pooling.standardize:
@@ -90,7 +92,7 @@ class Pooling(LayerlessConnector):
 class MLPConnector(LayerlessConnector):
     """LLaVA's connector: each patch goes through two linear layers."""
 
-    def __init__(self, mlp: MLPConfig, inputs: int, outputs: int, setup: Setup) -> None:
+    def __init__(self, mlp: MLPConfig, inputs: int, outputs: int, setup: ModelSetup) -> None:
         super().__init__(mlp, setup)
         self.mlp = _mlp(inputs, mlp.ffn_hidden_size or outputs, outputs, setup)
 
@@ -98,7 +100,7 @@ class MLPConnector(LayerlessConnector):
         return [self.mlp(features[0])]
 
 
-def _mlp(inputs: int, inner: int, outputs: int, setup: Setup) -> MLP:
+def _mlp(inputs: int, inner: int, outputs: int, setup: ModelSetup) -> MLP:
     sizes = StackConfig(
         hidden_size=inputs,
         ffn_hidden_size=inner,

@@ -17,7 +17,7 @@ from nemo_vlm.nn.layer import Layer
 from nemo_vlm.nn.linear import replicated_linear
 from nemo_vlm.nn.norms import stack_norm
 from nemo_vlm.nn.recompute import State
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.nn.stack import LayerStack
 from nemo_vlm.nn.weights import initialize_alone
 from nemo_vlm.parallel.mappings import own_shard, to_device
@@ -28,12 +28,15 @@ class Perceiver(nn.Module):
     """`input_size` is the inputs' width, by default that of the latents."""
 
     def __init__(
-        self, perceiver: PerceiverConfig, input_size: int | None = None, setup: Setup | None = None
+        self,
+        perceiver: PerceiverConfig,
+        input_size: int | None = None,
+        setup: ModelSetup | None = None,
     ) -> None:
         super().__init__()
         if min(perceiver.hidden_steps, perceiver.num_self_attention_per_cross_attention) < 1:
             raise ValueError("hidden_steps and num_self_attention_per_cross_attention start at 1")
-        alone, setup = setup is None, setup or Setup()
+        alone, setup = setup is None, setup or ModelSetup()
         self.perceiver, self.groups, width = perceiver, setup.groups, perceiver.hidden_size
         self.block_depth = 1 + perceiver.num_self_attention_per_cross_attention
         self.latents = nn.Parameter(torch.empty(perceiver.hidden_steps, width, **setup.factory))
@@ -96,7 +99,9 @@ class Perceiver(nn.Module):
 class PerceiverConnector(Perceiver):
     """Resamples each image, and each slice of a video, and projects to the decoder's width."""
 
-    def __init__(self, perceiver: PerceiverConfig, inputs: int, outputs: int, setup: Setup) -> None:
+    def __init__(
+        self, perceiver: PerceiverConfig, inputs: int, outputs: int, setup: ModelSetup
+    ) -> None:
         super().__init__(perceiver, inputs, setup)
         width, std, bias = perceiver.hidden_size, perceiver.init_method_std, perceiver.bias
         self.projection = replicated_linear("projection", width, outputs, std, setup, bias)

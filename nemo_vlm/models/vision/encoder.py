@@ -16,7 +16,7 @@ from nemo_vlm.nn.layer import Layer
 from nemo_vlm.nn.norms import stack_norm
 from nemo_vlm.nn.recompute import State
 from nemo_vlm.nn.rotary import axial_rotation, image_rotation
-from nemo_vlm.nn.setup import Setup
+from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.nn.stack import LayerStack
 from nemo_vlm.nn.weights import initialize_alone
 from nemo_vlm.parallel.mappings import own_shard, take_rows, to_device
@@ -33,10 +33,10 @@ class VisionEncoder(nn.Module):
     """Holds the whole encoder, or with `chunk` the layers of it that are on a pipeline stage."""
 
     def __init__(
-        self, vision: VisionConfig, setup: Setup | None = None, chunk: Chunk | None = None
+        self, vision: VisionConfig, setup: ModelSetup | None = None, chunk: Chunk | None = None
     ) -> None:
         super().__init__()
-        alone, setup = setup is None, setup or Setup()
+        alone, setup = setup is None, setup or ModelSetup()
         self.vision, self.groups, width = vision, setup.groups, vision.hidden_size
         self.setup = setup
         self.embeds, self.finishes = not chunk or chunk.is_first, not chunk or chunk.has_connector

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_vlm.data.cache import write_whole
+from nemo_vlm.data.cache import write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class Store:
         try:
             if size > self._room:
                 self._make_room(size)
-            write_whole(
+            write_atomically(
                 self.folder / name, lambda file: file.writelines([values, _checksum(values)])
             )
             self._room -= size
