@@ -5,13 +5,16 @@ behaviour that the package counts on. When one fails after an upgrade, run
 `python -m tests.upstream.test_private_apis` to see the files that use its names.
 """
 
+import ast
 import atexit
 import inspect
 import io
-import multiprocessing
+import multiprocessing.util
 import pickletools
+import re
 import signal
 import sys
+from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
@@ -286,6 +289,51 @@ def test_an_expert_has_a_buffer_apart(tmp_path):
         return [len(weight) for weight in buffer.params]
 
     assert on_ranks(tmp_path, check) == [[2]]
+
+
+@pytest.mark.slow
+@relies_on(
+    "megatron.core.distributed.DistributedDataParallel",
+    *("finish_grad_sync", "scale_gradients", "expt_dp_group", "expert_parallel_bucket_groups"),
+)
+def test_the_experts_gradients_can_be_summed_alone_and_scaled_by_a_tensor(tmp_path):
+    """We skip a sum that has one rank, and rescale the gradients of a step with a bad sample."""
+
+    class ExpertsOnly(distributed.DistributedDataParallel):
+        def finish_grad_sync(self, *arguments, **named):
+            for buckets in self.expert_parallel_bucket_groups:
+                buckets.finish_grad_sync(*arguments, **named)
+
+    def check():
+        weights = torch.nn.ParameterList(torch.zeros(1) for _ in range(2))
+        weights[1].allreduce = False
+        wrapped = in_ddp(weights, ExpertsOnly)
+        (sum(weights) * (1 + dist.get_rank())).backward()
+        distributed.finalize_model_grads([wrapped])
+        wrapped.scale_gradients(torch.tensor(2, dtype=torch.float64))
+        return [weight.main_grad.item() for weight in weights], wrapped.expt_dp_group.size()
+
+    assert on_ranks(tmp_path, check, 2) == [([2, 3], 2), ([4, 3], 2)]
+
+
+@pytest.mark.slow
+@relies_on(
+    "megatron.core.distributed.DistributedDataParallel",
+    *("offload_grad_buffers", "restore_grad_buffers"),
+)
+def test_ddp_frees_its_gradient_buffers_for_a_while(tmp_path):
+    """Masters that will be offloaded are first made on the device, in that room."""
+
+    def check():
+        wrapped = in_ddp(counting_layer())
+        gradient = wrapped.module.weight.main_grad
+        wrapped.offload_grad_buffers(synchronize=False, empty_cache=False)
+        held = gradient.untyped_storage().nbytes()
+        wrapped.restore_grad_buffers(synchronize=False)
+        wrapped(torch.ones(200)).backward()
+        return held, gradient.unique().tolist()
+
+    assert on_ranks(tmp_path, check) == [(0, [1])]
 
 
 @pytest.mark.slow
@@ -736,7 +784,64 @@ def test_hydras_context_takes_the_callbacks_of_a_config():
     assert started == [config]
 
 
+@relies_on("hydra.plugins.sweeper.Sweeper", "launcher", "validate_batch_is_legal")
+def test_a_sweeper_uses_the_launcher_and_the_check_that_we_give_it(tmp_path):
+    """Ours checks every job before the first starts, and words a mistake as our commands do."""
+    from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+    from omegaconf import OmegaConf
+
+    sweeper, calls = BasicSweeper(max_batch_size=None), []
+    sweeper.config = OmegaConf.create({"hydra": {"sweep": {"dir": str(tmp_path)}}})
+    sweeper.hydra_context = SimpleNamespace(config_loader=None)
+    sweeper.validate_batch_is_legal = calls.append
+    sweeper.launcher = SimpleNamespace(launch=lambda jobs, **_: calls.append(jobs) or [])
+    sweeper.sweep(["x=1,2"])
+    assert calls == [[["x=1"], ["x=2"]]] * 2
+
+
 # Other libraries
+
+
+@relies_on("thrift.protocol.TCompactProtocol", "readString")
+def test_thrift_skips_bytes_with_the_reader_that_we_give_it():
+    """It would decode the statistics in a Parquet page's header, which are not text."""
+    from thrift.protocol.TCompactProtocol import TCompactProtocol
+    from thrift.Thrift import TType
+    from thrift.transport.TTransport import TMemoryBuffer
+
+    stock, ours = (TCompactProtocol(TMemoryBuffer(b"\x18\x01\xff\x00")) for _ in range(2))
+    ours.readString = ours.readBinary
+    ours.skip(TType.STRUCT)
+    with pytest.raises(UnicodeDecodeError):
+        stock.skip(TType.STRUCT)
+
+
+@relies_on("bitsandbytes.backends.cpu.ops", "kernels")
+def test_bitsandbytes_does_without_the_kernels_package():
+    """We hide that package while we import it, or some CPUs would download a kernel."""
+    source = Path(find_spec("bitsandbytes").origin).with_name("backends") / "cpu" / "ops.py"
+    text = source.read_text()
+    guarded = [node.body[0] for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Try)]
+    assert [getattr(node, "module", None) for node in guarded].count("kernels") == 1
+    assert len(re.findall(r"(?m)^ *(from|import) kernels\b", text)) == 1
+
+
+@relies_on("multiprocessing.util", "Finalize")
+def test_a_finalizer_runs_only_when_the_process_that_made_it_ends(tmp_path):
+    """A forked rank removes its scratch files so, and its workers must leave them alone."""
+    fork, scratch = multiprocessing.get_context("fork"), tmp_path / "scratch"
+
+    def run(function):
+        (process := fork.Process(target=function)).start()
+        process.join()
+        return process.exitcode
+
+    def rank():
+        scratch.touch()
+        multiprocessing.util.Finalize(None, scratch.unlink, exitpriority=0)
+        sys.exit(run(int) or not scratch.exists())
+
+    assert run(rank) == 0 and not scratch.exists()
 
 
 @relies_on("optuna.Study", "stop")
