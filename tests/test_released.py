@@ -121,6 +121,7 @@ def test_functions_and_planners_take_their_released_keywords(tmp_path):
     assert timer.sample_sizes is None
 
 
+@pytest.mark.slow
 def test_layers_take_sight_only_in_a_program_that_imports_it():
     program = """
 import torch

@@ -132,6 +132,7 @@ def test_a_researchers_connector_trains_exports_and_must_be_named_again(tmp_path
     assert loss == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_the_two_stage_recipe_on_a_qwen_vision_encoder(tmp_path):
     _, data = write_examples(tmp_path / "data", "qwen2_5_vl")
     parts = composed(tmp_path, "qwen2_5_vl", "qwen2")

@@ -169,6 +169,7 @@ def test_three_steps_and_greedy_answers_equal_transformers(tmp_path, processor_o
     assert [text for text, _ in answers(config)] == greedy
 
 
+@pytest.mark.exhaustive
 def test_a_lora_loads_in_peft_and_its_run_is_planned_and_asked(tmp_path):
     source, run = tiny_smolvlm2(tmp_path / "source"), tmp_path / "run"
     _, data = examples_in(tmp_path / "data")

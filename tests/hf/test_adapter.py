@@ -59,7 +59,7 @@ def rewind_first_step(model):
     "family",
     [
         "qwen2_5_vl",
-        "smolvlm",
+        pytest.param("smolvlm", marks=pytest.mark.exhaustive),
         pytest.param("qwen2_vl", marks=pytest.mark.exhaustive),
         pytest.param("qwen3_vl", marks=pytest.mark.exhaustive),
     ],

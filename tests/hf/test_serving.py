@@ -177,7 +177,10 @@ def dtypes(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["peft=lora", "model.freeze=[vision,connector]"])
+@pytest.mark.parametrize(
+    "method",
+    ["peft=lora", pytest.param("model.freeze=[vision,connector]", marks=pytest.mark.exhaustive)],
+)
 def test_a_small_update_is_not_rounded_away(tmp_path, method):
     rate = "optim.lr=1e-4" if "lora" in method else "optim.lr=1e-5"
     source, examples = train_bf16_source(tmp_path, method, rate)

@@ -150,6 +150,7 @@ def test_stages_that_were_stored_with_no_copy_are_protected(tmp_path, start):
     stages.check_exports("b", expected)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_exporting_a_stored_run_again_spares_its_earlier_export(tmp_path):
     stages = Stages(tmp_path, "smolvlm")
@@ -172,6 +173,7 @@ def pefts_adapter(source, out, **settings):
     return model
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_copy_stays_when_a_restart_names_the_same_weights_elsewhere(tmp_path):
     stages = Stages(tmp_path, "smolvlm")
@@ -184,6 +186,7 @@ def test_the_copy_stays_when_a_restart_names_the_same_weights_elsewhere(tmp_path
     stages.check_exports("b", load_model(tmp_path / "b/hf"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_stage_outlives_the_export_under_another_tools_adapter(tmp_path):
     stages = Stages(tmp_path, "smolvlm")

@@ -113,6 +113,7 @@ def test_a_missing_expert_and_a_stray_tensor_are_refused(tmp_path):
         check_weights(model_of(tmp_path, source))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "as_published"),

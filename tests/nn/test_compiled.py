@@ -84,6 +84,7 @@ def test_layers_share_their_graphs_and_no_new_length_compiles_again(tmp_path):
     assert made == [4] * 20 and not breaks  # a norm, the heads, a sum and a norm, the activation
 
 
+@pytest.mark.exhaustive
 def test_without_a_compiler_the_message_names_the_way_out(tmp_path):
     command = [sys.executable, "train.py", *Run(tmp_path).arguments("model.compile=true")]
     environment = os.environ | {"CXX": str(tmp_path / "none"), "XDG_CACHE_HOME": str(tmp_path)}

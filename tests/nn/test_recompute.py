@@ -44,8 +44,8 @@ def run(tmp_path_factory):
     [
         *(("perceiver", "", mode) for mode in MODES if mode != "distributed"),
         ("qwen2_5_vl", "tp=2", "distributed"),
-        ("qwen2_5_vl", "tp=2", "selective"),
-        ("qwen3_vl", f"tp=2 sp {LORA}", "uniform"),
+        pytest.param("qwen2_5_vl", "tp=2", "selective", marks=pytest.mark.exhaustive),
+        pytest.param("qwen3_vl", f"tp=2 sp {LORA}", "uniform", marks=pytest.mark.exhaustive),
         ("qwen3_vl", f"tp=2 sp {LORA}", "selective"),
         *(
             pytest.param("qwen3_vl", "pp=2 cp=2", mode, marks=pytest.mark.exhaustive)

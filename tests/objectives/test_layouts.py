@@ -122,7 +122,7 @@ def outcome(run_dir):
 @pytest.mark.parametrize(
     "objective",
     [
-        "dpo",
+        pytest.param("dpo", marks=pytest.mark.exhaustive),
         "grpo kl",
         *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("dpo lora", "distill own")),
     ],
@@ -167,6 +167,7 @@ def test_dpos_reference_is_kept_with_the_run_and_never_taken_from_trained_weight
     assert losses[0] == losses[1]
 
 
+@pytest.mark.exhaustive
 def test_a_continued_adapter_is_in_the_reference(tmp_path, folder):
     assert train(tmp_path / "first", f"{LORA} trainer.max_steps=2 optim.lr=0.05").code == 0
     settings = settings_of(folder, "dpo", "smolvlm")

@@ -43,18 +43,18 @@ def short(settings):
     return settings[:70]
 
 
-# Each layout, and the model that CI tries it on. `make test-all` tries it on every model.
+# Each layout, and the model that CI tries it on, if any. `make test-all` tries it on every model.
 LAYOUTS = {
     "dp=1": "perceiver",
     "dp=2": "qwen2_5_vl",
-    "dp=3": "perceiver",
+    "dp=3": None,
     "dp=3 zero": "qwen3_vl",
     "dp=2 data.packing=false strategy.overlap_grad_reduce=false": "smolvlm",
     "tp=2": "perceiver",
     "tp=2 sp": "qwen2_5_vl",
     "tp=2 sp strategy.tp_comm_overlap": "qwen2_vl",
     "tp=4": "qwen3_vl",
-    "tp=4 sp": "perceiver",
+    "tp=4 sp": None,
     "pp=2": "smolvlm",
     "pp=2 vpp=2": "qwen3_vl",
     "pp=4 vision=[1,3,0,0] decoder=[0,0,1,3]": "qwen3_vl",
@@ -66,8 +66,8 @@ LAYOUTS = {
     "dp=2 pp=2 zero strategy.overlap_param_gather=false": "qwen2_5_vl",
     "dp=2 pp=2 vpp=2": "perceiver",
     "pp=3 vpp=2": "qwen2_vl",
-    "dp=2 cp=2": "perceiver",
-    "tp=2 pp=2": "qwen2_vl",
+    "dp=2 cp=2": None,
+    "tp=2 pp=2": None,
     "tp=2 cp=2": "smolvlm",
     "pp=2 cp=2 zero": "qwen2_5_vl",
     f"tp=2 sp pp=2 vpp=2 cp=2 zero {RECOMPUTE}": "qwen3_vl",
@@ -76,9 +76,9 @@ LAYOUTS = {
     "pp=3 zero vision=[2,2,0] decoder=[0,1,3] model.freeze=[vision]": "qwen3_vl",
     "dp=2 pp=2 model.freeze=[vision,decoder]": "perceiver",
     f"tp=2 {RECOMPUTE} model.connector.distribute_saved_activations": "perceiver",
-    f"tp=2 sp strategy.tp_comm_overlap {LORA}": "qwen3_vl",
+    f"tp=2 sp strategy.tp_comm_overlap {LORA}": None,
     f"tp=2 sp cp=2 {LORA} {RECOMPUTE}": "qwen3_vl",
-    f"tp=4 {LORA}": "perceiver",
+    f"tp=4 {LORA}": None,
     f"dp=2 pp=2 zero {LORA} {RECOMPUTE}": "qwen3_vl",
 }
 
@@ -106,7 +106,7 @@ WITH_EXPERTS = ("qwen3_vl_moe", "qwen3_5_moe", "gemma4_moe")
 # As above. Those with `ep` are for the models with experts, whose auxiliary loss is always on.
 NEWER_LAYOUTS = {
     "dp=2 ep=2": "qwen3_vl_moe",
-    "dp=4 ep=2 zero": "qwen3_5_moe",
+    "dp=4 ep=2 zero": None,
     "tp=2 ep=2": "gemma4_moe",
     f"tp=2 sp cp=2 ep=4 {RECOMPUTE}": "qwen3_5_moe",
     "dp=2 pp=2 vpp=2 ep=2 zero": "qwen3_vl_moe",
@@ -114,7 +114,7 @@ NEWER_LAYOUTS = {
     "dp=2 ep=2 zero peft=lora peft.modules=[experts_down]": None,
     "dp=2 tp=2 pp=2 ep=2 zero strategy.overlap_param_gather=false": None,
     "tp=2 zero": "qwen3_5_moe",
-    f"tp=2 sp pp=2 cp=2 {RECOMPUTE}": "gemma4_small",
+    f"tp=2 sp pp=2 cp=2 {RECOMPUTE}": None,
     f"tp=2 pp=2 vpp=2 {SELECTIVE}": None,
     f"tp=2 {SELECTIVE}": "gemma4_small",
     f"cp=3 {SELECTIVE}": "qwen3_5",
@@ -160,7 +160,7 @@ def test_a_rank_whose_experts_get_no_token(tmp_path):
 @pytest.mark.parametrize(
     "connector",
     [
-        "mlp",
+        pytest.param("mlp", marks=pytest.mark.exhaustive),
         "custom model.connector._target_=tests.support.layouts.Pooling",
         pytest.param("merger", marks=pytest.mark.exhaustive),
         pytest.param("pixel_shuffle", marks=pytest.mark.exhaustive),
@@ -197,7 +197,7 @@ def test_one_rank_has_only_text_while_the_other_has_a_video(tmp_path):
     [
         ("qwen2_5_vl", "dp=1"),
         ("qwen3_vl", "pp=2 cp=2"),
-        ("smolvlm", "tp=2 sp"),
+        pytest.param("smolvlm", "tp=2 sp", marks=pytest.mark.exhaustive),
         ("qwen3_5_moe", f"cp=2 ep=2 {AUX}"),
         ("gemma4_moe", f"dp=1 {AUX}"),
         pytest.param("gemma4_small", "tp=2 sp pp=2", marks=pytest.mark.exhaustive),

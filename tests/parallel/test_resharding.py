@@ -27,7 +27,7 @@ def train(folder, model, settings, steps):
     ("model", "common", "layouts"),
     [
         ("qwen2_5_vl", "", ["tp=4 sp", "pp=2 vpp=2", "dp=3 zero", "dp=2 cp=2 zero", "dp=1"]),
-        ("qwen3_vl", LORA, ["dp=2 tp=2 zero", "pp=2"]),
+        pytest.param("qwen3_vl", LORA, ["dp=2 tp=2 zero", "pp=2"], marks=pytest.mark.exhaustive),
         ("qwen3_5_moe", AUX, ["dp=2 ep=2 zero", "dp=1", "tp=2 ep=2"]),
         pytest.param(
             "gemma4_moe",

@@ -17,6 +17,7 @@ def exact_match(folder, *overrides):
     return read_metrics(folder)[-1]["val/exact_match"]
 
 
+@pytest.mark.exhaustive
 def test_the_default_run_reads_held_out_digits(tmp_path):
     assert exact_match(tmp_path) >= 0.9
 

@@ -17,7 +17,7 @@ STOP = mishap("Signal", step=3, name="SIGTERM", to="rank")
     "settings",
     [
         "trainer.precision=bf16-mixed dp=2 zero strategy.overlap_param_gather=false",
-        "trainer.precision=32",
+        extra("trainer.precision=32"),
         extra("trainer.precision=16-mixed dp=2 zero"),
         extra("trainer.precision=bf16-mixed pp=2"),
     ],
@@ -31,6 +31,7 @@ def test_a_run_that_turns_offloading_on_and_off_ends_with_the_same_bits(tmp_path
     assert mixed.outcome() == plain.outcome()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_checkpoint_moves_between_the_moments_dtypes(tmp_path):
     plain, mixed = Run(tmp_path / "plain"), Run(tmp_path / "mixed")

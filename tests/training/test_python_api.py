@@ -45,6 +45,7 @@ def in_a_fork(function):
 
 def python(folder, *arguments, source=None):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    environment["OMP_WAIT_POLICY"] = "passive"  # spinning threads would starve the other tests
     result = subprocess.run(
         [sys.executable, *arguments],
         input=source,
@@ -416,6 +417,7 @@ class InterruptsTheCaller(L.Callback):
             os.kill(self.caller, signal.SIGINT)
 
 
+@pytest.mark.exhaustive
 def test_an_interrupt_of_train_saves_the_step(tmp_path):
     def script():
         run = Run(tmp_path, "trainer.max_steps=10000", "checkpoint.every_n_steps=null")

@@ -128,7 +128,7 @@ def test_each_objective_agrees_with_one_process(tmp_path, objective):
     "settings",
     [
         f"{QLORA} peft.train_in_full=[connector]",
-        "model.freeze=[vision,decoder] model.quantize=int8",
+        extra("model.freeze=[vision,decoder] model.quantize=int8"),
     ],
 )
 def test_a_run_resumes_is_evaluated_as_trained_and_exports_onto_its_plain_base(tmp_path, settings):
@@ -210,6 +210,7 @@ def adapted(tmp_path_factory):
     return folder, own
 
 
+@pytest.mark.exhaustive
 @slow
 def test_a_quantised_teacher_keeps_its_adapter_apart(tmp_path, adapted):
     run, own = adapted

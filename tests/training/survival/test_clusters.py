@@ -30,6 +30,7 @@ def assert_matches_one_process(run, unbroken):
         assert found and found == pytest.approx(list(filter(None, expected)), rel=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_two_torchrun_nodes_match_one_process(tmp_path, unbroken):
     run = Run(tmp_path, "trainer.num_nodes=2", dropout=False)
     meeting = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
@@ -147,6 +148,7 @@ def test_a_rank_dies_with_torchrun_but_outlives_a_shell(tmp_path, variables, cod
     assert (tmp_path / "status").read_text() == code
 
 
+@pytest.mark.exhaustive
 def test_a_sweep_gives_each_job_its_own_ranks_and_folder(tmp_path, unbroken):
     run = Run(tmp_path, devices=2)
     run.finish("--multirun", "optim.lr=3e-3,1e-3")

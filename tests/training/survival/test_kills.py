@@ -66,7 +66,7 @@ def has_reached(run, step):
     [
         (1, "SIGINT", "all"),
         (2, "SIGTERM", "launcher"),
-        (2, "SIGUSR2", "rank"),
+        extra(2, "SIGUSR2", "rank"),
         extra(1, "SIGTERM", "all"),
         extra(1, "SIGUSR1", "launcher"),
         extra(2, "SIGINT", "all"),
@@ -88,6 +88,7 @@ def test_a_signal_saves_the_step_and_says_how_to_resume(tmp_path, unbroken, devi
     assert run.column("perf/step_s")[:3] == timings  # those steps were not taken again
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "settings",
     [

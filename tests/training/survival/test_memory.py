@@ -77,6 +77,7 @@ def test_two_ranks_start_again_when_only_one_runs_out(tmp_path, assert_like_unca
     assert run.column("perf/out_of_memory")[-1] == result.err.count("Warning")
 
 
+@pytest.mark.exhaustive
 def test_two_nodes_start_again_from_the_last_checkpoint(tmp_path, assert_like_uncapped):
     run = wide(tmp_path, "trainer.num_nodes=2", mishap("ExhaustInPacks", step=3))
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
