@@ -126,7 +126,11 @@ def test_the_install_step_keeps_an_images_own_torch(tmp_path, own_torch, index, 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("origin", "trains"),
-    [("wheel", True), ("git", False), pytest.param("git", True, marks=pytest.mark.exhaustive)],
+    [
+        ("wheel", True),
+        pytest.param("git", False, marks=pytest.mark.exhaustive),
+        pytest.param("git", True, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_installed_outside_the_checkout(tmp_path, source, origin, trains):
     pip = [sys.executable, "-m", "pip"]

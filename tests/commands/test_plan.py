@@ -9,6 +9,8 @@ from nemo_vlm.config.errors import UserError
 from tests.support.commands import run_command
 from tests.support.config import make_config
 
+pytestmark = pytest.mark.slow
+
 OFFLINE = "model.pretrained=null"
 BIG = ("model=qwen2_5_vl_7b", OFFLINE, "data.global_batch_size=16", "data.seq_length=8192")
 
@@ -24,7 +26,7 @@ def plan(tmp_path):
     return run
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_layouts_overrides_pass_the_checks_and_give_that_layout(plan, tmp_path):
     given = [
         *BIG,
@@ -59,7 +61,6 @@ def test_weights_gradients_and_optimizer_state_are_the_textbook_18_bytes(plan):
     assert result.code == 0 and "as given DOES NOT FIT" in result.out
 
 
-@pytest.mark.slow
 def test_when_nothing_fits_it_exits_1_with_changes_that_work(plan):
     result, found = plan(*BIG, "plan.gpus=1", "plan.gpu_memory_gb=40")
     assert (result.code, found["layouts"]) == (1, [])
@@ -109,7 +110,6 @@ def test_slower_links_cost_tensor_parallelism_more_than_a_pipeline(plan):
     assert slow_tensor > slow_pipeline
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe", ["qwen2_5_vl_7b_lora", "qwen3_vl_8b_full", "long_video", "qwen2_5_vl_72b"]
 )
@@ -156,7 +156,6 @@ def test_a_mistake_is_refused_by_name(mistake, named):
     assert result.code == 1 and named in result.err and "Traceback" not in result.err
 
 
-@pytest.mark.slow
 def test_a_30b_model_with_experts_gets_a_layout_on_eight_gpus(plan, tmp_path):
     given = "model=qwen3_vl_30b_a3b", OFFLINE
     result, found = plan(*given, "plan.gpus=8", "plan.gpu_memory_gb=80")

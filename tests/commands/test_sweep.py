@@ -10,6 +10,8 @@ from nemo_vlm.config.files import CONF
 from tests.support import sweep_job
 from tests.support.commands import RunningCommand, read_metrics, run_command
 
+pytestmark = pytest.mark.slow
+
 LOCAL, SLURM = "hydra/launcher=submitit_local", "hydra/launcher=submitit_slurm"
 PATHS = os.pathsep.join([str(CONF.parent), *sys.path])  # for submitit's tasks
 OPTUNA = ("hydra/sweeper=optuna", "data.val_fraction=0.1")
@@ -40,7 +42,6 @@ def test_each_job_has_its_own_folder_in_one_group(tmp_path):
     assert configs[1]["logger"]["name"] == "optim.lr=0.001 peft=lora"
 
 
-@pytest.mark.slow
 def test_paths_and_text_can_be_swept(tmp_path):
     for name in ("a, 1.jsonl", "b.jsonl"):
         (tmp_path / name).touch()
@@ -95,7 +96,6 @@ def best(folder):
     return yaml.safe_load((folder / "optimization_results.yaml").read_text())
 
 
-@pytest.mark.slow
 def test_optuna_minimises_the_last_validation_loss_and_never_reuses_a_folder(tmp_path):
     search = (*OPTUNA, "run_dir=s", "optim.lr=tag(log,interval(1e-5,1e-1))", "data.prompt=a, ${b}")
     result, jobs = sweep(tmp_path, *search, "hydra.sweeper.n_trials=3")
@@ -113,7 +113,6 @@ def test_optuna_minimises_the_last_validation_loss_and_never_reuses_a_folder(tmp
     assert {job.name: len(starts) for job, starts in jobs.items()} == dict.fromkeys("0123", 1)
 
 
-@pytest.mark.slow
 def test_an_experiment_can_hold_a_search_that_outlives_a_failure(tmp_path):
     (tmp_path / "mine.yaml").write_text(
         "defaults: [{override /hydra/sweeper: optuna}, {override /hydra/sweeper/sampler: grid}]\n"
@@ -127,7 +126,6 @@ def test_an_experiment_can_hold_a_search_that_outlives_a_failure(tmp_path):
     assert best(tmp_path / "s")["best_params"] == {"++seed": 1}
 
 
-@pytest.mark.slow
 def test_a_grid_search_whose_last_job_fails_names_the_best(tmp_path):
     grid = ("hydra/sweeper/sampler=grid", "hydra.sweeper.max_failure_rate=1", "optim.lr=0.1,0.2")
     result, jobs = sweep(tmp_path, *OPTUNA, *grid, f"seed={sweep_job.FAILS_SECOND}", "run_dir=s")
@@ -135,7 +133,6 @@ def test_a_grid_search_whose_last_job_fails_names_the_best(tmp_path):
     assert best(tmp_path / "s")["best_value"] == jobs[tmp_path / "s/0"][0]["optim"]["lr"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "code", "expected"),
     [
@@ -155,7 +152,7 @@ def test_a_search_ends_early(tmp_path, override, code, expected):
     assert expected in result.err and "Traceback" not in result.err
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_optuna_searches_real_runs(tmp_path):
     search = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "optim.lr=interval(1e-4,1e-2)")
     result = run_command("train", "-m", "experiment=debug", *search, f"run_dir={tmp_path}")
@@ -164,7 +161,6 @@ def test_optuna_searches_real_runs(tmp_path):
     assert len(losses) == 2 and best(tmp_path)["best_value"] == min(losses)
 
 
-@pytest.mark.slow
 def test_submitit_runs_a_task_for_each_rank_and_passes_on_a_failure(tmp_path):
     result, jobs = sweep(tmp_path, LOCAL, "trainer.devices=2", f"seed=1,{sweep_job.FAILS}")
     assert result.code == 1, result.err
@@ -172,7 +168,6 @@ def test_submitit_runs_a_task_for_each_rank_and_passes_on_a_failure(tmp_path):
     assert [sorted(task["task"] for task in tasks) for tasks in jobs.values()] == [["0", "1"]] * 2
 
 
-@pytest.mark.slow
 def test_a_requeued_job_comes_back_to_its_folder(tmp_path):
     result, jobs = sweep(tmp_path, LOCAL, f"seed={sweep_job.IS_REQUEUED}")
     assert result.code == 0, result.err
@@ -180,7 +175,6 @@ def test_a_requeued_job_comes_back_to_its_folder(tmp_path):
     assert before == after
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("asked", "cpus"),
     [((), 8), (("hydra.launcher.cpus_per_task=3",), 3), (("hydra.launcher.cpus_per_gpu=3",), None)],

@@ -11,6 +11,8 @@ from nemo_vlm.config.schema import key_types
 from nemo_vlm.resolve import load_config
 from tests.support.config import make_config
 
+pytestmark = pytest.mark.slow
+
 TP, PP = "strategy.tensor_model_parallel_size", "strategy.pipeline_model_parallel_size"
 FULL = "model.decoder.recompute_granularity=full"
 

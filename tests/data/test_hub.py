@@ -18,6 +18,8 @@ from tests.support.hub import local_hub
 from tests.support.records import encoder
 from tests.support.runs import SETTINGS
 
+pytestmark = pytest.mark.slow
+
 CARD = """---
 configs:
 - config_name: shapes
@@ -142,7 +144,6 @@ def test_one_of_a_nodes_ranks_downloads(hub, tmp_path):
     assert sum("/resolve/" in path for path in hub.requests) == 2 * len(SHARDS)  # HEAD and GET
 
 
-@pytest.mark.slow
 def test_a_run_has_the_losses_of_the_files_and_keeps_its_commit(hub, tmp_path, monkeypatch):
     folder = write_set(tmp_path / "set", "sharded")
     first = hub.add("org/name", folder)

@@ -49,6 +49,8 @@ from tests.support.config import make_config
 from tests.support.layouts import assert_like_one_process, layout, traced
 from tests.support.reference import read_tensors
 
+pytestmark = pytest.mark.slow
+
 TARGET = "model.decoder.mixer._target_=examples.short_conv.ShortConvSpec"
 MIXED = (
     *(TARGET, "model.decoder.mixer.layers=[0,2]", "model.decoder.num_layers=3"),
@@ -89,7 +91,6 @@ def own_width(part, width, layers):
     return [f"model.{part}.feed_forward.{key}={value}" for key, value in settings.items()]
 
 
-@pytest.mark.slow
 def test_it_has_one_processs_gradients_under_tensor_and_pipeline_parallelism(tmp_path):
     settings = "tp=2 sp pp=2 decoder=[1,2] trainer.max_steps=2 optim.eps=1e-4"
     settings += " data.global_batch_size=6 model.decoder.recompute_granularity=full"
@@ -128,7 +129,6 @@ def as_lfm2(tensors):
     return theirs
 
 
-@pytest.mark.slow
 def test_a_pack_in_a_layout_has_the_gradients_of_transformers_lfm2(tmp_path):
     data = tmp_path / "text.jsonl"
     texts = {"Why?": "Because.", "Say no.": "no", "One and one?": "They make two."}
@@ -258,7 +258,6 @@ def test_a_layer_refuses_wrong_weights_and_a_cache_that_it_cannot_fill(tmp_path)
         Layer(replace(decoder, mixer={"_target_": f"{__name__}.Misdescribed"}), 0, ModelSetup())
 
 
-@pytest.mark.slow
 def test_a_familys_model_with_it_resumes_and_is_exported_in_our_own_form(tmp_path):
     sizes = "hidden_size=32 ffn_hidden_size=32 num_attention_heads=2 num_layers=1"
     small = [f"model.{part}.{size}" for part in ("vision", "decoder") for size in sizes.split()]

@@ -61,6 +61,7 @@ def untrained(model):
     return audio.num_parameters() + audio.config.output_proj_dims * width + keys
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", PUBLISHED)
 def test_a_preset_has_the_published_size_and_transformers_tensors(tmp_path, preset):

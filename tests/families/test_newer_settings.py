@@ -14,6 +14,8 @@ from nemo_vlm.hf.load import check_weights
 from tests.support.config import make_config
 from tests.support.published import edit_json, tiny_checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 def auto(tmp_path, source, *overrides):
     return make_config(tmp_path, "model=auto", f"model.pretrained={source}", *overrides)

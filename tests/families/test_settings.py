@@ -39,6 +39,7 @@ def auto(tmp_path, source, *overrides):
     return make_config(tmp_path, "model=auto", f"model.pretrained={source}", *overrides)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", PARAMETERS)
 def test_a_preset_has_the_published_size_here_and_in_transformers(tmp_path, preset):

@@ -32,6 +32,8 @@ from tests.support.reference import (
     write_examples,
 )
 
+pytestmark = pytest.mark.slow
+
 LORA = ("peft=lora", "optim.lr=1e-2")
 
 
@@ -74,7 +76,6 @@ def as_release_0_1_0(run):
         write_manifest(checkpoint, seal(checkpoint, files))
 
 
-@pytest.mark.slow
 def test_stage_two_outlives_stage_one(tmp_path):
     stages = Stages(tmp_path)
     first = (*LORA, "peft.rank=4", "peft.parts=[vision,decoder]", "checkpoint.keep_last=1")
@@ -103,7 +104,6 @@ def test_stage_two_outlives_stage_one(tmp_path):
     assert auto(tmp_path, named, f"run_dir={again}").model.pretrained.startswith(str(again))
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("start", ["a", "a/hf", "shipped"])
 def test_a_third_stage_outlives_a_full_first_and_a_second(tmp_path, start):
@@ -128,7 +128,7 @@ def test_a_third_stage_outlives_a_full_first_and_a_second(tmp_path, start):
     assert stages.check_exports("d", expected)["r"] == 18
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("start", ["a", pytest.param("a/hf", marks=pytest.mark.exhaustive)])
 def test_stages_that_were_stored_with_no_copy_are_protected(tmp_path, start):
     stages = Stages(tmp_path, "smolvlm")
@@ -151,7 +151,6 @@ def test_stages_that_were_stored_with_no_copy_are_protected(tmp_path, start):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.slow
 def test_exporting_a_stored_run_again_spares_its_earlier_export(tmp_path):
     stages = Stages(tmp_path, "smolvlm")
     stages.train("a", "source")
@@ -174,7 +173,6 @@ def pefts_adapter(source, out, **settings):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.slow
 def test_the_copy_stays_when_a_restart_names_the_same_weights_elsewhere(tmp_path):
     stages = Stages(tmp_path, "smolvlm")
     shipped, published = tmp_path / "shipped", tmp_path / "published"
@@ -187,7 +185,6 @@ def test_the_copy_stays_when_a_restart_names_the_same_weights_elsewhere(tmp_path
 
 
 @pytest.mark.exhaustive
-@pytest.mark.slow
 def test_a_stage_outlives_the_export_under_another_tools_adapter(tmp_path):
     stages = Stages(tmp_path, "smolvlm")
     shipped = tmp_path / "shipped"
@@ -204,7 +201,6 @@ def auto(tmp_path, source, *overrides):
     return make_config(tmp_path, "model=auto", f"model.pretrained={source}", *overrides)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -256,7 +252,6 @@ def test_no_tensor_of_an_adapter_is_left_unread(tmp_path):
         auto(tmp_path, source, "peft=continue")
 
 
-@pytest.mark.slow
 def test_a_run_goes_on_with_an_adapter_as_peft_does(tmp_path):
     stages = Stages(tmp_path)
     theirs = pefts_adapter(stages.source, tmp_path / "theirs").eval()
@@ -270,7 +265,6 @@ def test_a_run_goes_on_with_an_adapter_as_peft_does(tmp_path):
     assert (config["r"], config["lora_alpha"], config["rank_pattern"]) == (4, 6, {})
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_our_own_adapter_goes_on_in_any_layout(tmp_path):
     stages = Stages(tmp_path, "qwen3_vl")
@@ -285,7 +279,6 @@ def test_our_own_adapter_goes_on_in_any_layout(tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_what_is_inherited_is_shown_and_refuses_no_other_file(tmp_path):
     source = tiny_checkpoint("smolvlm", tmp_path / "source")
     (first := tmp_path / "first.csv").write_text("vendor,total\n" + "Shop,5\n" * 3)

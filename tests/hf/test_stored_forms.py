@@ -26,6 +26,8 @@ from tests.support.reference import (
     write_examples,
 )
 
+pytestmark = pytest.mark.slow
+
 UP, DOWN = "experts.gate_up_proj", "experts.down_proj"
 LORA = ("peft=lora", "optim.lr=1e-2")
 exhaustive = pytest.mark.exhaustive
@@ -114,7 +116,6 @@ def test_a_missing_expert_and_a_stray_tensor_are_refused(tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "as_published"),
     [
@@ -179,7 +180,6 @@ def test_an_adapter_of_experts_is_the_model_that_peft_makes_of_it(tmp_path, fami
     torch.testing.assert_close(weights.read(name, region), weights.read(name)[region])
 
 
-@pytest.mark.slow
 def test_an_adapter_of_experts_goes_on_under_expert_parallelism(tmp_path):
     expected = peft_adapter(tmp_path, "qwen3_vl_moe", **BOTH, **OWN_RANK)
     layout = "trainer.devices=2", "strategy.expert_model_parallel_size=2"
@@ -191,7 +191,6 @@ def test_an_adapter_of_experts_goes_on_under_expert_parallelism(tmp_path):
     assert_same_weights(adapted.merge_and_unload(), expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "targets"),
     [

@@ -20,6 +20,8 @@ from nemo_vlm.parallel import environment as variables
 from tests.support.commands import RunningCommand
 from tests.support.config import make_config
 
+pytestmark = pytest.mark.slow
+
 TORCHRUN = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 4}
 SLURM = {"SLURM_JOB_ID": 123456, "SLURM_NTASKS": 4, "SLURM_NNODES": 2, "SLURM_PROCID": 3}
 SLURM |= {"SLURM_LOCALID": 1, "SLURM_JOB_NODELIST": "gpu[07-08]"}

@@ -43,7 +43,7 @@ def run(tmp_path_factory):
     ("model", "layout", "mode"),
     [
         *(("perceiver", "", mode) for mode in MODES if mode != "distributed"),
-        ("qwen2_5_vl", "tp=2", "distributed"),
+        pytest.param("qwen2_5_vl", "tp=2", "distributed", marks=pytest.mark.exhaustive),
         pytest.param("qwen2_5_vl", "tp=2", "selective", marks=pytest.mark.exhaustive),
         pytest.param("qwen3_vl", f"tp=2 sp {LORA}", "uniform", marks=pytest.mark.exhaustive),
         ("qwen3_vl", f"tp=2 sp {LORA}", "selective"),

@@ -149,6 +149,7 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path, folder, objective):
         assert "val/reward" in outcome(tmp_path / "whole")[-1]
 
 
+@pytest.mark.exhaustive
 def test_dpos_reference_is_kept_with_the_run_and_never_taken_from_trained_weights(tmp_path, folder):
     base = tiny_checkpoint("smolvlm", tmp_path / "base")
     settings, run = settings_of(folder, "dpo", "smolvlm"), tmp_path / "run"

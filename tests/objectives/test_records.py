@@ -15,6 +15,8 @@ from tests.support.config import make_config
 from tests.support.objectives import write_jsonl
 from tests.support.samples import chat, noise, noise_video
 
+pytestmark = pytest.mark.slow
+
 Q, YES, NO = "Is it <b>red</b>?", "Yes, it is.", "No"
 IMAGE = {"images": ["a.png"]}
 

@@ -232,7 +232,7 @@ def shares_rows(config):
     ("model", "common", "settings"),
     [
         ("qwen3_vl", "", "dp=2"),
-        ("qwen3_vl", "", "pp=2 vpp=2 cp=2"),
+        pytest.param("qwen3_vl", "", "pp=2 vpp=2 cp=2", marks=pytest.mark.exhaustive),
         ("qwen3_vl_moe", AUX, "dp=2 ep=2"),
         pytest.param("qwen3_vl", "", "tp=2 sp pp=2 cp=2", marks=pytest.mark.exhaustive),
         pytest.param("qwen3_vl_moe", AUX, "pp=2 cp=2 ep=2", marks=pytest.mark.exhaustive),

@@ -11,6 +11,8 @@ from nemo_vlm.planning.fit import Budget, Fitter
 from nemo_vlm.planning.sample_sizes import worst_sample_sizes
 from nemo_vlm.resolve import load_config
 
+pytestmark = pytest.mark.slow
+
 QLORA = ("peft=lora", "model.quantize=nf4")
 
 

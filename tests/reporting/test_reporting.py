@@ -23,6 +23,8 @@ from tests.support.commands import read_metrics
 from tests.support.config import make_config
 from tests.support.logged import offline_runs, tensorboard_scalars
 
+pytestmark = pytest.mark.slow
+
 QUESTION = "[bold]What[/] is \x1b[31mthis?"
 
 
@@ -166,7 +168,6 @@ def test_csv_survives_a_restart(tmp_path):
     ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("save", "set_aside"),
     [
@@ -200,7 +201,6 @@ def test_tensorboard_forgets_the_steps_after_the_checkpoint(tmp_path):
     assert tensorboard_scalars(tmp_path / "run", "train/loss") == [(1, 1), (2, 1), (3, 2)]
 
 
-@pytest.mark.slow
 def test_wandb_gets_the_config_and_a_table_of_answers(tmp_path, capsys):
     callback = "trainer.callbacks.notify={_target_: builtins.dict, api_key: hunter2hunter2}"
     start = Start(tmp_path, "logger=wandb", "seed=7", callback).steps(1, answers=ANSWERS)

@@ -16,6 +16,7 @@ def digits(folder, *overrides):
     return read_metrics(folder)
 
 
+@pytest.mark.exhaustive
 def test_bf16_follows_the_fp32_loss_curve(tmp_path):
     fp32, bf16 = (
         [

@@ -93,7 +93,7 @@ def test_a_checkpoint_published_in_four_bits_trains_and_exports(tmp_path, option
     ("model", "settings"),
     [
         ("qwen2_5_vl", "tp=2 sp pp=2 peft.parts=[vision,decoder]"),
-        ("qwen3_5_moe", "dp=2 tp=2 ep=2 model.decoder.recompute_granularity=full"),
+        extra("qwen3_5_moe", "dp=2 tp=2 ep=2 model.decoder.recompute_granularity=full"),
         extra("qwen3_vl", "tp=4 model.quantize=int8 peft.train_in_full=[connector]"),
         extra("gemma4_small", "tp=2 cp=2"),
         extra("perceiver", "tp=2 sp strategy.tp_comm_overlap=true"),

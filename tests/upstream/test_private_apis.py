@@ -39,6 +39,8 @@ from tests.support.config import make_config
 from tests.support.ranks import run_ranks
 from tests.upstream.inventory import INVENTORY, is_entry_for, relies_on, users_of, uses, uses_in
 
+pytestmark = pytest.mark.slow
+
 # The inventory is complete.
 
 
@@ -128,7 +130,6 @@ def test_megatron_reaches_cuda_through_names_that_we_can_rebind():
     assert torch.equal(drawn, torch.rand(3, generator=torch.Generator().manual_seed(7)))
 
 
-@pytest.mark.slow
 @relies_on("megatron.core.tensor_parallel.layers", "fused_weight_gradient_mlp_cuda", "HAVE_TE")
 def test_a_linear_layer_adds_its_gradient_with_the_kernel_that_we_lend(tmp_path):
     """Gradients go straight to DDP's buffer without Apex, and on a CPU without TE's CUDA dummy."""
@@ -160,7 +161,6 @@ def test_the_dispatcher_converts_its_sizes_with_a_function_that_ignores_a_cpu():
     assert "maybe_move_tensor_to_cpu(" in inspect.getsource(token_dispatcher)
 
 
-@pytest.mark.slow
 @relies_on(
     "megatron.core.pipeline_parallel.p2p_communication.P2PCommunicator", "_communicate_shapes"
 )
@@ -191,7 +191,6 @@ def test_the_pipeline_receives_the_shape_that_the_communicator_names(tmp_path):
     assert sender == (None, [(False, False)]) and receiver == ([[[1, 1]]] * 3, [(True, False)])
 
 
-@pytest.mark.slow
 @relies_on(
     "megatron.core.distributed.DistributedDataParallel",
     *("_make_backward_post_hook", "param_to_bucket_group", "force_all_reduce", "dp_cp_group"),
@@ -221,7 +220,6 @@ def test_ddp_takes_our_hook_for_a_finished_gradient(tmp_path):
     assert on_ranks(tmp_path, check, 2) == [([15], 2)] * 2
 
 
-@pytest.mark.slow
 @relies_on(
     "megatron.core.distributed.DistributedDataParallel",
     *("enable_forward_pre_hook", "use_forward_hook", "bucket_groups"),
@@ -247,7 +245,6 @@ def test_a_bucket_gathers_its_weights_when_we_ask(tmp_path):
     assert on_ranks(tmp_path, check, 2) == [([0, 1], None)] * 2
 
 
-@pytest.mark.slow
 @relies_on(
     "megatron.core.(parameter)",
     *("tensor_model_parallel", "sequence_parallel", "shared", "shared_embedding"),
@@ -277,7 +274,6 @@ def test_megatron_reads_the_marks_on_a_parameter(tmp_path):
     assert on_ranks(tmp_path, check, 2, "tensor") == [[[1], [1] * 4, [2, 2]], [[1]]]
 
 
-@pytest.mark.slow
 @relies_on("megatron.core.(parameter)", "allreduce")
 def test_an_expert_has_a_buffer_apart(tmp_path):
     """Its gradient is summed over the ranks that hold the same expert, and not over the others."""
@@ -291,7 +287,6 @@ def test_an_expert_has_a_buffer_apart(tmp_path):
     assert on_ranks(tmp_path, check) == [[2]]
 
 
-@pytest.mark.slow
 @relies_on(
     "megatron.core.distributed.DistributedDataParallel",
     *("finish_grad_sync", "scale_gradients", "expt_dp_group", "expert_parallel_bucket_groups"),
@@ -316,7 +311,6 @@ def test_the_experts_gradients_can_be_summed_alone_and_scaled_by_a_tensor(tmp_pa
     assert on_ranks(tmp_path, check, 2) == [([2, 3], 2), ([4, 3], 2)]
 
 
-@pytest.mark.slow
 @relies_on(
     "megatron.core.distributed.DistributedDataParallel",
     *("offload_grad_buffers", "restore_grad_buffers"),
@@ -336,7 +330,6 @@ def test_ddp_frees_its_gradient_buffers_for_a_while(tmp_path):
     assert on_ranks(tmp_path, check) == [(0, [1])]
 
 
-@pytest.mark.slow
 @relies_on("megatron.core.optimizer", "Adam", "distrib_optimizer.Adam", "USING_PYTORCH_OPTIMIZER")
 @relies_on("torch.Tensor", "type")
 def test_megatron_builds_the_adam_that_we_name(tmp_path):
@@ -357,7 +350,6 @@ def test_megatron_builds_the_adam_that_we_name(tmp_path):
     assert on_ranks(tmp_path, check) == [(["Named", "AdamW"], "torch.FloatTensor")]
 
 
-@pytest.mark.slow
 @relies_on("megatron.core.optimizer.MixedPrecisionOptimizer", "_copy_model_grads_to_main_grads")
 @relies_on("megatron.core.(parameter)", "main_param")
 def test_fp16_gradients_reach_the_masters_still_scaled(tmp_path):
@@ -373,7 +365,6 @@ def test_fp16_gradients_reach_the_masters_still_scaled(tmp_path):
     assert on_ranks(tmp_path, check) == [[8]]
 
 
-@pytest.mark.slow
 @relies_on(
     "megatron.core.optimizer.DistributedOptimizer",
     *("_get_model_param_range_map", "model_fp32_groups", "model_float16_groups"),
@@ -412,7 +403,6 @@ def test_the_loss_scale_is_three_attributes():
     assert scaler.scale.item() == 16
 
 
-@pytest.mark.slow
 @relies_on(
     "megatron.core.dist_checkpointing.strategies.torch",
     *("mcore_to_pyt_state_dict", "MCoreSavePlanner"),
@@ -538,7 +528,6 @@ def test_the_stock_flash_kernel_is_restored_in_silence(caplog, monkeypatch):
     assert caplog.records
 
 
-@pytest.mark.slow
 @relies_on(
     "torch.distributed._symmetric_memory",
     *("_fused_all_gather_matmul_fallback", "_fused_matmul_reduce_scatter_fallback"),
