@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
-from nemo_vlm.config.errors import UserError, require
+from nemo_vlm.config.errors import require
 from nemo_vlm.config.layers import (
     FeedForwardSpec,
     LayerInput,
@@ -15,7 +15,7 @@ from nemo_vlm.config.layers import (
     activation_saves,
     prefixed,
 )
-from nemo_vlm.config.model import DecoderConfig, StackConfig
+from nemo_vlm.config.model import StackConfig
 from nemo_vlm.config.schema import Settings
 
 if TYPE_CHECKING:
@@ -63,9 +63,7 @@ class Routed(NamedTuple):
 
     def check(self) -> None:
         stack, key = self.stack, f"{self.stack.key}.feed_forward"
-        if not isinstance(stack, DecoderConfig):
-            raise UserError(f"{key}: only the decoder can have experts.")
-        require(not stack.fp8, "model.decoder.fp8 has no kernel for experts. Turn it off.")
+        require(stack.key == "model.decoder", f"{key}: only the decoder can have experts.")
         require(
             1 < self.topk <= self.experts and self.width > 0,
             f"{key} needs a moe_ffn_hidden_size above 0, and a moe_router_topk from 2 to "

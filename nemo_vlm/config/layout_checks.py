@@ -92,6 +92,7 @@ def _check_generation(config: RunConfig, training: bool) -> None:
 
 def _check_fp8(decoder: StackConfig, ranks: int) -> None:
     """A CPU could take any width, but then a config that ran there would fail on a GPU."""
+    require(not decoder.num_experts, "model.decoder.fp8 has no kernel for experts. Turn it off.")
     widths = [item for spec in decoder.sublayers for item in spec.fp8_widths(ranks).items()]
     for name, width in [("hidden_size", decoder.hidden_size), *widths]:
         require(
