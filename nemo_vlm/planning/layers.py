@@ -68,11 +68,9 @@ class ActivationSizer:
 
     def mask(self, tensor: float, rate: float) -> float:
         """Sizes dropout's mask: a byte an element on a GPU, and a whole tensor on a CPU."""
-        return (
-            (tensor if self.on_cpu else tensor / self.element_size)
-            if rate and self.has_dropout
-            else 0
-        )
+        if not (rate and self.has_dropout):
+            return 0
+        return tensor if self.on_cpu else tensor / self.element_size
 
     def sublayer(self, spec: SublayerSpec, pack: LayerInput) -> MemoryUsage:
         """Adds the hidden dropout's mask, and the gradients of the residual and of the branch."""
@@ -105,17 +103,13 @@ class ActivationSizer:
         columns, rows = ceil(vocabulary / self.tp_size), labels / self.cp_size
         at_once = max(LOGITS_AT_ONCE[self.device] // columns, 1)
         chunked, logits = rows > at_once, min(rows, at_once) * columns
-        inputs = rows * width * self.element_size
-        earlier = (
-            4 * width * columns * chunked * self.weights_trained
-        )  # chunks' gradient of the table
-        kept = inputs + (inputs + self.element_size * logits) * self.weights_trained + earlier
+        size, trained = self.element_size, self.weights_trained
+        inputs = rows * width * size
+        earlier = 4 * width * columns * chunked * trained  # chunks' gradient of the table
+        kept = inputs + (inputs + size * logits) * trained + earlier
         # Compiled, the softmax goes from the logits to their gradient with nothing in fp32.
-        working = (
-            self.element_size
-            + (self.element_size if self.compiles else 4 + 4 * (self.element_size < 4))
-        ) * logits
-        table = self.element_size * logits + self.weight_gradient(width, vocabulary)
+        working = (size + (size if self.compiles else 4 + 4 * (size < 4))) * logits
+        table = size * logits + self.weight_gradient(width, vocabulary)
         return MemoryUsage(kept, 2 * inputs + earlier + max(working, table))
 
     def _adapted(self, names: Iterable[str]) -> int:

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import ceil, prod
 
-from nemo_vlm.config.layers import Weight
-from nemo_vlm.config.model import NF4_BLOCK, nf4_blocks
+from nemo_vlm.config.model import NF4_BLOCK, Quantization, nf4_blocks
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.planning.shapes import adapter_weights, model_weights
 from nemo_vlm.planning.stages import Chunk
@@ -37,18 +36,17 @@ def stage_parameters(config: RunConfig, chunks: list[Chunk]) -> list[Parameters]
     held, trained, experts, packed = ([0] * stages for _ in range(4))
     products = [Counter[object]() for _ in range(stages)]  # the quantised ones, fused
     for name, weight in (model_weights(config.model) | adapters).items():
-        path, count = name.split("."), prod(weight.shape)
+        path, shape, width = name.split("."), list(weight.shape), weight.shape[-1]
         if (axis := weight.partition_dim) is not None:
-            count = count // weight.shape[axis] * ceil(weight.shape[axis] / ranks)
+            shape[axis] = ceil(shape[axis] / ranks)
         if weight.expert_parallel:
-            count //= strategy.expert_model_parallel_size
+            shape[0] //= strategy.expert_model_parallel_size
+        count = prod(shape)
         trains = name in adapters or (path[0] in in_full and not weight.is_constant)
         for index in _holders(path, chunks, config):
             if weight.is_linear and path[0] in config.quantized_parts:
-                products[index % stages][(*path[:-2], weight.partition_dim, weight.shape[-1])] += (
-                    count
-                )
-                packed[index % stages] += _quantized_bytes(config, weight, count)
+                products[index % stages][(*path[:-2], axis, width)] += count
+                packed[index % stages] += _quantized_bytes(config.model.quantize, shape, width)
                 continue
             held[index % stages] += count * (1 + (trains and config.reference == "weights"))
             trained[index % stages] += count * trains
@@ -59,14 +57,12 @@ def stage_parameters(config: RunConfig, chunks: list[Chunk]) -> list[Parameters]
     ]
 
 
-def _quantized_bytes(config: RunConfig, weight: Weight, count: int) -> int:
-    """Returns what a rank's `count` values of the weight take, with their fp32 scales."""
-    columns = width = weight.shape[-1]
-    if weight.partition_dim == len(weight.shape) - 1:
-        columns = ceil(width / config.strategy.tensor_model_parallel_size)
-    if config.model.quantize == "int8":
-        return count // columns * (columns + 4)
-    return count // columns * (nf4_blocks(columns, width, columns) * (NF4_BLOCK // 2 + 4) + 1)
+def _quantized_bytes(kind: Quantization | None, shape: list[int], width: int) -> int:
+    """Returns what a rank's shard of a weight with `width` columns takes, with its fp32 scales."""
+    rows, columns = prod(shape[:-1]), shape[-1]
+    if kind == "int8":
+        return rows * (columns + 4)
+    return rows * (nf4_blocks(columns, width, columns) * (NF4_BLOCK // 2 + 4) + 1)
 
 
 def by_copies(config: RunConfig, counts: Parameters) -> list[tuple[int, int]]:
