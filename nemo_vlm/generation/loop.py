@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nemo_vlm.config.run import GenerationConfig
 from nemo_vlm.data.batching.pack import Ints, Pack
-from nemo_vlm.generation.sampling import SamplingOptions, choose_tokens
+from nemo_vlm.generation.sampling import SamplingOptions, choose_tokens, token_probabilities
 from nemo_vlm.generation.slots import UNREADABLE, Continuation, Slots, cache_size_for
 from nemo_vlm.models.interface import ModelOutput, VisionLanguageModel
 from nemo_vlm.nn.kv_cache import TABLE, Prefill
@@ -26,6 +26,7 @@ def generate(
     loaded: Iterator[Pack],
     stop_ids: Sequence[int],
     settings: GenerationConfig,
+    options: SamplingOptions = SamplingOptions(),  # noqa: B008
 ) -> list[Continuation]:
     """Returns a continuation of each prompt of one batch, in the prompts' order.
 
@@ -33,7 +34,7 @@ def generate(
     """
     order = [sample.index for pack in packs for sample in pack.samples]
     continuations = generate_all(
-        model, [(packs, loaded)], stop_ids, settings, batch_size=max(len(order), 1)
+        model, [(packs, loaded)], stop_ids, settings, max(len(order), 1), options
     )
     return sorted(continuations, key=lambda continuation: order.index(continuation.index))
 
@@ -88,9 +89,7 @@ def generate_all(
                 tokens = sampler.decode(slots, running)
             else:
                 break
-            yield from slots.record(
-                running, tokens.cpu().numpy(), stop_ids, options.cut_repetition_after
-            )
+            yield from sampler.record(slots, running, tokens.cpu().numpy(), stop_ids)
     finally:
         cache.reset()
     model.answering = ()
@@ -105,6 +104,7 @@ class _Sampler:
     ) -> None:
         self.model, self.settings, self.options = model, settings, options
         self.to_device = partial(to_device, device=model.device)
+        self._probabilities: list[Tensor] = []  # of the tokens chosen since the last `record`
 
     # The KV cache and the compiled graphs outlive a caller's inference mode.
     @torch.inference_mode(False)
@@ -119,6 +119,8 @@ class _Sampler:
             ends = np.repeat([sample.rows[-1] for sample in pack.samples], copies)
             prefills.append(Prefill(cache, self.to_device(rows), self.to_device(pack_slots), ends))
             running.append(pack_slots)
+        if self.options.guide:
+            self.options.guide.start(np.concatenate(running))
         cache.put(TABLE, self.to_device(slots.table))
         chosen = [self._zero_tokens(pack_slots) for pack_slots in running]
         pending = zip(running, chosen, strict=True)
@@ -143,11 +145,36 @@ class _Sampler:
         pick = partial(self._pick, slots=slots, running=running)
         return self.model.decode_step(slots.step_inputs(running), pick)
 
+    def record(
+        self, slots: Slots, running: Ints, tokens: Ints, stop_ids: Sequence[int]
+    ) -> list[Continuation]:
+        """Appends the chosen tokens to the `running` answers, and returns those that now end."""
+        options, probabilities = self.options, None
+        if options.probabilities:
+            # Only the last pipeline stage has any. The others receive them.
+            chosen = self._probabilities or [torch.empty(len(running), device=self.model.device)]
+            probabilities = self.model.from_last_stage(torch.cat(chosen).float()).cpu().numpy()
+            self._probabilities = []
+        completed = options.guide.advance(running, tokens) if options.guide else None
+        return slots.record(
+            running, tokens, stop_ids, options.cut_repetition_after, completed, probabilities
+        )
+
     def _pick(self, logits: Tensor, slots: Slots, running: Ints) -> Tensor:
-        """Chooses a token from each row of `[answers, vocabulary]` logits, except banned ones."""
-        for token in self.options.banned:
+        """Chooses a token from each row of `[answers, vocabulary]` logits, of those allowed."""
+        options = self.options
+        for token in options.banned:
             logits[:, token].fill_(-torch.inf)
-        return choose_tokens(logits, self.settings, self.to_device(slots.next_uniforms(running)))
+        if options.guide:
+            options.guide.mask(logits, running)
+        tokens = choose_tokens(logits, self.settings, self.to_device(slots.next_uniforms(running)))
+        if options.guide and self.settings.temperature:
+            # Rounding in a GPU's parallel cumulative sum can select a token of probability 0.
+            is_allowed = logits.gather(1, tokens[:, None])[:, 0] > -torch.inf
+            tokens = tokens.where(is_allowed, logits.argmax(dim=-1))
+        if options.probabilities:
+            self._probabilities.append(token_probabilities(logits, tokens))
+        return tokens
 
     def _zero_tokens(self, running: Ints) -> Tensor:
         return torch.zeros(len(running), dtype=torch.int64, device=self.model.device)

@@ -1,6 +1,6 @@
 """Chooses each answer's next token from its logits, on the device."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -8,7 +8,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_vlm.config.run import GenerationConfig
+from nemo_vlm.data.batching.pack import Ints
 from nemo_vlm.nn.weights import derived_seed
+
+
+class Guide(Protocol):
+    """Limits what the answers may say, and where they end. It knows each answer by its slot."""
+
+    def start(self, slots: Ints) -> None:
+        """Begins a new answer in each of these slots."""
+
+    def mask(self, logits: Tensor, slots: Ints) -> None:
+        """Sets the `[answers, vocabulary]` logits of the tokens that may not come next to -inf.
+
+        Only the last pipeline stage calls this.
+        """
+
+    def advance(self, slots: Ints, tokens: Ints) -> NDArray[np.bool_]:
+        """Appends a token to each answer, and returns which answers are complete with it."""
 
 
 class SamplingOptions(NamedTuple):
@@ -20,12 +37,16 @@ class SamplingOptions(NamedTuple):
             numbers.
         banned: Tokens that are never chosen.
         cut_repetition_after: Beyond this many tokens, an answer that repeats itself is cut off.
+        guide: Constrains the answers, and may end them before a stop token.
+        probabilities: Whether to record the probability of each chosen token.
     """
 
     copies: int = 1
     step: int | None = None
     banned: tuple[int, ...] = ()
     cut_repetition_after: int | None = None
+    guide: Guide | None = None
+    probabilities: bool = False
 
     def uniforms(self, seed: int, sample: int, copy: int, tokens: int) -> NDArray[np.float32]:
         """Returns the `[tokens]` uniform random numbers in (0, 1] for sampling one answer.
@@ -65,3 +86,8 @@ def choose_tokens(logits: Tensor, settings: GenerationConfig, uniforms: Tensor) 
     indices = torch.searchsorted(cdf, uniforms[:, None] * cdf[:, -1:])
     indices = indices.clamp_(max=cdf.shape[1] - 1)  # NaN logits would point past the end
     return (indices if tokens is None else tokens.gather(1, indices))[:, 0]
+
+
+def token_probabilities(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Returns the `[rows]` probabilities of `[rows]` tokens under `[rows, vocabulary]` logits."""
+    return logits.softmax(dim=-1, dtype=torch.float32).gather(1, tokens[:, None])[:, 0]

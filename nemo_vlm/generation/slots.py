@@ -1,7 +1,7 @@
 """Tracks the answers being generated, and their rows in the KV cache, in arrays on the host."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,12 +21,15 @@ class Continuation:
     index: int  # the sample's index in its dataset
     copy: int  # its number among the answers to one prompt
     tokens: list[int]  # without the stop token
-    stop: int | None  # the token that ended it, unless it was cut off
+    stop: int | None  # the stop token that ended it, if one did
+    completed: bool = False  # whether the `Guide` ended it
+    # Of each token and then of the stop token, if `SamplingOptions.probabilities` asked for them.
+    probabilities: list[float] = field(default_factory=list)
 
     @property
     def ended(self) -> bool:
-        """Whether it ended with a stop token, and so was not cut off."""
-        return self.stop is not None
+        """Whether it came to an end, and so was not cut off."""
+        return self.stop is not None or self.completed
 
 
 def cache_size_for(packs: Sequence[Pack], copies: int, limit: int) -> tuple[int, int]:
@@ -64,6 +67,7 @@ class Slots:
         )
         self._tokens = np.zeros((slots + 1, limit), dtype=np.int64)
         self._uniforms = np.zeros((slots + 1, limit), dtype=np.float32)
+        self._probabilities = np.ones((slots + 1, limit), dtype=np.float32)
 
     def fits(self, rows: int, slots: int) -> bool:
         """Returns whether this many rows and slots are free."""
@@ -121,32 +125,44 @@ class Slots:
         tokens: Ints,
         stop_ids: Sequence[int],
         cut_repetition_after: int | None = None,
+        completed: NDArray[np.bool_] | None = None,
+        probabilities: NDArray[np.float32] | None = None,
     ) -> list[Continuation]:
         """Appends one token to the answer in each slot, and returns the answers that now end.
 
-        An answer ends at a stop token, at the length limit, or when it keeps repeating itself
-        beyond `cut_repetition_after` tokens. Its slot and rows are then freed.
+        An answer ends at a stop token, where `completed` says so, at the length limit, or when it
+        keeps repeating itself beyond `cut_repetition_after` tokens. Its slot and rows are then
+        freed. `probabilities` are those of `tokens`.
         """
+        if probabilities is not None:
+            self._probabilities[slots, self._counts[slots]] = probabilities
+        if completed is None:
+            completed = np.zeros(len(slots), dtype=np.bool_)
         self._tokens[slots, self._counts[slots]] = tokens
         self._counts[slots] += 1
         stops = (tokens[:, None] == np.array(stop_ids)).any(axis=1)
-        ends = stops | (tokens == UNREADABLE) | (self._counts[slots] == self.limit)
+        ends = stops | completed | (tokens == UNREADABLE) | (self._counts[slots] == self.limit)
         if cut_repetition_after is not None:
             counts = self._counts[slots]
             is_due = (counts > cut_repetition_after) & (counts % _REPETITION_WINDOW == 0)
             for i in np.flatnonzero(is_due):
                 ends[i] |= _ends_in_repetition(self._tokens[slots[i], : counts[i]])
-        finished = [self._release(*ending) for ending in zip(slots[ends], stops[ends], strict=True)]
+        finished = [
+            self._release(slots[i], stops[i], bool(completed[i]), probabilities is not None)
+            for i in np.flatnonzero(ends)
+        ]
         if finished:
             self.queue = self.queue[~np.isin(self.queue, slots[ends])]
         return [answer for answer in finished if answer.tokens != [UNREADABLE]]
 
-    def _release(self, slot: int, stopped: bool) -> Continuation:
+    def _release(self, slot: int, stopped: bool, completed: bool, scored: bool) -> Continuation:
         """Frees a slot's rows, and returns its answer."""
         self._ref_counts[self.table[slot, : self._prompt_lengths[slot] + self.limit - 1]] -= 1
         tokens = self._tokens[slot, : self._counts[slot]].tolist()
         stop = tokens.pop() if stopped else None
-        return Continuation(int(self._samples[slot]), int(self._copies[slot]), tokens, stop)
+        probabilities = self._probabilities[slot, : self._counts[slot]].tolist() if scored else []
+        index, copy = int(self._samples[slot]), int(self._copies[slot])
+        return Continuation(index, copy, tokens, stop, completed, probabilities)
 
     def _free_rows(self) -> Ints:
         """Returns the indexes of the KV cache rows that no answer uses."""
