@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from nemo_vlm.config.objective import Requirements
 
@@ -37,6 +37,7 @@ class Record:
         old_log_probs: Each answer's `[tokens]` log-probabilities before the step's first update.
             For a rollout, those are the weights that sampled it.
         advantages: One number for each answer, for `Objective.prepare` to set.
+        answer_mask: Whether each answer is trained on, for `Objective.prepare` to set.
         skip: `Objective.prepare` sets this if a rollout's loss is known to be zero. Its forward
             pass is then skipped, but it still counts when the loss is averaged.
     """
@@ -48,6 +49,14 @@ class Record:
     old_log_probs: Sequence[Tensor] | None = None
     advantages: NDArray | None = None
     skip: bool = False
+    answer_mask: NDArray | None = None
+
+
+class LogProbs(NamedTuple):
+    """One answer's `[tokens]` log-probabilities. They are NaN if its media could not be read."""
+
+    policy: NDArray
+    reference: NDArray | None  # None if the run keeps no reference weights
 
 
 class Batch(Protocol):
@@ -61,6 +70,22 @@ class Batch(Protocol):
 
     def rollouts(self) -> list[Rollout]:
         """Returns the prompt and the decoded completions of each of `records`."""
+
+    def sample_more(self, count: int) -> Batch:
+        """Adds `count` more prompts to the step, with their rollouts, and returns a batch of those.
+
+        They are drawn at random from the rest of the dataset, as far as it has any, and are shared
+        among the replicas. Every rank must call this, with the same `count`.
+        """
+
+    def log_probs(self, answers: Sequence[Ints]) -> list[LogProbs]:
+        """Scores one answer after the prompt of each of `records`, without gradients.
+
+        Every rank must call this. An answer is cut off at `data.seq_length`.
+
+        Args:
+            answers: For each record, the token ids of any answer.
+        """
 
     def gather(self, function: Callable[[], T]) -> list[T]:
         """Calls `function` once for each replica that has records, and returns all the results.

@@ -34,6 +34,8 @@ OBJECTIVES = {
     "grpo": f"{GRPO} objective.scale_rewards=batch",
     "grpo once": f"{GRPO} objective.beta=0.2 optim.lr=1e-3",
     "grpo kl": f"{GRPO} objective.beta=0.2 objective.num_iterations=2 optim.lr=1e-3",
+    "grpo dapo": f"{GRPO} objective.max_resample_times=2 objective.scale_rewards=batch "
+    "objective.importance_sampling_level=sequence objective.num_iterations=2 optim.lr=1e-3",
     "distill": "objective=distill",
     "distill own": f"objective=distill objective.on_policy=true {SAMPLES}",
 }
@@ -42,6 +44,7 @@ IN_CI = {
     ("dpo lora", "qwen3_5", "tp=2 sp pp=2"),
     ("grpo", "qwen3_5_moe", "dp=2 pp=2 ep=2 zero"),
     ("grpo kl", "qwen2_vl", "tp=2 cp=2"),
+    ("grpo dapo", "smolvlm", "dp=2 pp=2"),
     ("distill", "qwen2_5_vl", "tp=2 sp pp=2"),
     ("distill own", "smolvlm", "dp=2 cp=2"),
 }
@@ -128,7 +131,10 @@ def outcome(run_dir):
     [
         pytest.param("dpo", marks=pytest.mark.exhaustive),
         "grpo kl",
-        *(pytest.param(case, marks=pytest.mark.exhaustive) for case in ("dpo lora", "distill own")),
+        *(
+            pytest.param(case, marks=pytest.mark.exhaustive)
+            for case in ("dpo lora", "grpo dapo", "distill own")
+        ),
     ],
 )
 def test_a_killed_run_resumes_bit_for_bit(tmp_path, folder, objective):

@@ -96,7 +96,7 @@ def test_a_reward_equals_the_metric_of_the_same_name(group):
             for name in scores.keys() & set(BUILT_IN_REWARDS):
                 assert values(name, case)[place] == scores[name]
                 compared.add(name)
-    assert compared == set(BUILT_IN_REWARDS) - {"format", "json_fields"}
+    assert compared == set(BUILT_IN_REWARDS) - {"format", "json_fields", "soft_overlong"}
 
 
 def as_in_trl(prompts, completions, completion_ids, level, task):

@@ -25,6 +25,7 @@ extra = pytest.mark.exhaustive
 
 RIGHT = ["It is a red square.", "yes", "There are two of them.", "red"]
 GROUP, LIMIT = 4, 6
+EXTRA_STOPS = range(100, 160)
 RECIPE = {
     "max_steps": STEPS,
     "learning_rate": reference.LR,
@@ -151,7 +152,7 @@ def sampled(tmp_path, monkeypatch):
     file, sample = tmp_path / "noted.jsonl", RolloutSampler.sample
 
     def noting(self, *arguments):
-        self.tokenizer.stop_ids = (*self.tokenizer.stop_ids, *range(100, 160))
+        self.tokenizer.stop_ids = (*self.tokenizer.stop_ids, *EXTRA_STOPS)
         groups = sample(self, *arguments)
         with file.open("a") as out:
             ids = [sampled_tokens(each).tolist() for index in groups for each in groups[index]]
@@ -173,8 +174,25 @@ def reward(completion_ids, **_):
         {"loss_type": "grpo", "beta": 0.3, "temperature": 0.7, "scale_rewards": "batch"},
         {"loss_type": "dr_grpo", "scale_rewards": "none", "num_iterations": 2}
         | {"epsilon": 0.05, "epsilon_high": 0.1},
+        {"importance_sampling_level": "sequence", "loss_type": "grpo", "num_iterations": 2}
+        | {"epsilon": 0.03, "epsilon_high": 0.04, "beta": 0.2, "mask_truncated_completions": True},
+        {"loss_type": "cispo", "num_iterations": 2, "epsilon_high": 1.05}
+        | {"mask_truncated_completions": True},
+        pytest.param({"loss_type": "cispo", "beta": 0.1}, marks=extra),
+        pytest.param(
+            {"importance_sampling_level": "sequence", "num_iterations": 2, "epsilon": 0.15},
+            marks=extra,
+        ),
     ],
-    ids=["dapo", "grpo with KL", "dr_grpo with clipping"],
+    ids=[
+        "dapo",
+        "grpo with KL",
+        "dr_grpo with clipping",
+        "gspo",
+        "cispo",
+        "cispo once",
+        "gspo dapo",
+    ],
 )
 def test_grpo_matches_trl_on_the_same_completions(tmp_path, source, sampled, settings):
     data, dataset = write_data(tmp_path)
@@ -198,12 +216,18 @@ def test_grpo_matches_trl_on_the_same_completions(tmp_path, source, sampled, set
         train_dataset=dataset,
         processing_class=transformers.AutoProcessor.from_pretrained(source),
     )
+    trainer.eos_token_ids = [*trainer.eos_token_ids, *EXTRA_STOPS]
     expected = history(trainer)[updates - 1 :: updates]
     for (loss, norm), (their_loss, their_norm) in zip(actual, expected, strict=True):
         assert loss == pytest.approx(their_loss, rel=1e-4, abs=1e-6)  # advantages cancel in it
         assert norm == pytest.approx(their_norm, rel=1e-4)
+    rows = read_metrics(tmp_path / "run")
     if updates > 1:
-        assert all(0 < row["train/clipped_share"] < 1 for row in read_metrics(tmp_path / "run"))
+        assert all(0 < row["train/clipped_share"] < 1 for row in rows)
+    for row, theirs in zip(rows, trainer.state.log_history[::updates], strict=False):
+        assert 0 < row["train/cut_off_share"] < 1
+        assert row["train/reward_std"] == pytest.approx(theirs["reward_std"], rel=1e-5)
+        assert row["train/entropy"] == pytest.approx(theirs["entropy"], rel=0.1)  # an estimate
 
 
 def brightness(images, **_):

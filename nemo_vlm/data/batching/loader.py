@@ -40,7 +40,7 @@ class StepBatch:
         sources: The images and videos of each pack.
         load: Returns the pack at an index with its `pixels`. None on a rank that needs no pixels.
         decode: Returns the pack at an index with its `pictures`. None where `load` is.
-        samples: For an objective with rollouts, the encoded prompts by their index in the dataset.
+        samples: The encoded samples by their index in the dataset, unless they are conversations.
         repack: Builds this step again from other samples, such as the prompts with their rollouts.
     """
 
@@ -92,7 +92,7 @@ class _WorkerTasks:
             [source.without_large_media() for source in list_media(packed, samples)]
             for packed in packs
         ]
-        prompt_samples = samples if self.data.holds == "prompts" else {}
+        prompt_samples = samples if self.data.holds != "conversations" else {}
         return StepBatch(number, packs, bad_samples, ground_truths, sources, samples=prompt_samples)
 
     def decode(self, sources: list[MediaToDecode], rows: range) -> DecodedPictures:

@@ -10,7 +10,7 @@ from nemo_vlm.config.schema import nearest
 BUILT_IN_REWARDS = (
     *("exact_match", "token_f1", "anls", "number", "relaxed_accuracy", "vqa_accuracy"),
     *("choice_accuracy", "json_parse_rate", "field_f1", "json_fields"),
-    *("box_accuracy", "box_overlap", "format"),
+    *("box_accuracy", "box_overlap", "format", "soft_overlong"),
 )
 
 RewardEntry = str | dict[str, Any]  # a built-in name, an import path, or a _target_ with arguments
@@ -34,7 +34,7 @@ class RewardSpec(NamedTuple):
             require(
                 not arguments,
                 f"objective.rewards: {target} takes no arguments here. The built-in rewards' "
-                "settings are objective.tolerance and objective.pattern.",
+                "settings are objective.tolerance, .pattern and .soft_punish_cache.",
             )
         else:
             close = nearest(target, BUILT_IN_REWARDS)
@@ -49,6 +49,10 @@ class RewardSpec(NamedTuple):
     @property
     def is_built_in(self) -> bool:
         return self.target in BUILT_IN_REWARDS
+
+    @property
+    def needs_ground_truth(self) -> bool:
+        return self.is_built_in and self.target not in ("format", "soft_overlong")
 
 
 def reward_entries(rewards: Any) -> tuple[RewardEntry, ...]:

@@ -1,5 +1,6 @@
 """Scores completions with a run's reward functions: the built-in ones, and the user's."""
 
+import math
 import re
 import zlib
 from collections.abc import Collection, Sequence
@@ -29,12 +30,22 @@ class Rewards:
         specs: The rewards, in the order of their values.
         tolerance: The relative error that the `number` reward accepts.
         pattern: The regular expression of the `format` reward.
+        overlong: The lengths in tokens at which the `soft_overlong` reward is 0 and -1.
     """
 
     def __init__(
-        self, specs: list[RewardSpec], tolerance: float | None = None, pattern: str | None = None
+        self,
+        specs: list[RewardSpec],
+        tolerance: float | None = None,
+        pattern: str | None = None,
+        overlong: tuple[float, float] = (0, math.inf),
     ) -> None:
-        self.specs, self.tolerance, self.pattern = specs, tolerance, pattern
+        self.specs, self.tolerance, self.pattern, self.overlong = (
+            specs,
+            tolerance,
+            pattern,
+            overlong,
+        )
         self.user_rewards = {spec.name: UserReward(spec) for spec in specs if not spec.is_built_in}
 
     def check_columns(self, columns: Collection[str]) -> None:
@@ -55,6 +66,9 @@ class Rewards:
         return RewardValues(rewards, log)
 
     def _built_in(self, name: str, rollouts: Sequence[Rollout]) -> list[float | None]:
+        if name == "soft_overlong":
+            lengths = [len(ids) for rollout in rollouts for ids in rollout.token_ids]
+            return list(np.interp(lengths, self.overlong, (0, -1)))
         answers = [(text, rollout) for rollout in rollouts for text in rollout.answers]
         if name == "format":
             pattern = re.compile(self.pattern or "", re.DOTALL)

@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ from nemo_vlm.config.errors import require
 from nemo_vlm.evaluation.answers import Answer
 from nemo_vlm.objectives.base import Batch
 
-from .advantages import advantages
+from .advantages import advantages, weighted_rewards
 from .reward_spec import RewardSpec
 from .rewards import Rewards
 
@@ -28,6 +30,55 @@ class ScoredGroup(NamedTuple):
     rewards: NDArray[np.float64]  # [completions, rewards]
     lengths: list[int]  # in tokens
     answers: list[Answer]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The scored groups of a step, from all replicas.
+
+    Attributes:
+        groups: The groups, in the same order in every parallel layout.
+        user_metrics: What the rewards logged.
+        weights: The weight of each reward.
+        masks_truncated: Whether truncated completions are left out of the loss.
+    """
+
+    groups: list[ScoredGroup]
+    user_metrics: UserMetrics
+    weights: Sequence[float]
+    masks_truncated: bool
+
+    @cached_property
+    def rewards(self) -> NDArray[np.float64]:
+        """`[groups, completions, rewards]`, with NaN where a reward does not apply."""
+        return np.array([group.rewards for group in self.groups])
+
+    @cached_property
+    def totals(self) -> NDArray[np.float64]:
+        """`[groups, completions]`: the weighted sum of the rewards."""
+        return weighted_rewards(self.rewards, self.weights)
+
+    @cached_property
+    def truncated(self) -> NDArray[np.bool_]:
+        """`[groups, completions]`: whether each reached the length limit."""
+        return np.array([[each.cut_off for each in group.answers] for group in self.groups])
+
+    @cached_property
+    def mask(self) -> NDArray[np.bool_]:
+        """`[groups, completions]`: whether each is in the loss."""
+        return ~(self.truncated & self.masks_truncated)
+
+    @cached_property
+    def has_signal(self) -> NDArray[np.bool_]:
+        """`[groups]`: whether any completion that is in the loss has an advantage."""
+        if not self.groups:
+            return np.zeros(0, bool)
+        return ((advantages(self.totals, "none") != 0) & self.mask).any(axis=1)
+
+    def with_more(self, other: "Scores") -> "Scores":
+        """Returns these scores followed by `other`."""
+        metrics = _merge_metrics([self.user_metrics, other.user_metrics])
+        return replace(self, groups=self.groups + other.groups, user_metrics=metrics)
 
 
 def score_batch(
@@ -51,35 +102,35 @@ def score_batch(
             groups.append(ScoredGroup(record.index, group_rewards, lengths, answers))
         return groups, log.metrics
 
-    all_groups: list[ScoredGroup] = []
-    user_metrics: UserMetrics = defaultdict(list)
-    for groups, metrics in batch.gather(score_replica):
-        all_groups += groups
+    by_replica = batch.gather(score_replica)
+    groups = sorted((g for groups, _ in by_replica for g in groups), key=lambda group: group.index)
+    return groups, _merge_metrics([metrics for _, metrics in by_replica])
+
+
+def _merge_metrics(parts: list[UserMetrics]) -> UserMetrics:
+    merged: UserMetrics = defaultdict(list)
+    for metrics in parts:
         for name, values in metrics.items():
-            user_metrics[name] += values
-    return sorted(all_groups, key=lambda group: group.index), user_metrics
+            merged[name] += values
+    return merged
 
 
-def log_scores(
-    batch: Batch,
-    specs: list[RewardSpec],
-    groups: list[ScoredGroup],
-    totals: NDArray[np.float64],
-    user_metrics: UserMetrics,
-) -> None:
-    """Logs the mean rewards and a few completions. `totals` is `[groups, completions]`."""
-    rewards = np.array([group.rewards for group in groups])
+def log_scores(batch: Batch, specs: list[RewardSpec], scores: Scores) -> None:
+    """Logs the rewards' means and deviation, and a few completions."""
+    groups, totals = scores.groups, scores.totals
     metrics = {
         "reward": totals,
-        **{f"reward/{spec.name}": rewards[..., i] for i, spec in enumerate(specs)},
+        **{f"reward/{spec.name}": scores.rewards[..., i] for i, spec in enumerate(specs)},
         "answer_length": np.array([group.lengths for group in groups]),
-        "cut_off_share": np.array([[each.cut_off for each in group.answers] for group in groups]),
+        "cut_off_share": scores.truncated,
     }
     if totals.shape[1] > 1:
-        metrics["no_signal_share"] = np.count_nonzero(advantages(totals, "none"), axis=1) == 0
+        metrics["no_signal_share"] = ~scores.has_signal
+        if np.isfinite(totals).sum() > 1 and "reward_std" not in scores.user_metrics:
+            metrics["reward_std"] = np.nanstd(totals, ddof=1, keepdims=True)
     for name, values in metrics.items():
         batch.log(name, float(np.nansum(values)), int((~np.isnan(values)).sum()))
-    for name, logged in user_metrics.items():
+    for name, logged in scores.user_metrics.items():
         require(name not in metrics, f"The run logs {name} itself. Give log_metric another name.")
         batch.log(name, sum(logged), len(logged))
     for group, group_totals in zip(groups[:_GROUPS_LOGGED], totals, strict=False):

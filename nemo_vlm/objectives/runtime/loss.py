@@ -24,7 +24,7 @@ from nemo_vlm.objectives.base import Objective, Record
 from nemo_vlm.objectives.sft import SFT
 from nemo_vlm.parallel import collectives
 
-_LABELS, _TOKENS = -2, -1  # the last columns of `_count_matrix`
+_LABELS_RUN, _LABELS, _TOKENS = -3, -2, -1  # the last columns of `_count_matrix`
 
 
 class LossTerm(NamedTuple):
@@ -46,6 +46,8 @@ class LossInputs:
         skipped: This replica's records that are not run, but still count in the divisors.
         logged: Metrics that `Objective.prepare` logged, over all ranks.
         teacher_logits: The teacher's logits for each pack, keyed by the pack's samples.
+        logs_entropy: Whether the model sampled the answers. Their tokens' mean negative
+            log-probability then estimates its entropy, at no cost.
     """
 
     objective: Objective
@@ -53,6 +55,7 @@ class LossInputs:
     skipped: Sequence[Record] = ()
     logged: tuple[LossTerm, ...] = ()
     teacher_logits: Mapping[tuple, LazyLogits] | None = None
+    logs_entropy: bool = False
 
     def record(self, sample: PackedSample) -> Record:
         """Returns the record of a packed sample, creating and storing it on first use."""
@@ -128,7 +131,7 @@ def step_loss_async(
         if type(objective) is SFT
         else partial(_pack_sums, inputs, groups.context.size())
     )
-    # Each row of counts holds the terms' divisors, then the labels and the tokens.
+    # Each row of counts holds the terms' divisors, then the labels run, all labels and the tokens.
     counts = {
         pack.samples: _count_matrix(
             objective, [(inputs.record(s), len(s.rows)) for s in pack.samples]
@@ -143,11 +146,11 @@ def step_loss_async(
     def run_packs(divisors: list[float]) -> tuple[Any, LoadBalance | None]:
         """Runs every pack with these divisors, and returns the terms' sums over all ranks."""
         balance = model.load_balance(tokens=divisors[_TOKENS], backward=backward)
-        sums = torch.zeros(len(names), dtype=torch.float64, device=model.device)
+        sums = torch.zeros(len(names) + 1, dtype=torch.float64, device=model.device)
 
         def accumulate_pack_loss(pack: Pack, output: ModelOutput) -> Tensor:
             sample_masks[pack.samples] = output.sample_mask
-            sums.add_(output.values.detach()[: len(names)] * (groups.tensor.rank() == 0))
+            sums.add_(output.values.detach() * (groups.tensor.rank() == 0))
             return sum(output.values[i] / (divisors[i] or math.inf) for i in range(loss_count))  # type: ignore[return-value]
 
         model.run_packs(
@@ -193,6 +196,8 @@ def step_loss_async(
         for i, name in enumerate(names)
     )
     terms += inputs.logged
+    if inputs.logs_entropy and all(term.name != "entropy" for term in terms):
+        terms += (LossTerm("entropy", sums[-1], valid[_LABELS_RUN], is_loss=False),)
     if balance and valid[_TOKENS]:
         aux_loss, imbalance = balance.totals()
         terms += (
@@ -204,16 +209,17 @@ def step_loss_async(
 
 
 def _count_matrix(objective: Objective, records: list[tuple[Record, int]]) -> NDArray[np.float64]:
-    """Maps (record, tokens) pairs to `[records, terms + 2]`: the divisors, labels and tokens."""
+    """Maps (record, tokens) pairs to `[records, terms + 3]`. A skipped record has no tokens."""
     rows = [
         [
             *_term_values(objective, "counts", objective.counts(record)),
+            sum(map(len, record.answers)) if tokens else 0,
             sum(map(len, record.answers)),
             tokens,
         ]
         for record, tokens in records
     ]
-    return np.array(rows, float).reshape(-1, len(objective.losses) + len(objective.metrics) + 2)
+    return np.array(rows, float).reshape(-1, len(objective.losses) + len(objective.metrics) + 3)
 
 
 def _pack_sums(
@@ -224,7 +230,10 @@ def _pack_sums(
     pack: Pack,
     sample_mask: Tensor,
 ) -> Tensor:
-    """Returns this context-parallel rank's share of each term's sum over a pack, as `[terms]`."""
+    """Returns this context-parallel rank's share of each term's sum over a pack.
+
+    The result is `[terms + 1]`. Its last value is the sum that estimates the entropy.
+    """
     objective, per_token, teacher_logits = inputs.objective, None, None
     if pack.samples:  # a dummy pack has none
         per_token = objective.per_token
@@ -235,12 +244,13 @@ def _pack_sums(
     by_answer = {name: iter(values.split(lengths)) for name, values in outputs.items()}
     # The backward pass must reach every weight, even from a pack that adds nothing to the loss.
     zero = outputs["log_probs"][:0].sum()
-    sums = zero.expand(len(objective.losses) + len(objective.metrics))
+    sums = zero.expand(len(objective.losses) + len(objective.metrics) + 1)
     for record, weight in zip(records, sample_mask.float(), strict=True):
         arguments = {name: list(islice(by_answer[name], len(record.answers))) for name in by_answer}
         if record.old_log_probs is None:
             record.old_log_probs = [answer.detach() for answer in arguments["log_probs"]]
         values = _term_values(objective, "sums", objective.sums(record, **arguments))
+        values.append(-torch.cat(list(record.old_log_probs)).sum() if inputs.logs_entropy else 0)
         sums = sums + torch.stack([zero + value for value in values]) * weight
     return sums / context_ranks  # each of those ranks has computed the whole sum
 

@@ -16,9 +16,10 @@ from nemo_vlm.data.encoding.encoder import SampleEncoder
 from nemo_vlm.evaluation.answers import Answer
 from nemo_vlm.models.interface import VisionLanguageModel
 from nemo_vlm.objectives.base import Objective, Record
-from nemo_vlm.objectives.rollout import Rollout
-from nemo_vlm.objectives.runtime.batch import ReplicaBatch, RunProgress
+from nemo_vlm.objectives.runtime.batch import Decoders, ReplicaBatch, RunProgress
+from nemo_vlm.objectives.runtime.extra_prompts import ExtraPrompts
 from nemo_vlm.objectives.runtime.loss import LossInputs
+from nemo_vlm.objectives.runtime.other_answers import score_answers
 from nemo_vlm.objectives.runtime.reference import (
     LOST_INITIAL_WEIGHTS,
     PrecomputedReference,
@@ -49,7 +50,7 @@ class ObjectiveRunner:
     def __init__(
         self, model: VisionLanguageModel, encoder: SampleEncoder, workload: Workload
     ) -> None:
-        config, self.model = model.run, model
+        config, self.model, self.encoder = model.run, model, encoder
         self.objective, self.needs = config.objective.build(), config.objective.requirements
         _check_has_no_trainable_weights(self.objective)
         temperature = self.objective.temperature
@@ -81,12 +82,14 @@ class ObjectiveRunner:
             progress: How far the run has come.
         """
         has_loss = training or self.needs.validation_loss
-        records, decode_rollout = self._records(step, dataset, training, greedy=not has_loss)
-        batch = ReplicaBatch(records, training, *progress, self.model.groups, decode_rollout)
+        step = replace(step, samples=dict(step.samples))  # a repeated step starts without extras
+        batch = self._batch(step, dataset, training, progress, greedy=not has_loss)
         self.objective.prepare(batch)
+        records = batch.records
         inputs = LossInputs(self.objective, {record.index: record for record in records})
         inputs.logged = tuple(batch.logged)
         if self.sampler:
+            inputs.logs_entropy = True
             inputs.skipped = [record for record in records if record.skip or not has_loss]
             step = _with_completions(step, [r for r in records if has_loss and not r.skip])
         if step.decode and (self.reference or self.teacher):  # two passes read the same images
@@ -100,23 +103,33 @@ class ObjectiveRunner:
             self.note_weights_changed()
         return PreparedStep(step, inputs, batch.logged_answers)
 
+    def _batch(
+        self, step: StepBatch, dataset: Dataset, training: bool, progress: RunProgress, greedy: bool
+    ) -> ReplicaBatch:
+        """Returns the step as `Objective.prepare` sees it."""
+        records_of = partial(self._records, dataset=dataset, training=training, greedy=greedy)
+        extra = ExtraPrompts(step, dataset, self.encoder, self.model) if self.sampler else None
+        draw = (lambda count: records_of(extra.draw(count))) if extra else None
+        score = partial(score_answers, self.model, self.reference, self.objective.temperature, step)
+        records, decoders = records_of(step)
+        return ReplicaBatch(records, training, *progress, self.model.groups, decoders, draw, score)
+
     def _records(
         self, step: StepBatch, dataset: Dataset, training: bool, greedy: bool
-    ) -> tuple[list[Record], Any]:
-        """Returns the step's records, and with rollouts a function that decodes one by index."""
+    ) -> tuple[list[Record], Decoders]:
+        """Returns the step's records, and with rollouts a function that decodes each."""
         if not (sampler := self.sampler) or not self.needs.rollouts:
             samples = (sample for pack in step.packs for sample in pack.samples)
-            return [Record(sample.index, sample.answers, sample.fields) for sample in samples], None
+            return [Record(sample.index, sample.answers, sample.fields) for sample in samples], {}
         groups = sampler.sample(step, self.needs.rollouts, training, greedy)
-
-        def decode(index: int) -> Rollout:
-            return sampler.decode(dataset, index, step.ground_truths[index], groups[index])
-
         records = [
             Record(index, [sampled_tokens(each) for each in group], step.samples[index].fields)
             for index, group in groups.items()
         ]
-        return records, decode
+        return records, {
+            index: partial(sampler.decode, dataset, index, step.ground_truths[index], group)
+            for index, group in groups.items()
+        }
 
     def _reference_log_probs(self, step: StepBatch, training: bool) -> dict[int, list[Any]]:
         if self.precomputed:
