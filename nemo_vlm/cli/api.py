@@ -10,13 +10,13 @@ from pathlib import Path
 
 from nemo_vlm import resolve
 from nemo_vlm.cli.launcher.console import configure_console
-from nemo_vlm.cli.launcher.launch import handling_signals, launch
+from nemo_vlm.cli.launcher.launch import handling_signals
 from nemo_vlm.cli.launcher.rank import Job
+from nemo_vlm.cli.launcher.training import launch_training
 from nemo_vlm.cli.status import INTERRUPTED
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.parallel.spawning import make_picklable, spawn
-from nemo_vlm.run_folder.folder import check_folder_is_free
 from nemo_vlm.training.interruptions import STOP_SIGNALS
 
 
@@ -96,7 +96,7 @@ def _launch(config: RunConfig, job: Job, failure_file: Path) -> None:
     """Runs the launcher in a child process, and writes any error message to `failure_file`."""
     configure_console()
     try:
-        status = launch(config, job, check_folder_is_free, report=failure_file.write_text)
+        status = launch_training(config, job, report=failure_file.write_text)
     except UserError as error:
         failure_file.write_text(f"Error: {error}")
         status = 1

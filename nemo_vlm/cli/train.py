@@ -1,9 +1,8 @@
 """The `nemo-vlm-train` command."""
 
 from nemo_vlm.cli.app import command
-from nemo_vlm.cli.launcher.launch import launch
+from nemo_vlm.cli.launcher.training import launch_training
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.run_folder.folder import check_folder_is_free
 
 
 @command("train")
@@ -17,7 +16,7 @@ def main(config: RunConfig) -> int:
       nemo-vlm-train experiment=my_recipe.yaml run_dir=runs/mine   (run it again to resume)
       nemo-vlm-train --multirun optim.lr=1e-3,3e-3
     """
-    return launch(config, _train, precheck=check_folder_is_free)
+    return launch_training(config, _train)
 
 
 def _train(config: RunConfig) -> int:

@@ -18,12 +18,17 @@ _PAGE = """<!doctype html>
 <title>{{ title }}</title>
 <style>
 :root { color-scheme: light dark; --line: #8884; --good: #1a7f37; --bad: #d1343e; }
+@media (prefers-color-scheme: dark) { :root { --good: #4cc26a; --bad: #ff7b80; } }
 body { font: 15px/1.5 system-ui, sans-serif; margin: 2rem auto; max-width: 70rem; padding: 0 1rem; }
+h1, li, p { overflow-wrap: anywhere; }
 h2 { margin-top: 2rem; }
-table { border-collapse: collapse; }
-th, td { border-bottom: 1px solid var(--line); padding: .3rem 1.2rem .3rem 0; text-align: left;
-         vertical-align: top; }
+table { border-collapse: collapse; display: block; overflow-x: auto; }
+tr { border-bottom: 1px solid var(--line); }
+tr:has(> th:empty) { font-weight: bold; }
+th, td { padding: .3rem 1.2rem .3rem 0; text-align: left; vertical-align: top; }
+td.muted { min-width: 9rem; }
 .number { font-variant-numeric: tabular-nums; text-align: right; }
+td.number { white-space: nowrap; }
 .card { border: 1px solid var(--line); border-radius: 8px; margin: 1rem 0; padding: 1rem; }
 .pictures { align-items: flex-start; display: flex; flex-wrap: wrap; gap: .5rem; margin: .5rem 0; }
 .pictures img { max-width: 100%; outline: 1px solid var(--line); }

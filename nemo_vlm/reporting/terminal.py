@@ -23,6 +23,7 @@ from nemo_vlm.printable import encodable, ignore_write_errors, one_line, printab
 from nemo_vlm.reporting.answers import select_examples
 from nemo_vlm.reporting.overview import overview
 from nemo_vlm.reporting.reports import StepCallback, StepReport, initial_validation
+from nemo_vlm.reporting.run_report.page import REPORT_FILE
 from nemo_vlm.reporting.wandb_logger import sync_command
 
 if TYPE_CHECKING:
@@ -69,6 +70,8 @@ def print_final_summary(
             f"\nStopped early at step {step}: {metric} did not improve in {patience} validation(s)."
         )
     print_rank_zero(f"\nThe run is saved in {config.run_dir}")
+    if (page := Path(config.run_dir, REPORT_FILE)).is_file():
+        print_rank_zero(f"Its curves and sample answers are in {page}")
     if export is not None:
         form = "in Hugging Face form" if architecture_of(export) else "in nemo-vlm's own form"
         which = "best model" if stopped_early else "model"

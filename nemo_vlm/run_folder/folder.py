@@ -30,6 +30,8 @@ _RUN_OUTPUTS = (
     "config.yaml",
     "metrics.jsonl",
     "skipped.jsonl",
+    "report.html",
+    "val_answers.jsonl",
     "checkpoints",
     "hf",
 )

@@ -30,7 +30,9 @@ def test_help_and_mistakes_answer_without_the_slow_imports(tmp_path):
     assert result.returncode == 0, result.stderr
     for name in SCRIPTS:
         assert f"usage: {name} " in result.stdout
-    assert result.stderr.count("Did you mean optim.lr?") == len(SCRIPTS)
+    assert (
+        result.stderr.count("Did you mean optim.lr?") == len(SCRIPTS) - 1
+    )  # report takes no settings
 
 
 @pytest.mark.slow

@@ -154,7 +154,7 @@ def test_each_bad_sample_is_listed_once(tmp_path, caplog):
 
 def test_clean_data_writes_no_skipped_file(tmp_path):
     FakeRun(tmp_path).steps(1)
-    assert [path.name for path in (tmp_path / "run").iterdir()] == ["metrics.jsonl"]
+    assert {path.name for path in (tmp_path / "run").iterdir()} == {"metrics.jsonl", "report.html"}
 
 
 def test_csv_survives_a_restart(tmp_path):

@@ -52,7 +52,8 @@ class _RankProcess:
     result: RankResult | None = None
 
 
-def _print_to_stderr(message: str) -> None:
+def print_to_stderr(message: str) -> None:
+    """Prints a message to stderr, unless that fails."""
     with ignore_write_errors(sys.stderr):
         print(message, file=sys.stderr)
 
@@ -61,7 +62,7 @@ def launch(
     config: RunConfig,
     job: Job,
     precheck: Callable[[RunConfig], None] | None = None,
-    report: Callable[[str], object] = _print_to_stderr,
+    report: Callable[[str], object] = print_to_stderr,
 ) -> int:
     """Runs `job` on each of this process's ranks, and waits for them to end.
 

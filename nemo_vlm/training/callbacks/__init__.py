@@ -7,6 +7,7 @@ from lightning.pytorch import Callback
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.reporting.answers import RolloutWriter, ValidationAnswersWriter
 from nemo_vlm.reporting.metrics import MetricsWriter, SkippedSamplesWriter
+from nemo_vlm.reporting.run_report.callback import ReportWriter
 from nemo_vlm.reporting.terminal import TerminalReporter
 
 if TYPE_CHECKING:
@@ -23,5 +24,6 @@ def reporting_callbacks(config: RunConfig, module: "VLMModule") -> list[Callback
         SkippedSamplesWriter(config.run_dir, module.data),
         ValidationAnswersWriter(config.run_dir, module.data),
         RolloutWriter(config.run_dir, module.data),
+        ReportWriter(config.run_dir, module.data),
         TerminalReporter(config, module),
     ]
