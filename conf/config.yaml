@@ -29,7 +29,7 @@ data:
   answer_index: null  # a numeric answer is an option's index from 0 or 1, or the option's text
   rules_version: null  # null is 2, or a resumed run's; 1 reads and splits data as release 0.1.0 did
   encoding: null  # of text files where it cannot be detected, such as cp1252
-  limits: {image_megapixels: 250, record_mb: 256, nesting: 64}
+  limits: {image_megapixels: 250, record_mb: 256, nesting: 64, pages: 100}
   max_bad_fraction: 0.01  # more bad samples than this stop the run
   global_batch_size: 16  # samples in one optimizer step, over all ranks; gradient accumulation is automatic
   seq_length: 8192  # most tokens in one sample, and in one packed micro-batch

@@ -41,6 +41,7 @@ class DataLimits:
     image_megapixels: float
     record_mb: float
     nesting: int
+    pages: int = 100  # that a record reads of one PDF or TIFF
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,12 +37,19 @@ class MediaOverrides:
 
 @dataclass(frozen=True)
 class Image:
-    """Describes an image by its file and its size in pixels. It holds no decoded pixels."""
+    """Describes an image, or a page of a document, by its file and size. It holds no pixels."""
 
     file: File
-    width: int  # from the header, EXIF rotation applied
+    width: int  # from the header, EXIF rotation applied; for a PDF, the size to render at
     height: int
     settings: MediaOverrides | None = None
+    page: int | None = None  # from 1, in a PDF or a TIFF of several pages
+    points: tuple[float, float] | None = None  # a PDF page's width and height, in 1/72 inch
+
+    @property
+    def extent(self) -> tuple[float, float]:
+        """Returns the width and height in the units of a record's boxes: pixels, or PDF points."""
+        return self.points or (self.width, self.height)
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,7 @@ class Video:
 
 
 Media = Image | Video
+Pages = tuple[Image, ...]  # what one image file gives: an image, or some pages of a document
 
 
 @dataclass(frozen=True)

@@ -169,8 +169,8 @@ def _index_records(
         notices.add(name, line, sample.unread, warnings, reasoning, is_text_only=not all_media)
         if files.data.holds == "prompts":
             notices.add_columns(sample)
-        for media in all_media:
-            for file in media.file if isinstance(media.file, tuple) else (media.file,):
+        for files_of_media, _ in groupby(media.file for media in all_media):  # pages share a file
+            for file in files_of_media if isinstance(files_of_media, tuple) else (files_of_media,):
                 links.append((line, end, _media_key(file)))
         draw = _hash64(sample.split_key) / 2**64 % 1
         rows.append((start, size, line, end, crc, draw, *measure))

@@ -101,7 +101,7 @@ def build_question(
     require(bool(prompt or data.prompt), "There is no question to answer. Add prompt=.")
     with _sample_errors_as_user_errors():
         files, root = MediaFiles(data), data.media_root or str(Path.cwd())
-        images = [files.image(file, root) for file in _files("image", image, root)]
+        images = [files.pages(file, root) for file in _files("image", image, root)]
         videos = [files.video(file, root) for file in _files("video", video, root)]
         return question_conversation(prompt, images, videos, data)
 

@@ -15,6 +15,7 @@ import nemo_vlm.training.run
 from nemo_vlm.config import progress
 from nemo_vlm.run_folder.answer_file import AnswerFile
 from tests.support.commands import RunningCommand, run_command, start_command
+from tests.support.pdfs import grey_pages
 from tests.support.published import tiny_checkpoint
 from tests.support.records import write_lines
 
@@ -94,6 +95,24 @@ def test_bulk_answers_equal_single_answers(folder, tmp_path, monkeypatch, layout
     assert answers(tmp_path / "a.jsonl") == expected_answers(folder)
     assert "Answering  11/11 answers" in result.err
     assert "has 11 answers, of 11 records" in result.out
+
+
+def test_a_folder_of_pdfs_gets_an_answer_for_each_file(folder, tmp_path):
+    (tmp_path / "inbox").mkdir()
+    for name, contents in ("a.pdf", grey_pages(2)), ("b.pdf", b"%PDF-"), ("c.PDF", grey_pages(1)):
+        (tmp_path / "inbox" / name).write_bytes(contents)
+    out, one = tmp_path / "a.jsonl", f"image={tmp_path}/inbox/a.pdf#page=1"
+    arguments = settings(folder, out, tmp_path / "inbox")
+    result = run_command("generate", *arguments, "prompt=Who?", "data.max_bad_fraction=0.5")
+    assert result.code == 0, result.err
+    assert [row["messages"][0]["content"][0] for row in rows(out)] == [
+        {"type": "image", "image": "inbox/a.pdf", "pages": [1, 2]},
+        {"type": "image", "image": "inbox/c.PDF", "pages": [1]},
+    ]
+    assert "corrupt PDF" in rows(tmp_path / "a.jsonl.skipped")[0]["cause"]
+    single = run_command("generate", arguments[0], SHORT, "prompt=Who?", one)
+    assert single.code == 0, single.err
+    assert single.out.strip() == answers(out)[1][1].strip()
 
 
 def test_generation_resumes_after_a_kill_and_keeps_manual_corrections(
@@ -192,14 +211,14 @@ def test_a_folder_of_images_becomes_training_data(folder, tmp_path):
     Image.effect_noise((64, 64), 50).save(photos / "b2.png")
     (photos / "b2.png").write_bytes((photos / "b2.png").read_bytes()[:500])
     shutil.copy(photos / "a.png", photos / "._a.png")
-    (photos / "scan.pdf").write_bytes(b"%PDF")
+    (photos / "notes.docx").write_bytes(b"PK")
     out = photos / "answers.jsonl"
     for _ in range(2):  # the second time, the folder holds a data file
         result = run_command("generate", *settings(folder, out, photos), "prompt=Who?")
         assert result.code == 0, result.err
         assert answers(out) == expected_answers(folder, about_photos=True)
     assert "has 5 answers, of 6 records" in result.out
-    assert re.search(r"1 file.* get no answer: scan.pdf$", result.err, re.MULTILINE)
+    assert re.search(r"1 file.* get no answer: notes.docx$", result.err, re.MULTILINE)
     assert ["b2.png" in row["cause"] for row in rows(photos / "answers.jsonl.skipped")] == [True]
     other = tmp_path / "other.jsonl"
     result = run_command("generate", *settings(folder, other, photos), "prompt=Why?")

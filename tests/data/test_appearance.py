@@ -109,7 +109,7 @@ def test_a_narrow_range_of_values_is_stretched(caplog, write, values):
         (np.zeros((8, 8, 13), "u2"), {"planarconfig": "contig"}, "13 bands"),
         (np.zeros((8, 8), "c8"), {}, "complex64 values"),
         (np.zeros((8, 8, 3), "u2"), {"photometric": "cielab"}, "CIELAB values"),
-        (np.zeros((2, 8, 8)), {}, "several pages"),
+        (np.zeros((2, 16, 16)), {"volumetric": True, "tile": (16, 16)}, "a volume of 2 slices"),
         (np.zeros((8, 8)), {"tile": (1024, 1024), "compression": "zlib"}, "megapixels"),
     ],
 )

@@ -208,9 +208,9 @@ def test_moved_data_keeps_its_fingerprint_and_its_split(tmp_path, examples):
 
 def test_image_headers_are_kept_in_a_bounded_cache(tmp_path, monkeypatch, indexed):
     r.write_examples(tmp_path)
-    reads, read_image_header = [], files.read_image_header
+    reads, read_pages = [], files.read_pages
     monkeypatch.setattr(
-        files, "read_image_header", lambda f, x: reads.append(f.name) or read_image_header(f, x)
+        files, "read_pages", lambda f, *rest: reads.append(f.name) or read_pages(f, *rest)
     )
     records = [llava("q", "a", image=name) for name in ("a.png", "b.png", "c.png")]
     load(write_lines(tmp_path / "a.jsonl", records * 50))

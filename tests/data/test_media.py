@@ -96,13 +96,6 @@ def test_an_animation_gives_its_first_frame():
     ).all()
 
 
-@pytest.mark.parametrize("kind", ["TIFF", "PDF"])
-def test_several_pages_are_rejected(kind):
-    file = image_bytes(noise(8, 8), kind, save_all=True, append_images=[noise(8, 8)])
-    with pytest.raises(SampleError, match="list the pages"):
-        read_image_header(file, LIMITS)
-
-
 def test_a_tiffs_thumbnail_is_not_a_page():
     picture, thumbnail = noise(12, 8), noise(3, 2)
     thumbnail.encoderinfo = {"tiffinfo": {254: 1}}

@@ -2,6 +2,7 @@
 
 import json
 
+import PIL.Image
 import pytest
 
 import nemo_vlm.training.run  # noqa: F401 (imported once here, and not in every fork)
@@ -47,6 +48,19 @@ def clean(tmp_path_factory):
 def test_every_format_trains_with_the_same_losses(clean, form, container):
     folder, expected = clean
     assert train(folder, r.write_form(folder, form, container))[0] == expected
+
+
+@pytest.mark.parametrize("name", ["a.pdf", pytest.param("a.tif", marks=pytest.mark.exhaustive)])
+def test_a_document_trains_like_the_images_of_its_pages(tmp_path, name):
+    first, *rest = pages = [PIL.Image.new("L", (50, 25), grey) for grey in (0, 120, 240)]
+    first.save(tmp_path / name, save_all=True, append_images=rest, dpi=(300, 300))
+    for number, page in enumerate(pages, start=1):
+        page.save(tmp_path / f"{number}.png")
+    by_pages = [r.llava("<image>q", "a", image=name, pages=pages) for pages in ([3], "1-2")]
+    by_images = [r.llava("q", "a", image=files) for files in (["3.png"], ["1.png", "2.png"])]
+    expected, _ = train(tmp_path, r.write_lines(tmp_path / "images.jsonl", by_images))
+    data = r.write_lines(tmp_path / "pages.jsonl", by_pages)
+    assert train(tmp_path, data, "data.num_workers=1")[0] == expected
 
 
 @pytest.mark.parametrize(

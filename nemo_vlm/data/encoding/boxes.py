@@ -124,6 +124,13 @@ def _text(turn: Turn | None) -> str:
     return " ".join(part for part in turn.parts if isinstance(part, str)) if turn else ""
 
 
+def describe_extent(image: Image) -> str:
+    """Returns an image's size for a message, in the units of a record's boxes."""
+    if image.points:
+        return "PDF page of {:.0f}x{:.0f} points".format(*image.points)
+    return f"{image.width}x{image.height} image"
+
+
 def with_units(turn: Turn, images: list[Image], units: str) -> Turn:
     """Converts the boxes typed in a turn to `Box` parts, which are later rescaled for the model.
 
@@ -137,18 +144,17 @@ def with_units(turn: Turn, images: list[Image], units: str) -> Turn:
         """Splits the text into plain strings and the boxes that are typed in it."""
         done = 0
         for corners, match in typed_boxes(text):
-            if len({(image.width, image.height, image.settings) for image in images}) > 1:
+            if len({(image.extent, image.settings) for image in images}) > 1:
                 raise SampleError(
                     "a typed box could be in any of several images; "
                     "write <bbox> in the text, and list the boxes in objects"
                 )
             size = (images[0].width, images[0].height) * 2
-            fractions = [
-                n if units == "norm1" else n / side for n, side in zip(corners, size, strict=True)
-            ]
+            extent = (1, 1) if units == "norm1" else images[0].extent
+            fractions = [n / side for n, side in zip(corners, extent * 2, strict=True)]
             if min(fractions) < -OVERHANG or max(fractions) > 1 + OVERHANG:
                 raise SampleError(
-                    f"the box {match[0]} lies far outside its {size[0]}x{size[1]} image, "
+                    f"the box {match[0]} lies far outside its {describe_extent(images[0])}, "
                     f"with data.box_units={units}"
                 )
             pixels = tuple(fraction * side for fraction, side in zip(fractions, size, strict=True))

@@ -6,13 +6,13 @@
 from collections.abc import Sequence
 
 from nemo_vlm.config.run import DataConfig
-from nemo_vlm.data.conversation import Conversation, Image, Turn, Video
+from nemo_vlm.data.conversation import Conversation, Image, Pages, Turn, Video
 from nemo_vlm.data.formats import tags
 from nemo_vlm.data.formats.values import as_text
 
 
 def question_conversation(
-    prompt: str | None, images: Sequence[Image], videos: Sequence[Video], data: DataConfig
+    prompt: str | None, images: Sequence[Pages | Image], videos: Sequence[Video], data: DataConfig
 ) -> Conversation:
     """Builds a conversation that has a question but no answer yet, for generation.
 
@@ -23,4 +23,6 @@ def question_conversation(
     if images or videos:
         tags.place_media([parts], parts, images, videos)
     system = [Turn("system", (data.system,))] if data.system else []
-    return Conversation((*system, Turn("user", tuple(part for part in parts if part != ""))))
+    return Conversation(
+        (*system, Turn("user", tuple(part for part in tags.flatten(parts) if part != "")))
+    )

@@ -23,7 +23,7 @@ from nemo_vlm.data.formats.values import (
     parse_if_json,
 )
 
-IMAGE_KEYS = ("image", "images", "image_path", "image_url", "img")
+IMAGE_KEYS = ("image", "images", "image_path", "image_url", "img", "pdf", "pdf_path")
 VIDEO_KEYS = ("video", "videos", "video_path")
 FILE_KEYS = ("file_name", "filename", "file")  # an image or a video, by its extension
 QUESTION_KEYS = ("question", "prompt", "query", "instruction")

@@ -8,7 +8,7 @@ from posixpath import normpath
 from typing import Any
 
 from nemo_vlm.config.run import DataConfig
-from nemo_vlm.data.conversation import Conversation, Image, Media, SampleError, Turn
+from nemo_vlm.data.conversation import Conversation, Image, Pages, SampleError, Turn, Video
 from nemo_vlm.data.encoding import boxes
 from nemo_vlm.data.formats import flat, pairs, validation
 from nemo_vlm.data.formats.key_tracker import KeyTracker
@@ -35,6 +35,7 @@ from nemo_vlm.data.formats.values import (
 )
 from nemo_vlm.data.formats.writer import CUT_OFF, SOURCE_LINE
 from nemo_vlm.data.media.files import MediaFiles
+from nemo_vlm.data.media.pages import split_fragment
 
 
 class RecordReader:
@@ -134,8 +135,8 @@ class RecordReader:
             videos = [videos]
         if members:
             images, videos = resolve_tar_members(members, images, videos, messages, tracker)
-        record_media: dict[str, Sequence[Media]] = {
-            "image": self._media.open_images(images),
+        record_media: dict[str, Sequence[Pages | Video]] = {
+            "image": self._media.open_images(images, record),
             "video": self._media.open_videos(videos, record),
         }
         open_part = partial(self._media.open_part, record.copy(), record)
@@ -239,6 +240,8 @@ def _split_key(sources: list, turns: Sequence[Turn]) -> bytes:
     first = (first.get("bytes") or "") if isinstance(first, dict) else first
     if isinstance(first, bytes):
         return first
+    if sources:  # all pages of a document fall on one side
+        first, _ = split_fragment(str(first))
     return normpath(str(first).strip().replace("\\", "/")).encode(errors="replace")
 
 

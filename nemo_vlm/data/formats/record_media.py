@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-from nemo_vlm.data.conversation import Image, Media, SampleError, Video
+from nemo_vlm.data.conversation import Pages, SampleError, Video
 from nemo_vlm.data.formats import flat
 from nemo_vlm.data.formats.key_tracker import KeyTracker
 from nemo_vlm.data.formats.messages import MediaPart, Message, read_source
@@ -24,14 +24,16 @@ from nemo_vlm.data.formats.values import (
 )
 from nemo_vlm.data.media.files import IMAGE_SUFFIXES, JPEG_PNG_MAGIC, VIDEO_SUFFIXES, MediaFiles
 from nemo_vlm.data.media.headers import video_from_frames
+from nemo_vlm.data.media.pages import PageSelection, split_fragment
 
 TarMembers = dict[str, bytes]  # the media files stored with a record in a tar, by name
 
+_PAGE_KEYS = ("page", "pages")
 _FRAME_TIMING_KEYS = ("sample_fps", "fps", "timestamps")  # of a video that is a list of frames
 
 
 class MediaOpener:
-    """Turns sources into `Image`s and `Video`s. Relative paths start at the folder `root`."""
+    """Turns sources into `Pages` and `Video`s. Relative paths start at the folder `root`."""
 
     def __init__(self, files: MediaFiles, root: str) -> None:
         self._files = files
@@ -39,10 +41,12 @@ class MediaOpener:
         self._default_fps = files.data.fps
         self._max_nesting = files.data.limits.nesting
 
-    def open_images(self, sources: list) -> list[Image]:
-        return [self._files.image(source, self._root) for source in sources]
+    def open_images(self, sources: list, record: RecordFields) -> list[Pages]:
+        """Opens the record's images, and pops its `page` or `pages` if one is a document."""
+        fields = record.copy()
+        return [self._open_pages(source, fields, record) for source in sources]
 
-    def open_videos(self, sources: list, record: RecordFields) -> list[Media]:
+    def open_videos(self, sources: list, record: RecordFields) -> list[Video]:
         """Opens the record's videos, and pops its timing keys, such as `fps` and `video_start`.
 
         A timing key holds either one value for all the videos, or a list with an entry for each.
@@ -59,21 +63,37 @@ class MediaOpener:
             videos.append(with_overrides(video, {key: fields.get(key) for key in WINDOW_KEYS}))
         return videos
 
-    def open_part(self, timing: RecordFields, record: RecordFields, part: MediaPart) -> Media:
-        """Opens the image or video that a content part names.
+    def open_part(
+        self, defaults: RecordFields, record: RecordFields, part: MediaPart
+    ) -> Pages | Video:
+        """Opens the image, document or video that a content part names.
 
         Args:
-            timing: A copy of the record's fields, whose frame timing applies to a part with none.
-            record: The record's unread fields. The timing keys that are used are popped from it.
+            defaults: A copy of the record's fields, whose pages and frame timing apply to a part
+                that has none.
+            record: The record's unread fields. The keys of `defaults` that are used are popped.
             part: The content part.
         """
+        if part.kind == "image" and _page_key(part.fields):
+            return self._open_pages(part.source, part.fields, part.fields)
         if part.kind == "image":
-            return self._files.image(part.source, self._root)
+            return self._open_pages(part.source, defaults, record)
         if isinstance(part.source, list):
             for key in _FRAME_TIMING_KEYS:
-                if part.fields.setdefault(key, timing.get(key)) is timing.get(key):
+                if part.fields.setdefault(key, defaults.get(key)) is defaults.get(key):
                     record.pop(key, None)
         return self._open_video(part.source, part.fields)
+
+    def _open_pages(self, source: Any, fields: RecordFields, unread: RecordFields) -> Pages:
+        """Opens the pages that `fields` names, and pops that key from `unread` if it applied."""
+        if not (key := _page_key(fields)):
+            return self._files.pages(source, self._root)
+        text = str(fields[key])
+        selection = PageSelection(text, may_be_count=key == "pages" and "[" not in text)
+        pages = self._files.pages(source, self._root, selection)
+        if pages[0].page:
+            unread.pop(key, None)
+        return pages
 
     def _open_video(self, source: Any, fields: RecordFields) -> Video:
         """Opens a video file, or a list of frames whose timing keys it pops from `fields`."""
@@ -84,10 +104,14 @@ class MediaOpener:
         if fps < 1e-6:
             raise SampleError(f"fps should be above 0, not {fps:g}")
         times = parse_if_json(fields.pop("timestamps", None), self._max_nesting)
-        frames = self.open_images(source)
+        frames = [self._files.image(frame, self._root) for frame in source]
         return video_from_frames(
             frames, fps, None if is_empty(times) else as_numbers(times, "timestamps")
         )
+
+
+def _page_key(fields: RecordFields) -> str | None:
+    return next((key for key in _PAGE_KEYS if not is_empty(fields.get(key))), None)
 
 
 def column_sources(
@@ -125,7 +149,7 @@ def pop_file_column(
     """Pops a column such as `file_name`, and returns its source as (images, videos)."""
     # Caption datasets from the web, such as LAION, have only a URL.
     for key in (*flat.FILE_KEYS, "url") if is_flat and "caption" in names else flat.FILE_KEYS:
-        name = normalize_key(str(record.get(key, "")))
+        name, _ = split_fragment(normalize_key(str(record.get(key, ""))))
         if name.endswith(VIDEO_SUFFIXES):
             return [], [record.pop(key)]
         if not is_empty(record.get(key)) and (is_flat or name.endswith(IMAGE_SUFFIXES)):

@@ -1,9 +1,12 @@
 """Reads a record's overrides for one image or video. The keys are those of qwen-vl-utils."""
 
 from dataclasses import replace
+from typing import TypeVar
 
-from nemo_vlm.data.conversation import Image, Media, MediaOverrides, SampleError
+from nemo_vlm.data.conversation import Image, MediaOverrides, Pages, SampleError, Video
 from nemo_vlm.data.formats.values import RecordFields, as_number, is_empty
+
+_Media = TypeVar("_Media", Image, Video)
 
 WINDOW_KEYS = ("video_start", "video_end")
 _IMAGE_KEYS = ("min_pixels", "max_pixels")
@@ -11,7 +14,15 @@ _VIDEO_KEYS = (*_IMAGE_KEYS, *WINDOW_KEYS, "max_frames")
 _SAMPLING_KEYS = ("nframes", "fps", "sample_fps")  # only the first that is set is read
 
 
-def with_overrides(media: Media, fields: RecordFields) -> Media:
+def file_with_overrides(file: Pages | Video, fields: RecordFields) -> Pages | Video:
+    """Applies `with_overrides` to a video, or to every page of an image file."""
+    if isinstance(file, Video):
+        return with_overrides(file, fields)
+    settings = with_overrides(file[0], fields).settings
+    return tuple(replace(page, settings=settings) for page in file) if settings else file
+
+
+def with_overrides(media: _Media, fields: RecordFields) -> _Media:
     """Pops override keys such as `max_pixels` from `fields`, and returns `media` with them."""
     if not fields:
         return media

@@ -4,13 +4,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from nemo_vlm.data.conversation import Box, BoxLabel, Image, Media, SampleError
-from nemo_vlm.data.encoding.boxes import OVERHANG
+from nemo_vlm.data.conversation import Box, BoxLabel, Image, Media, Pages, SampleError, Video
+from nemo_vlm.data.encoding.boxes import OVERHANG, describe_extent
 from nemo_vlm.data.formats.key_tracker import KeyTracker
 from nemo_vlm.data.formats.values import RecordFields, as_numbers, as_text, is_empty, parse_if_json
 
 Part = str | Media | Box | BoxLabel
-Draft = list[Part]  # a turn's parts, changed in place as its tags are replaced
+# A turn's parts, changed in place as its tags are replaced. One tag takes all of a file's pages.
+Draft = list[Part | Pages]
 
 NUMBERED_IMAGE_TAG = re.compile(r"<image ?([1-9]\d{0,3})>")
 
@@ -25,7 +26,7 @@ def count(drafts: Sequence[Draft], tag: str) -> int:
     return total
 
 
-def fill(drafts: Sequence[Draft], tag: str, values: Sequence[Part], noun: str) -> None:
+def fill(drafts: Sequence[Draft], tag: str, values: Sequence[Part | Pages], noun: str) -> None:
     """Replaces each `tag` with the next of `values`, in place, and keeps the text around it.
 
     If their numbers differ, it raises a `SampleError` that calls the values `noun`.
@@ -51,7 +52,10 @@ def without_media_tags(text: str) -> str:
 
 
 def place_media(
-    drafts: Sequence[Draft], first_user: Draft, images: Sequence[Media], videos: Sequence[Media]
+    drafts: Sequence[Draft],
+    first_user: Draft,
+    images: Sequence[Pages | Media],
+    videos: Sequence[Pages | Video],
 ) -> None:
     """Inserts the images and videos at their tags, in place.
 
@@ -71,7 +75,14 @@ def place_media(
             fill(drafts, "<video>", videos, "video")
 
 
-def _place_numbered(drafts: Sequence[Draft], images: Sequence[Media]) -> list[Media]:
+def flatten(parts: Draft) -> list[Part]:
+    """Returns the parts with each page as a part of its own."""
+    return [each for part in parts for each in (part if isinstance(part, tuple) else (part,))]
+
+
+def _place_numbered(
+    drafts: Sequence[Draft], images: Sequence[Pages | Media]
+) -> list[Pages | Media]:
     """Puts image N at the first `<imageN>` tag, and returns the images that have no tag."""
     unplaced = dict(enumerate(images, start=1))
     for parts in drafts if images else ():
@@ -109,7 +120,7 @@ def fill_objects(drafts: Sequence[Draft], record: RecordFields, tracker: KeyTrac
     names, boxes = objects.pop("ref", []), objects.pop("bbox", [])
     if not isinstance(names, list) or not isinstance(boxes, list):
         raise SampleError("objects.ref and objects.bbox should be lists")
-    images = [part for parts in drafts for part in parts if isinstance(part, Image)]
+    images = [part for parts in drafts for part in flatten(parts) if isinstance(part, Image)]
     image_ids = as_numbers(objects.pop("image_id", None) or [0] * len(boxes), "objects.image_id")
     if len(image_ids) != len(boxes) or not all(0 <= i < len(images) for i in image_ids):
         raise SampleError(
@@ -131,13 +142,14 @@ def _box(raw: Any, image: Image, unit: str) -> Box:
     if len(numbers) == 4 and (numbers[2] < numbers[0] or numbers[3] < numbers[1]):
         raise SampleError(f"box {raw!r:.60} ends before it starts; use [x1, y1, x2, y2]")
     sides = ((image.width, image.height) * 2)[: len(numbers)]
-    if unit == "norm1":
-        numbers = tuple(number * side for number, side in zip(numbers, sides, strict=True))
-    fractions = [number / side for number, side in zip(numbers, sides, strict=True)]
+    extent = (1, 1) if unit == "norm1" else image.extent
+    fractions = [number / side for number, side in zip(numbers, extent * 2, strict=False)]
     if min(fractions) < -OVERHANG or max(fractions) > 1 + OVERHANG:
-        units = "fractions from 0 to 1 (bbox_type is norm1)" if unit == "norm1" else "its pixels"
+        units = "points from the top left" if image.points else "its pixels"
+        units = "fractions from 0 to 1 (bbox_type is norm1)" if unit == "norm1" else units
         raise SampleError(
-            f"box {raw!r:.60} lies far outside its {image.width}x{image.height} image; "
-            f"give it in {units}"
+            f"box {raw!r:.60} lies far outside its {describe_extent(image)}; give it in {units}"
         )
+    if unit == "norm1" or image.points:
+        numbers = tuple(part * side for part, side in zip(fractions, sides, strict=True))
     return Box(image, numbers)

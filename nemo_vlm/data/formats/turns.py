@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 
 from nemo_vlm.config.run import DataConfig
-from nemo_vlm.data.conversation import Media, SampleError, Turn
+from nemo_vlm.data.conversation import Pages, SampleError, Turn, Video
 from nemo_vlm.data.formats import tags
 from nemo_vlm.data.formats.key_tracker import KeyTracker
 from nemo_vlm.data.formats.messages import MediaPart, Message
-from nemo_vlm.data.formats.settings import with_overrides
+from nemo_vlm.data.formats.settings import file_with_overrides
 from nemo_vlm.data.formats.tags import Draft
 from nemo_vlm.data.formats.values import RecordFields, as_text, is_empty
 
@@ -28,8 +28,8 @@ def read_inline_images(messages: list[Message]) -> None:
 
 def assemble_turns(
     messages: list[Message],
-    record_media: dict[str, Sequence[Media]],
-    open_part: Callable[[MediaPart], Media],
+    record_media: dict[str, Sequence[Pages | Video]],
+    open_part: Callable[[MediaPart], Pages | Video],
     record: RecordFields,
     data: DataConfig,
     tracker: KeyTracker,
@@ -131,8 +131,8 @@ def _add_default_prompt(question: Message, prompt: str) -> None:
 def _fill_parts(
     messages: list[Message],
     kind: str,
-    record_media: Sequence[Media],
-    open_part: Callable[[MediaPart], Media],
+    record_media: Sequence[Pages | Video],
+    open_part: Callable[[MediaPart], Pages | Video],
 ) -> None:
     """Replaces each content part of one kind, "image" or "video", with its media.
 
@@ -153,7 +153,7 @@ def _fill_parts(
             if part.source is None:
                 placeholders += 1
             else:
-                opened.append(with_overrides(open_part(part), part.fields))
+                opened.append(file_with_overrides(open_part(part), part.fields))
                 message.content[index] = opened[-1]  # type: ignore[call-overload]
     all_named = not placeholders and len(opened) == len(record_media)
     if all_named and all(map(_is_same_file, opened, record_media)):
@@ -172,11 +172,12 @@ def _fill_parts(
             f"{len(unfilled)} {kind} {slots} to fill for {len(record_media)} {kind}(s)"
         )
     for (message, index, part), media in zip(unfilled, record_media, strict=True):
-        message.content[index] = with_overrides(media, part.fields)  # type: ignore[call-overload]
+        message.content[index] = file_with_overrides(media, part.fields)  # type: ignore[call-overload]
 
 
-def _is_same_file(one: Media, other: Media) -> bool:
+def _is_same_file(*files: Pages | Video) -> bool:
     """Returns whether two media are one file. Bytes and a path are compared by image size."""
+    one, other = (file if isinstance(file, Video) else file[0] for file in files)
     if type(one.file) is type(other.file):
         return one.file == other.file
     return (one.width, one.height) == (other.width, other.height)
@@ -198,10 +199,12 @@ def _replace_tags(
 
 
 def _merge_text(parts: Draft) -> tuple[tags.Part, ...]:
-    """Drops empty strings and joins adjacent ones, so that all formats yield the same parts."""
-    joined: Draft = []
+    """Lists pages singly and joins adjacent strings, so that all formats yield the same parts."""
+    joined: list[tags.Part] = []
     for part in parts:
-        if not isinstance(part, str):
+        if isinstance(part, tuple):
+            joined += part
+        elif not isinstance(part, str):
             joined.append(part)
         elif joined and isinstance(joined[-1], str):
             joined[-1] += part

@@ -1,6 +1,7 @@
 """Converts a `Conversation` to a record that `RecordReader` reads back unchanged."""
 
 import base64
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from nemo_vlm.data.conversation import (
     Conversation,
     File,
     Image,
-    Media,
     MediaOverrides,
 )
+from nemo_vlm.data.formats.tags import Part
 from nemo_vlm.data.formats.values import RecordFields
 
 # Keys that nemo-vlm-generate adds to the records that it writes.
@@ -28,7 +29,7 @@ def as_record(conversation: Conversation, root: Path) -> RecordFields:
     """
     messages = []
     for turn in conversation.turns:
-        content: Any = [_content_part(part, root) for part in turn.parts]
+        content: Any = [_content_part(part, pages, root) for part, pages in _join_pages(turn.parts)]
         if turn.role != "user" and all(part["type"] == "text" for part in content):
             content = "".join(part["text"] for part in content)
         message = {"role": turn.role, "content": content}
@@ -45,7 +46,20 @@ def _non_empty(**values: Any) -> RecordFields:
     return {key: value for key, value in values.items() if value}
 
 
-def _content_part(part: str | Media | Box | BoxLabel, root: Path) -> RecordFields:
+def _join_pages(parts: Sequence[Part]) -> list[tuple[Part, list[int]]]:
+    """Pairs each part with its page numbers. A document's adjacent pages become one part."""
+    joined: list[tuple[Part, list[int]]] = []
+    last = None
+    for part in parts:
+        page = part if isinstance(part, Image) and part.page else None
+        if not (page and last and (page.file, page.settings) == (last.file, last.settings)):
+            joined.append((part, []))
+        if last := page:
+            joined[-1][1].append(last.page or 1)
+    return joined
+
+
+def _content_part(part: Part, pages: list[int], root: Path) -> RecordFields:
     """Converts one part of a turn to an entry of a message's `content` list."""
     if isinstance(part, str):
         return {"type": "text", "text": part}
@@ -59,7 +73,8 @@ def _content_part(part: str | Media | Box | BoxLabel, root: Path) -> RecordField
         frames = [_path_or_data_uri(frame, "image", root) for frame in part.file]
         return {"type": "video", "video": frames, "timestamps": part.times, **overrides}
     kind = "image" if isinstance(part, Image) else "video"
-    return {"type": kind, kind: _path_or_data_uri(part.file, kind, root), **overrides}
+    source = _path_or_data_uri(part.file, kind, root)
+    return {"type": kind, kind: source, **_non_empty(pages=pages), **overrides}
 
 
 def _path_or_data_uri(file: File, kind: str, root: Path) -> str:
@@ -75,6 +90,14 @@ def _objects(conversation: Conversation) -> RecordFields:
     boxes = [part for part in parts if isinstance(part, Box)]
     return _non_empty(
         ref=[part.text for part in parts if isinstance(part, BoxLabel)],
-        bbox=[box.coordinates for box in boxes],
+        bbox=[_in_record_units(box) for box in boxes],
         image_id=[images.index(box.image) for box in boxes],
     )
+
+
+def _in_record_units(box: Box) -> tuple[float, ...]:
+    """Returns a box's coordinates in pixels, or on a PDF's page in points."""
+    if not (points := box.image.points):
+        return box.coordinates
+    scales = (points[0] / box.image.width, points[1] / box.image.height) * 2
+    return tuple(round(n * scale, 3) for n, scale in zip(box.coordinates, scales, strict=False))

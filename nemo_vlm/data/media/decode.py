@@ -12,9 +12,16 @@ import numpy as np
 import PIL.Image
 from PIL.Image import Resampling, Transpose
 
-from nemo_vlm.data.conversation import File, Image, SampleError, Video
+from nemo_vlm.data.conversation import File, Image, Video
 from nemo_vlm.data.media.bit_depth import strips, to_eight_bits
-from nemo_vlm.data.media.images import describe_file, open_picture, orientation, upright_size
+from nemo_vlm.data.media.images import (
+    describe_file,
+    file_changed_error,
+    open_picture,
+    orientation,
+    upright_size,
+)
+from nemo_vlm.data.media.pdfs import render_page
 
 if TYPE_CHECKING:
     from nemo_vlm.data.media.tiffs import DeepTiff
@@ -38,8 +45,10 @@ _warned_blank_images: set[str] = set()  # in this process
 
 
 def read_image(image: Image) -> PIL.Image.Image:
-    """Decodes an image to 8-bit RGB at its original size, or raises `SampleError`."""
-    return _decode(image.file, (image.width, image.height))
+    """Decodes an image or a page to 8-bit RGB at the size in `image`, or raises `SampleError`."""
+    if image.points:
+        return render_page(image)
+    return _decode(image.file, (image.width, image.height), image.page)
 
 
 def read_frames(
@@ -61,17 +70,19 @@ def read_frames(
 
         timeline = cached_timeline(video.file, math.inf)
         if len(timeline.times) != len(video.times):
-            raise _file_changed_error(video.file)
+            raise file_changed_error(video.file)
         frames = decode_frames(video.file, timeline, list(counts))
     for frame, count in zip(frames, counts.values(), strict=True):
         yield from repeat(frame.resize(size, resample), count)
 
 
-def _decode(file: File, expected: tuple[int, int] | None = None) -> PIL.Image.Image:
+def _decode(
+    file: File, expected: tuple[int, int] | None = None, page: int | None = None
+) -> PIL.Image.Image:
     """Decodes an image file, and checks that it still has the `expected` (width, height)."""
-    with open_picture(file, math.inf) as picture:
+    with open_picture(file, math.inf, page) as picture:
         if expected and upright_size(picture) != expected:
-            raise _file_changed_error(file)
+            raise file_changed_error(file)
         transpose = _EXIF_TRANSPOSES.get(orientation(picture))
         if isinstance(picture, PIL.Image.Image) and _is_opaque_eight_bit(picture):
             picture.load()
@@ -79,10 +90,6 @@ def _decode(file: File, expected: tuple[int, int] | None = None) -> PIL.Image.Im
         else:
             rgb = _to_rgb(picture, file)
     return rgb if transpose is None else rgb.transpose(transpose)
-
-
-def _file_changed_error(file: File) -> SampleError:
-    return SampleError(f"the file changed after its header was read ({describe_file(file)})")
 
 
 def _is_opaque_eight_bit(picture: PIL.Image.Image) -> bool:

@@ -1,43 +1,77 @@
-"""Reads the size of an image and the times of a video's frames, without decoding them."""
+"""Reads the sizes of images and pages and the times of a video's frames, without decoding them."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import PIL.Image
-from PIL.TiffImagePlugin import TiffImageFile
 
 from nemo_vlm.config.run import DataLimits
-from nemo_vlm.data.conversation import File, Image, SampleError, Video
-from nemo_vlm.data.media.images import MULTI_PAGE_FIX, describe_file, open_picture, upright_size
+from nemo_vlm.data.conversation import File, Image, Pages, SampleError, Video
+from nemo_vlm.data.media.images import (
+    PdfFileError,
+    describe_file,
+    image_errors,
+    open_picture,
+    open_stream,
+    upright_size,
+)
+from nemo_vlm.data.media.pages import PageSelection, select_pages
+from nemo_vlm.data.media.pdfs import read_pdf_pages
 
-_SUBFILE_TYPE_TAG, _REDUCED_COPY = 254, 1
+
+def read_pages(
+    file: File,
+    limits: DataLimits,
+    selection: PageSelection | None = None,
+    max_pixels: int | None = None,
+) -> Pages:
+    """Reads the header of an image, or of a document's pages, or raises `SampleError`.
+
+    Args:
+        file: An image, a TIFF of several pages, or a PDF.
+        limits: `data.limits`.
+        selection: The pages of a document to read, or None for all. An image ignores it.
+        max_pixels: `data.max_pixels`, which sets the size of a PDF's pages.
+    """
+    try:
+        first, may_have_pages = _read_header(file, limits)
+    except PdfFileError:
+        return read_pdf_pages(file, selection, limits.pages, max_pixels)
+    if not may_have_pages or _count_tiff_pages(file, 2) == 1:
+        return (first,)
+    numbers = select_pages(file, selection, limits.pages, partial(_count_tiff_pages, file))
+    return tuple(_read_header(file, limits, number)[0] for number in numbers)
 
 
 def read_image_header(file: File, limits: DataLimits) -> Image:
     """Reads an image's header. Raises `SampleError` if it is unsupported or over `limits`."""
-    with open_picture(file, limits.image_megapixels * 1e6) as picture:
-        if picture.format == "TIFF" and _is_multipage(picture):
-            raise SampleError(f"a TIFF of several pages ({describe_file(file)}); {MULTI_PAGE_FIX}")
+    return only_image(read_pages(file, limits))
+
+
+def only_image(pages: Pages) -> Image:
+    """Returns the image of a file that must be a plain image, or raises `SampleError`."""
+    if pages[0].page:
+        raise SampleError(f"expected an image, not a document ({describe_file(pages[0].file)})")
+    return pages[0]
+
+
+def _read_header(file: File, limits: DataLimits, page: int | None = None) -> tuple[Image, bool]:
+    """Returns an image or a TIFF's page, and whether the file may have several pages."""
+    with open_picture(file, limits.image_megapixels * 1e6, page) as picture:
         if not isinstance(picture, PIL.Image.Image) and (content := picture.unsupported_content):
             raise SampleError(
                 f"a TIFF of {content} ({describe_file(file)}); save it as grey or RGB"
             )
-        return Image(file, *upright_size(picture))
+        may_have_pages = picture.format == "TIFF" and getattr(picture, "is_animated", True)
+        return Image(file, *upright_size(picture), page=page), may_have_pages
 
 
-def _is_multipage(tiff: Any) -> bool:
-    """Returns whether a TIFF has several pages, not counting thumbnails and pyramid levels."""
-    if not isinstance(tiff, TiffImageFile):
-        return tiff.has_more_pages
-    if not tiff.is_animated:
-        return False
-    for page in range(1, tiff.n_frames):
-        tiff.seek(page)
-        if not tiff.tag_v2.get(_SUBFILE_TYPE_TAG, 0) & _REDUCED_COPY:
-            return True
-    tiff.seek(0)
-    return False
+def _count_tiff_pages(file: File, at_most: int) -> int:
+    from nemo_vlm.data.media.tiffs import page_indexes
+
+    with image_errors(file), open_stream(file) as stream:
+        return len(page_indexes(stream, at_most))
 
 
 def read_video_header(file: File | Sequence[File], limits: DataLimits, fps: float) -> Video:

@@ -4,7 +4,7 @@ import io
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 # Pillow reads many more formats, and runs other programs for some of them.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
-MULTI_PAGE_FIX = "save each page as an image, and list the pages as the record's images"
+DEFAULT_MAX_PIXELS = 2048**2  # the most that a model is assumed to see, without data.max_pixels
+_PDF_HEADER_BYTES = 1024  # viewers accept junk before "%PDF-", up to here
 _ORIENTATION_TAG, _BITS_TAG, _SAMPLE_FORMAT_TAG = 274, 258, 339
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
@@ -30,9 +31,17 @@ PIL.PngImagePlugin.MAX_TEXT_CHUNK = PIL.PngImagePlugin.MAX_TEXT_MEMORY = 256 * 1
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
+class PdfFileError(SampleError):
+    """Signals that a file which was opened as an image is a PDF."""
+
+
 def describe_file(file: File) -> str:
     """Returns how an error message refers to a media file."""
     return str(file) if isinstance(file, Path) else "embedded in the record"
+
+
+def file_changed_error(file: File) -> SampleError:
+    return SampleError(f"the file changed after its header was read ({describe_file(file)})")
 
 
 def too_many_pixels_error(file: File, max_pixels: float) -> SampleError:
@@ -42,36 +51,50 @@ def too_many_pixels_error(file: File, max_pixels: float) -> SampleError:
     )
 
 
+def open_stream(file: File) -> BinaryIO:
+    return file.open("rb") if isinstance(file, Path) else io.BytesIO(file)
+
+
 @contextmanager
-def open_picture(file: File, max_pixels: float) -> Iterator["PIL.Image.Image | DeepTiff"]:
+def open_picture(
+    file: File, max_pixels: float, page: int | None = None
+) -> Iterator["PIL.Image.Image | DeepTiff"]:
     """Opens an image without decoding it. Any error in the block becomes a `SampleError`.
 
-    An image of more than `max_pixels` pixels raises one too.
+    Args:
+        file: The image. A PDF raises `PdfFileError`.
+        max_pixels: A larger image raises `SampleError`.
+        page: The page of a TIFF, from 1.
     """
     # Pillow's limit is lower than ours. Decoding passes no limit, as the header was checked before.
     if (PIL.Image.MAX_IMAGE_PIXELS or math.inf) < max_pixels < math.inf:
         PIL.Image.MAX_IMAGE_PIXELS = math.ceil(max_pixels)
-    try:
-        with file.open("rb") if isinstance(file, Path) else io.BytesIO(file) as stream:
-            start = stream.read(12)
-            if not start:
-                raise SampleError(f"empty image file ({describe_file(file)})")
-            if start.startswith(b"%PDF"):
-                raise SampleError(
-                    f"a PDF is not an image ({describe_file(file)}); {MULTI_PAGE_FIX}"
-                )
-            picture = _open(stream, start)
+    with image_errors(file), open_stream(file) as stream:
+        start = stream.read(_PDF_HEADER_BYTES)
+        if not start:
+            raise SampleError(f"empty image file ({describe_file(file)})")
+        try:
+            picture = _open_page(stream, page) if page and page > 1 else _open(stream, start)
             pixels = picture.width * picture.height
             if (pixels if isinstance(picture, PIL.Image.Image) else picture.pixels) > max_pixels:
                 raise too_many_pixels_error(file, max_pixels)
             yield picture
+        except PIL.Image.DecompressionBombError:
+            raise too_many_pixels_error(file, max_pixels) from None
+        except PIL.UnidentifiedImageError:
+            if b"%PDF-" in start:
+                raise PdfFileError(f"a PDF is not an image ({describe_file(file)})") from None
+            cause = f"corrupt image, or not an image of a supported type ({describe_file(file)})"
+            raise SampleError(f"{cause}; if a viewer shows it, save it as PNG") from None
+
+
+@contextmanager
+def image_errors(file: File) -> Iterator[None]:
+    """Turns any error from reading an image file into a `SampleError`."""
+    try:
+        yield
     except SampleError:
         raise
-    except PIL.Image.DecompressionBombError:
-        raise too_many_pixels_error(file, max_pixels) from None
-    except PIL.UnidentifiedImageError:
-        cause = f"corrupt image, or not an image of a supported type ({describe_file(file)})"
-        raise SampleError(f"{cause}; if a viewer shows it, save it as PNG") from None
     except (FileNotFoundError, PermissionError) as error:
         raise SampleError(f"cannot open {file!s}: {error.strerror}") from None
     except Exception as error:  # on damaged files, Pillow's decoders raise errors of every type
@@ -95,6 +118,19 @@ def _open(stream: BinaryIO, start: bytes) -> "PIL.Image.Image | DeepTiff":
     from nemo_vlm.data.media.tiffs import DeepTiff
 
     return DeepTiff(stream)
+
+
+def _open_page(stream: BinaryIO, page: int) -> "PIL.Image.Image | DeepTiff":
+    """Opens a later page of a TIFF, which may differ from the first in size and in bit depth."""
+    from nemo_vlm.data.media.tiffs import DeepTiff, page_indexes
+
+    index = page_indexes(stream, page)[page - 1]
+    with suppress(PIL.UnidentifiedImageError, SyntaxError):  # Pillow has no mode for its pixels
+        picture = PIL.Image.open(stream, formats=["TIFF"])
+        picture.seek(index)
+        if _has_eight_bits(picture):
+            return picture
+    return DeepTiff(stream, index)
 
 
 def _has_eight_bits(tiff: Any) -> bool:

@@ -1,6 +1,7 @@
-"""Reads TIFFs that are not plain 8-bit pictures with tifffile, as Pillow misreads many."""
+"""Finds a TIFF's pages with tifffile, and reads those that Pillow misreads: all but 8-bit ones."""
 
 import logging
+from itertools import islice
 from typing import BinaryIO
 
 import numpy as np
@@ -21,15 +22,30 @@ _ALPHAS = {EXTRASAMPLE.UNASSALPHA: "A", EXTRASAMPLE.ASSOCALPHA: "a"}
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # it logs damaged tags that we do not use
 
 
+def page_indexes(stream: BinaryIO, at_most: int) -> list[int]:
+    """Returns where a TIFF's first pages are among its images.
+
+    The other images are thumbnails, pyramid levels and masks.
+    """
+    images = (image.aspage() for image in _images(stream))
+    indexes = (
+        n for n, image in enumerate(images) if not (n and (image.is_reduced or image.is_mask))
+    )
+    return list(islice(indexes, at_most))
+
+
+def _images(stream: BinaryIO) -> tifffile.TiffPages:
+    stream.seek(0)
+    return tifffile.TiffFile(stream, name="picture.tif").pages
+
+
 class DeepTiff:
-    """Holds the undecoded first page of a TIFF with 16-bit, signed or floating-point values."""
+    """Holds an undecoded page of a TIFF with 16-bit, signed or floating-point values."""
 
     format = "TIFF"
 
-    def __init__(self, stream: BinaryIO) -> None:
-        stream.seek(0)
-        self._pages = tifffile.TiffFile(stream, name="picture.tif").pages
-        self._page = page = self._pages.first
+    def __init__(self, stream: BinaryIO, index: int = 0) -> None:
+        self._page = page = _images(stream)[index].aspage()
         self.size = self.width, self.height = page.imagewidth, page.imagelength
         if not (self.width and self.height and page.dtype):
             raise ValueError("it has no pixels")
@@ -43,16 +59,12 @@ class DeepTiff:
         return max(self.width * self.height, self._page.tilewidth * self._page.tilelength)
 
     @property
-    def has_more_pages(self) -> bool:
-        """Returns whether there are more pages, besides thumbnails, pyramid levels and masks."""
-        later = (page.aspage() for page in self._pages[1:])
-        return self._page.imagedepth > 1 or any(not (p.is_reduced or p.is_mask) for p in later)
-
-    @property
     def unsupported_content(self) -> str | None:
         """Describes the contents if they have no standard way to be shown, or returns None."""
         page = self._page
         assert page.dtype
+        if page.imagedepth > 1:
+            return f"a volume of {page.imagedepth} slices"
         if not self._colours:
             return f"{PHOTOMETRIC(page.photometric).name} values"
         if page.dtype.kind not in "uif":

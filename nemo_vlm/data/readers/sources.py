@@ -129,9 +129,9 @@ def _check_no_duplicates(paths: list[Path], setting: str) -> None:
 def media_records(
     pattern: str, data: DataConfig, leave_out: Callable[[Path], bool]
 ) -> list[dict[str, str]]:
-    """Returns a record for each image and video in a folder or a glob that has no data files.
+    """Returns a record for each image, PDF and video in a folder or a glob without data files.
 
-    Logs a warning about files that are neither images nor videos.
+    Logs a warning about any other files.
 
     Args:
         pattern: The folder or glob.
@@ -157,7 +157,7 @@ def media_records(
     other_files = [file for file in other_files if file.suffix != ".skipped"]  # our log
     if other_files and os.environ.get("RANK", "0") == "0":
         logger.warning(
-            "%s file(s) of %s are neither images nor videos, and get no answer: %.300s",
+            "%s file(s) of %s are not images, PDFs or videos, and get no answer: %.300s",
             *(f"{len(other_files):,}", pattern, ", ".join(file.name for file in other_files)),
         )
     root = path if path.is_dir() else os.path.commonpath([file.parent for file in media])

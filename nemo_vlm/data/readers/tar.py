@@ -61,6 +61,9 @@ class Tar(FileReader):
                 "store each image as a separate member"
             )
         wanted = [n for n in spans if n.lower().endswith(_MEDIA_SUFFIXES + _TEXT_SUFFIXES)]
+        others = [name for name in wanted if not name.lower().endswith(".pdf")]
+        if any(name.lower().endswith(_MEDIA_SUFFIXES) for name in others):
+            wanted = others  # some datasets store a PDF beside the images of its pages
         wanted.sort(key=_natural_sort_key)
         check_size(sum(spans[name][1] for name in wanted), self.limits)
         contents = {name: self.archive.read(*spans[name]) for name in wanted}
