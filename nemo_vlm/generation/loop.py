@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,13 +12,27 @@ from torch import Tensor
 from nemo_vlm.config.run import GenerationConfig
 from nemo_vlm.data.batching.pack import Ints, Pack
 from nemo_vlm.generation.sampling import SamplingOptions, choose_tokens, token_probabilities
-from nemo_vlm.generation.slots import UNREADABLE, Continuation, Slots, cache_size_for
+from nemo_vlm.generation.slots import UNREADABLE, Continuation, Pause, Slots, cache_size_for
 from nemo_vlm.models.interface import ModelOutput, VisionLanguageModel
 from nemo_vlm.nn.kv_cache import TABLE, Prefill
 from nemo_vlm.parallel.mappings import to_device
 
 # One batch of prompts: its packs without pixels, and the same packs with them.
 Prompts = tuple[Sequence[Pack], Iterator[Pack]]
+
+
+class Responder(Protocol):
+    """Replies to answers, which then go on from the KV cache. A replica's ranks must all agree."""
+
+    def pauses(self, pause: Pause) -> bool:
+        """Returns whether an answer that has stopped waits for a reply, and may start on that."""
+
+    def replies(self, pauses: Sequence[Pause]) -> Prompts:
+        """Returns the replies to paused answers. An answer that gets none ends.
+
+        A reply has its answer's `index` and `copy`, begins with its stop token at its `position`,
+        and has at most `room` tokens in all. The packs share no prefixes.
+        """
 
 
 def generate(
@@ -46,6 +61,7 @@ def generate_all(
     settings: GenerationConfig,
     batch_size: int,
     options: SamplingOptions = SamplingOptions(),  # noqa: B008
+    responder: Responder | None = None,
 ) -> Iterator[Continuation]:
     """Generates with continuous batching, and yields each continuation when it ends.
 
@@ -61,6 +77,8 @@ def generate_all(
         settings: The sampling settings. `max_new_tokens` must be set.
         batch_size: The maximum number of continuations to decode at once. The others wait.
         options: Further sampling options, such as the number of continuations of each prompt.
+        responder: Gives answers further turns. `max_new_tokens` then limits all the turns and
+            replies together, and a continuation holds only the last turn.
     """
     assert settings.max_new_tokens is not None
     limit, cache = settings.max_new_tokens, model.kv_cache
@@ -68,10 +86,17 @@ def generate_all(
     if by_pack := model.generates_by_pack:
         batches = (([pack], islice(loaded, 1)) for packs, loaded in batches for pack in packs)
     batches, batch = (prompts for prompts in batches if prompts[0]), None
-    slots, sampler = Slots(0, 0, limit), _Sampler(model, settings, options)
+    slots, sampler = Slots(0, 0, limit), _Sampler(model, settings, options, responder)
     model.start_generation()
     try:
         while True:
+            if responder and slots.paused and not len(slots.queue):
+                packs, loaded = responder.replies([pause for _, pause in slots.paused.values()])
+                resumed = sampler.resume(slots, packs, loaded) if packs else None
+                yield from slots.end_paused()
+                if resumed:
+                    yield from sampler.record(slots, *resumed, stop_ids)
+                continue
             wants_more = len(slots.queue) < (1 if by_pack else batch_size)
             if batch := batch or (next(batches, None) if wants_more else None):
                 rows_and_slots = cache_size_for(batch[0], options.copies, limit)
@@ -89,7 +114,7 @@ def generate_all(
                 tokens = sampler.decode(slots, running)
             else:
                 break
-            yield from sampler.record(slots, running, tokens.cpu().numpy(), stop_ids)
+            yield from sampler.record(slots, running, tokens, stop_ids)
     finally:
         cache.reset()
     model.answering = ()
@@ -100,9 +125,14 @@ class _Sampler:
     """Runs the model's prefill and decode passes, and chooses each next token."""
 
     def __init__(
-        self, model: VisionLanguageModel, settings: GenerationConfig, options: SamplingOptions
+        self,
+        model: VisionLanguageModel,
+        settings: GenerationConfig,
+        options: SamplingOptions,
+        responder: Responder | None,
     ) -> None:
         self.model, self.settings, self.options = model, settings, options
+        self._pauses = responder.pauses if responder else None
         self.to_device = partial(to_device, device=model.device)
         self._probabilities: list[Tensor] = []  # of the tokens chosen since the last `record`
 
@@ -119,9 +149,37 @@ class _Sampler:
             ends = np.repeat([sample.rows[-1] for sample in pack.samples], copies)
             prefills.append(Prefill(cache, self.to_device(rows), self.to_device(pack_slots), ends))
             running.append(pack_slots)
+        cache.put(TABLE, self.to_device(slots.table))
+        return self._first_tokens(slots, packs, loaded, prefills, running, copies)
+
+    @torch.inference_mode(False)
+    def resume(
+        self, slots: Slots, packs: Sequence[Pack], loaded: Iterator[Pack]
+    ) -> tuple[Ints, Tensor]:
+        """Runs the replies to paused answers. Returns those answers' slots and next tokens."""
+        cache, prefills, running = self.model.kv_cache, [], []
+        for pack in packs:
+            rows, pack_slots, past = slots.resume(pack)
+            ends = np.array([sample.rows[-1] for sample in pack.samples])
+            prefills.append(
+                Prefill(cache, self.to_device(rows), self.to_device(pack_slots), ends, past)
+            )
+            running.append(pack_slots)
+        return self._first_tokens(slots, packs, loaded, prefills, running, copies=1)
+
+    def _first_tokens(
+        self,
+        slots: Slots,
+        packs: Sequence[Pack],
+        loaded: Iterator[Pack],
+        prefills: list[Prefill],
+        running: list[Ints],
+        copies: int,
+    ) -> tuple[Ints, Tensor]:
+        """Runs the packs, and samples a token for each slot. `running` lists those by pack."""
+        model = self.model
         if self.options.guide:
             self.options.guide.start(np.concatenate(running))
-        cache.put(TABLE, self.to_device(slots.table))
         chosen = [self._zero_tokens(pack_slots) for pack_slots in running]
         pending = zip(running, chosen, strict=True)
 
@@ -146,18 +204,19 @@ class _Sampler:
         return self.model.decode_step(slots.step_inputs(running), pick)
 
     def record(
-        self, slots: Slots, running: Ints, tokens: Ints, stop_ids: Sequence[int]
+        self, slots: Slots, running: Ints, chosen: Tensor, stop_ids: Sequence[int]
     ) -> list[Continuation]:
         """Appends the chosen tokens to the `running` answers, and returns those that now end."""
-        options, probabilities = self.options, None
+        options, tokens, probabilities = self.options, chosen.cpu().numpy(), None
         if options.probabilities:
             # Only the last pipeline stage has any. The others receive them.
-            chosen = self._probabilities or [torch.empty(len(running), device=self.model.device)]
-            probabilities = self.model.from_last_stage(torch.cat(chosen).float()).cpu().numpy()
+            parts = self._probabilities or [torch.empty(len(running), device=self.model.device)]
+            probabilities = self.model.from_last_stage(torch.cat(parts).float()).cpu().numpy()
             self._probabilities = []
         completed = options.guide.advance(running, tokens) if options.guide else None
+        cut_after = options.cut_repetition_after
         return slots.record(
-            running, tokens, stop_ids, options.cut_repetition_after, completed, probabilities
+            running, tokens, stop_ids, cut_after, completed, probabilities, self._pauses
         )
 
     def _pick(self, logits: Tensor, slots: Slots, running: Ints) -> Tensor:

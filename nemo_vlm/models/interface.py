@@ -149,7 +149,8 @@ class VisionLanguageModel(nn.Module, ABC):
                 It returns the tensor to differentiate.
             backward: Whether to accumulate gradients.
             caches: To prefill prompts, where each pack writes to `kv_cache`. The outputs are then
-                logits, and `loss` is not called.
+                logits, and `loss` is not called. A pack may also continue answers that are in the
+                cache: see `Prefill.past`.
             loss: Computes each pack's output.
             balance: Collects the experts' load, from `load_balance`.
         """

@@ -6,14 +6,15 @@ can share their prompt's rows and nothing is ever moved. Row 0 and slot 0 are sc
 which the padding of a batch writes.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_vlm.data.batching.pack import Ints
+from nemo_vlm.data.batching.pack import Boundaries, Ints
 from nemo_vlm.parallel.mappings import to_device
 
 TABLE = "table"  # names the `[slots, keys]` table among the stores
@@ -59,12 +60,19 @@ class KVCache:
 
 @dataclass(frozen=True, eq=False)
 class Prefill:
-    """Where a pack of prompts writes its keys, values and states in the cache."""
+    """Where a pack of prompts writes its keys, values and states in the cache.
+
+    With `past`, the pack holds more tokens for answers that are in the cache already, such as a
+    tool's result. Sample i then continues `slots[i]`: it attends to the rows `past[i]` and to
+    itself, and starts from that slot's recurrent states. Such a pack shares no prefixes, and its
+    positions go on from those of the earlier tokens.
+    """
 
     cache: KVCache
     rows: Tensor  # [tokens]
     slots: Tensor  # [answers]
     prompt_ends: Ints  # [answers]: the row in the pack of each prompt's last token
+    past: Sequence[Ints] | None = None  # for each sample, the cache rows of its earlier tokens
 
     @classmethod
     def for_dummy_pack(cls, device: torch.device) -> "Prefill":
@@ -76,6 +84,22 @@ class Prefill:
         """Stores the pack's `[tokens, kv_heads, head_size]` keys and values."""
         self.cache.write((layer, "key"), self.cache.rows, self.rows, key)
         self.cache.write((layer, "value"), self.cache.rows, self.rows, value)
+
+    def keys_with_past(self, layer: Hashable) -> tuple[Tensor, Tensor, Boundaries]:
+        """Returns a layer's stored keys and values, and which of them each sample attends to."""
+        stores = self.cache.stores
+        return stores[layer, "key"], stores[layer, "value"], self._boundaries_with_past
+
+    @cached_property
+    def _boundaries_with_past(self) -> Boundaries:
+        assert self.past is not None
+        new = np.split(self.rows.cpu().numpy(), self.prompt_ends[:-1] + 1)
+        keys = [np.concatenate(rows) for rows in zip(self.past, new, strict=True)]
+        return Boundaries.of([*map(len, new)], [*map(len, keys)], np.concatenate(keys))
+
+    def past_states(self, name: Hashable) -> Tensor | None:
+        """Returns the `[answers, ...]` states that the samples continue from, if they do."""
+        return None if self.past is None else self.cache.stores[name].index_select(0, self.slots)
 
     def save_states(self, name: Hashable, states: Tensor) -> None:
         """Stores the `[answers, ...]` states that the answers start from."""

@@ -58,6 +58,7 @@ class PackedSample:
     rows: Ints  # [sample tokens]: the row of each in the pack, a shared prefix included
     answers: Sequence[Ints] = ()  # the sample's targets, split by answer
     fields: dict[str, Any] = field(default_factory=dict)  # the record's fields for the objective
+    copy: int = 0  # which rollout of the record this is, if each has tokens of its own
 
 
 @dataclass(frozen=True, eq=False)

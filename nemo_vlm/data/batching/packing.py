@@ -9,6 +9,7 @@ import numpy as np
 
 from nemo_vlm.config.run import DataConfig, RunConfig
 from nemo_vlm.data.batching.pack import Boundaries, Ints, Pack, PackedSample
+from nemo_vlm.data.encoding.branches import common_length
 from nemo_vlm.data.encoding.sample import Sample
 
 # Sharing a prefix means gathering its keys, which pays off for text only from about this length.
@@ -105,7 +106,7 @@ def _split_into_bundles(
         first = samples[indexes[0]]
         bundle, prefix, total = _single_bundle(indexes[0], samples), len(first), len(first)
         for count, index in enumerate(indexes[1:], start=2):
-            prefix = min(prefix, _common_length(first, samples[index]))
+            prefix = min(prefix, common_length(first, samples[index]))
             total += len(samples[index])
             size = max(total - (count - 1) * prefix, total // KEYS_PER_TOKEN)
             if size > limit:
@@ -113,26 +114,6 @@ def _split_into_bundles(
             bundle = _Bundle(indexes[:count], prefix, size)
         yield bundle
         indexes = indexes[len(bundle.indexes) :]
-
-
-def _common_length(one: Sample, other: Sample) -> int:
-    """Returns the length of two samples' common prefix, which never ends inside an image."""
-    length = min(one.prompt_length, other.prompt_length)
-    differences = np.flatnonzero(one.tokens[:length] != other.tokens[:length])
-    length = int(differences[0]) if len(differences) else length
-    for sample, counterpart in (one, other), (other, one):
-        media_index, start = None, 0
-        for number, (vision_input, rows) in enumerate(
-            zip(sample.vision_inputs, sample.vision_rows, strict=True)
-        ):
-            if vision_input.place != media_index:
-                media_index, start = vision_input.place, int(rows[0])
-            if rows[-1] >= length or counterpart.vision_inputs[number : number + 1] != (
-                vision_input,
-            ):
-                length = min(length, start)
-                break
-    return length
 
 
 def _best_fit(bundles: list[_Bundle], length: int) -> list[list[_Bundle]]:

@@ -18,7 +18,7 @@ class VisionInput:
     """
 
     media: Media
-    place: int  # the index of `media` in `Conversation.media`
+    place: int  # the index of `media` in `Conversation.media`; a branch's media count on from those
     transform: VisionTransform
 
 
@@ -28,6 +28,7 @@ class Sample:
 
     A sample may have branches: several answers to one prompt, as in DPO and GRPO. `tokens` then
     holds the prompt once, followed by each answer. A branch attends to the prompt and to itself.
+    It may hold vision inputs and rows without a label, such as a tool's results.
     """
 
     tokens: Ints  # [tokens]

@@ -221,6 +221,9 @@ class Attention(nn.Module):
         else:
             if cache:
                 cache.save_keys(self._cache_name, *real[1:])
+                if cache.past is not None:
+                    key, value, boundaries = cache.keys_with_past(self._cache_name)
+                    real = real[0], key, value
             with tensor_parallel_rng(self.groups) if dropout else nullcontext():
                 attended = attend(
                     *real,

@@ -34,7 +34,7 @@ class Tokens(NamedTuple):
 
 
 def chunked_rule(
-    tokens: Tokens, segments: Segments, return_states: bool = False
+    tokens: Tokens, segments: Segments, return_states: bool = False, initial: Tensor | None = None
 ) -> tuple[Tensor, list[Tensor]]:
     """Computes the delta rule in plain torch, with the tokens of each chunk in parallel.
 
@@ -42,6 +42,7 @@ def chunked_rule(
         tokens: The inputs for the whole pack.
         segments: The pack's chunks, from `plan_segments`.
         return_states: Whether to return the final states, to prefill a cache.
+        initial: Each segment's `[value heads, key size, value size]` first state, if not zero.
 
     Returns:
         The outputs, with the shape of `tokens.value`, and if asked each segment's final
@@ -68,7 +69,8 @@ def chunked_rule(
 
     counts = [level.chunks for level in segments.levels]
     tensors = query, key, value, rate, from_start, to_end, system, scores
-    outputs, final_states, states = [], [], None
+    outputs, final_states = [], []
+    states = None if initial is None else initial.unflatten(1, (heads, -1))
     for level, *level_tensors in zip(
         segments.levels, *(t.split(counts) for t in tensors), strict=True
     ):

@@ -142,13 +142,17 @@ class GatedDeltaNet(nn.Module):
         rate: Tensor,
     ) -> Tensor:
         """Processes whole sequences. With `prefill`, it also caches each prompt's final state."""
-        segments = plan_segments(boundaries, self.spec.conv_kernel_dim - 1, qkv.device)
-        qkv = F.pad(qkv, (0, 0, 0, 1))
+        windows, states = (
+            prefill.past_states((self, name)) if prefill else None for name in ("window", "state")
+        )
+        history, has_past = self.spec.conv_kernel_dim - 1, windows is not None
+        segments = plan_segments(boundaries, history, qkv.device, has_past)
+        qkv = F.pad(qkv, (0, 0, 0, 1)) if windows is None else torch.cat([qkv, *windows])
         convolved = _convolve(qkv.index_select(0, segments.windows), conv)
         tokens = self._tokens(convolved.index_select(0, segments.convolved), log_decay, rate)
         if self.fuses and not prefill:
             return fused_rule(tokens, boundaries)
-        output, finals = chunked_rule(tokens, segments, return_states=bool(prefill))
+        output, finals = chunked_rule(tokens, segments, bool(prefill), states)
         if prefill:
             last = [segments.by_end[row] for row in prefill.prompt_ends.tolist()]
             tails = segments.tails[to_device(np.array(last), qkv.device)]

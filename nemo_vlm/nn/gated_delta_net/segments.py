@@ -1,6 +1,7 @@
 """Plans how a recurrent layer processes a pack: each segment's initial state, and its chunks.
 
-A segment starts from a zero state, or continues from a shared prefix in the same pack.
+A segment starts from a zero state, or continues from a shared prefix in the same pack or from a
+state in the KV cache.
 """
 
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ class Level(NamedTuple):
 
     chunks: int
     # [chunks]: the index of each initial state among the previous level's states. None if they are
-    # already in order.
+    # already in order. For the first level, it is the index of each chunk's segment.
     parents: Tensor | None
     # The first `continued` chunks have a successor, which needs their final state.
     continued: int
@@ -34,7 +35,7 @@ class Segments:
     by_end: dict[int, int]  # maps a segment's last row to the segment's index
 
     # The convolution's input: each segment, preceded by its `history` earlier rows. These index the
-    # pack's rows with one row of zeros appended.
+    # pack's rows with one row of zeros appended, or with each segment's cached rows.
     windows: Tensor
     tails: Tensor  # [segments, history]: the rows that a later segment's convolution needs
     convolved: Tensor  # [rows]: where each row is in the convolution's output
@@ -47,8 +48,17 @@ class Segments:
 
 
 @lru_cache(maxsize=8)
-def plan_segments(boundaries: Boundaries, history: int, device: torch.device) -> Segments:
-    """Plans a pack once for all layers. `history` is the convolution's kernel size minus 1."""
+def plan_segments(
+    boundaries: Boundaries, history: int, device: torch.device, has_past: bool = False
+) -> Segments:
+    """Plans a pack once for all layers.
+
+    Args:
+        boundaries: The pack's segments.
+        history: The convolution's kernel size minus 1.
+        device: Where to put the indexes.
+        has_past: Whether every segment continues from the KV cache.
+    """
     lengths, starts = boundaries.query_lengths, boundaries.cu_seqlens_q
     rows, stops = int(starts[-1]), boundaries.cu_seqlens_k[1:]
     keys = np.arange(rows) if boundaries.key_rows is None else boundaries.key_rows
@@ -59,7 +69,7 @@ def plan_segments(boundaries: Boundaries, history: int, device: torch.device) ->
 
     windows: list[Ints] = []
     for segment, parent in enumerate(parents):
-        earlier = np.full(history, rows)
+        earlier = rows + has_past * (segment * history + np.arange(history))
         earlier = earlier if parent is None else windows[parent][len(windows[parent]) - history :]
         windows.append(np.concatenate([earlier, np.arange(starts[segment], starts[segment + 1])]))
     tails = np.stack([window[len(window) - history :] for window in windows])
@@ -97,7 +107,9 @@ def _chunks(
     for level in range(depth.max() + 1):
         members = order[depth[order] == level]
         states = sorted_index[predecessor[members]] - offset
-        is_in_order = not level or np.array_equal(states, np.arange(len(members)))
+        if not level:
+            states = starts.searchsorted(first[members])
+        is_in_order = np.array_equal(states, np.arange(len(members)))
         parent_states = None if is_in_order else to_device(states, device)
         levels.append(Level(len(members), parent_states, int(is_continued[members].sum())))
         offset = sorted_index[members[0]]
