@@ -3,11 +3,13 @@
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.utils import is_torchvision_available
 
 from tests.support.architectures import (
     ARCHITECTURES,
     MODEL_TYPES,
+    UNSUPPORTED,
     has_video,
     make_checkpoint,
     needs_torchvision,
@@ -73,3 +75,15 @@ def test_checkpoint_loads_trains_and_generates(model_type, tmp_path):
     if needs_torchvision(model_type) and not is_torchvision_available():
         pytest.skip("its processor needs torchvision")
     check_checkpoint(model_type, make_checkpoint(model_type, tmp_path))
+
+
+def test_every_architecture_has_a_checkpoint_or_a_reason():
+    listed = sorted([*ARCHITECTURES, *UNSUPPORTED])
+    assert listed == sorted(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+
+
+@pytest.mark.slow
+def test_checkpoint_is_the_same_every_time(tmp_path):
+    first, second = (make_checkpoint("llava", tmp_path / name) for name in ("first", "second"))
+    for file in first.iterdir():
+        assert file.read_bytes() == (second / file.name).read_bytes(), file.name

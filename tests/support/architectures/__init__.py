@@ -32,8 +32,9 @@ ARCHITECTURES = DENSE | EXPERTS | RECURRENT | OTHERS
 MODEL_TYPES = tuple(
     sorted(name for name, a in ARCHITECTURES.items() if a.package is None or find_spec(a.package))
 )
-# These import torchvision themselves, although their image processors can do without it.
-_TORCHVISION_PROCESSORS = {"PixtralProcessor"}
+# These have an image processor without torchvision. Pixtral's processor imports it all the same,
+# and Fuyu's fails on its own output.
+_TORCHVISION_PROCESSORS = {"PixtralProcessor", "FuyuProcessor"}
 
 
 def make_checkpoint(model_type, folder):
@@ -44,7 +45,7 @@ def make_checkpoint(model_type, folder):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = AutoModelForImageTextToText.from_config(config)
-        _perturb(model)
+        _perturb(model, architecture.noise)
     generation = GenerationConfig.from_model_config(config)
     chat, ids = architecture.chat, processor.tokenizer.convert_tokens_to_ids
     generation.update(eos_token_id=ids([chat.eos, *chat.stops]), pad_token_id=ids(chat.pad))
@@ -64,18 +65,18 @@ def needs_torchvision(model_type):
     """Returns whether making or loading the checkpoint's processor needs torchvision."""
     names = class_names(model_type, ARCHITECTURES[model_type])
     return (
-        names["video_processor"] is not None
+        has_video(model_type)
         or pil_class_name(names["image_processor"]) is None
         or names["processor"] in _TORCHVISION_PROCESSORS
     )
 
 
 @torch.no_grad()
-def _perturb(model):
+def _perturb(model, noise):
     """Adds enough noise that every input and every weight, gates included, affects the loss."""
     for parameter in model.parameters():
         if parameter.numel() == 1 and parameter.item() == 0:
             parameter.fill_(0.5)
         is_convolution = parameter.ndim >= 4
         scale = parameter[0].numel() ** -0.5 if is_convolution else 0.1
-        parameter.add_(torch.randn_like(parameter), alpha=scale)
+        parameter.add_(torch.randn_like(parameter), alpha=noise * scale)

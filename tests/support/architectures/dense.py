@@ -186,6 +186,7 @@ DENSE = {
         video="<|VISION_START|><|VIDEO_PAD|><|VISION_END|>",
         ids={name: token.upper() for name, token in QWEN.ids.items()},
         text=SLIDING
+        | layers("sliding_attention", "sliding_attention", "full_attention")
         | {
             "logit_scale": 0.5,
             "rope_parameters": {
@@ -226,6 +227,7 @@ DENSE = {
             "num_additional_image_tokens": 0,
         },
         classes={"processor": "LlavaProcessor", "image_processor": "CLIPImageProcessor"},
+        noise=2.0,
         package="timm",
     ),
     "perception_lm": Architecture(
@@ -314,16 +316,16 @@ DENSE = {
         | {
             "downsample_rate": "1/2",
             "deepstack_layer_map": [[-1, 0], [-2, 1]],
-            "spatial_target_layers": [0, 1, 2, 3],
+            "spatial_target_layers": [2, 3, 4, 5],
         },
-        text={"num_hidden_layers": 4, "logits_scaling": 2.0, "embedding_multiplier": 3.0},
+        text={"num_hidden_layers": 6, "logits_scaling": 2.0, "embedding_multiplier": 3.0},
         vision={"hidden_size": 64},  # the Q-Former has a head for every 64
         pixels=TILE_GRIDS,
         processor={"downsample_rate": "1/2"},
     ),
     "granite_docling": _IDEFICS3.but(
         chat=chats.GRANITE,
-        text={"attention_multiplier": 0.25},
+        text={"num_hidden_layers": 3, "attention_multiplier": 0.25},
         vision={"scale_factor": 2, "num_hidden_layers": 3, "deepstack_visual_indexes": [0, 1]},
         pixels=TWO_TILES,
     ),

@@ -140,7 +140,7 @@ EXPERTS = {
             "video_start_token": "<|VIDEO_START|>",
             "video_end_token": "<|VIDEO_END|>",
         },
-        text=mrope(3, 3, 2) | {"moe_intermediate_size": [32, 16]},
+        text=mrope(3, 3, 2) | {"num_hidden_layers": 3, "moe_intermediate_size": [32, 16]},
         pixels=NATIVE_RESOLUTION,
         frames={"draw_on_frames": False, "min_frames": 2},  # drawing needs a font file
     ),

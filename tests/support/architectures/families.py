@@ -44,7 +44,8 @@ QWEN = Architecture(
     pixels=NATIVE_RESOLUTION,
 )
 QWEN3_VL = QWEN.but(
-    text=mrope(4, 2, 2, mrope_interleaved=True),
+    # DeepStack adds to the image tokens after a layer, which only a later layer can pass on.
+    text=mrope(4, 2, 2, mrope_interleaved=True) | {"num_hidden_layers": 3},
     vision={"depth": 3, "deepstack_visual_indexes": [0, 1]},
     processor_of="qwen3_vl",
 )

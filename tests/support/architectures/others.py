@@ -102,7 +102,7 @@ OTHERS = {
         text={"max_position_embeddings": 512},
     ),
     "blip-2": _BLIP2,
-    "instructblip": _BLIP2.but(classes={"video_processor": None}),
+    "instructblip": _BLIP2,
     "git": replace(_ONE_IMAGE, chat=chats.NO_TEMPLATE_BERT, pixels=CENTER_CROP).but(
         config={"max_position_embeddings": 1024}
     ),
@@ -114,13 +114,15 @@ OTHERS = {
         text_only=True,
     ),
     "kosmos-2": replace(_ONE_IMAGE, pixels=CENTER_CROP).but(
-        text={"max_position_embeddings": 1024},
+        text={"max_position_embeddings": 1024, "scale_embedding": False},
         tokenizer={"unk_token": "</s>"},  # an image takes the ids that follow this one
         processor={"num_patch_index_tokens": 16},
         classes={"processor": "Kosmos2Processor"},
+        noise=2.0,
     ),
     "kosmos-2.5": replace(_ONE_IMAGE, pixels={"patch_size": square(16)}).but(
         named={"image_token": "<s>", "boi_token": "<image>", "eoi_token": "</image>"},
+        chat=chats.Chat(),
         config={"latent_query_num": 4},
         tokenizer={"max_patches": 16},
         processor={"num_image_tokens": 4},

@@ -39,6 +39,7 @@ class Architecture:
         max_images: The most images in a sample, if there is a limit.
         text_only: Whether the model takes a sample with no image.
         takes_prompt: Whether the model takes text beside the image.
+        noise: Multiplies the noise in the weights, where the image would otherwise fade away.
         package: A package that the model needs, and that nemo-vlm does not install.
     """
 
@@ -62,6 +63,7 @@ class Architecture:
     max_images: int | None = None
     text_only: bool = True
     takes_prompt: bool = True
+    noise: float = 1.0
     package: str | None = None
 
     def but(self, **changes):
