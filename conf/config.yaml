@@ -116,3 +116,5 @@ generation:
   temperature: 0.0  # 0 is greedy
   top_p: 1.0
   top_k: 0  # 0 keeps every token
+  json_schema: null  # a JSON Schema that every answer follows, or its file
+  stop: []  # strings that end an answer

@@ -20,6 +20,13 @@ from nemo_vlm.data.dataset import Dataset, open_datasets, open_validation
 from nemo_vlm.data.encoding.encoder import SampleEncoder
 from nemo_vlm.data.faults import format_bad_samples
 from nemo_vlm.evaluation.answers import Answer
+from nemo_vlm.evaluation.confidence import (
+    accuracy_by_confidence,
+    confidence_keys,
+    cutoff_metrics,
+    cutoff_table,
+    fields_right,
+)
 from nemo_vlm.evaluation.examples import ScoredExample
 from nemo_vlm.evaluation.metrics import MetricTerms, aggregate_scores, partial_credit
 from nemo_vlm.evaluation.page import answers_page, comparison_page
@@ -176,6 +183,9 @@ def write_report(
         shared_names = [name for name in results[0] if name in metric_names and name in results[1]]
         score_differences = differences(shared_names, answer_terms[0], answer_terms[1], groups)
         row, table = _with_baseline(row, table, results[1], score_differences)
+    cutoffs = accuracy_by_confidence(examples)
+    cutoff_tables = [cutoff_table(name, rows) for name, rows in cutoffs.items()]
+    row |= cutoff_metrics(cutoffs)
     JsonLines(folder / "metrics.jsonl").write([row])
 
     with atomic_text_file(folder / "answers.html") as file:
@@ -183,16 +193,21 @@ def write_report(
             baseline_examples = examples_by_model[1]
             cards = zip(labels, examples, baseline_examples, strict=True)
             gains = list(map(_gain, examples, baseline_examples))
-            file.writelines(comparison_page(subject, table, list(zip(cards, gains, strict=True))))
+            ranked = list(zip(cards, gains, strict=True))
+            file.writelines(comparison_page(subject, table, ranked, cutoff_tables))
             better, worse = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
             listed_first = f"the {worse:,} worse and the {better:,} better ones"
         else:
             scores = {name: value for name, (value,) in table.items()}
-            file.writelines(answers_page(subject, scores, list(zip(labels, examples, strict=True))))
+            labelled = list(zip(labels, examples, strict=True))
+            file.writelines(answers_page(subject, scores, labelled, cutoff_tables))
             listed_first = "the wrong ones"
     _send_to_loggers(config, row, examples)
 
     _print_table(table)
+    for confidence_table in cutoff_tables:
+        print_rank_zero("")
+        _print_table(confidence_table)
     if cut_off := sum(result["cut_off"] for result in results):
         log.warning(
             "%d answer(s) were cut off. Raise generation.max_new_tokens to get them in full.",
@@ -296,7 +311,10 @@ def _prediction_row(
         "line": location.line,
         "images": example.images,
         "videos": example.videos,
+        **confidence_keys(answer),
     }
+    if field_right := fields_right(example):
+        row["field_right"] = field_right
     if len(example.truth.references) > 1:
         row["references"] = example.truth.references
     if baseline:

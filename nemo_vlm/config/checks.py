@@ -1,12 +1,14 @@
 """Rejects settings that have the right types but cannot work, or would have no effect."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from nemo_vlm.config.errors import UserError, require
+from nemo_vlm.config.json_schema import check_schema
 from nemo_vlm.config.layout_checks import check_layout
 from nemo_vlm.config.model import FOUR_BITS
 from nemo_vlm.config.model_checks import check_model, check_recompute
@@ -130,6 +132,19 @@ def _check_generation(generation: GenerationConfig) -> None:
             f"generation.{name} does nothing while generation.temperature is 0, which always "
             "takes the most likely token. Set a temperature such as 0.7.",
         )
+    require(all(generation.stop), "generation.stop has an empty string. Remove it.")
+    require(
+        not any(re.fullmatch(r"(\\[nrt])+", stop) for stop in generation.stop),
+        "generation.stop has a backslash and a letter, where a line break or a tab is probably "
+        r"""meant. Write it as JSON: generation.stop='["\n"]'""",
+    )
+    if generation.json_schema is not None:
+        require(
+            not generation.stop,
+            "generation.stop could end an answer inside its JSON, and generation.json_schema "
+            "already ends it after the JSON. Set only one.",
+        )
+        check_schema(generation.json_schema)
 
 
 def _check_logger(logger: LoggerConfig) -> None:

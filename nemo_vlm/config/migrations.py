@@ -210,7 +210,7 @@ def upgrade_generate_settings(settings: Stored, file: Path) -> Stored:
     if _pop_version(settings, file) < 3:
         settings.setdefault("model.int8_parts", [])  # every quantized part had four bits
         settings.setdefault("data.format", None)
-    return settings
+    return {"generation.json_schema": None, "generation.stop": []} | settings
 
 
 def _pop_version(content: Stored, path: object) -> int:

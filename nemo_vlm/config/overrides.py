@@ -37,6 +37,9 @@ def to_hydra(key: str, value: str, kind: Any, sweeping: bool) -> str:
     if get_origin(kind) is dict:
         with suppress(ValueError):  # accept JSON too, whose quoted keys Hydra rejects
             value = quote(json.loads(value))
+    if key == "generation.stop" and value.startswith(('["', '"')):
+        with suppress(ValueError):  # JSON has escapes for line breaks
+            return f"++{key}={quote(json.loads(value))}"
     takes_list = any(item in _TEXT_TYPES for item in get_args(kind))
     if value == "null" or not is_text(kind):
         parse(f"{key}={value}")

@@ -39,6 +39,8 @@ def resolve_paths(settings: Settings) -> None:
             raise UserError(f"data.media_root: there is no folder {data['media_root']}.")
     if data.get("chat_template") is not None:
         data["chat_template"] = _read_template(data["chat_template"])
+    if (generation := section(settings, "generation")).get("json_schema") is not None:
+        generation["json_schema"] = _read_schema(generation["json_schema"])
 
 
 def default_run_dir(command: str) -> str:
@@ -109,6 +111,19 @@ def _read_template(text: str) -> str:
     except (ValueError, KeyError, TypeError):
         raise UserError(
             f'data.chat_template: {text} has no "chat_template" text. Name a file that has one.'
+        ) from None
+
+
+def _read_schema(text: str) -> str:
+    """Returns a JSON Schema, given itself or its file, so a saved config needs no other file."""
+    if text.lstrip().startswith("{"):
+        return text
+    try:
+        content = absolute(text).read_bytes()
+        return content.decode(json.detect_encoding(content))
+    except (OSError, ValueError):
+        raise UserError(
+            f"generation.json_schema: {text!r:.200} is neither a JSON object nor a file of JSON."
         ) from None
 
 

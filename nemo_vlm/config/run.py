@@ -272,6 +272,8 @@ class GenerationConfig:
     temperature: float
     top_p: float
     top_k: int  # 0 keeps every token
+    json_schema: str | None = None  # as JSON text, so that a saved config needs no other file
+    stop: tuple[str, ...] = ()  # strings that end an answer, and are left out of it
 
 
 @dataclass(frozen=True, kw_only=True)

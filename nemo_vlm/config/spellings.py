@@ -4,6 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.json_schema import schema_text
 from nemo_vlm.config.parts import PARTS
 from nemo_vlm.config.schema import Settings
 from nemo_vlm.nn.connectors.custom.spec import CustomConnectorConfig
@@ -31,6 +32,8 @@ def normalize(settings: Settings) -> None:
     for part, rows in stages.items():
         if isinstance(rows, list) and not any(isinstance(row, list) for row in rows):
             stages[part] = [rows]
+    if "json_schema" in (generation := section(settings, "generation")):
+        generation["json_schema"] = schema_text(generation["json_schema"])
     _expand_logger_list(section(settings, "logger"))
     connector_keys = {field.name for field in fields(CustomConnectorConfig)}
     _gather_arguments(settings, "model.connector", connector_keys)

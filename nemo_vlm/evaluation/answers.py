@@ -15,3 +15,7 @@ class Answer:
     reward: float | None = None  # set only for a rollout of an objective with rewards
     # Values that reward functions passed to `log_extra`.
     extras: dict[str, Any] = field(default_factory=dict)
+    # The probability of its least likely token, after any reasoning. Rollouts have none.
+    confidence: float | None = None
+    # The same for each value of a JSON answer, by its path, such as `items[0].price`.
+    field_confidence: dict[str, float] = field(default_factory=dict)

@@ -21,13 +21,16 @@ _TEMPLATE = """
 .card dl { flex: 1 1 20rem; margin: 0; min-width: 0; }
 dt { font-weight: 600; margin-top: .6rem; }
 dd { margin: 0; }
+table + table { margin-top: 1.5rem; }
 </style>
 <p class="muted">{{ subject }}</p>
+{% for table in tables %}
 <table>
-{% for name, values in scores.items() %}
+{% for name, values in table.items() %}
 <tr><th>{{ name }}</th>{% for value in values %}<td class="number">{{ value }}</td>{% endfor %}</tr>
 {% endfor %}
 </table>
+{% endfor %}
 {% for heading, style, examples in sections if examples %}
 <h2 class="{{ style }}">{{ heading }} ({{ examples | length }})</h2>
 {% for (label, example, baseline), pictures in examples %}
@@ -49,6 +52,12 @@ dd { margin: 0; }
 <dd class="text">{{ result.answer.prediction }}</dd>
 <dt>Reward</dt><dd>{{ "%.4g" | format(result.answer.reward) }}</dd>
 {% endif %}
+{% if result.answer.confidence is not none %}
+<dd class="muted">Confidence {{ "%.3f" | format(result.answer.confidence) }}
+{%- for path, confidence in result.answer.field_confidence.items() %}
+· {{ path }} {{ "%.3f" | format(confidence) }}
+{%- endfor %}</dd>
+{% endif %}
 {% endfor %}
 </dl>
 </div>
@@ -59,10 +68,14 @@ dd { margin: 0; }
 
 # The record's file and line, the model's example, and the baseline's example.
 Card = tuple[str, ScoredExample, ScoredExample | None]
+Table = Mapping[str, Sequence[str]]  # the formatted cells of each row, by its heading
 
 
 def answers_page(
-    subject: str, scores: Mapping[str, str], examples: Sequence[tuple[str, ScoredExample]]
+    subject: str,
+    scores: Mapping[str, str],
+    examples: Sequence[tuple[str, ScoredExample]],
+    more_tables: Sequence[Table] = (),
 ) -> Iterator[str]:
     """Yields the HTML of one model's evaluation, with the wrong answers first.
 
@@ -70,24 +83,30 @@ def answers_page(
         subject: A sentence that names the model and the data.
         scores: Each metric's formatted score.
         examples: Pairs of a label, which names the record's file and line, and an example.
+        more_tables: Tables to show below the scores.
     """
     cards: list[Card] = [(label, example, None) for label, example in examples]
     sections = [
         ("Wrong", "bad", [card for card in cards if not card[1].right]),
         ("Right", "good", [card for card in cards if card[1].right]),
     ]
-    return _render(subject, {name: [value] for name, value in scores.items()}, sections)
+    return _render(
+        subject, [{name: [value] for name, value in scores.items()}, *more_tables], sections
+    )
 
 
 def samples_page(subject: str, examples: Sequence[tuple[str, ScoredExample]]) -> Iterator[str]:
     """Yields the HTML for a few labelled answers of a training run, in the given order."""
     return _render(
-        subject, {}, [("Answers", "", [(label, example, None) for label, example in examples])]
+        subject, [], [("Answers", "", [(label, example, None) for label, example in examples])]
     )
 
 
 def comparison_page(
-    subject: str, scores: Mapping[str, Sequence[str]], cards: Sequence[tuple[Card, float]]
+    subject: str,
+    scores: Table,
+    cards: Sequence[tuple[Card, float]],
+    more_tables: Sequence[Table] = (),
 ) -> Iterator[str]:
     """Yields the HTML that compares a model with a baseline, with the largest changes first.
 
@@ -95,6 +114,7 @@ def comparison_page(
         subject: A sentence that names the models and the data.
         scores: The formatted cells of each row of the score table.
         cards: Pairs of a card and its gain, which is positive if the model beats the baseline.
+        more_tables: Tables to show below the scores.
     """
     ordered = sorted(cards, key=lambda pair: -abs(pair[1]))
     same = [card for card, gain in ordered if not gain]
@@ -104,11 +124,11 @@ def comparison_page(
         ("Wrong in both", "bad", [card for card in same if not card[1].right]),
         ("Right in both", "good", [card for card in same if card[1].right]),
     ]
-    return _render(subject, scores, sections)
+    return _render(subject, [scores, *more_tables], sections)
 
 
 def _render(
-    subject: str, scores: Mapping[str, Sequence[str]], sections: list[tuple[str, str, list[Card]]]
+    subject: str, tables: Sequence[Table], sections: list[tuple[str, str, list[Card]]]
 ) -> Iterator[str]:
     """Yields the page's HTML. Each section is a heading, a CSS class and a list of cards."""
     total, positions = sum(len(cards) for *_, cards in sections), count()
@@ -125,5 +145,5 @@ def _render(
             (heading, style, [(card, thumbnail_uris(card[1])) for card in cards])
             for heading, style, cards in sections
         ]
-        values = {"subject": subject, "scores": scores, "sections": rendered_sections}
+        values = {"subject": subject, "tables": tables, "sections": rendered_sections}
         yield from stream_page("Evaluation", _TEMPLATE, **values)

@@ -10,6 +10,7 @@ from nemo_vlm.data.conversation import BadSample
 from nemo_vlm.data.encoding.tokenizer import Tokenizer
 from nemo_vlm.evaluation.answers import Answer
 from nemo_vlm.generation.loop import Prompts, generate_all
+from nemo_vlm.generation.reading import answer_options, read_answer
 from nemo_vlm.generation.sampling import SamplingOptions
 from nemo_vlm.models.interface import VisionLanguageModel
 from nemo_vlm.parallel import collectives
@@ -85,13 +86,11 @@ def answer_steps(
 
     replicas = model.groups.data.size()
     batch_size = -(-model.run.data.global_batch_size // replicas)
+    options = answer_options(settings, tokenizer, options)
     for completion in generate_all(
         model, prompt_batches(), tokenizer.stop_ids, settings, batch_size, options
     ):
-        prediction = tokenizer.decode_answer(completion.tokens)
-        answers.append(
-            Answer(completion.index, prediction, references[completion.index], not completion.ended)
-        )
+        answers.append(read_answer(completion, tokenizer, settings, references[completion.index]))
         advance(replicas)  # the other replicas keep about the same pace
     by_index = {
         answer.index: answer

@@ -13,6 +13,8 @@ from PIL.Image import Image as PILImage
 
 from nemo_vlm.config.checks import check_config
 from nemo_vlm.config.errors import UserError, require
+from nemo_vlm.config.json_schema import schema_text
+from nemo_vlm.config.paths import resolve_paths
 from nemo_vlm.config.run import DataConfig, GenerationConfig, RunConfig
 from nemo_vlm.config.schema import build
 from nemo_vlm.data.conversation import Conversation, SampleError
@@ -77,6 +79,8 @@ class LoadedModel:
         """
         _require_text("system", system)
         settings = asdict(self.config.generation) | generation
+        settings["json_schema"] = schema_text(settings["json_schema"])
+        resolve_paths({"generation": settings})
         config = replace(self.config, generation=build(GenerationConfig, settings, "generation"))
         check_config(config, training=False, runs_model=True)
         data = config.data if system is None else replace(config.data, system=system)

@@ -15,6 +15,7 @@ from nemo_vlm.data.encoding.encoder import SampleEncoder
 from nemo_vlm.evaluation.answers import Answer
 from nemo_vlm.generation.answering import answer_all, default_max_new_tokens
 from nemo_vlm.generation.loop import generate
+from nemo_vlm.generation.reading import answer_options, read_answer
 from nemo_vlm.parallel.groups import initialize_model_parallel
 
 
@@ -57,13 +58,7 @@ class Session:
             generation,
             max_new_tokens=generation.max_new_tokens or default_max_new_tokens(tokenizer),
         )
-        continuations = generate(self.model, packs, loaded, tokenizer.stop_ids, settings)
-        return [
-            Answer(
-                continuation.index,
-                tokenizer.decode_answer(continuation.tokens),
-                None,
-                not continuation.ended,
-            )
-            for continuation in sorted(continuations, key=lambda continuation: continuation.index)
-        ]
+        options = answer_options(settings, tokenizer)
+        continuations = generate(self.model, packs, loaded, tokenizer.stop_ids, settings, options)
+        answers = (read_answer(each, tokenizer, settings) for each in continuations)
+        return sorted(answers, key=lambda answer: answer.index)

@@ -22,6 +22,7 @@ from nemo_vlm.data.dataset import Dataset
 from nemo_vlm.data.encoding.boxes import typed_boxes
 from nemo_vlm.data.formats.writer import CUT_OFF, SOURCE_LINE, as_record
 from nemo_vlm.evaluation.answers import Answer
+from nemo_vlm.evaluation.confidence import confidence_keys
 from nemo_vlm.evaluation.final_answer import unfinished_reasoning
 from nemo_vlm.run_folder.folder import try_lock
 from nemo_vlm.run_folder.identity import differences
@@ -131,6 +132,7 @@ class AnswerFile:
             record = as_record(replace(conversation, turns=turns), self.path.parent)
             if typed_boxes(answer.prediction):  # or data.box_units would rescale them again
                 record["box_units"] = "model"
+            record |= confidence_keys(answer)
             if self._is_duplicate_id(answer.index, conversation.id):
                 record[SOURCE_LINE] = self._source_line(answer.index)
             rows.append(self._count_row(record | ({CUT_OFF: True} if answer.cut_off else {})))

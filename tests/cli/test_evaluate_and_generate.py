@@ -110,7 +110,11 @@ def test_evaluate_writes_predictions_scores_and_a_page(folder, tmp_path, layout)
         (3, "yellow", "dark yellow", False),
         (4, "red", "Red.", True),
     ]
-    assert read_metrics(tmp_path) == [
+    (scores,) = read_metrics(tmp_path)
+    assert scores["confidence/answers/accuracy_at_100"] == 0.75
+    assert scores["confidence/answers/threshold_at_25"] == max(p["confidence"] for p in predictions)
+    assert "most confident answers" in result.out
+    assert [{key: scores[key] for key in scores if key.startswith("val/")}] == [
         pytest.approx(
             {
                 "val/loss": read_metrics(folder / "run")[-1]["val/loss"],
@@ -235,6 +239,7 @@ def test_evaluate_compares_with_a_baseline(folder, tmp_path, devices):
     assert [p["baseline_prediction"] for p in predictions] == [
         p["prediction"] for p in baseline_predictions
     ]
+    alone = {key: value for key, value in alone.items() if key.startswith("val/")}
     assert {key: both[key.replace("val/", "baseline/")] for key in alone} == pytest.approx(alone)
     assert (both["val/exact_match"], both["val/skipped"], both["val/long"]) == (3 / 4, 1, 17 / 2)
     assert both["difference/exact_match"] == 3 / 4

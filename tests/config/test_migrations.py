@@ -77,4 +77,5 @@ def test_old_training_state_gains_the_later_keys_and_keeps_its_values():
 
 def test_old_answers_count_as_made_with_every_part_in_four_bits():
     upgraded = upgrade_generate_settings({"model.quantize": "nf4"}, ".a.jsonl.settings")
-    assert upgraded == {"model.quantize": "nf4", "model.int8_parts": [], "data.format": None}
+    implied = {"data.format": None, "generation.json_schema": None, "generation.stop": []}
+    assert upgraded == {"model.quantize": "nf4", "model.int8_parts": [], **implied}

@@ -53,6 +53,7 @@ def test_validation_matches_evaluate_and_runs_before_the_first_step(tmp_path, mo
     data = f"data.val={run.data}/val.jsonl", f"run_dir={tmp_path}/scores"
     assert run_command("evaluate", f"model.pretrained={run.path}", metric, *data).code == 0
     (scores,) = read_metrics(tmp_path / "scores")
+    scores = {name: scores[name] for name in scores if name.startswith("val/")}
     del scores["val/samples"], scores["val/skipped"]
     assert {name: last[name] for name in last if name.startswith("val/")} == pytest.approx(scores)
 

@@ -41,6 +41,7 @@ class Tokenizer:
     Attributes:
         template: The chat template.
         stop_ids: The tokens that end generation.
+        control_ids: The control tokens, which `decode` leaves out.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class Tokenizer:
         self._control = {
             text: id_ for text, id_ in special.items() if text in reserved or id_ in self.stop_ids
         }
-        self._control_ids = frozenset(self._control.values())
+        self.control_ids = frozenset(self._control.values())
         self._control_pattern = re.compile(any_of(self._control))
 
         # The backend cannot tell a template's special tokens from a user's. So this copy parses
@@ -104,6 +105,10 @@ class Tokenizer:
     def vocabulary(self) -> dict[str, int]:
         """Returns the id of every token, including added tokens."""
         return self._backend.get_vocab()
+
+    def to_json(self) -> str:
+        """Returns the tokenizer in the format of tokenizer.json."""
+        return self._backend.to_str()
 
     def describe(self) -> str:
         """Returns a string that contains everything that affects a conversation's ids."""
@@ -144,7 +149,7 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int] | Ints, *, control_tokens: bool = False) -> str:
         """Returns the text of the ids. Control tokens are left out unless `control_tokens`."""
-        kept = [int(id_) for id_ in ids if control_tokens or id_ not in self._control_ids]
+        kept = [int(id_) for id_ in ids if control_tokens or id_ not in self.control_ids]
         return self._backend.decode(kept, skip_special_tokens=False)
 
     def decode_answer(self, ids: Sequence[int]) -> str:

@@ -33,7 +33,7 @@ from nemo_vlm.data.formats.values import (
     normalize_key,
     parse_if_json,
 )
-from nemo_vlm.data.formats.writer import CUT_OFF, SOURCE_LINE
+from nemo_vlm.data.formats.writer import CONFIDENCE, CUT_OFF, FIELD_CONFIDENCE, SOURCE_LINE
 from nemo_vlm.data.media.files import MediaFiles
 from nemo_vlm.data.media.pages import split_fragment
 
@@ -109,7 +109,8 @@ class RecordReader:
         references = self._pop_references(record, names, tracker)
         if not data.has_first_rules and CUT_OFF not in self._ignored:
             validation.check_not_cut_off(record.pop(CUT_OFF, None), record_kind)
-        for key in ("id", SOURCE_LINE, *image_keys, *video_keys):
+        generated_keys = () if is_flat else (CONFIDENCE, FIELD_CONFIDENCE)
+        for key in ("id", SOURCE_LINE, *generated_keys, *image_keys, *video_keys):
             record.pop(key, None)
         for key in (*TURN_KEYS, *image_keys, *video_keys):  # their values may be large
             fields.pop(key, None)

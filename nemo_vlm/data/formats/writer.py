@@ -20,6 +20,7 @@ from nemo_vlm.data.formats.values import RecordFields
 # Keys that nemo-vlm-generate adds to the records that it writes.
 CUT_OFF = "cut_off"  # the answer reached the token limit
 SOURCE_LINE = "source_line"  # the question's line, if an earlier record has the same id
+CONFIDENCE, FIELD_CONFIDENCE = "confidence", "field_confidence"
 
 
 def as_record(conversation: Conversation, root: Path) -> RecordFields:
