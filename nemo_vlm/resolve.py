@@ -284,7 +284,7 @@ def _defaults(known: Settings, command: str) -> Settings:
         objective = objective.load()
         objective_defaults = objective.config_defaults(lora=bool(known.get("peft")))
     needs = objective.requirements
-    fits_digits = needs.records != "pairs" and needs.validation_loss
+    fits_digits = needs.records not in ("pairs", "feedback") and needs.validation_loss
     applies = {
         "experiment/digits": from_scratch
         and fits_digits

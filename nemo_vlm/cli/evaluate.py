@@ -126,7 +126,9 @@ def _require_validation_data(data: DataConfig, pretrained: str | None) -> None:
     fix = "Add data.val=."
     if source and source.is_checkpoint:
         trained = read_config(source.folder / "config.yaml").data
-        if trained.val or (trained.train and trained.val_fraction):
+        if trained.holds == "feedback" and trained.train:
+            fix = "Add data.val=, with desirable answers only."
+        elif trained.val or (trained.train and trained.val_fraction):
             overrides = _validation_overrides(trained)
             fix = f"Add data.val=, or for the run's own validation data: {overrides}"
         elif not trained.train and not data.train:

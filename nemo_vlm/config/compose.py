@@ -141,7 +141,7 @@ class Composer:
         options = [option for option in options if not option.startswith("file_")]
         if not group or not options:
             return str(error).splitlines()[0]
-        is_acronym = group == "objective" and len(name) <= 4  # orpo is not a typo of grpo
+        is_acronym = group == "objective" and len(name) <= 4  # ppo is not a typo of dpo
         match = nearest(name, options, cutoff=0.8 if is_acronym else 0.6)
         fix = f"Did you mean {group}={match}?" if match else f"Choose from {', '.join(options)}."
         if group == "objective" and not match:

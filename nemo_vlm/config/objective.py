@@ -2,7 +2,7 @@
 
 import inspect
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.user_code import import_target, instantiate
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from nemo_vlm.config.run import RunConfig
     from nemo_vlm.objectives.base import Objective
 
-RecordKind = Literal["conversations", "pairs", "prompts"]
+RecordKind = Literal["conversations", "pairs", "feedback", "prompts"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,8 @@ class Requirements:
     """What an objective needs from the run. The rest of the package reads only this.
 
     Attributes:
-        records: The kind of record that it trains on. `prompts` goes with `rollouts`.
+        records: The kind of record that it trains on. `prompts` goes with `rollouts`. `feedback`
+            is one answer, with the field `label`: whether it is desirable.
         reference: Whether it needs `Record.ref_log_probs` from the model that the run started
             with: for every `token`, or summed over each answer's `sequence`.
         teacher: A frozen model, given like `model.pretrained`, whose logits `per_token` receives.
@@ -62,10 +63,9 @@ class Requirements:
 
     def __post_init__(self) -> None:
         require(
-            self.records in ("conversations", "pairs", "prompts")
-            and self.reference in ("token", "sequence", None),
-            "An objective's records must be conversations, pairs or prompts, and its reference "
-            "token, sequence or None. Fix its requirements().",
+            self.records in get_args(RecordKind) and self.reference in ("token", "sequence", None),
+            "An objective's records must be conversations, pairs, feedback or prompts, and its "
+            "reference token, sequence or None. Fix its requirements().",
         )
         require(
             (self.records == "prompts") == (self.rollouts is not None),

@@ -21,7 +21,8 @@ def check_objective(config: RunConfig) -> None:
         return
     decoder = config.model.decoder
     require(
-        decoder.can_share_prefix and (decoder.can_generate or not needs.rollouts),
+        (decoder.can_share_prefix or needs.records == "feedback")
+        and (decoder.can_generate or not needs.rollouts),
         f"{name} needs a decoder whose every mixer can share a prefix, and generate if it samples.",
     )
     require(

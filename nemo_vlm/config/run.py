@@ -88,6 +88,7 @@ class DataConfig:
 
     # The kind of record to read. It is not a setting: `RunConfig` takes it from the objective.
     holds: ClassVar[RecordKind] = "conversations"
+    holds_preferences: ClassVar[bool] = False  # whether some answers are ones to avoid
 
     @property
     def has_first_rules(self) -> bool:
@@ -110,7 +111,13 @@ class DataConfig:
 class PairsConfig(DataConfig):
     """Data settings for records that are preference pairs."""
 
-    holds = "pairs"
+    holds, holds_preferences = "pairs", True
+
+
+class FeedbackConfig(DataConfig):
+    """Data settings for records whose last answer is labelled as desirable or not."""
+
+    holds, holds_preferences = "feedback", True
 
 
 class PromptsConfig(DataConfig):
@@ -315,7 +322,9 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         """Gives `data` the subclass for the objective's records, as readers get only `data`."""
-        kinds = {kind.holds: kind for kind in (DataConfig, PairsConfig, PromptsConfig)}
+        kinds = {
+            kind.holds: kind for kind in (DataConfig, PairsConfig, FeedbackConfig, PromptsConfig)
+        }
         if not isinstance(self.data, QuestionsConfig):
             object.__setattr__(
                 self, "data", kinds[self.objective.requirements.records](**vars(self.data))

@@ -126,7 +126,9 @@ class Conversation:
         fields: The record's values by lower-case key, except its turns and media. An objective may
             read them.
         rejected: The rejected side of a preference pair. This conversation is the chosen side.
-        also_rejected: Further rejected sides, each of which makes one more pair.
+        also_rejected: Further rejected sides, each of which makes one more pair. Without
+            `rejected`, each is a sample of its own.
+        is_desirable: False if feedback marks the last answer as one to avoid.
         references: Answers to the last question that also count as correct.
         solution: The ground truth, if the record stores one apart from its last answer.
         record: The record as it was stored, or as the user's `data.format` function returned it.
@@ -154,6 +156,7 @@ class Conversation:
     has_box_units: bool = field(default=False, compare=False)
     has_text_prompt: bool = field(default=False, compare=False)
     split_key: bytes = field(default=b"", compare=False, repr=False)
+    is_desirable: bool = True
 
     @property
     def media(self) -> list[Media]:
@@ -171,9 +174,9 @@ class Conversation:
 
     @property
     def true_answer(self) -> Turn | None:
-        """Returns the ground truth: the solution, or else the last assistant turn."""
+        """Returns the ground truth: the solution, or else a last answer that is desirable."""
         answers = (turn for turn in reversed(self.turns) if turn.role == "assistant")
-        return self.solution or next(answers, None)
+        return self.solution or (next(answers, None) if self.is_desirable else None)
 
     @property
     def answer_ends(self) -> list[int]:
@@ -185,11 +188,13 @@ class Conversation:
 
         Args:
             number: 0 selects the whole conversation. Otherwise it selects, for a preference record,
-                the pair with `also_rejected[number - 1]`, and for any other record the first
+                `also_rejected[number - 1]` or the pair with it, and for any other record the first
                 `number` turns.
         """
         if self.rejected and number:
             return replace(self, rejected=self.also_rejected[number - 1], also_rejected=())
+        if self.also_rejected and number:
+            return self.also_rejected[number - 1]
         return self.until(number)
 
     def until(self, end: int) -> "Conversation":

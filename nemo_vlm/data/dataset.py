@@ -254,7 +254,7 @@ def _split_files(
 
 def _digits_files(split: digits.Split, data: DataConfig, cache: Cache) -> list[SourceFile]:
     """Returns the file of one split of the built-in digits, and writes it if it is not cached."""
-    pairs = data.holds == "pairs"
+    pairs = data.holds_preferences
     name = f"digits-{split}{'-pairs' if pairs else ''}-v{digits.VERSION}.jsonl"
     return [
         SourceFile(cache.get_or_write(name, partial(digits.write_split, split, pairs=pairs)), 1.0)

@@ -150,8 +150,8 @@ def _index_records(
         try:
             yield
         except SampleError as error:
-            is_pair = files.data.holds == "pairs"
-            sample_name = f"rejected answer {end + 1}" if is_pair else f"up to turn {end}"
+            rejected = f"rejected answer {end + (files.data.holds == 'pairs')}"
+            sample_name = rejected if files.data.holds_preferences else f"up to turn {end}"
             bad_records.append((line, f"{sample_name}: {error}" if end else str(error)))
         except MemoryError:  # not a bad sample, because another rank may have enough memory
             raise UserError(

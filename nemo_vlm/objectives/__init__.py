@@ -8,11 +8,15 @@ from nemo_vlm.objectives.base import Batch, Objective, Record
 from nemo_vlm.objectives.distillation import Distillation
 from nemo_vlm.objectives.dpo import DPO
 from nemo_vlm.objectives.grpo.objective import GRPO
+from nemo_vlm.objectives.kto import KTO
+from nemo_vlm.objectives.orpo import ORPO
 from nemo_vlm.objectives.sft import SFT
 
 __all__ = [
     "DPO",
     "GRPO",
+    "KTO",
+    "ORPO",
     "SFT",
     "Batch",
     "Distillation",

@@ -28,8 +28,8 @@ class Record:
     Attributes:
         index: The record's position in its dataset.
         answers: The token ids of each scored answer. These are the supervised assistant turns of
-            a conversation, the chosen and then the rejected answer of a pair, or the completions
-            sampled for a prompt.
+            a conversation, the chosen and then the rejected answer of a pair, the answer that got
+            feedback, or the completions sampled for a prompt.
         fields: The values of the keys that `Objective.fields` declares.
         ref_log_probs: The reference model's log-probabilities of each answer, if the objective
             requires them: `[tokens]` for `reference="token"`, and their sum for `"sequence"`.

@@ -14,6 +14,15 @@ from nemo_vlm.objectives.base import Objective, Record
 if TYPE_CHECKING:
     from torch import Tensor
 
+REWARD_METRICS = ("reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy")
+
+
+def reward_metrics(rewards: Tensor) -> dict[str, Tensor]:
+    """Returns `REWARD_METRICS` for one pair, given its chosen and its rejected answer's reward."""
+    chosen, rejected = rewards.detach()
+    values = chosen, rejected, chosen - rejected, (chosen > rejected).float()
+    return dict(zip(REWARD_METRICS, values, strict=True))
+
 
 @dataclass(eq=False, kw_only=True)
 class DPO(Objective):
@@ -33,7 +42,7 @@ class DPO(Objective):
     simpo_gamma: float | None = None
     sft_weight: float = 0.0
 
-    metrics = ("reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy")
+    metrics = REWARD_METRICS
 
     def __post_init__(self) -> None:
         check_types(DPO, self, "objective")
@@ -72,16 +81,8 @@ class DPO(Objective):
             [total / len(answer) for total, answer in zip(log_ratios, log_probs, strict=True)]
         )
         chosen, rejected = per_token_means if self.loss_type in ("ipo", "simpo") else log_ratios
-        rewards = (
-            self.beta * (per_token_means if self.loss_type == "simpo" else log_ratios).detach()
-        )
-        sums = {
-            self.losses[0]: self._preference_loss(chosen - rejected),
-            "reward_chosen": rewards[0],
-            "reward_rejected": rewards[1],
-            "reward_margin": rewards[0] - rewards[1],
-            "reward_accuracy": (rewards[0] > rewards[1]).float(),
-        }
+        rewards = self.beta * (per_token_means if self.loss_type == "simpo" else log_ratios)
+        sums = {self.losses[0]: self._preference_loss(chosen - rejected), **reward_metrics(rewards)}
         if self.sft_weight:
             sums["sft_loss"] = -self.sft_weight * policy[0]
         return sums

@@ -127,7 +127,7 @@ def worst_case_sample_sizes(config: RunConfig, rules: MediaRules) -> SampleSizes
         SampleSize(length, length, tuple(transforms)),
         config.objective.requirements,
     )
-    if requirements.records != "conversations":
+    if requirements.records in ("pairs", "prompts"):
         completions = requirements.rollouts.num_generations if requirements.rollouts else 2
         sampled = (
             completions * requirements.rollouts.max_completion_length

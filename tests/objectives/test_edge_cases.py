@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.encoding.encoder import SampleEncoder
+from nemo_vlm.objectives import ORPO
 from tests.support.commands import read_metrics, run_command
 from tests.support.config import make_config
 from tests.support.layouts import examples_of, layout, model_and_data, tiny_config
@@ -65,6 +66,13 @@ def test_identical_chosen_and_rejected_give_no_gradient_and_a_warning(tmp_path):
     assert "are the same" in result.err
 
 
+def test_orpo_stays_finite_when_the_model_is_certain_of_an_answer():
+    log_probs = torch.tensor([[0.0, 0.0], [0.0, 0.0], [-300.0, -300.0]], requires_grad=True)
+    for pair in [0, 1], [0, 2], [2, 0]:
+        (loss := ORPO().sums(None, log_probs[pair])["loss"]).backward()
+        assert loss.isfinite() and log_probs.grad.isfinite().all()
+
+
 @pytest.mark.slow
 def test_empty_answers_with_equal_rewards_are_counted_but_skip_the_forward_pass(tmp_path):
     row = only_row(
@@ -106,6 +114,9 @@ def test_a_reward_that_raises_stops_every_rank_with_one_message(tmp_path):
         ("objective=grpo objective.reward_weights=[1,-2]", "a number for each of the 1 rewards"),
         ("objective=grpo objective.num_generations=1", "2 or more"),
         ("objective=grpo checkpoint.keep_best=val/loss", "val/reward"),
+        ("objective=kto data.global_batch_size=1", "2 or more"),
+        ("objective=kto objective.undesirable_weight=0", "must be above 0"),
+        ("objective=orpo objective.beta=0", "must be above 0"),
         ("objective=distill", "objective.teacher is not set"),
         ("objective=distill objective.teacher=./absent", "objective.teacher: There is no folder"),
     ],
@@ -122,7 +133,7 @@ def test_a_teacher_with_different_image_tokens_is_rejected(tmp_path):
         tiny_config(tmp_path, "qwen3_vl", f"objective=distill objective.teacher={teacher}")
 
 
-@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+@pytest.mark.parametrize("objective", ["dpo", "kto", "orpo", "grpo"])
 def test_defaults_come_from_the_objective_and_not_the_digits_recipe(tmp_path, objective):
     full, lora = (
         make_config(tmp_path, f"objective={objective}", p) for p in ("peft=none", "peft=lora")
@@ -175,7 +186,7 @@ def test_passes_that_read_cached_features_never_make_the_flops_negative(tmp_path
 
 @pytest.mark.parametrize(
     ("typed", "advice"),
-    [("objective=orpo", "Choose from"), ("num_generations=4", "mean objective.num_generations?")],
+    [("objective=ppo", "Choose from"), ("num_generations=4", "mean objective.num_generations?")],
 )
 def test_suggestions_for_unknown_settings_are_relevant(tmp_path, typed, advice):
     with pytest.raises(UserError) as error:

@@ -103,7 +103,10 @@ def test_an_unchanged_subclass_of_dpo_gets_pairs_and_dpos_defaults(tmp_path):
 
 
 def test_the_built_in_objectives_do_not_import_the_runtime():
-    files = [OBJECTIVES / "dpo.py", OBJECTIVES / "distillation.py", *OBJECTIVES.glob("grpo/*.py")]
+    files = [
+        *(OBJECTIVES / f"{name}.py" for name in ("dpo", "kto", "orpo", "distillation")),
+        *OBJECTIVES.glob("grpo/*.py"),
+    ]
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     assert "nemo_vlm.objectives.base" in imported
@@ -112,7 +115,7 @@ def test_the_built_in_objectives_do_not_import_the_runtime():
 
 
 def test_no_code_outside_objectives_names_an_objective():
-    names = re.compile(r"dpo|grpo|distill|DPO|GRPO|Distillation")
+    names = re.compile(r"dpo|kto|orpo|grpo|distill|DPO|KTO|ORPO|GRPO|Distillation")
     mentions = []
     for file in OBJECTIVES.parent.rglob("*.py"):
         if OBJECTIVES in file.parents or file.name in ("migrations.py", "other_tools.py"):
@@ -164,7 +167,7 @@ def test_the_constructors_take_the_config_keys_and_check_them():
     [
         ({"records": "prompts"}, "needs rollouts"),
         ({"rollouts": RolloutSettings()}, 'rollouts need records="prompts"'),
-        ({"records": "pair"}, "conversations, pairs or prompts"),
+        ({"records": "pair"}, "conversations, pairs, feedback or prompts"),
         ({"reference": True}, "token, sequence or None"),
     ],
 )
@@ -177,7 +180,11 @@ def test_contradictory_requirements_are_an_error(needs, message):
     ("command", "overrides", "message"),
     [
         ("train", [custom("UnchangedDPO"), "objective.loss_type=hindge"], "cannot be 'hindge'"),
-        ("train", ["objective.beta=0.1"], "belongs to objective=dpo or grpo or distill"),
+        (
+            "train",
+            ["objective.beta=0.1"],
+            "belongs to objective=dpo or kto or orpo or grpo or distill",
+        ),
         ("evaluate", [custom("UnchangedDPO")], "Set objective=sft"),
         ("evaluate", [custom("Prepares")], "Set objective=sft"),
     ],

@@ -18,7 +18,7 @@ from tests.support.layouts import (
     traced,
     traced_in_one_process,
 )
-from tests.support.objectives import as_pairs, numbered, write_jsonl
+from tests.support.objectives import as_feedback, as_pairs, numbered, write_jsonl
 from tests.support.published import tiny_checkpoint
 from tests.support.runs import inject_fault
 
@@ -31,6 +31,10 @@ GRPO += " objective.rewards=tests.support.objectives.some_groups"
 OBJECTIVES = {
     "dpo": "objective=dpo objective.beta=0.5",
     "dpo lora": f"objective=dpo objective.sft_weight=0.2 {LORA}",
+    "kto": "objective=kto objective.beta=0.5",
+    "kto lora": f"objective=kto objective.undesirable_weight=2 {LORA}",
+    "orpo": "objective=orpo objective.beta=0.5",
+    "orpo lora": f"objective=orpo {LORA}",
     "grpo": f"{GRPO} objective.scale_rewards=batch",
     "grpo once": f"{GRPO} objective.beta=0.2 optim.lr=1e-3",
     "grpo kl": f"{GRPO} objective.beta=0.2 objective.num_iterations=2 optim.lr=1e-3",
@@ -42,6 +46,7 @@ OBJECTIVES = {
 IN_CI = {
     ("dpo", "qwen3_vl", "dp=2 cp=2"),
     ("dpo lora", "qwen3_5", "tp=2 sp pp=2"),
+    ("kto", "qwen3_vl", "dp=2 pp=2"),
     ("grpo", "qwen3_5_moe", "dp=2 pp=2 ep=2 zero"),
     ("grpo kl", "qwen2_vl", "tp=2 cp=2"),
     ("grpo dapo", "smolvlm", "dp=2 pp=2"),
@@ -52,7 +57,12 @@ EVERY = {
     (objective, "qwen3_vl", settings)
     for objective in OBJECTIVES
     for settings in ("dp=3 zero", "tp=2 sp pp=2 vpp=2 cp=2")
-} | {(objective, "gemma4_small", "tp=2 cp=2") for objective in ("dpo", "grpo once")}
+} | {(objective, "gemma4_small", "tp=2 cp=2") for objective in ("dpo", "kto", "grpo once")}
+EVERY |= {
+    (objective, model, "tp=2")
+    for objective in ("kto lora", "orpo")
+    for model in ("qwen2_vl", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "gemma4_small", "perceiver")
+}
 
 
 @pytest.fixture(scope="module")
@@ -62,8 +72,10 @@ def folder(tmp_path_factory):
 
 def settings_of(folder, objective, model, change=list):
     records = change([example.record() for example in examples_of(model)])
-    if objective.startswith("dpo"):
+    if objective.startswith(("dpo", "orpo")):
         records = as_pairs(records)
+    elif objective.startswith("kto"):
+        records = as_feedback(records)
     elif objective.startswith("grpo"):
         records = numbered(records)
     file = folder / f"{objective.split()[0]}-{model}-{change.__name__}.jsonl"
@@ -109,6 +121,20 @@ def test_a_record_whose_image_fails_to_decode_is_ignored(tmp_path, folder, objec
     assert_agree(traced(ours, tmp_path / "ours"), reference)
 
 
+def test_kto_leaves_an_image_that_fails_to_decode_out_of_its_loss_and_its_kl(tmp_path, folder):
+    def with_a_cut_image(records):
+        whole = Path(records[2]["images"][0]).read_bytes()
+        (folder / "cut.png").write_bytes(whole[: len(whole) // 2])
+        return [records[4] | {"images": [str(folder / "cut.png")]}, *records[4:7]]
+
+    settings = settings_of(folder, "kto", "smolvlm", with_a_cut_image)
+    result = train(tmp_path, f"{settings} data.max_bad_fraction=0.5")
+    assert result.code == 0, result.err
+    rows = outcome(tmp_path)
+    assert rows[0]["train/loss"] == 0.5 and all(row["train/grad_norm"] > 0 for row in rows)
+    assert all(row["train/kl"] >= 0 for row in rows)
+
+
 def train(run_dir, settings, *more):
     overrides = f"{settings} logger=none optim.schedule=constant checkpoint.every_n_steps=1"
     words = *settings.split(), *model_and_data("smolvlm")
@@ -133,7 +159,7 @@ def outcome(run_dir):
         "grpo kl",
         *(
             pytest.param(case, marks=pytest.mark.exhaustive)
-            for case in ("dpo lora", "grpo dapo", "distill own")
+            for case in ("dpo lora", "kto", "kto lora", "orpo", "grpo dapo", "distill own")
         ),
     ],
 )

@@ -1,4 +1,4 @@
-"""DPO, GRPO and distillation give the losses and gradient norms of TRL's own trainers."""
+"""The built-in objectives give the losses and gradient norms of TRL's own trainers."""
 
 import json
 from importlib import import_module
@@ -8,6 +8,7 @@ import datasets
 import numpy as np
 import PIL.Image
 import pytest
+import torch
 import transformers
 import trl
 
@@ -16,7 +17,7 @@ from nemo_vlm.objectives.runtime.rollouts import RolloutSampler, sampled_tokens
 from tests.support import reference
 from tests.support.answers import script
 from tests.support.commands import read_metrics
-from tests.support.objectives import WRONG, by_tokens, write_jsonl
+from tests.support.objectives import WRONG, as_feedback, as_pairs, by_tokens, write_jsonl
 from tests.support.published import tiny_checkpoint
 from tests.support.reference import BATCH, STEPS, assert_same_history, load_model, train
 
@@ -144,6 +145,61 @@ def test_simpo_matches_trl(tmp_path, source):
         processing_class=transformers.AutoTokenizer.from_pretrained(source),
     )
     assert_same_history(actual, history(trainer))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"desirable_weight": 0.7, "undesirable_weight": 1.6},
+        pytest.param({"loss_type": "apo_zero_unpaired"}, marks=extra),
+    ],
+    ids=["kto", "apo"],
+)
+def test_kto_matches_trl(tmp_path, source, settings):
+    _, dataset = write_data(tmp_path, completion=RIGHT)
+    file, labels = tmp_path / "train.jsonl", [n % 3 != 1 for n in range(STEPS * BATCH)]
+    write_jsonl(as_feedback(map(json.loads, file.read_text().splitlines())), file)
+    actual = ours(tmp_path, source, "objective=kto", f"data.train={file}", beta=0.4, **settings)
+    trainer = trl.KTOTrainer(
+        load_model(source),
+        load_model(source),
+        args=trl.KTOConfig(
+            str(tmp_path), per_device_train_batch_size=BATCH, beta=0.4, **RECIPE, **settings
+        ),
+        train_dataset=dataset.add_column("label", labels),
+        processing_class=transformers.AutoProcessor.from_pretrained(source),
+    )
+    assert_same_history(actual, history(trainer))
+    last, expected = read_metrics(tmp_path / "run")[-1], trainer.state.log_history[STEPS - 1]
+    for name in "chosen", "rejected":
+        assert last[f"train/reward_{name}"] == pytest.approx(expected[f"rewards/{name}"], abs=1e-4)
+    if "loss_type" not in settings:
+        assert 0.1 < last["train/kl"] == pytest.approx(expected["kl"], abs=1e-4)
+
+
+def test_orpo_matches_its_definition(tmp_path):
+    """TRL's ORPO trainer takes no images, and unlike the paper it also trains on the prompt."""
+    source, weight = tiny_checkpoint("qwen2_vl", tmp_path / "source"), 0.6
+    examples, _ = reference.write_examples(tmp_path, "qwen2_vl")
+    inputs, records = reference.Inputs(source), as_pairs([each.record() for each in examples])
+
+    def last_answer_only(example):
+        encoded = inputs.supervised(example)
+        encoded["labels"][:, : inputs.prompt(example)["input_ids"].shape[1]] = -100
+        return encoded
+
+    def loss_of(model, batch):
+        nll = torch.stack([torch.stack([model(**side).loss for side in pair]) for pair in batch])
+        odds = (-nll).exp() / (1 - (-nll).exp())
+        return (nll[:, 0] - weight * (odds[:, 0] / odds[:, 1]).log().sigmoid().log()).mean()
+
+    pairs = []
+    for example, record in zip(examples, records, strict=True):
+        turns = [*example.turns[:-1], ("assistant", [record["rejected_response"]])]
+        pairs.append([last_answer_only(example), last_answer_only(reference.Example(turns))])
+    data = f"data.train={write_jsonl(records, tmp_path / 'pairs.jsonl')}"
+    actual = ours(tmp_path, source, "objective=orpo", data, beta=weight)
+    assert_same_history(actual, reference.train_reference(load_model(source), pairs, loss_of))
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Data and rewards for DPO, GRPO and distillation."""
+"""Data and rewards for the built-in objectives."""
 
 import json
 from pathlib import Path
@@ -27,6 +27,11 @@ def write_jsonl(records, file):
 def as_pairs(records):
     """Turns records into preference pairs in ms-swift's format."""
     return [record | {"rejected_response": WRONG[n % 3]} for n, record in enumerate(records)]
+
+
+def as_feedback(records):
+    """Labels two of every three records' answers as desirable, in ms-swift's format."""
+    return [record | {"label": n % 3 != 1} for n, record in enumerate(records)]
 
 
 def numbered(records):

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback
 from nemo_vlm.cli.verification.comparison import compare
 from nemo_vlm.parallel.device.backend import weights_dtype
 from tests.objectives.test_layouts import settings_of
+from tests.support.answers import script
 from tests.support.commands import read_metrics, run_command
 from tests.support.layouts import (
     compiled_cache,
@@ -51,7 +52,7 @@ def train(run_dir, settings, *overrides):
     return read_metrics(run_dir)
 
 
-@pytest.mark.parametrize("objective", ["sft", "own", "dpo", "distill"])
+@pytest.mark.parametrize("objective", ["sft", "own", "dpo", "kto", "orpo", "distill"])
 def test_the_first_gradients_are_within_rounding_of_fp32(tmp_path, folder, precision, objective):
     known = {"sft": "", "own": "objective._target_=examples.focal_loss.FocalLoss"}
     settings = known[objective] if objective in known else settings_of(folder, objective, MODEL)
@@ -83,6 +84,37 @@ def test_grpo_clips_in_later_iterations(tmp_path, folder, precision):
     settings = "objective.beta=0.04 objective.num_iterations=3 trainer.max_steps=1"
     (row,) = train(tmp_path, f"{settings_of(folder, 'grpo', MODEL)} {settings} {half(precision)}")
     assert row["train/clipped_share"] > 0
+
+
+def test_kto_starts_at_a_kl_and_rewards_of_0(tmp_path, folder, precision):
+    first, second, _ = train(tmp_path, f"{settings_of(folder, 'kto', MODEL)} {half(precision)}")
+    assert (first["train/loss"], first["train/kl"]) == (0.5, 0)
+    assert first["train/reward_chosen"] == 0 != second["train/reward_chosen"]
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "objective.importance_sampling_level=sequence objective.loss_type=grpo objective.epsilon=9",
+        "objective.loss_type=cispo objective.epsilon_high=1.05",
+    ],
+    ids=["gspo", "cispo"],
+)
+def test_a_later_update_is_within_rounding_of_fp32(tmp_path, folder, monkeypatch, variant):
+    script(monkeypatch, lambda index, copy: ["red", "It is two.", "yes"][(index + copy) % 3])
+    settings = f"{settings_of(folder, 'grpo', MODEL)} {variant} objective.num_iterations=2"
+    settings += " trainer.max_steps=1 optim.lr=1e-3"
+    (exact,) = train(tmp_path / "fp32", settings)
+    (row,) = train(tmp_path / "half", f"{settings} {half('bf16-mixed')}")
+    for name in "train/loss", "train/grad_norm":
+        assert exact[name] != row[name] == pytest.approx(exact[name], rel=TOLERANCES["bf16-mixed"])
+
+
+def test_rounding_alone_never_reaches_gspos_narrow_clipping_range(tmp_path, folder, precision):
+    settings = "objective.importance_sampling_level=sequence objective.epsilon=3e-4"
+    settings += " objective.num_iterations=2 optim.lr=1e-20 trainer.max_steps=1"
+    (row,) = train(tmp_path, f"{settings_of(folder, 'grpo', MODEL)} {settings} {half(precision)}")
+    assert row["train/clipped_share"] == 0 < row["train/grad_norm"]
 
 
 def test_on_policy_self_distillation_has_zero_loss(tmp_path, precision):

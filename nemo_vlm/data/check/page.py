@@ -90,7 +90,7 @@ def _card(scan: ScanResult, index: int) -> dict[str, Any]:
     """Returns the template's values for one sample."""
     conversation, encoder = scan.dataset[index], scan.encoder
     sample = encoder.encode(conversation)
-    sides = {"": sample}
+    sides = {"" if conversation.is_desirable else "Undesirable": sample}
     if conversation.rejected:
         sides = dict(zip(("Chosen", "Rejected"), encoder.sides(conversation), strict=True))
     elif sample.branches:

@@ -108,8 +108,8 @@ class SampleEncoder:
         self._model, self._data, self._objective = config.model, config.data, config.objective
         self.rules = media_rules(config.model, config.data, config.model.token_counter())
         self.tokenizer = load_tokenizer(config.model, config.data)
-        is_pair = config.data.holds == "pairs" and not config.data.has_first_rules
-        as_generated = bool(config.data.split_turns) or is_pair
+        is_preference = config.data.holds_preferences and not config.data.has_first_rules
+        as_generated = bool(config.data.split_turns) or is_preference
         self._chat = ChatRenderer(self.tokenizer, self.rules, as_generated)
         self.fatal_warnings: list[str] = []
         uses_answers = config.data.holds != "prompts" and not isinstance(config, AnsweringConfig)

@@ -90,13 +90,13 @@ def columns_error(names: Collection[str], data: DataConfig) -> str | None:
     is_pair = any(key in names for key in REJECTED)
     if absent:
         error = f"data.columns names {absent[0]!r}, which is not there"
-    elif data.holds == "pairs":
+    elif data.holds == "pairs" or (data.holds == "feedback" and is_pair):
         if is_pair and (has_answer or CHOSEN in names):
             return None  # each side may include the question
         error = "no chosen and rejected, which preference training needs"
     elif reads_chosen(data) and CHOSEN in names:
         return None
-    elif data.holds == "conversations" and not has_answer:
+    elif data.holds != "prompts" and not has_answer:
         fix = (
             "for preference pairs use objective=dpo, or data.columns.answer=chosen"
             if is_pair

@@ -7,10 +7,10 @@ from itertools import starmap, takewhile
 from posixpath import normpath
 from typing import Any
 
-from nemo_vlm.config.run import DataConfig
+from nemo_vlm.config.run import DataConfig, PairsConfig
 from nemo_vlm.data.conversation import Conversation, Image, Pages, SampleError, Turn, Video
 from nemo_vlm.data.encoding import boxes
-from nemo_vlm.data.formats import flat, pairs, validation
+from nemo_vlm.data.formats import feedback, flat, pairs, validation
 from nemo_vlm.data.formats.key_tracker import KeyTracker
 from nemo_vlm.data.formats.messages import TURN_KEYS, Message, merge_split_answers, read_tools
 from nemo_vlm.data.formats.record_media import (
@@ -55,6 +55,9 @@ class RecordReader:
         self._question_keys = (normalize_key(data.columns.question or ""), *flat.QUESTION_KEYS)
         media_columns = (*(data.columns.image or ()), *(data.columns.video or ()))
         self._media_keys = {*flat.IMAGE_KEYS, *flat.VIDEO_KEYS, *map(normalize_key, media_columns)}
+        self._pair_reader = None
+        if data.holds == "feedback":
+            self._pair_reader = RecordReader(PairsConfig(**vars(data)), files, root)
 
     def read(self, raw: Any, members: TarMembers | None = None) -> Conversation:
         """Returns the record's conversation, or raises `SampleError`.
@@ -66,6 +69,8 @@ class RecordReader:
         Returns:
             The conversation. For a preference pair it is the chosen side, with `rejected` set.
         """
+        if self._pair_reader and feedback.is_pair(raw):
+            return feedback.unpair(self._pair_reader.read(raw, members))
         chosen = self._read(raw, members, is_chosen=True)
         if self.data.holds != "pairs":
             return chosen
@@ -114,15 +119,18 @@ class RecordReader:
             record.pop(key, None)
         for key in (*TURN_KEYS, *image_keys, *video_keys):  # their values may be large
             fields.pop(key, None)
+        label = feedback.pop_label(record, tracker) if record_kind == "feedback" else None
         if record_kind == "pairs" or side:
             messages = pairs.with_side(messages, side, tracker)
         messages = merge_split_answers(messages)
         solution = self._pop_solution(record, names, messages, tracker)
         if record_kind == "prompts" and (not messages or messages[-1].role != "assistant"):
             messages.append(Message("assistant", []))  # a placeholder for the generated answer
+        if record_kind == "feedback" and messages and messages[-1].role != "assistant":
+            raise SampleError("the last turn must be the assistant's answer that the label is for")
         if record_kind != "conversations":
             for message in messages:
-                message.supervised = record_kind == "pairs" and message is messages[-1]
+                message.supervised = data.holds_preferences and message is messages[-1]
 
         # Find the media, and put them into the turns.
         read_inline_images(messages)
@@ -163,7 +171,8 @@ class RecordReader:
             has_text_prompt=is_flat and has_text_prompt and not side,
             split_key=_split_key(sources, turns),
         )
-        return _with_box_units(conversation, units)
+        conversation = _with_box_units(conversation, units)
+        return conversation if label is None else feedback.with_label(conversation, label)
 
     def _add_dotted_columns(self, record: RecordFields, names: dict[str, None]) -> None:
         """Copies the value at each dotted path in `data.columns` to a top-level key."""
@@ -208,7 +217,7 @@ class RecordReader:
         If the record has no answer, the ground truth becomes the last of `messages` instead.
         """
         answer_keys = map(normalize_key, self.data.columns.answer or ())
-        if any(key in names for key in answer_keys) or self.data.holds == "pairs" or not messages:
+        if any(key in names for key in answer_keys) or self.data.holds_preferences or not messages:
             return None
         answer = messages[-1] if messages[-1].role == "assistant" else None
         solution = pop_solution(record, answer, tracker)

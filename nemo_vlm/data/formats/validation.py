@@ -4,11 +4,11 @@ from collections.abc import Collection
 from typing import Any
 
 from nemo_vlm.data.conversation import SampleError
+from nemo_vlm.data.formats.feedback import LABEL_KEYS
 from nemo_vlm.data.formats.messages import Message
 from nemo_vlm.data.formats.values import RecordFields, is_empty, normalize_key
 from nemo_vlm.data.formats.writer import CUT_OFF
 
-_KTO_KEYS = ("label", "kto_tag")
 _AUDIO_KEYS = ("audio", "audio_path", "audio_url")
 
 
@@ -34,11 +34,11 @@ def check_no_audio(record: RecordFields, ignored: Collection[str]) -> None:
 
 def check_kto_label(record: RecordFields) -> None:
     """Raises if a KTO label marks the answer as undesirable, and pops a label that is true."""
-    for key in _KTO_KEYS:
+    for key in LABEL_KEYS:
         label = normalize_key(str(record[key])) if key in record else None
         if label == "false":
             raise SampleError(
-                f"{key}: false marks the answer as one to avoid, as in KTO; "
+                f"{key}: false marks the answer as one to avoid, which needs objective=kto; "
                 f"if it means something else, add {key} to data.ignore"
             )
         if label == "true":
