@@ -187,7 +187,8 @@ class TerminalReporter(StepCallback):
         self._display.close()
         for example in select_examples(self._module.data, self._answers, ANSWERS_SHOWN):
             answer = example.answer
-            verdict = "right" if example.right else f"expected: {answer.ground_truth}"
+            expected = f"expected: {answer.ground_truth}" if answer.ground_truth else "not scored"
+            verdict = "right" if example.right else expected
             print_rank_zero(f"\nQ: {one_line(example.question, 200)}")
             print_rank_zero(f"A: {one_line(answer.prediction, 200)}  ({one_line(verdict, 200)})")
 
