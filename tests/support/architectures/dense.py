@@ -294,7 +294,7 @@ DENSE = {
         package="timm",
     ),
     "gemma4": _GEMMA4.but(
-        text={"vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 8},
+        text={"vocab_size_per_layer_input": len, "hidden_size_per_layer_input": 8},
         vision={"position_embedding_size": 64},
         classes={"feature_extractor": "Gemma4AudioFeatureExtractor"},
     ),
