@@ -20,7 +20,9 @@ _MAY_BE_ZERO = {
     "seed",
     "answer_index",
     "image_size",
+    "center_crop",
     "position_table_size",
+    "num_register_tokens",
     "full_attention_layers",
     "deepstack_layers",
     "sliding_window_layers",
@@ -49,7 +51,7 @@ _BELOW_ONE = {
     "betas",
     "val_fraction",
 }
-_AT_MOST_ONE = {"max_bad_fraction", "top_p", "warmup_ratio", "rotary_percent"}
+_AT_MOST_ONE = {"max_bad_fraction", "top_p", "warmup_ratio", "rotary_percent", "center_crop"}
 
 
 def check_config(config: RunConfig, *, training: bool, runs_model: bool) -> None:

@@ -109,6 +109,10 @@ def settings_kept_on_resume(stored: Stored, objective: str | None) -> Stored:
         "model": {key: model[key] for key in model_keys},
         "data": {key: data[key] for key in ("video_sampling", "box_format", "rules_version")},
     }
+    if model["family"] == "composed":  # SigLIP's was once "bilinear_aligned"
+        kept["model"]["vision"] = {
+            "position_interpolation": model["vision"]["position_interpolation"]
+        }
     if model["quantize"] in ("nf4", "fp4"):
         kept["model"]["int8_parts"] = model["int8_parts"] or []
     if "*" in data["ignore"]:

@@ -16,7 +16,12 @@ def check_model(model: ModelConfig) -> None:
             != ("ZeroCenteredRMSNorm", "normformer"),
             f"{stack.key}.transformer_block_type=normformer needs LayerNorm or RMSNorm.",
         )
-    _check_vision(model.vision, model.merge_size, is_tiled=bool(model.tiled_image_size))
+    _check_vision(model.vision, model.merge_size, _may_have_margin(model))
+    for name in ("center_crop", "naflex"):
+        require(
+            model.family == "composed" or not getattr(model.vision, name),
+            f"model.vision.{name} is for model=composed. Remove it.",
+        )
     _check_decoder(model.decoder)
     require(
         len(model.taps) <= model.decoder.depth,
@@ -36,7 +41,14 @@ def check_recompute(model: ModelConfig) -> None:
         _check_stack_recompute(stack.key, stack)
 
 
-def _check_vision(vision: VisionConfig, merge_size: int, is_tiled: bool) -> None:
+def _may_have_margin(model: ModelConfig) -> bool:
+    """Returns whether images may end in less than a patch, as some published encoders' do."""
+    is_pretrained = model.family == "composed" and (model.pretrained or model.vision.pretrained)
+    has_published_size = is_pretrained and not model.vision.interpolates_positions
+    return bool(model.tiled_image_size or has_published_size)
+
+
+def _check_vision(vision: VisionConfig, merge_size: int, may_have_margin: bool) -> None:
     for name in ("image_mean", "image_std"):
         require(len(getattr(vision, name)) == 3, f"model.vision.{name} must list 3 values, R G B.")
     _check_layer_indexes(vision, "full_attention_layers")
@@ -47,7 +59,14 @@ def _check_vision(vision: VisionConfig, merge_size: int, is_tiled: bool) -> None
         f"model.vision.deepstack_layers is {taps}. List each layer once, in rising order.",
     )
     _check_depends_on(vision, "full_attention_layers", "window_size")
-    margin = vision.image_size % vision.patch_size if is_tiled else 0  # cut off each tile
+    if vision.position_interpolation != VisionConfig.position_interpolation:
+        _check_depends_on(vision, "position_interpolation", "position_table_size")
+    require(
+        not (vision.prefix_tokens and (vision.window_size or vision.axial_positions)),
+        "model.vision.class_token and num_register_tokens do not work with window_size or "
+        "axial_positions. Remove one or the other.",
+    )
+    margin = vision.image_size % vision.patch_size if may_have_margin else 0  # it is cut off
     unit = vision.patch_size * max(merge_size, vision.spatial_merge_size)
     require(
         (vision.image_size - margin) % unit == 0,

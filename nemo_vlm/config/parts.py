@@ -13,6 +13,7 @@ Activation = Literal[
     "gelu", "gelu_tanh", "quick_gelu", "squared_relu", "geglu", "geglu_tanh", "reglu", "swiglu"
 ]
 Normalization = Literal["LayerNorm", "RMSNorm", "ZeroCenteredRMSNorm"]  # last: scale is 1 + weight
+Interpolation = Literal["bilinear_aligned", "bilinear_antialias", "bicubic", "bicubic_antialias"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +61,7 @@ class StackConfig(PartConfig):
     # A sandwich has a norm before and after each sublayer.
     transformer_block_type: Literal["pre_ln", "post_ln", "normformer", "sandwich"] = "pre_ln"
     headscale: bool = False
+    layer_scale: bool = False  # a learned scale for each channel of a sublayer's output
     attention_output_gate: bool = False  # q is twice as wide: each head's query, then its gate
     v_layernorm: bool = False  # an RMSNorm with no weight on each head's values
     clipped_linears: bool = False  # each linear layer's input and output have stored bounds
@@ -164,8 +166,15 @@ class VisionConfig(StackConfig):
     temporal_patch_size: int = 1  # frames in one patch; an image is repeated to fill them
     patch_bias: bool = True
     image_size: int = 32  # images, or their tiles, become squares of this side; 0 keeps their shape
+    # That square is cut from the center, and spans this share of the shorter side; 0 stretches.
+    center_crop: float = 0.0
+    naflex: bool = False  # with image_size=0: scale every image, up or down, to data.max_pixels
     spatial_merge_size: int = 1  # the sides of a grid of patches are multiples of this
     position_table_size: int = 4  # side of the learned table, interpolated to other grids; 0: none
+    position_interpolation: Interpolation = "bilinear_aligned"
+    # These tokens go before each image's patches in the layers, and never reach the connector.
+    class_token: bool = False  # it has the first row of the position table
+    num_register_tokens: int = 0
     # Encode columns and rows separately, each with a position table and half of the rotation.
     axial_positions: bool = False
     channels_last: bool = False  # the patch embedding reads `[frame, row, column, channel]`
@@ -174,6 +183,7 @@ class VisionConfig(StackConfig):
     window_size: int | None = None  # in pixels; None is full attention in every layer
     full_attention_layers: tuple[int, ...] = ()
     deepstack_layers: tuple[int, ...] = ()  # layers whose outputs (taps) also go to the decoder
+    embedding_norm: bool = False  # a norm before the first layer
     final_norm: bool = True
     image_mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     image_std: tuple[float, ...] = (0.5, 0.5, 0.5)
@@ -184,6 +194,26 @@ class VisionConfig(StackConfig):
     def patch_values(self) -> int:
         """The length of one flattened patch, `[channel, frame, row, column]`."""
         return 3 * self.temporal_patch_size * self.patch_size**2
+
+    @property
+    def side_before_crop(self) -> int:
+        """The length that an image's shorter side is resized to, with `center_crop`."""
+        return round(self.image_size / self.center_crop)
+
+    @property
+    def table_pixels(self) -> int:
+        """The area of the image whose patches match the position table, or else of 16 x 16."""
+        return ((self.position_table_size or 16) * self.patch_size) ** 2
+
+    @property
+    def prefix_tokens(self) -> int:
+        """How many class and register tokens go before the patches of an image or video slice."""
+        return self.class_token + self.num_register_tokens
+
+    @property
+    def interpolates_positions(self) -> bool:
+        """Whether an image's grid of patches may differ from the position table's."""
+        return self.image_size // self.patch_size != self.position_table_size > 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,6 +35,14 @@ class HFConfigWriter:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PartWriter:
+    """Holds the functions that describe one part of a composed model to transformers."""
+
+    config: Callable[[ModelConfig], dict[str, Any]]  # its `vision_config` or `text_config`
+    image_processor: Callable[[ModelConfig, DataConfig], dict[str, Any]] = lambda model, data: {}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
     """Describes one transformers architecture. This is a family's entry in the registry.
 
@@ -48,19 +56,26 @@ class Architecture:
     # Converts config.json and the image processor's config to our settings.
     read: Callable[[HFConfig, HFConfig], Settings]
     names: dict[str, str]
+    # Entries that replace those in `names` if the vision encoder's MLP is gated.
+    gated_vision_names: dict[str, str] = field(default_factory=dict)
     roots: dict[str, tuple[str, ...]]  # prefixes: the Hub's first, transformers' in-memory one last
     patch_dimensions: int = 2  # of the convolution in transformers' patch embedding
     unused: tuple[str, ...] = ()  # patterns of stored tensors that our model does not use
     # Patterns of stored tensors that our model does not use, but that an export must keep.
     untrained: Callable[[ModelConfig], Collection[str]] = lambda model: ()
+    # The shapes of tensors that transformers' model needs, but that no output depends on.
+    placeholders: Callable[[ModelConfig], dict[str, tuple[int, ...]]] = lambda model: {}
+    vocab_size: int = 0  # the stored embedding's rows, if it may have more than our model's
     full_precision: tuple[str, ...] = ()  # patterns of tensors that are fp32 in a 16-bit model
     scalars: tuple[str, ...] = ()  # suffixes of tensors of shape [] in transformers and [1] here
+    batched: tuple[str, ...] = ()  # suffixes of tensors that transformers pads to three axes
     may_be_infinite: tuple[str, ...] = ()  # suffixes of weights that may be saved with infinities
     transposes_experts: bool = False  # the hub's files hold `[experts, inputs, outputs]`
     overflows_float16: bool = False  # if its activations overflow fp16, exports avoid that dtype
     # If vLLM cannot serve LoRA adapters on its experts: the end of the sentence "vLLM ...".
     vllm_expert_lora_error: str | None = None
     writer: HFConfigWriter | None = None
+    part_writer: PartWriter | None = None  # for a standalone encoder or decoder
     # A vision-language model also has these two, and a standalone encoder or decoder neither.
     family: str | None = None  # its `model.family`, and the name of its file in conf/family/
     media_rules: type[MediaRules] | None = None  # how it resizes media and places them in text
@@ -94,7 +109,8 @@ class Architecture:
             roots: The prefixes to use, from `roots_in` or `module_roots`.
         """
         by_hf_name: dict[str, list[str]] = {}
-        for entry, hf_entry in self.names.items():
+        is_gated = "vision.layers.0.mlp.gate.weight" in names
+        for entry, hf_entry in (self.names | (self.gated_vision_names if is_gated else {})).items():
             pattern = re.escape(entry).replace(r"\*", r"(?P<index>\d+)") + r"(?P<kind>\.\w+|)"
             for match in filter(None, map(re.compile(pattern).fullmatch, names)):
                 index, kind = match.groupdict().get("index", ""), match["kind"]

@@ -13,17 +13,23 @@ from typing import TYPE_CHECKING
 from nemo_vlm.config.connectors import CountTokens
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.models.architecture import Architecture
+from nemo_vlm.models.clip.architecture import CLIP
+from nemo_vlm.models.composed.architecture import export_architecture, is_composed_export
+from nemo_vlm.models.dinov2.architecture import DINOV2
 from nemo_vlm.models.gemma4.architecture import GEMMA4
 from nemo_vlm.models.hf_config import HFConfig
 from nemo_vlm.models.llama.architecture import LLAMA, QWEN2, QWEN3
+from nemo_vlm.models.llama.starcoder2 import STARCODER2
 from nemo_vlm.models.media.rules import MediaRules
+from nemo_vlm.models.qwen.encoders import QWEN_ENCODERS
 from nemo_vlm.models.qwen.qwen2_5_vl import QWEN2_5_VL
 from nemo_vlm.models.qwen.qwen2_vl import QWEN2_VL
 from nemo_vlm.models.qwen.qwen3_5 import QWEN3_5, QWEN3_5_MOE
 from nemo_vlm.models.qwen.qwen3_vl import QWEN3_VL
 from nemo_vlm.models.qwen.qwen3_vl_moe import QWEN3_VL_MOE
-from nemo_vlm.models.siglip.architecture import SIGLIP
+from nemo_vlm.models.siglip.architecture import SIGLIP, SIGLIP2_NAFLEX
 from nemo_vlm.models.smolvlm.architecture import SMOLVLM, SMOLVLM2
+from nemo_vlm.models.vit.architecture import VIT
 from nemo_vlm.nn.registry import COMMON_CONNECTORS, COMMON_LAYER_KINDS
 
 if TYPE_CHECKING:
@@ -43,12 +49,22 @@ _REGISTERED = (
     SMOLVLM,
     SMOLVLM2,
     SIGLIP,
+    SIGLIP2_NAFLEX,
+    CLIP,
+    VIT,
+    DINOV2,
     LLAMA,
     QWEN2,
     QWEN3,
 )
 
 ARCHITECTURES = {model_type: record for record in _REGISTERED for model_type in record.model_types}
+# transformers' models that may be a part of an exported composed model, in order of preference.
+EXPORTED_PARTS = {
+    model_type: record
+    for record in (*_REGISTERED, *QWEN_ENCODERS, STARCODER2)
+    for model_type in (record.model_types if record.part_writer else ())
+}
 _FAMILIES = {record.family: record for record in _REGISTERED if record.family}
 FAMILY_NAMES = ("composed", *_FAMILIES)
 RULES = {"composed": MediaRules} | {
@@ -75,7 +91,9 @@ def family_architecture(family: str) -> Architecture:
 
 def architecture_of(folder: Path) -> Architecture | None:
     """Returns a checkpoint folder's architecture, or None if its `model_type` is not registered."""
-    return ARCHITECTURES.get(HFConfig.read(folder / "config.json").get("model_type"))
+    if is_composed_export(config := HFConfig.read(folder / "config.json")):
+        return export_architecture(config, EXPORTED_PARTS)
+    return ARCHITECTURES.get(config.get("model_type"))
 
 
 def media_rules(
@@ -97,6 +115,8 @@ def find_architecture(config: HFConfig) -> Architecture:
     folder = config.file.parent
     if not config.values:
         raise UserError(f"{folder} has no config.json. Use a folder that transformers saved.")
+    if is_composed_export(config):  # its code is for transformers, and we never run it
+        return export_architecture(config, EXPORTED_PARTS)
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
         classes = config.get("architectures", "no architectures")

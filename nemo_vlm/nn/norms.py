@@ -52,6 +52,13 @@ def stack_norm(stack: StackConfig, setup: ModelSetup, width: int | None = None) 
     return build_norm(width, stack.normalization, stack.layernorm_epsilon, setup)
 
 
+def layer_scale(stack: StackConfig, setup: ModelSetup) -> nn.Parameter | None:
+    """Builds the learned scale of a sublayer's output, or returns None if the stack has none."""
+    if not stack.layer_scale:
+        return None
+    return nn.Parameter(torch.ones(stack.hidden_size, **setup.factory))
+
+
 def build_norm(width: int, kind: Normalization, epsilon: float, setup: ModelSetup) -> nn.Module:
     """Builds a norm. It uses Apex's kernel if that is installed and the layer is not compiled."""
     if kind == "ZeroCenteredRMSNorm":

@@ -22,6 +22,9 @@ class ActivationEstimator:
     def __init__(self, config: RunConfig, pack: PackSize, device: str) -> None:
         self.config, self.model, self.pack = config, config.model, pack
         self.sizers = {part: ActivationSizer(config, part, device) for part in PARTS}
+        # The vision layers also hold the class and register tokens of each image.
+        images = pack.patches // max(pack.largest_image, 1)
+        self.vision_rows = pack.patches + images * self.model.vision.prefix_tokens
 
     def by_part(self, chunk: Chunk) -> dict[str, MemoryUsage]:
         """Returns the memory of each part of `chunk`, in the order of the forward pass."""
@@ -45,7 +48,7 @@ class ActivationEstimator:
         model, sizer = self.model, self.sizers["decoder"]
         if chunk.vision.stop < model.vision.depth:
             taps = sum(layer < chunk.vision.stop for layer in model.taps)
-            return (1 + taps) * sizer.hidden(model.vision, self.pack.patches)
+            return (1 + taps) * sizer.hidden(model.vision, self.vision_rows)
         taps = len(model.taps[chunk.decoder.stop :])
         cross_layer = self._cross_layer_bytes(chunk.decoder.stop) if chunk.decoder.stop else 0
         return (1 + taps) * sizer.hidden(model.decoder, self.pack.tokens) + cross_layer
@@ -63,13 +66,14 @@ class ActivationEstimator:
 
     def _vision(self, chunk: Chunk) -> Iterator[MemoryUsage]:
         """Yields the activation memory of the vision encoder's part of a chunk."""
-        vision, sizer, patches = self.model.vision, self.sizers["vision"], self.pack.patches
+        vision, sizer, patches = self.model.vision, self.sizers["vision"], self.vision_rows
         hidden = sizer.replicated(patches, vision.hidden_size)
         if chunk.is_first:
             pixels = sizer.replicated(patches, vision.patch_values)
             yield MemoryUsage(
                 pixels * sizer.weights_trained, pixels * (1 + 4 / sizer.element_size) + hidden
             )
+            yield MemoryUsage(hidden * (vision.embedding_norm and sizer.weights_trained))
         if not chunk.vision:
             return
         if not has_gradient(self.config.trained_parts, "vision"):
@@ -78,7 +82,7 @@ class ActivationEstimator:
             return
         rotary = bool(vision.rotary_base)
         yield MemoryUsage(rotary * self._rotary_tables(vision, patches))
-        image_patches = self.pack.largest_image
+        image_patches = self.pack.largest_image + vision.prefix_tokens
         window = (
             (vision.window_size // vision.patch_size) ** 2 if vision.window_size else image_patches
         )

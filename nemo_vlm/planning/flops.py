@@ -37,13 +37,14 @@ class FlopCounter:
         """Returns the FLOPs of the vision layer `index` for one image or video."""
         vision = self.model.vision
         slices, rows, columns = grid
+        length = vision.prefix_tokens + rows * columns
         if vision.window_size and index not in vision.full_attention_layers:
             side = vision.window_size // vision.patch_size
             pairs = _pairs_in_windows(rows, side) * _pairs_in_windows(columns, side)
         else:
-            pairs = (rows * columns) ** 2
+            pairs = length**2
         token, pair = self._vision[index]
-        return prod(grid) * token + slices * pairs * pair
+        return slices * (length * token + pairs * pair)
 
     def vision(self, grid: Grid) -> int:
         """Returns the FLOPs of the whole vision encoder for one image or video."""

@@ -57,6 +57,12 @@ def _vision_weights(vision: VisionConfig) -> Weights:
         weights["patch_embedding.bias"] = Weight((width,))
     if vision.position_table_size:
         weights["position_embedding.weight"] = Weight(position_spec(vision).table_shape(vision))
+    if vision.class_token:
+        weights["class_token"] = Weight((width,))
+    if vision.num_register_tokens:
+        weights["register_tokens"] = Weight((vision.num_register_tokens, width))
+    if vision.embedding_norm:
+        weights |= norm("embedding_norm", width, vision.normalization)
     return weights | _stack_weights(vision, vision.final_norm)
 
 

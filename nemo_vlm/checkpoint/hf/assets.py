@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nemo_vlm.checkpoint.hf.composed import template_prelude, write_for_transformers
 from nemo_vlm.checkpoint.hf.safetensors_io import write_json
 from nemo_vlm.checkpoint.hf.source_format import UNTRAINED, SourceFormat, find_source_format
 from nemo_vlm.checkpoint.hf.weights import describe_origin, find_sources
@@ -64,7 +65,8 @@ def write_assets(
     folder.mkdir(parents=True, exist_ok=True)
     sources = find_sources(config.model)
     source = sources.get("connector")  # only a complete model has a connector
-    if source and not architecture_of(source.model_files):
+    # A composed model's checkpoints are in our own format. Only its export is converted.
+    if source and (config.model.family == "composed" or not architecture_of(source.model_files)):
         source = None
     if source and config.model.tokenizer == config.model.pretrained:
         # Its files are copied byte for byte, so that older versions of transformers read them.
@@ -99,8 +101,12 @@ def copy_assets(checkpoint: Path, config: RunConfig, folder: Path) -> None:
         config = replace(config, model=replace(config.model, tokenizer=str(checkpoint.resolve())))
     tokenizer = load_tokenizer(config.model, config.data)
     _write_run_settings(config, tokenizer, folder)
-    _write_template(tokenizer.template.source_for_export(config.data.system), folder)
     _write_sampling(config.generation, folder / "generation_config.json")
+    prelude = ""
+    if config.model.family == "composed":
+        write_for_transformers(config, tokenizer, folder)
+        prelude = template_prelude(tokenizer)
+    _write_template(tokenizer.template.source_for_export(config.data.system, prelude), folder)
 
 
 def copy_files(source: Path, folder: Path, names: Iterable[str]) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from nemo_vlm.atomic import atomic_write, sync_tree
 from nemo_vlm.checkpoint.hf.assets import MODEL_FILES, TOKENIZER_FILES, copy_assets, copy_files
 from nemo_vlm.checkpoint.hf.base_copies import keep_earlier_export
+from nemo_vlm.checkpoint.hf.composed import write_code
 from nemo_vlm.checkpoint.hf.export_adapter import can_be_adapter, lora_stages, write_adapter
 from nemo_vlm.checkpoint.hf.finetuned import TunedWeights, WeightReader, part_of
 from nemo_vlm.checkpoint.hf.hf_weights import (
@@ -23,6 +24,7 @@ from nemo_vlm.checkpoint.hf.hf_weights import (
     HFTensor,
     hf_tensor_layout,
     matching,
+    placeholder_tensors,
     transposed_experts,
     with_expert_layout,
 )
@@ -150,6 +152,7 @@ def export_folder(
         copy_files(source.model_files, folder, MODEL_FILES)
         copy_files(source.folder, folder, set(MODEL_FILES) - {"config.json"})
         copy_files(source.assets, folder, TOKENIZER_FILES)
+        write_code(folder)
         exported = _ExportedModel(model, weights.shapes, weights.read, dtypes, original, before)
         if dtype == "auto" and not source.base:
             _write_weights(exported, _tensors_to_write(exported, folder), folder, dtypes)
@@ -318,6 +321,7 @@ def _tensors_to_write(model: _ExportedModel, folder: Path) -> dict[str, HFTensor
             )
         return {name: HFTensor((name,), shape) for name, shape in shapes.items()}
     hf_tensors = hf_tensor_layout(config, architecture, architecture.roots_in(dtypes), shapes)
+    hf_tensors |= placeholder_tensors(config, architecture)
     if OUTPUT in dtypes:  # a tied source may store the embedding twice
         hf_tensors.setdefault(OUTPUT, HFTensor((EMBEDDING,), shapes[EMBEDDING]))
     if (transposed := model.original.transposed) is None:

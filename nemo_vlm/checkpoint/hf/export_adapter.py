@@ -35,6 +35,8 @@ def lora_stages(weights: CheckpointWeights) -> list[TunedWeights]:
     """
     if not weights.config.peft:
         raise UserError(f"{weights.folder} was trained without LoRA. Leave out merge=false.")
+    if weights.config.model.family == "composed":
+        raise UserError("A composed model is exported only as a whole. Leave out merge=false.")
     if not can_be_adapter(weights):
         raise UserError(
             "A PEFT adapter needs a base model that transformers loads, and this run did not "

@@ -29,6 +29,9 @@ class HFTensor:
     shape: tuple[int, ...]
     transposed: bool = False  # it holds experts as `[experts, inputs, outputs]`
     expert_rows: tuple[int, slice] | None = None  # it holds only these rows of this expert
+    # An embedding's further rows. Each is the mean row, whose logit is never the highest.
+    extra_rows: int = 0
+    constant: float | None = None  # its value, if it holds none of our weights
 
     def gather(self, read: Callable[[str], Tensor]) -> Tensor:
         """Returns the tensor's values in stored order, not yet reshaped to `shape`.
@@ -36,7 +39,11 @@ class HFTensor:
         Args:
             read: Returns a nemo-vlm weight, given its name.
         """
+        if self.constant is not None:
+            return torch.full(self.shape, self.constant)
         first, *others = map(read, self.names)
+        if self.extra_rows:
+            others = [first.mean(dim=0).expand(self.extra_rows, -1)]
         whole = torch.cat([first, *others]) if others else first
         return (
             whole[self.expert_rows] if self.expert_rows else whole.mT if self.transposed else whole
@@ -60,11 +67,24 @@ def hf_tensor_layout(
         if names == [_PATCH_EMBEDDING] and not model.vision.channels_last:
             side, frames = model.vision.patch_size, model.vision.temporal_patch_size
             rest = (3, *(frames, side, side)[-architecture.patch_dimensions :])
-        shape = (sum(shapes[name][0] for name in names), *rest)
-        hf_tensors[hf_name] = HFTensor(
-            tuple(names), () if hf_name.endswith(architecture.scalars) else shape
-        )
+        rows, extra_rows = sum(shapes[name][0] for name in names), 0
+        if names[0] in (EMBEDDING, "decoder.output.weight"):
+            extra_rows = max(architecture.vocab_size - rows, 0)
+        shape = (rows + extra_rows, *rest)
+        if hf_name.endswith(architecture.batched):
+            shape = (1, 1, *shape)[-3:]
+        elif hf_name.endswith(architecture.scalars):
+            shape = ()
+        hf_tensors[hf_name] = HFTensor(tuple(names), shape, extra_rows=extra_rows)
     return hf_tensors
+
+
+def placeholder_tensors(model: ModelConfig, architecture: Architecture) -> dict[str, HFTensor]:
+    """Returns the tensors that transformers needs and never uses. Weights are 1, the rest 0."""
+    return {
+        name: HFTensor((), shape, constant=float(name.endswith(".weight")))
+        for name, shape in architecture.placeholders(model).items()
+    }
 
 
 def with_expert_layout(
@@ -170,6 +190,7 @@ class HFWeights:
         self._check(hf_tensors)
         if set(parts) == set(architecture.parts):
             unused = (*architecture.unused, *architecture.untrained(model), *_BUFFERS)
+            unused += tuple(architecture.placeholders(model))
             self._check_unused(files.shapes.keys() - hf_tensors.keys(), unused)
 
     def read(self, name: str, region: Region | None = None) -> Tensor:
@@ -184,8 +205,8 @@ class HFWeights:
             return torch.stack([self._read_expert(name, expert, *others) for expert in experts])
         if hf_name in self._transposed:
             return self._files.read(hf_name, (rows, *reversed(others))).mT
-        if not self._files.shapes[hf_name]:
-            return self._files.read(hf_name)[None][rows]
+        if len(self._files.shapes[hf_name]) != len(self.shapes[name]):  # it has other axes of 1
+            return self._files.read(hf_name).reshape(self.shapes[name])[rows, *others]
         return self._files.read(hf_name, (rows, *others))
 
     def skips_quantizing(self, name: str, kind: str | None) -> bool:

@@ -15,6 +15,7 @@ from nemo_vlm.models.architecture import Architecture
 from nemo_vlm.models.registry import RULES, family_architecture, media_rules
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
+_LLAVA_ENCODERS_OF_SERVERS = ("clip_vision_model", "siglip_vision_model")
 
 
 def dtype_advice(dtype: str, retention: UpdateRetention, as_computed: bool) -> str:
@@ -69,6 +70,12 @@ def server_commands(name: str, folder: Path, model: ModelConfig, data: DataConfi
         return f"  {program} {shlex.join(arguments)}"
 
     kwargs = _json_flag("--chat-template-kwargs", frames)
+    stored = read_json(folder / "config.json")
+    if model.family == "composed" and (reason := _why_only_transformers(stored)):
+        flags = ["--trust-remote-code"] if stored.get("auto_map") else []
+        line = command("transformers serve", dtype, "--max-model-len", flags)
+        lines = ["To serve it as it was trained, run:", line, f"vLLM and SGLang {reason}."]
+        return "\n".join([*lines, *_request_advice(data)])
     lines = [
         "To serve it as it was trained, run one of:",
         command("transformers serve", dtype, "--max-model-len", kwargs),
@@ -80,6 +87,19 @@ def server_commands(name: str, folder: Path, model: ModelConfig, data: DataConfi
     if engine_dtype != dtype:
         lines.append("vLLM and SGLang have no float32 for this family, so they round the weights.")
     return "\n".join([*lines, *_request_advice(data)])
+
+
+def _why_only_transformers(config: dict[str, Any]) -> str | None:
+    """Returns why other servers cannot serve a composed model, as words to follow their names."""
+    vision = config.get("vision_config", {})
+    if config.get("auto_map") or vision.get("model_type") not in _LLAVA_ENCODERS_OF_SERVERS:
+        return "do not have this architecture"
+    if vision.get("tie_last_hidden_states"):
+        return (
+            "may skip the vision encoder's final norm, and answer wrongly. To use them, train "
+            "with model.vision.final_norm=false"
+        )
+    return None
 
 
 def adapter_advice(folder: Path, model: ModelConfig, data: DataConfig) -> str:

@@ -24,10 +24,12 @@ _OVERRIDABLE = {field.name for field in fields(PartConfig)} | {
     "output_layer_init_std",
     "max_position_embeddings",
 }
+# These change how images are resized, and the position table is interpolated to fit.
 _OVERRIDABLE_IF_COMPOSED = {
-    "image_size",
-    "spatial_merge_size",
-}  # the position table is interpolated
+    *("image_size", "center_crop", "spatial_merge_size", "position_interpolation"),
+}
+# A composed model may read a pretrained encoder before its last layers, or before its final norm.
+_MAY_BE_LOWER = ("vision.num_layers", "vision.final_norm")
 _SLOTS = ("mixer", "feed_forward")
 
 
@@ -74,6 +76,8 @@ def check_matches_checkpoint(model: ModelConfig, published: ModelConfig) -> None
         for name in (field.name for field in fields(configured)):
             value, expected = _effective_value(configured, name), _effective_value(stored, name)
             if name in overridable or value == expected:
+                continue
+            if model.vision.pretrained and f"{part}.{name}" in _MAY_BE_LOWER and value < expected:
                 continue
             if name in _SLOTS and _is_same_class(value, expected):
                 _check_sublayer(

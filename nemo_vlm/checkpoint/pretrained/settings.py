@@ -17,7 +17,12 @@ from nemo_vlm.config.spellings import section
 from nemo_vlm.models.architecture import Settings
 from nemo_vlm.models.hf_config import HFConfig
 from nemo_vlm.models.image_processor import image_processor
-from nemo_vlm.models.registry import COMPOSED_TYPE, find_architecture, four_bit_kind
+from nemo_vlm.models.registry import (
+    COMPOSED_TYPE,
+    architecture_of,
+    find_architecture,
+    four_bit_kind,
+)
 
 _PIXEL_BUDGETS = ("min_pixels", "max_pixels", "video_max_pixels")
 # A run's chat template is not among these: it is saved with the tokenizer.
@@ -158,17 +163,24 @@ def _whole_model_settings(name: str, user_connector: dict[str, Any]) -> Settings
     return settings
 
 
+def _may_hold_part(source: PretrainedModel) -> bool:
+    """Returns False if the source's `model_type` is one that no native model implements."""
+    model_type = HFConfig.read(source.model_files / "config.json").get("model_type")
+    return model_type in (None, COMPOSED_TYPE) or bool(architecture_of(source.model_files))
+
+
 def _composed_settings(names: dict[str, str], user_image_size: int | None) -> Settings:
     """Returns the settings implied by a separate pretrained vision encoder and decoder."""
     settings: Settings = {"model": {}, "data": {}}
     for part, name in names.items():
-        described = read_model_settings(locate(name, weights=False))
+        source = locate(name, weights=False)
+        described = read_model_settings(source) if _may_hold_part(source) else {"model": {}}
         model = described["model"]
         if part not in model or (
             part == "decoder" and model.get("family", "composed") != "composed"
         ):
             accepted = {
-                "vision": "SigLIP, or a supported vision-language model",
+                "vision": "DINOv2, CLIP, ViT, SigLIP, SigLIP 2 or a native vision-language model",
                 "decoder": "a Llama, Qwen2 or Qwen3 text model",
             }
             raise UserError(f"{name} cannot be model.{part}.pretrained. Name {accepted[part]}.")

@@ -258,8 +258,11 @@ def _find_in_hub_cache(repository: str) -> Path | None:
         return None
     folder = Path(config).parent
     shards = set(read_json(folder / WEIGHTS_INDEX).get("weight_map", {}).values())
-    needed = [["tokenizer_config.json"], *([name] for name in shards or [WEIGHTS_FILE])]
-    if "vision_config" in read_json(Path(config)):
+    needed, settings = [[name] for name in shards or [WEIGHTS_FILE]], read_json(Path(config))
+    is_only_vision = "patch_size" in settings and not {"vocab_size", "text_config"} & {*settings}
+    if not is_only_vision:
+        needed.append(["tokenizer_config.json"])
+    if is_only_vision or "vision_config" in settings:
         needed.append(["preprocessor_config.json", "processor_config.json"])
     is_complete = all(
         any((folder / name).is_file() for name in alternatives) for alternatives in needed

@@ -168,8 +168,11 @@ class Template:
         content = text if self.takes_strings else [{"type": "text", "text": text}]
         return {"role": role, "content": content}
 
-    def source_for_export(self, system: str | None) -> str:
-        """Returns the source for an export, with the run's variables and system prompt built in."""
+    def source_for_export(self, system: str | None, prelude: str = "") -> str:
+        """Returns the source for an export, with the run's variables and system prompt built in.
+
+        `prelude` is more Jinja to run before the template.
+        """
         # Jinja parses the repr of these values as literals, so a user's text is never code.
         lines = [
             f"{{%- set {name} = {name} if {name} is defined else {value!r} %}}\n"
@@ -181,6 +184,7 @@ class Template:
                 f"    {{%- set messages = [{self.message('system', system)!r}] + messages %}}\n",
                 "{%- endif %}\n",
             ]
+        lines += [prelude] if prelude else []
         return "".join([*lines, _END_OF_DEFAULTS, self.source]) if lines else self.source
 
     def writes_part(self, kind: str, placeholder: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from nemo_vlm.config.layers import SublayerSpec
 from nemo_vlm.config.parts import DecoderConfig, StackConfig
-from nemo_vlm.models.architecture import Architecture, Settings, within
+from nemo_vlm.models.architecture import Architecture, PartWriter, Settings, within
 from nemo_vlm.models.hf_config import HFConfig
 
 Spec = TypeVar("Spec", bound=SublayerSpec)
@@ -213,7 +213,7 @@ def write_decoder(decoder: DecoderConfig, token_ids: dict[str, int]) -> dict[str
     """Returns the keys that `read_decoder` reads, in the form of the hub's files."""
     rope: dict[str, Any] = {}
     if scaling := decoder.rope_scaling:
-        keys = ["factor", *_SCALING_FIELDS[scaling.type]]
+        keys = ["factor", *_SCALING_FIELDS.get(scaling.type, ())]
         keys += [] if scaling.type == "linear" else ["original_max_position_embeddings"]
         rope = {key: asdict(scaling)[key] for key in keys if asdict(scaling)[key] is not None}
         rope["rope_type"] = scaling.type
@@ -260,10 +260,30 @@ def read_weight_tying(config: HFConfig) -> dict[str, bool]:
     return {"share_embeddings_and_output_weights": bool(config.get("tie_word_embeddings"))}
 
 
+def write_biases(decoder: DecoderConfig) -> dict[str, Any]:
+    """Returns the keys of Llama's config.json that say which linear layers have a bias."""
+    return {"attention_bias": decoder.has_qkv_bias, "mlp_bias": decoder.bias}
+
+
 def _standalone(
-    model_type: str, read_text: Callable[[HFConfig], dict[str, Any]], defaults: dict[str, Any]
+    model_type: str,
+    read_text: Callable[[HFConfig], dict[str, Any]],
+    write_text: Callable[[DecoderConfig], dict[str, Any]],
+    defaults: dict[str, Any],
 ) -> Architecture:
-    """Returns the architecture of a text-only decoder, for use in a composed model."""
+    """Returns the architecture of a text-only decoder, for use in a composed model.
+
+    Args:
+        model_type: Its `model_type` in config.json.
+        read_text: Converts its config to the settings of `model.decoder`.
+        write_text: Returns the keys of its config that `write_decoder` does not.
+        defaults: What transformers uses for missing keys.
+    """
+
+    def write(decoder: DecoderConfig) -> dict[str, Any]:
+        """Returns the config of transformers' model."""
+        config = {"model_type": model_type, "head_dim": decoder.head_size}
+        return config | write_decoder(decoder, {}) | write_text(decoder)
 
     def read(config: HFConfig, processor: HFConfig) -> Settings:
         """Converts a text-only model's Hugging Face config to `model.decoder` settings."""
@@ -276,9 +296,10 @@ def _standalone(
         read=read,
         names=DECODER_NAMES,
         roots={"text": ("model.",)},
+        part_writer=PartWriter(config=lambda model: write(model.decoder)),
     )
 
 
-LLAMA = _standalone("llama", read_llama, {})
-QWEN2 = _standalone("qwen2", read_qwen2, QWEN_DEFAULTS)
-QWEN3 = _standalone("qwen3", read_qwen3, QWEN_DEFAULTS)
+LLAMA = _standalone("llama", read_llama, write_biases, {})
+QWEN2 = _standalone("qwen2", read_qwen2, write_windows, QWEN_DEFAULTS)
+QWEN3 = _standalone("qwen3", read_qwen3, write_windows, QWEN_DEFAULTS)

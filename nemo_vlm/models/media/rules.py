@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING
 from nemo_vlm.config.connectors import CountTokens, Grid
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.models.media.placement import MediaPlacement, Size, VisionTransform, VisualTokenRun
-from nemo_vlm.models.media.sampling import cap_area, count_frames, fit_size, pick_frames
+from nemo_vlm.models.media.sampling import (
+    cap_area,
+    count_frames,
+    cover_square,
+    fill_area,
+    fit_size,
+    pick_frames,
+)
 
 if TYPE_CHECKING:
     from nemo_vlm.config.model import ModelConfig
@@ -64,12 +71,17 @@ class MediaRules:
     @property
     def visible_side(self) -> int:
         """The side, in pixels, of the part of a square image that the vision encoder reads."""
-        return self.vision.image_size
+        return self.vision.image_size - self.vision.image_size % self.vision.patch_size
 
     def check_settings(self) -> None:
         """Raises a `UserError` for data settings that this model cannot follow."""
         if self.vision.image_size:
             self.require_unset("min_pixels", "max_pixels", "video_max_pixels")
+        elif self.vision.naflex and self.data.min_pixels:
+            raise UserError(
+                "data.min_pixels has no effect on this model, which scales every image to "
+                "data.max_pixels. Set data.min_pixels=null."
+            )
         for key in ("max_pixels", "video_max_pixels"):
             if (pixels := getattr(self.data, key)) and pixels < self.size_multiple**2:
                 raise UserError(
@@ -193,8 +205,13 @@ class MediaRules:
 
     def resized_size(self, size: Size, max_pixels: int | None) -> Size:
         """Returns the size that an image or frame is resized to."""
-        if side := self.vision.image_size:
+        vision = self.vision
+        if (side := vision.image_size) and vision.center_crop:
+            return cover_square(size, vision.side_before_crop, MAX_ASPECT_RATIO)
+        if side:
             return side, side
+        if vision.naflex:
+            return fill_area(size, self.size_multiple, max_pixels or vision.table_pixels)
         min_pixels = self.data.min_pixels or 0
         return fit_size(
             size, self.size_multiple, min(min_pixels, max_pixels or min_pixels), max_pixels
@@ -204,8 +221,12 @@ class MediaRules:
         self, sizes: tuple[Size, ...], frames: tuple[int, ...] = ()
     ) -> VisionTransform:
         """Returns the vision input that results from resizing to each of `sizes` in turn."""
-        grid = self._patch_grid(sizes[-1], len(frames) or 1)
-        return VisionTransform(grid, self.count_tokens(grid), sizes, frames=frames)
+        size, crop, visible = sizes[-1], None, self.visible_side
+        if visible and size != (visible, visible):
+            left, top = ((length - self.vision.image_size) // 2 for length in size)
+            size, crop = (visible, visible), (left, top, left + visible, top + visible)
+        grid = self._patch_grid(size, len(frames) or 1)
+        return VisionTransform(grid, self.count_tokens(grid), sizes, crop, frames)
 
     def token_run(self, grid: Grid, time_step: float = 1.0) -> VisualTokenRun:
         """Returns the run of visual tokens for a grid of patches."""

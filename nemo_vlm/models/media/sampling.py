@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
-from math import ceil, floor, isqrt, sqrt
+from math import ceil, floor, isqrt, prod, sqrt
 
 import numpy as np
 
@@ -45,6 +45,29 @@ def fit_size(size: Size, multiple: int, min_pixels: int, max_pixels: int | Fract
         grow = sqrt(max(min_pixels, multiple**2) / (width * height))
         across, down = (ceil(side * grow / multiple) for side in size)
     return across * multiple, down * multiple
+
+
+def cover_square(size: Size, side: int, max_ratio: int) -> Size:
+    """Scales a size to a shorter side of `side`, and caps its aspect ratio at `max_ratio`."""
+    long = min(int(side * max(size) / min(size)), side * max_ratio)
+    return (long, side) if size[0] >= size[1] else (side, long)
+
+
+def fill_area(size: Size, multiple: int, max_pixels: int) -> Size:
+    """Returns the largest size of about this shape within `max_pixels`, in steps of `multiple`.
+
+    It searches for the scale exactly as SigLIP 2's NaFlex processor does.
+    """
+
+    def scaled(scale: float) -> Size:
+        width, height = (max(ceil(side * scale / multiple), 1) * multiple for side in size)
+        return width, height
+
+    low, high = 1e-6, 100.0
+    while high - low >= 1e-5:
+        middle = (low + high) / 2
+        low, high = (middle, high) if prod(scaled(middle)) <= max_pixels else (low, middle)
+    return scaled(low)
 
 
 def cap_area(size: Size, multiple: int, max_pixels: int) -> Size:

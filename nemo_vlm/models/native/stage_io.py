@@ -29,7 +29,8 @@ def sent_shapes(model: ModelConfig, chunk: Chunk, pack: Pack, groups: ProcessGro
         return []
     if vision_done < model.vision.depth:
         taps = sum(layer < vision_done for layer in model.taps)
-        rows, width = pack.patches, model.vision.hidden_size
+        prefix_rows = model.vision.prefix_tokens * int(pack.grids[:, 0].sum())
+        rows, width = pack.patches + prefix_rows, model.vision.hidden_size
     else:
         taps = len(model.taps[decoder_done : decoder.depth]) if len(pack.grids) else 0
         rows = len(pack.label_rows if decoder_done == decoder.depth else pack.tokens)

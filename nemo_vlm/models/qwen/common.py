@@ -42,8 +42,6 @@ VISION_DEFAULTS = {
     "spatial_merge_size": 2,
     "temporal_patch_size": 2,
 }
-CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
-CLIP_STD = [0.26862954, 0.26130258, 0.27577711]
 
 # Default token caps. With the checkpoints' limits, a scanned page would take 11,000 tokens.
 _IMAGE_TOKENS = 1280

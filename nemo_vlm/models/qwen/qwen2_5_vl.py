@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from nemo_vlm.models.architecture import Architecture, Settings, within
 from nemo_vlm.models.hf_config import HFConfig
+from nemo_vlm.models.image_processor import CLIP_MEAN, CLIP_STD
 from nemo_vlm.models.llama.architecture import DECODER_NAMES, GATED_ACTIVATIONS, hf_value
 from nemo_vlm.models.qwen.common import (
-    CLIP_MEAN,
-    CLIP_STD,
     ROOTS,
     VISION_DEFAULTS,
     VISION_NAMES,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from nemo_vlm.models.architecture import Architecture, Settings, within
 from nemo_vlm.models.hf_config import HFConfig
-from nemo_vlm.models.image_processor import ACTIVATIONS
+from nemo_vlm.models.image_processor import ACTIVATIONS, CLIP_MEAN, CLIP_STD
 from nemo_vlm.models.llama.architecture import (
     DECODER_NAMES,
     QWEN_DEFAULTS,
@@ -17,8 +17,6 @@ from nemo_vlm.models.llama.architecture import (
     write_windows,
 )
 from nemo_vlm.models.qwen.common import (
-    CLIP_MEAN,
-    CLIP_STD,
     ROOTS,
     VISION_DEFAULTS,
     VISION_NAMES,

@@ -1,11 +1,32 @@
-"""Describes SigLIP's vision encoder, which is used in composed models and inside SmolVLM."""
+"""Describes the vision encoders of SigLIP and SigLIP 2, whose config other encoders share.
 
-from typing import Any
+SigLIP 2's checkpoints of a fixed image size have SigLIP's architecture. Only NaFlex has its own.
+"""
 
-from nemo_vlm.models.architecture import Architecture, Settings, within
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from nemo_vlm.config.parts import VisionConfig
+from nemo_vlm.models.architecture import Architecture, PartWriter, Settings, within
 from nemo_vlm.models.hf_config import HFConfig
-from nemo_vlm.models.image_processor import ACTIVATIONS, read_pixels
+from nemo_vlm.models.image_processor import (
+    ACTIVATIONS,
+    read_pixels,
+    read_square,
+    write_pixels,
+    write_square,
+)
+from nemo_vlm.models.llama.architecture import hf_value
 
+if TYPE_CHECKING:
+    from nemo_vlm.config.model import ModelConfig
+    from nemo_vlm.config.run import DataConfig
+
+HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+_MAX_LAYERS = 100
 VISION_NAMES = {
     "vision.patch_embedding": "{vision}embeddings.patch_embedding",
     "vision.position_embedding": "{vision}embeddings.position_embedding",
@@ -41,6 +62,8 @@ SIGLIP_DEFAULTS = {
 def read_vision(vision: HFConfig) -> dict[str, Any]:
     """Converts a SigLIP vision config to the settings of `model.vision`."""
     vision.require(num_channels=3)
+    if vision["patch_size"] < 1:
+        vision.raise_unsupported("patch_size", "it must be at least 1")
     return {
         "num_layers": vision["num_hidden_layers"],
         "hidden_size": vision["hidden_size"],
@@ -65,15 +88,63 @@ def read_vision(vision: HFConfig) -> dict[str, Any]:
     }
 
 
+def write_vision(vision: VisionConfig) -> dict[str, Any]:
+    """Returns the keys that `read_vision` reads."""
+    table_side = vision.position_table_size * vision.patch_size
+    return {
+        "num_hidden_layers": vision.num_layers,
+        "hidden_size": vision.hidden_size,
+        "intermediate_size": vision.ffn_size,
+        "num_attention_heads": vision.num_attention_heads,
+        "hidden_act": hf_value(vision.activation, ACTIVATIONS),
+        "layer_norm_eps": vision.layernorm_epsilon,
+        "attention_dropout": vision.attention_dropout,
+        "patch_size": vision.patch_size,
+        "image_size": table_side if vision.interpolates_positions else vision.image_size,
+    }
+
+
+def vision_section(config: HFConfig) -> HFConfig:
+    """Returns the vision config of a checkpoint, which may also hold a text encoder."""
+    is_whole = not config.get("model_type", "").endswith("_vision_model")
+    return config.section("vision_config") if is_whole else config
+
+
+def square_processor(model: ModelConfig, data: DataConfig) -> dict[str, Any]:
+    """Returns the image processor's config for an encoder of square images."""
+    return write_square(model.vision)
+
+
+def norm_placeholders(name: str, vision: VisionConfig) -> dict[str, tuple[int, ...]]:
+    """Returns the shapes of transformers' final norm `name`, if the encoder does not apply it."""
+    kinds = () if vision.final_norm else ("weight", "bias")
+    return {f"{name}.{kind}": (vision.hidden_size,) for kind in kinds}
+
+
+def skipped_tensors(layers: str, final_norm: str, model: ModelConfig) -> list[str]:
+    """Returns patterns of the tensors after those whose output the connector reads.
+
+    Args:
+        layers: transformers' name for the list of layers.
+        final_norm: Its name for the final norm.
+        model: The config, which may ask for fewer layers than the checkpoint has, or no norm.
+    """
+    later = (f"*{layers}.{index}.*" for index in range(model.vision.depth, _MAX_LAYERS))
+    return [*later, *(f"*{name}" for name in norm_placeholders(final_norm, model.vision))]
+
+
 def _read(config: HFConfig, processor: HFConfig) -> Settings:
     """Converts SigLIP's Hugging Face configs to `model.vision` settings."""
-    has_text_tower = config.get("model_type") == "siglip"
-    vision = (config.section("vision_config") if has_text_tower else config).with_defaults(
-        **SIGLIP_DEFAULTS
-    )
-    processor.section("size").require(height=vision["image_size"], width=vision["image_size"])
-    pixels = read_pixels(processor, [0.5] * 3, [0.5] * 3)
-    return {"model": {"vision": read_vision(vision) | pixels}, "data": {}}
+    vision = vision_section(config).with_defaults(**SIGLIP_DEFAULTS)
+    pixels = read_square(processor, size=vision["image_size"], resample=3, **HALVES)
+    settings = read_vision(vision) | pixels | {"position_interpolation": "bicubic"}
+    return {"model": {"vision": settings}, "data": {}}
+
+
+def _write(model: ModelConfig) -> dict[str, Any]:
+    """Returns the config of transformers' `SiglipVisionModel`, without its pooling head."""
+    kind = {"model_type": "siglip_vision_model", "vision_use_head": False}
+    return kind | write_vision(model.vision)
 
 
 SIGLIP = Architecture(
@@ -83,4 +154,52 @@ SIGLIP = Architecture(
     names=VISION_NAMES,
     roots={"vision": ("vision_model.", "")},
     unused=("text_model.*", "logit_scale", "logit_bias", "vision_model.head.*", "head.*"),
+    untrained=lambda model: skipped_tensors("encoder.layers", "post_layernorm", model),
+    placeholders=lambda model: norm_placeholders("post_layernorm", model.vision),
+    part_writer=PartWriter(config=_write, image_processor=square_processor),
+)
+
+
+def _read_naflex(config: HFConfig, processor: HFConfig) -> Settings:
+    """Converts SigLIP 2 NaFlex's Hugging Face configs to `model.vision` and `data` settings."""
+    vision = vision_section(config).with_defaults(**SIGLIP_DEFAULTS, num_patches=256)
+    if (side := math.isqrt(vision["num_patches"])) ** 2 != vision["num_patches"]:
+        vision.raise_unsupported("num_patches", "it must be a square number")
+    processor = processor.with_defaults(patch_size=vision["patch_size"], max_num_patches=256)
+    settings = read_vision(vision) | read_pixels(processor, [0.5] * 3, [0.5] * 3, resample=2)
+    settings |= {
+        "image_size": 0,
+        "naflex": True,
+        "channels_last": True,
+        "position_table_size": side,
+        "position_interpolation": "bilinear_antialias",
+    }
+    max_pixels = processor["max_num_patches"] * processor["patch_size"] ** 2
+    return {"model": {"vision": settings}, "data": {"max_pixels": max_pixels}}
+
+
+def _write_naflex(model: ModelConfig) -> dict[str, Any]:
+    """Returns the config of transformers' `Siglip2VisionModel`, without its pooling head."""
+    config = _write(model) | {"model_type": "siglip2_vision_model"}
+    del config["image_size"]
+    return config | {"num_patches": model.vision.position_table_size**2}
+
+
+def _naflex_processor(model: ModelConfig, data: DataConfig) -> dict[str, Any]:
+    """Returns NaFlex's processor config. Its "patch" is a square of patches that may be merged."""
+    vision = model.vision
+    side = vision.patch_size * vision.spatial_merge_size
+    return write_pixels(vision) | {
+        "image_processor_type": "Siglip2ImageProcessor",
+        "do_convert_rgb": True,
+        "patch_size": side,
+        "max_num_patches": (data.max_pixels or vision.table_pixels) // side**2,
+    }
+
+
+SIGLIP2_NAFLEX = replace(
+    SIGLIP,
+    model_types=("siglip2", "siglip2_vision_model"),
+    read=_read_naflex,
+    part_writer=PartWriter(config=_write_naflex, image_processor=_naflex_processor),
 )

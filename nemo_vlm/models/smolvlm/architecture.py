@@ -10,15 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 from nemo_vlm.models.architecture import Architecture, Files, HFConfigWriter, Settings
 from nemo_vlm.models.hf_config import HFConfig
-from nemo_vlm.models.image_processor import ACTIVATIONS, read_pixels, write_pixels
+from nemo_vlm.models.image_processor import read_pixels, write_pixels
 from nemo_vlm.models.llama.architecture import (
     DECODER_NAMES,
-    hf_value,
     read_llama,
     read_weight_tying,
+    write_biases,
     write_decoder,
 )
-from nemo_vlm.models.siglip.architecture import SIGLIP_DEFAULTS, VISION_NAMES, read_vision
+from nemo_vlm.models.siglip.architecture import (
+    SIGLIP_DEFAULTS,
+    VISION_NAMES,
+    read_vision,
+    write_vision,
+)
 from nemo_vlm.models.smolvlm.media import SmolVLM2Rules, SmolVLMRules, longest_side
 
 if TYPE_CHECKING:
@@ -65,23 +70,9 @@ def _write(model: ModelConfig, token_ids: dict[str, int]) -> dict[str, Any]:
         "scale_factor": model.merge_size,
         "tie_word_embeddings": decoder.share_embeddings_and_output_weights,
         "text_config": write_decoder(decoder, token_ids)
-        | {
-            "model_type": "llama",
-            "head_dim": decoder.head_size,
-            "attention_bias": decoder.has_qkv_bias,
-            "mlp_bias": decoder.bias,
-        },
-        "vision_config": {
-            "num_hidden_layers": vision.num_layers,
-            "hidden_size": vision.hidden_size,
-            "intermediate_size": vision.ffn_size,
-            "num_attention_heads": vision.num_attention_heads,
-            "hidden_act": hf_value(vision.activation, ACTIVATIONS),
-            "layer_norm_eps": vision.layernorm_epsilon,
-            "attention_dropout": vision.attention_dropout,
-            "patch_size": vision.patch_size,
-            "image_size": vision.image_size,
-        },
+        | {"model_type": "llama", "head_dim": decoder.head_size}
+        | write_biases(decoder),
+        "vision_config": write_vision(vision) | {"image_size": vision.image_size},
     }
 
 

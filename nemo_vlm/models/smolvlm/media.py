@@ -53,11 +53,6 @@ class SmolVLMRules(MediaRules):
     required_tokens = (AROUND, MediaRules.image_token)
     optional_tokens = (WHOLE, *(_tile_tag(*place) for place in product(range(6), repeat=2)))
 
-    @property
-    def visible_side(self) -> int:
-        """A tile's side rounded down to whole patches, such as 378 for 384 with patches of 14."""
-        return self.vision.image_size // self.vision.patch_size * self.vision.patch_size
-
     def check_settings(self) -> None:
         self.require_unset("min_pixels", "video_max_pixels")
         tile, pixels = self.vision.image_size, self.data.max_pixels
@@ -99,12 +94,6 @@ class SmolVLMRules(MediaRules):
     ) -> MediaPlacement:
         transforms = [self.vision_transform(sizes, frames=(frame,)) for frame in frames]
         return self._placement(self._global_image_text * len(transforms), transforms)
-
-    def vision_transform(
-        self, sizes: tuple[Size, ...], frames: tuple[int, ...] = ()
-    ) -> VisionTransform:
-        crop = self._crop(0, 0) if self.visible_side < self.vision.image_size else None
-        return replace(super().vision_transform(sizes, frames), crop=crop)
 
     def _crop(self, left: int, top: int) -> tuple[int, int, int, int]:
         """Returns the left, top, right and bottom of the tile with this corner, in pixels."""

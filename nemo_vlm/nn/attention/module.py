@@ -19,7 +19,7 @@ from nemo_vlm.nn.decode_step import DecodeStep
 from nemo_vlm.nn.dropout import tensor_parallel_rng
 from nemo_vlm.nn.kv_cache import Prefill
 from nemo_vlm.nn.linear_spec import linear_spec
-from nemo_vlm.nn.norms import stack_norm, unweighted_norm
+from nemo_vlm.nn.norms import layer_scale, stack_norm, unweighted_norm
 from nemo_vlm.nn.opaque import Recorded, make_handle, opaque
 from nemo_vlm.nn.recompute import selectively_recomputed
 from nemo_vlm.nn.rotary import Rotation
@@ -113,6 +113,7 @@ class Attention(nn.Module):
         self.q_layernorm = norm(stack.head_size, stack.qk_layernorm)
         self.k_layernorm = norm(stack.head_size, stack.qk_layernorm and bool(keys))
         self.output_norm = norm(width, stack.transformer_block_type in ("normformer", "sandwich"))
+        self.output_scale = layer_scale(stack, setup)
         heads = stack.num_attention_heads // self.groups.tensor.size()
         self.head_scale = (
             nn.Parameter(torch.ones(heads, **setup.factory)) if stack.headscale else None
@@ -137,11 +138,12 @@ class Attention(nn.Module):
         return self._output(selectively_recomputed(self.stack, core, *projected))
 
     def _output(self, attended: Tensor) -> Tensor:
-        """Applies the head scales, the output projection and the output norm."""
+        """Applies the head scales, the output projection, and the output's norm and scale."""
         if self.head_scale is not None:
             attended = attended * self.head_scale[:, None]
         output = self.o(attended.flatten(1))
-        return self.output_norm(output) if self.output_norm else output
+        output = self.output_norm(output) if self.output_norm else output
+        return output if self.output_scale is None else output * self.output_scale
 
     def _core(
         self, metadata: AttentionMetadata, columns: Tensor, *keys_and_values: Tensor

@@ -53,6 +53,8 @@ class AttentionSpec(MixerSpec):
             weights["head_scale"] = Weight((stack.num_attention_heads,), partition_dim=0)
         if stack.transformer_block_type in ("normformer", "sandwich"):
             weights |= norm("output_norm", width, stack.normalization)
+        if stack.layer_scale:
+            weights["output_scale"] = Weight((width,))
         return weights | linear_spec(stack).extra_weights(weights)
 
     def kv_projections(self) -> str:
@@ -95,6 +97,7 @@ class AttentionSpec(MixerSpec):
         output = max(sizes.linear(["o"], query, rows) - query * (not copied), 0)
         output += query * (stack.headscale + 3 * stack.attention_output_gate)
         output += hidden * (stack.transformer_block_type in ("normformer", "sandwich"))
+        output += hidden * (stack.layer_scale and sizes.weights_trained)
         output += linears.extra_saved_bytes(sizes, 1, query, hidden)
         before = sizes.linear("qkv", hidden, rows) + linears.extra_saved_bytes(
             sizes, 3, hidden, fused

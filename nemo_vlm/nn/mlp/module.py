@@ -12,7 +12,7 @@ from nemo_vlm.config.parts import Activation, StackConfig
 from nemo_vlm.nn.dropout import TensorParallelDropout
 from nemo_vlm.nn.fused import SwiGLU
 from nemo_vlm.nn.linear_spec import linear_spec
-from nemo_vlm.nn.norms import TensorParallelNorm, stack_norm
+from nemo_vlm.nn.norms import TensorParallelNorm, layer_scale, stack_norm
 from nemo_vlm.nn.recompute import selectively_recomputed
 from nemo_vlm.nn.setup import ModelSetup
 
@@ -62,6 +62,7 @@ class MLP(nn.Module):
         self.down = linears.build_row(stack, "down", inner, outputs or width, setup)
         is_sandwich = stack.transformer_block_type == "sandwich"
         self.output_norm = stack_norm(stack, setup) if is_sandwich else None
+        self.output_scale = layer_scale(stack, setup)
 
     def forward(self, rows: Tensor) -> Tensor:
         """Maps `[rows, width]` to `[rows, outputs]`."""
@@ -73,7 +74,8 @@ class MLP(nn.Module):
             activation = CheckpointWithoutOutput(fp8=None)
             output = self.down(activation.checkpoint(self._activate, projected))
             activation.discard_output_and_register_recompute(output)
-        return self.output_norm(output) if self.output_norm else output
+        output = self.output_norm(output) if self.output_norm else output
+        return output if self.output_scale is None else output * self.output_scale
 
     def _activate(self, projected: Tensor) -> Tensor:
         """Applies the activation, then any dropout and inner norm."""

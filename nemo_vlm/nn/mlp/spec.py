@@ -7,6 +7,7 @@ from nemo_vlm.config.layers import (
     FeedForwardSpec,
     LayerInput,
     MemoryUsage,
+    Weight,
     Weights,
     linear,
     norm,
@@ -42,6 +43,8 @@ class MLPSpec(FeedForwardSpec):
         weights |= linear("down", inner, outputs or width, stack.bias, partition_dim=1)
         if stack.transformer_block_type == "sandwich":
             weights |= norm("output_norm", width, stack.normalization)
+        if stack.layer_scale:
+            weights["output_scale"] = Weight((width,))
         return weights | linear_spec(stack).extra_weights(weights)
 
     def activations(self, sizes: "ActivationSizer", pack: LayerInput) -> MemoryUsage:
@@ -65,6 +68,7 @@ class MLPSpec(FeedForwardSpec):
         )
         kept = up_outputs if stack.recompute_granularity == "selective" else saved + product
         kept += hidden * (stack.transformer_block_type == "sandwich")
+        kept += hidden * (stack.layer_scale and sizes.weights_trained)
         return MemoryUsage(before + kept, before + peak)
 
     def inference_bytes(self, sizes: "ActivationSizer", pack: LayerInput) -> float:

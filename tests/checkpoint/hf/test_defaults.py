@@ -167,9 +167,10 @@ def test_no_server_is_given_float32_for_gated_delta_net(tmp_path, family, dtype)
     assert [words[words.index("--dtype") + 1] for words in commands] == ["float32", dtype, dtype]
 
 
-def test_a_composed_export_is_not_announced_as_a_transformers_model(tmp_path):
+def test_an_export_in_our_own_format_is_not_announced_as_a_transformers_model(tmp_path):
     vision = f"model.vision.pretrained={tiny_checkpoint('siglip', tmp_path / 'vision')}"
     brief = "trainer.max_steps=1", "trainer.val_generate_samples=0", "data.max_samples=2"
+    brief += ("model.connector.attention_output_gate=true",)  # which the shipped code lacks
     result = run_command("train", "model=composed", vision, *brief, "logger=none", "run_dir=run")
     assert "in nemo-vlm's own form" in result.out and "Hugging Face" not in result.out, result.err
 

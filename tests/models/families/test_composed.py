@@ -92,9 +92,9 @@ def test_composed_parts_match_transformers(tmp_path, decoder, changes):
     model = ("model=composed", "model/connector=mlp", *parts)
     [(loss, _)] = train(tmp_path / "run", *model, f"data.train={data}", *NO_UPDATE)
 
-    mlp = nn.ModuleDict({"up": nn.Linear(32, 64), "down": nn.Linear(64, 64)})
-    mlp.load_state_dict(inside(read_tensors(tmp_path / "run/hf"), "connector.mlp."))
-    visual = mlp.down(nn.functional.gelu(mlp.up(siglip_features(tmp_path / "vision", example))))
+    mlp = nn.ModuleDict({"1": nn.Linear(32, 64), "2": nn.Linear(64, 64)})
+    mlp.load_state_dict(inside(read_tensors(tmp_path / "run/hf"), "multi_modal_projector.linear_"))
+    visual = mlp["2"](nn.functional.gelu(mlp["1"](siglip_features(tmp_path / "vision", example))))
     assert loss == pytest.approx(reference_loss(tmp_path / "text", example, visual), rel=1e-5)
 
 
@@ -142,8 +142,8 @@ def test_the_two_stage_recipe_on_a_qwen_vision_encoder(tmp_path):
     first = read_tensors(tmp_path / "one/hf")
     published = read_tensors(tmp_path / "vision") | read_tensors(tmp_path / "text")
     names = {
-        "vision.layers.3.mlp.gate.bias": "visual.blocks.3.mlp.gate_proj.bias",
-        "decoder.output.weight": "lm_head.weight",
+        "model.vision_tower.blocks.3.mlp.gate_proj.bias": "visual.blocks.3.mlp.gate_proj.bias",
+        "lm_head.weight": "lm_head.weight",
     }
     assert_identical({n: first[n] for n in names}, {n: published[names[n]] for n in names})
     for folder in ("vision", "text"):
@@ -154,5 +154,5 @@ def test_the_two_stage_recipe_on_a_qwen_vision_encoder(tmp_path):
         run_command("export", f"model.pretrained={tmp_path}/two", f"out={tmp_path}/out").code == 0
     )
     second = read_tensors(tmp_path / "out")
-    for name in (*names, "connector.latents"):
+    for name in (*names, "model.multi_modal_projector.latents"):
         assert 0 < (second[name] - first[name]).abs().max() < 0.02, name

@@ -61,6 +61,12 @@ class VisionEncoder(nn.Module):
             if vision.position_table_size:
                 table = torch.zeros(self.positions.table_shape(vision), **setup.factory)
                 self.position_embedding = nn.ParameterDict({"weight": table})
+            if vision.class_token:
+                self.class_token = nn.Parameter(torch.zeros(width, **setup.factory))
+            if count := vision.num_register_tokens:
+                self.register_tokens = nn.Parameter(torch.zeros(count, width, **setup.factory))
+            if vision.embedding_norm:
+                self.embedding_norm = stack_norm(vision, setup)
         self.layers = LayerStack(vision, chunk.vision if chunk else range(vision.depth), setup)
         if self.finishes and vision.final_norm:
             self.final_norm = stack_norm(vision, setup)
@@ -106,8 +112,27 @@ class VisionEncoder(nn.Module):
             table = self.position_embedding["weight"].float().flatten(0, -2)
             positions = F.embedding_bag(corners, table, per_sample_weights=weights, mode="sum")
             hidden = hidden + positions.to(hidden.dtype)
-        order = self._geometry(grids).order
-        return hidden if order is None else take_rows(hidden, order, groups)
+        geometry = self._geometry(grids)
+        if geometry.order is not None:
+            hidden = take_rows(hidden, geometry.order, groups)
+        if vision.prefix_tokens:
+            hidden = hidden + self._prefix_rows(geometry)
+        return self.embedding_norm(hidden) if vision.embedding_norm else hidden
+
+    def _prefix_rows(self, geometry: PatchGeometry) -> Tensor:
+        """Returns this rank's `[rows, width]` class and register tokens, with zeros at patches."""
+        vision, groups, slices = self.vision, self.groups, geometry.slices
+        tokens: list[Tensor] = [self.register_tokens] if vision.num_register_tokens else []
+        if vision.class_token:
+            position = self.position_embedding["weight"][0] if vision.position_table_size else 0
+            tokens.insert(0, (self.class_token + position)[None])
+        table, zeros_row = F.pad(torch.cat(tokens), (0, 0, 0, 1)), vision.prefix_tokens
+        starts = slices.cu_seqlens_q[:-1].repeat(slices.query_lengths)
+        index = np.minimum(np.arange(len(starts)) - starts, zeros_row)
+        index = local_shard(index, groups, groups.rows, fill=zeros_row)
+        # In fp32, as the gradient of a token is a sum over all images.
+        rows = F.embedding(to_device(index, table.device), table.float(), padding_idx=zeros_row)
+        return rows.to(table.dtype)
 
     def encode(self, tensors: list[Tensor], grids: Ints) -> list[Tensor]:
         """Runs this chunk's layers on `[hidden, *taps]`, and appends their taps to the result."""
@@ -139,22 +164,25 @@ class VisionEncoder(nn.Module):
             tensors[0] = self.final_norm(tensors[0])
         if geometry.order is None:
             return tensors
-        return [take_rows(tensor, np.argsort(geometry.order), groups) for tensor in tensors]
+        return [take_rows(tensor, geometry.patch_rows, groups) for tensor in tensors]
 
     def _geometry(self, grids: Ints) -> PatchGeometry:
         """Returns the patches' order, coordinates and attention windows for these grids."""
         vision = self.vision
         square = vision.patch_size * vision.spatial_merge_size  # windows never cut a merged square
         window = vision.window_size and vision.window_size // square * vision.spatial_merge_size
-        return patch_geometry(tuple(map(tuple, grids.tolist())), window)
+        return patch_geometry(tuple(map(tuple, grids.tolist())), window, vision.prefix_tokens)
 
     def sharded_parameters(self, path: str) -> Iterator[ShardedParameter]:
-        """Yields the patch and position embeddings, which every rank holds in full."""
+        """Yields the embeddings and prefix tokens, which every rank holds in full."""
         std = self.vision.init_method_std
         stds = {
             "patch_embedding.weight": std,
+            "patch_embedding.bias": None,
             "position_embedding.weight": self.vision.position_init_std or std,
+            "class_token": std,
+            "register_tokens": std,
         }
         for name, parameter in self.named_parameters():
-            if "_embedding." in name:
-                yield ShardedParameter.replicated(f"{path}.{name}", parameter, stds.get(name))
+            if name in stds:
+                yield ShardedParameter.replicated(f"{path}.{name}", parameter, stds[name])

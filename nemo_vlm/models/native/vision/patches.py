@@ -1,11 +1,10 @@
 """Cuts images into patches, and computes each patch's position and attention window."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from nemo_vlm.config.connectors import Grid
@@ -17,27 +16,44 @@ from nemo_vlm.parallel.mappings import to_device
 
 @dataclass(frozen=True, eq=False)
 class PatchGeometry:
-    """Describes the order of patches inside the layers, where each window's are contiguous."""
+    """Describes the rows inside the layers.
 
-    order: Ints | None  # [patches]: each patch's row-major index; None if there are no windows
-    places: Ints  # [patches, 2]: each patch's row and column in its image
+    Each image's prefix tokens come before its patches, and each window's patches are contiguous.
+    """
+
+    # [rows]: a patch's row-major index, or -1 for a prefix token. None if row i is patch i.
+    order: Ints | None
+    places: Ints  # [rows, 2]: each patch's row and column in its image; 0 for a prefix token
     slices: Boundaries  # for full attention: one sequence for each image or temporal slice
     windows: Boundaries  # for windowed attention: one sequence for each window
 
+    @cached_property
+    def patch_rows(self) -> Ints:
+        """The row of each patch, in row-major order. It inverts `order`."""
+        assert self.order is not None
+        return np.argsort(self.order)[(self.order < 0).sum() :]
+
 
 @lru_cache(maxsize=16)
-def patch_geometry(grids: tuple[Grid, ...], window: int | None) -> PatchGeometry:
-    """Returns the geometry of these grids' patches. `window` is a window's side in patches."""
-    orders, patch_coordinates, windows = [], [], []
-    slices: list[int] = []
+def patch_geometry(grids: tuple[Grid, ...], window: int | None, prefix: int = 0) -> PatchGeometry:
+    """Returns the geometry of these grids' patches.
+
+    Args:
+        grids: The temporal slices, rows and columns of each image or video.
+        window: A window's side in patches, or None for full attention.
+        prefix: The number of class and register tokens of each slice. It must be 0 with windows.
+    """
+    orders, patch_coordinates, slices, windows = [], [], [], []
+    first_patch = 0
     for rows, columns in slice_sizes(np.array(grids)).tolist():
         order, lengths = _window_order(rows, columns, window or max(rows, columns))
-        orders.append(order + sum(slices))
-        patch_coordinates.append(np.stack(np.divmod(order, columns), axis=1))
-        slices.append(rows * columns)
-        windows.append(lengths)
+        orders += [np.full(prefix, -1), order + first_patch]
+        patch_coordinates.append(np.stack(np.divmod(np.pad(order, (prefix, 0)), columns), axis=1))
+        slices.append(prefix + rows * columns)
+        windows.append(prefix + lengths)
+        first_patch += rows * columns
     return PatchGeometry(
-        order=np.concatenate(orders) if window else None,
+        order=np.concatenate(orders) if window or prefix else None,
         places=np.concatenate(patch_coordinates),
         slices=Boundaries.of(slices),
         windows=Boundaries.of(np.concatenate(windows)),
@@ -51,32 +67,6 @@ def _window_order(rows: int, columns: int, side: int) -> tuple[Ints, Ints]:
     window = row // side * columns + column // side
     lengths = np.bincount(window)
     return np.lexsort((window, lengths[window])), np.sort(lengths[lengths > 0])
-
-
-def table_corners(grids: Ints, side: int) -> tuple[Ints, NDArray[np.float32]]:
-    """Plans the bilinear interpolation of a `side` x `side` table to each grid, corners aligned.
-
-    It returns two arrays of `[patches, 4]`: rows of the table, and their weights.
-    """
-    corners = [_corners(rows, columns, side) for rows, columns in slice_sizes(grids).tolist()]
-    return np.concatenate([c[0] for c in corners]), np.concatenate([c[1] for c in corners])
-
-
-@lru_cache(maxsize=64)
-def _corners(rows: int, columns: int, side: int) -> tuple[Ints, NDArray[np.float32]]:
-    """Computes `table_corners` for one image of `rows` x `columns` patches."""
-
-    def along(length: int) -> tuple[Ints, NDArray]:
-        """Returns the two nearest table indexes and their weights for each patch on one axis."""
-        position = np.linspace(0, side - 1, length)
-        low = position.astype(np.int64)
-        neighbours = np.stack([low, np.minimum(low + 1, side - 1)], axis=1)
-        return neighbours, np.stack([1 - (position - low), position - low], axis=1)
-
-    (row, row_weight), (column, column_weight) = along(rows), along(columns)
-    index = row[:, None, :, None] * side + column[None, :, None, :]
-    weight = row_weight[:, None, :, None] * column_weight[None, :, None, :]
-    return index.reshape(-1, 4), weight.reshape(-1, 4).astype(np.float32)
 
 
 def cut_patches(pack: Pack, rows: range, vision: VisionConfig, device: torch.device) -> Tensor:

@@ -18,7 +18,7 @@ class PositionSpec:
 
     def table_shape(self, vision: VisionConfig) -> tuple[int, ...]:
         """Returns the shape of the learned position table."""
-        return vision.position_table_size**2, vision.hidden_size
+        return vision.class_token + vision.position_table_size**2, vision.hidden_size
 
     def table_rows(
         self, vision: VisionConfig, grids: "Ints"
@@ -27,9 +27,11 @@ class PositionSpec:
 
         Both are `[patches, rows per patch]`, and index the table flattened to two dimensions.
         """
-        from nemo_vlm.models.native.vision.patches import table_corners
+        from nemo_vlm.models.native.vision.interpolation import interpolation_rows
 
-        return table_corners(grids, vision.position_table_size)
+        side, mode = vision.position_table_size, vision.position_interpolation
+        rows, weights = interpolation_rows(grids, side, mode)
+        return rows + vision.class_token, weights
 
     def rotation(
         self, patch_coordinates: "Ints", head_size: int, base: float, device: "torch.device"

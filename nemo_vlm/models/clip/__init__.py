@@ -1,0 +1,1 @@
+"""Describes CLIP's vision encoder."""

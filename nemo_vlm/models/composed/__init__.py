@@ -1,0 +1,1 @@
+"""Describes a composed model as transformers loads it, and holds the code that ships with it."""

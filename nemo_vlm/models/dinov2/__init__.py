@@ -1,0 +1,1 @@
+"""Describes DINOv2's vision encoder."""

@@ -1,0 +1,1 @@
+"""Describes the original Vision Transformer."""
