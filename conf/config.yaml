@@ -36,6 +36,7 @@ data:
   pack_length: null  # the token budget of a micro-batch; null is seq_length, or less on a CPU
   min_pixels: null  # an image's size; null is the family's
   max_pixels: null
+  augment: null  # of training images: document, photo, or the import path of your own function
   fps: 2.0
   max_frames: 768
   video_max_pixels: null  # one frame's size

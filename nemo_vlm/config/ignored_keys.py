@@ -19,7 +19,7 @@ def _keys_in(section: str, names: str) -> list[str]:
 _PART_KEYS = " ".join(field.name for field in fields(PartConfig))
 _DROPOUTS = "hidden_dropout attention_dropout ffn_dropout"
 _TRAINING_KEYS = [
-    *("peft", "optim", "memory", "checkpoint", "model.freeze", "data.shuffle"),
+    *("peft", "optim", "memory", "checkpoint", "model.freeze", "data.shuffle", "data.augment"),
     *(key for part in PARTS for key in _keys_in(f"model.{part}", f"{_PART_KEYS} {_DROPOUTS}")),
     *_keys_in("strategy", "use_distributed_optimizer overlap_grad_reduce overlap_param_gather"),
     *_keys_in("trainer", "max_steps max_epochs val_check_interval val_generate_samples"),

@@ -235,6 +235,7 @@ def _upgrade_identity(identity: Stored) -> Stored:
         "data.chat_template_kwargs": {},
         "data.split_turns": False,
         "data.format": None,
+        "data.augment": None,
     }
     for part, slot in _LAYER_SLOTS:
         implied[f"model.{part}.{slot}"] = None

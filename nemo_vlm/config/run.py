@@ -85,6 +85,7 @@ class DataConfig:
     split_turns: bool | Literal["auto"] = False  # each answer becomes a separate sample
     format: str | None = None  # a built-in record format or an import path; None detects it
     answer_index: Literal[0, 1, "text"] | None = None  # how a number names one of the options
+    augment: str | None = None  # a preset or an import path; for training images only
 
     # The kind of record to read. It is not a setting: `RunConfig` takes it from the objective.
     holds: ClassVar[RecordKind] = "conversations"
@@ -353,6 +354,7 @@ class RunConfig:
         if not needs.reference:
             return None
         can_precompute = (needs.records, needs.reference) == ("pairs", "sequence")
+        can_precompute &= not self.data.augment  # which shows other images in each epoch
         return "log_probs" if can_precompute and not self.peft else "weights"
 
     @property

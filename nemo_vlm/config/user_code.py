@@ -1,11 +1,13 @@
 """Imports the classes and functions that a config names, and checks what they return."""
 
 import math
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from nemo_vlm.config.errors import UserError, require
@@ -33,6 +35,33 @@ def import_target(target: str, setting: str, advice: str = "") -> Any:
     with user_code_errors(f"{setting} cannot be imported", advice):
         owner, _, name = target.replace(":", ".").rpartition(".")
         return getattr(_import_owner(owner), name) if owner else import_module(name)
+
+
+def import_function(target: str, setting: str, contract: str) -> Callable[..., Any]:
+    """Imports a function or a callable object, or builds a callable class without arguments.
+
+    Args:
+        target: Its import path.
+        setting: The user's `key=value`, which starts an error message.
+        contract: What it should be, such as "a function that takes a record".
+    """
+    function = import_target(target, setting)
+    if isinstance(function, type):
+        with user_code_errors(f"{setting} cannot be built", "The class gets no arguments."):
+            function = function()
+    require(callable(function), f"{setting} cannot be called. Name {contract}.")
+    return function
+
+
+def describe_error(error: Exception) -> str:
+    """Returns the type and message of a user's function's error, and the line that led to it."""
+    message = str(error).partition("\n")[0]
+    description = f"{type(error).__name__}: {message:.200}" if message else type(error).__name__
+    frames = traceback.extract_tb(error.__traceback__)[1:]  # the first is the function's caller
+    if not frames:
+        return description
+    last = [frame for frame in frames if frame.filename == frames[0].filename][-1]
+    return f"{description} (at {Path(last.filename).name}:{last.lineno})"
 
 
 def _import_owner(path: str) -> Any:

@@ -36,6 +36,17 @@ class MediaOverrides:
 
 
 @dataclass(frozen=True)
+class Augmentation:
+    """Holds all that is needed to augment one image in the same way in any process."""
+
+    name: str  # `data.augment`: a preset, or the import path of a function
+    seed: tuple[int, ...]
+    max_pixels: int  # a larger image is shrunk to this while the function works on it
+    # The image's boxes as x1, y1, x2, y2 in its pixels. None means that nothing may move.
+    boxes: tuple[tuple[float, ...], ...] | None = ()
+
+
+@dataclass(frozen=True)
 class Image:
     """Describes an image, or a page of a document, by its file and size. It holds no pixels."""
 
@@ -45,6 +56,7 @@ class Image:
     settings: MediaOverrides | None = None
     page: int | None = None  # from 1, in a PDF or a TIFF of several pages
     points: tuple[float, float] | None = None  # a PDF page's width and height, in 1/72 inch
+    augmentation: Augmentation | None = None  # applied when it is decoded, and keeps its size
 
     @property
     def extent(self) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """Opens a run's training and validation datasets, which read each sample on demand."""
 
+import copy
 import hashlib
 import logging
 import os
@@ -14,6 +15,7 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.hub import is_on_hub
 from nemo_vlm.config.run import DataConfig, RunConfig
 from nemo_vlm.data import faults, mixing
+from nemo_vlm.data.augment.augmenter import Augmenter
 from nemo_vlm.data.batching.pack import Ints
 from nemo_vlm.data.cache import Cache
 from nemo_vlm.data.conversation import BadSample, Conversation, SampleError
@@ -44,7 +46,11 @@ class Dataset:
             video can share.
         media_groups: `[samples]`, an id that is equal for samples with the same first image or
             video.
+        augmenter: For a training set with `data.augment`, what `in_step` applies.
     """
+
+    augmenter: Augmenter | None = None
+    _epoch: int | None = None
 
     def __init__(
         self,
@@ -87,7 +93,18 @@ class Dataset:
         )
         if checksum != row["checksum"]:
             raise SampleError("the record has changed since the run started")
-        return conversation.sample(int(row["end"]))
+        conversation = conversation.sample(int(row["end"]))
+        if self.augmenter and self._epoch is not None:
+            return self.augmenter(conversation, self._epoch, int(sample))
+        return conversation
+
+    def in_step(self, number: int) -> "Dataset":
+        """Returns a view whose samples are augmented for a step, counted from 0 over all epochs."""
+        if not self.augmenter:
+            return self
+        view = copy.copy(self)
+        view._epoch = number // -(-len(self) // self._files.data.global_batch_size)
+        return view
 
     def bad_sample(self, sample: int, cause: str) -> BadSample:
         """Returns a sample's file and line as a `BadSample` with this cause."""
@@ -155,10 +172,12 @@ def open_datasets(config: RunConfig, encoder: SampleEncoder) -> tuple[Dataset, D
     The validation set is `data.val`, or else the `data.val_fraction` of the training data that is
     held out. Without `data.train`, the built-in digits dataset is used.
     """
+    augmenter = Augmenter(config.data, config.seed) if config.data.augment else None
     cache = open_cache(config.cache_dir)
     train_files, val_files = source_files(config.data, cache)
     indexes = _index_and_validate("data.train", train_files, config.data, encoder, cache)
     train, held_out = mix(train_files, indexes, config.data, config.data.val_fraction)
+    train.augmenter = augmenter
     return train, _validation_set(val_files, config.data, encoder, cache) if val_files else held_out
 
 

@@ -181,6 +181,8 @@ class VLMDataModule(LightningDataModule):
         Only their vision features are worth caching. None means all samples.
         """
         is_seen_twice = self.config.data.holds == "prompts" or self.config.reference
+        if self.config.data.augment and not is_seen_twice:
+            return np.zeros(len(self.train_set), bool)
         if is_seen_twice or self.total_steps > self.steps_per_epoch:
             return None
         groups = self.train_set.media_groups

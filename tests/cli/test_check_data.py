@@ -145,6 +145,23 @@ def test_the_page_shows_the_resized_image_with_its_box(tmp_path):
     assert picture.getbbox() == (8, 4, 25, 17)
 
 
+def shift_right(image, boxes):
+    return image, boxes + np.array([40, 0, 40, 0])
+
+
+def test_the_page_shows_augmented_training_images_with_their_moved_boxes(tmp_path):
+    PIL.Image.new("RGB", (320, 160), "black").save(tmp_path / "a.png")
+    record = messages("<image>q", "<bbox>", images=["a.png"], objects={"bbox": [[80, 20, 240, 80]]})
+    files = [f"data.{s}={write_lines(tmp_path / f'{s}.jsonl', [record])}" for s in ("train", "val")]
+    check(tmp_path, *files, f"data.augment={__name__}.shift_right")
+    files = (io.BytesIO(base64.b64decode(uri.partition(",")[2])) for uri in Page(tmp_path).images)
+    assert [PIL.Image.open(file).getbbox()[0] for file in files] == [8, 12, 12, 12, 8]
+
+    train, val = (f"data.{split}={tmp_path / split}.jsonl" for split in ("train", "val"))
+    result, _ = check(tmp_path, train, val, "data.augment=PIL.ImageOps.invert")
+    assert result.code == 1 and result.out.count("cannot move this sample's boxes") == 1
+
+
 class ThreeTokens(torch.nn.Module):
     def forward(self, features, grids):
         return features.new_zeros(3 * len(grids), r.config_for("unused").model.decoder.hidden_size)

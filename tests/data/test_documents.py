@@ -20,6 +20,7 @@ import tifffile
 
 from nemo_vlm.config.run import DataLimits
 from nemo_vlm.data.conversation import Box, SampleError
+from nemo_vlm.data.encoding.encoder import SampleEncoder
 from nemo_vlm.data.formats.reader import RecordReader
 from nemo_vlm.data.formats.writer import as_record
 from nemo_vlm.data.media import pdfs
@@ -29,6 +30,7 @@ from nemo_vlm.data.media.headers import read_pages
 from nemo_vlm.data.media.pages import PageSelection
 from nemo_vlm.generation.api import build_question
 from tests.support import records as r
+from tests.support.layouts import tiny_config
 from tests.support.pdfs import endless, grey_pages, pdf, scan
 
 LIMITS = DataLimits(image_megapixels=250, record_mb=256, nesting=64, pages=8)
@@ -179,6 +181,14 @@ def test_a_box_in_points_covers_its_mark_at_any_resolution(read, tmp_path, max_p
     mark = PIL.ImageOps.invert(read_image(box.image)).getbbox()
     np.testing.assert_allclose(box.coordinates, mark, atol=1)
     assert as_record(conversation, tmp_path)["objects"]["bbox"] == [(100, 50, 300, 200)]
+
+
+def test_a_typed_box_on_a_page_needs_units_where_the_model_counts_in_pixels(read, tmp_path):
+    (tmp_path / "b.pdf").write_bytes(grey_pages(1))
+    config = tiny_config(tmp_path, "qwen2_5_vl", f"data.max_pixels={BUDGET}")
+    record = {"image": "b.pdf", "question": "Where is it?", "answer": "[10, 5, 30, 20]"}
+    with pytest.raises(SampleError, match="box_units"):
+        SampleEncoder(config).measure(read(record, max_pixels=BUDGET))
 
 
 def test_pages_are_written_as_one_part_and_read_back(read, tmp_path):

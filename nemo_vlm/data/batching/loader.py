@@ -80,10 +80,10 @@ class _WorkerTasks:
     def plan(self, number: int, max_pack_tokens: int | None = None) -> StepBatch:
         """Reads, encodes and packs this rank's samples of a step, without decoding media."""
         encode = self.encoder.prompt if self.prompts else self.encoder.encode
-        samples, bad_samples = {}, []
+        dataset, samples, bad_samples = self.dataset.in_step(number), {}, []
         for index in self.steps.rank_samples(number, self.rank).tolist():
             try:
-                samples[index] = encode(self.dataset[index])
+                samples[index] = encode(dataset[index])
             except SampleError as error:
                 bad_samples.append(self.dataset.bad_sample(index, str(error)))
         packs = pack(samples, self.data.in_packs_of(max_pack_tokens), self.share_prefixes)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from nemo_vlm.config.parts import VisionConfig
 from nemo_vlm.data.batching.pack import Pack, Picture, shard_rows
-from nemo_vlm.data.conversation import Image, Media, SampleError
+from nemo_vlm.data.conversation import Augmentation, Image, Media, SampleError
 from nemo_vlm.data.encoding.sample import Sample
 from nemo_vlm.data.media.decode import read_frames, read_image
 from nemo_vlm.models.media.placement import Size, VisionTransform
@@ -36,12 +36,21 @@ class MediaToDecode:
     first_row: int  # the row of its first patch in the pack; the rest follow
     transforms: list[VisionTransform] = field(default_factory=list)
     samples: list[int] = field(default_factory=list)  # all that use it, as `Pack.samples` indexes
+    augmentation: Augmentation | None = None  # of a dropped image
 
     def without_large_media(self) -> Self:
         """Drops a video or a large embedded image, so that planned steps take little memory."""
         file = self.media.file if isinstance(self.media, Image) else None
         is_small = isinstance(file, Path) or (file is not None and len(file) <= _SMALL_FILE_BYTES)
-        return self if is_small else replace(self, media=None)
+        augmentation = getattr(self.media, "augmentation", self.augmentation)
+        return self if is_small else replace(self, media=None, augmentation=augmentation)
+
+    def read(self, read_media: ReadMedia) -> Media:
+        """Returns the image or video, and reads it again if `without_large_media` dropped it."""
+        media = self.media or read_media(self.index)[self.place]
+        if self.augmentation and isinstance(media, Image):
+            return replace(media, augmentation=self.augmentation)
+        return media
 
 
 @dataclass(frozen=True)
@@ -175,7 +184,7 @@ def decode_pictures(
         if not wanted:
             continue
         try:
-            media = source.media or read_media(source.index)[source.place]
+            media = source.read(read_media)
             frames = read_pictures(
                 media, [transform for _, transform in wanted], vision, _single_channel_if_grey
             )

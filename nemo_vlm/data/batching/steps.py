@@ -59,7 +59,8 @@ class StepSampler:
             limit: If set, only this many evenly spaced samples are used.
         """
         self._dataset, self._config, self._shuffle, self._dp_size = dataset, config, shuffle, ranks
-        self._shares_media = shares_prefixes(config, training)
+        is_augmented = training and config.data.augment  # then each sample has its own images
+        self._shares_media = shares_prefixes(config, training) and not is_augmented
         total = len(dataset.costs)
         self.count = total if limit is None else min(limit, total)
         self.per_epoch = -(-self.count // config.data.global_batch_size)

@@ -1,6 +1,7 @@
 """Renders an HTML page of samples as the model will see them."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -12,13 +13,14 @@ import PIL.ImageDraw
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.data.check import report
 from nemo_vlm.data.check.survey import ScanResult
-from nemo_vlm.data.conversation import Box
+from nemo_vlm.data.conversation import Box, Conversation, SampleError
 from nemo_vlm.data.encoding.encoder import SampleEncoder
 from nemo_vlm.data.encoding.sample import Sample, VisionInput
 from nemo_vlm.data.html import data_uri, render_page
 
 _BAD_SAMPLES_SHOWN = 200
 _FRAMES_SHOWN = 8
+_DRAWS_SHOWN = 3
 _BOX_COLOUR = (255, 0, 64)
 
 _BODY = """
@@ -49,13 +51,16 @@ The model learns to write the <mark>highlighted</mark> tokens.</p>
 <div class="card">
 <div class="muted">{{ sample.location.file }}:{{ sample.location.line }} &middot;
 {{ sample.tokens }} tokens, {{ sample.supervised }} supervised</div>
+{% for title, pictures in sample.views %}
+{% if title %}<div class="muted">{{ title }}</div>{% endif %}
 <div class="pictures">
-{% for picture in sample.pictures %}
+{% for picture in pictures %}
 <div><img src="{{ picture.uri }}" width="{{ picture.width }}" alt="{{ picture.caption }}"
 {% if picture.enlarged %}style="image-rendering: pixelated"{% endif %}>
 <div class="muted">{{ picture.caption }}</div></div>
 {% endfor %}
 </div>
+{% endfor %}
 {% for title, runs in sample.sides %}
 {% if title %}<div class="muted">{{ title }}</div>{% endif %}
 <div class="text">{% for kind, text in runs -%}
@@ -99,19 +104,30 @@ def _card(scan: ScanResult, index: int) -> dict[str, Any]:
             f", whose ground truth is: {prompt.ground_truth}" if prompt.ground_truth else ""
         )
         sides = {title: replace(prompt, label_rows=prompt.label_rows[:0])}
-    boxes = [part for turn in conversation.turns for part in turn.parts if isinstance(part, Box)]
-    max_side = 480 if len(sample.vision_inputs) < 3 else 200
+    views = {"": _all_pictures([conversation], encoder)}
+    if index < scan.augmented and scan.dataset.augmenter:
+        with suppress(SampleError):  # the scan reports a failure in the first epoch
+            draws = [scan.dataset.augmenter(conversation, n, index) for n in range(_DRAWS_SHOWN)]
+            if draws != [conversation] * _DRAWS_SHOWN:
+                views[f"With data.augment, in {_DRAWS_SHOWN} epochs"] = _all_pictures(
+                    draws, encoder
+                )
     return {
         "location": scan.dataset.bad_sample(index, ""),
         "tokens": len(sample),
         "supervised": len(sample.targets),
-        "pictures": [
-            picture
-            for vision_input in sample.vision_inputs
-            for picture in _pictures(vision_input, boxes, encoder, max_side)
-        ],
+        "views": list(views.items()),
         "sides": [(title, list(_token_runs(side, encoder))) for title, side in sides.items()],
     }
+
+
+def _all_pictures(conversations: list[Conversation], encoder: SampleEncoder) -> list[dict]:
+    """Returns the template's values for each vision input of the conversations, with its boxes."""
+    inputs = [each for one in conversations for each in encoder.encode(one).vision_inputs]
+    parts = (part for one in conversations for turn in one.turns for part in turn.parts)
+    boxes = [part for part in parts if isinstance(part, Box)]
+    max_side = 480 if len(inputs) < 3 else 320 if len(inputs) == 3 else 200
+    return [picture for each in inputs for picture in _pictures(each, boxes, encoder, max_side)]
 
 
 def _token_runs(sample: Sample, encoder: SampleEncoder) -> Iterator[tuple[str, str]]:

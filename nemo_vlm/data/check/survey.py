@@ -10,6 +10,7 @@ import numpy as np
 from nemo_vlm.config.parts import VisionConfig
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data import faults
+from nemo_vlm.data.augment.augmenter import Augmenter
 from nemo_vlm.data.batching.pack import Ints
 from nemo_vlm.data.batching.pixels import read_pictures
 from nemo_vlm.data.check.figures import Distribution, PackingStats, simulate_packing, summarize
@@ -46,6 +47,7 @@ class ScanResult:
     distributions: dict[str, Distribution]  # by the names in `_MEASURES`
     overlong: int  # samples over data.seq_length, whether left out or truncated
     packing: PackingStats | None  # None if there is no usable training sample
+    augmented: int  # `data.augment` applies to this many of `dataset`'s first samples
 
     @property
     def records(self) -> int:
@@ -70,6 +72,7 @@ class _Inspection:
 def scan_data(config: RunConfig) -> ScanResult:
     """Reads all training and validation samples as training would, ignoring cached indexes."""
     data, encoder, cache = config.data, SampleEncoder(config), open_cache(config.cache_dir)
+    augmenter = Augmenter(data, config.seed) if data.augment else None
     train, val = source_files(data, cache)
     read = partial(index_files, data=data, encoder=encoder, cache=cache, quiet=False, refresh=True)
     train_indexes, val_indexes = (
@@ -83,12 +86,15 @@ def scan_data(config: RunConfig) -> ScanResult:
     indexes = list(unique.values())
     count = sum(len(index.rows) for index in indexes)
     dataset = Dataset(indexes, np.arange(count), faults.bad_samples_of(indexes), data)
+    dataset.augmenter = augmenter
+    training_keys = {index.key for index in train_indexes}
+    augmented = sum(len(i.rows) for i in indexes if augmenter and i.key in training_keys)
 
     untruncated = None
     if data.truncate:
         untruncated = SampleEncoder(replace(config, data=replace(data, truncate=False)))
     decoding_error = lru_cache(maxsize=16)(partial(_decoding_error, config.model.vision))
-    inspect = partial(_inspect, dataset, encoder, untruncated, decoding_error)
+    inspect = partial(_inspect, dataset, augmented, encoder, untruncated, decoding_error)
     # Samples on the same image or video are made neighbours, so that it is decoded only once.
     tasks = split_work(np.argsort(dataset.media_groups, kind="stable"))
     parts = list(parallel_map(inspect, tasks, [len(task) for task in tasks], "Decoding"))
@@ -119,22 +125,27 @@ def scan_data(config: RunConfig) -> ScanResult:
         distributions={name: summarize(values) for name, values in measures.items() if len(values)},
         overlong=too_long + sum(part.truncated for part in parts),
         packing=packing,
+        augmented=augmented,
     )
 
 
 def _inspect(
     dataset: Dataset,
+    augmented: int,
     encoder: SampleEncoder,
     untruncated: SampleEncoder | None,
     decoding_error: Callable[[Media, Sequence[VisionTransform]], str | None],
     samples: Ints,
 ) -> _Inspection:
-    """Encodes and decodes the samples. One that `untruncated` rejects counts as truncated."""
+    """Encodes and decodes the samples, of which those below the index `augmented` are augmented.
+
+    One that `untruncated` rejects counts as truncated.
+    """
     causes, truncated = {}, 0
     measures: dict[str, list[float]] = {name: [] for name in _MEASURES}
     for index in samples.tolist():
         try:
-            conversation = dataset[index]
+            conversation = (dataset.in_step(0) if index < augmented else dataset)[index]
             sample = encoder.encode(conversation)
             measured: list[tuple[str, float]] = [
                 ("tokens", len(sample)),

@@ -179,16 +179,16 @@ def typed_corners(conversation: Conversation) -> set[Size]:
     return {(int(right), int(bottom)) for _, _, right, bottom in corners if right >= 2}
 
 
-def may_be_pixels(corners: set[Size], size: Size, resized: Size, rules: MediaRules) -> bool:
+def may_be_pixels(corners: set[Size], image: Image, resized: Size, rules: MediaRules) -> bool:
     """Returns whether typed boxes may be in the image's pixels while the model uses other units.
 
     Args:
         corners: The bottom right corner of each typed box.
-        size: The original width and height of the image.
+        image: The image. On a PDF's page, points take the place of pixels.
         resized: The width and height at which the model sees the image.
         rules: The model's media rules, which give its box coordinates.
     """
-    extent = rules.box_extent(size)
+    size, extent = image.extent, rules.box_extent((image.width, image.height))
     inside = [(x, y) for x, y in corners if x <= size[0] and y <= size[1]]
     if (
         extent != resized

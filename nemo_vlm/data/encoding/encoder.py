@@ -254,11 +254,11 @@ class SampleEncoder:
         """Returns whether the text has boxes of unstated units that the model would misread."""
         if conversation.has_box_units or not (corners := boxes.typed_corners(conversation)):
             return False
-        sizes = {(m.width, m.height, m.settings) for m in conversation.media if type(m) is Image}
-        for width, height, overrides in sizes:
-            resized = self._cached_image(width, height, overrides).placement.transforms[0].sizes[-1]
-            rules = rules_with_overrides(self.rules, overrides)
-            if boxes.may_be_pixels(corners, (width, height), resized, rules):
+        images = {(m.extent, m.settings): m for m in conversation.media if type(m) is Image}
+        for image in images.values():
+            placement = self._cached_image(image.width, image.height, image.settings).placement
+            rules = rules_with_overrides(self.rules, image.settings)
+            if boxes.may_be_pixels(corners, image, placement.transforms[0].sizes[-1], rules):
                 return True
         return False
 

@@ -9,18 +9,16 @@ import hashlib
 import inspect
 import os
 import secrets
-import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from numbers import Number
-from pathlib import Path
 from typing import Any
 from uuid import UUID
 
 import PIL.Image
 
 from nemo_vlm.config.errors import require
-from nemo_vlm.config.user_code import import_target, user_code_errors
+from nemo_vlm.config.user_code import describe_error, import_function, import_target
 from nemo_vlm.data.conversation import SampleError
 from nemo_vlm.data.formats.registry import FORMATS, is_user_format
 from nemo_vlm.data.formats.values import RecordFields, check_nesting
@@ -36,14 +34,8 @@ class UserFormat:
 
     def __init__(self, import_path: str) -> None:
         self._setting = f"data.format={import_path}"
-        function = _import(import_path)
-        if inspect.isclass(function):
-            with user_code_errors(
-                f"{self._setting} cannot be built", "The class gets no arguments."
-            ):
-                function = function()
-        require(callable(function), f"{self._setting} cannot be called. Name {_CONTRACT}.")
-        self._function: Callable[[Any], Any] = function
+        _require_import_path(import_path)
+        self._function = import_function(import_path, self._setting, _CONTRACT)
 
     def convert(self, raw: Any, max_nesting: int) -> RecordFields:
         """Returns the converted record. If the function fails, it raises `SampleError`."""
@@ -53,7 +45,7 @@ class UserFormat:
         except MemoryError:  # not the record's fault: another rank may have room for it
             raise
         except Exception as error:
-            cause = f"{self._setting} raised {_describe(error)}"
+            cause = f"{self._setting} raised {describe_error(error)}"
             if isinstance(error, KeyError):
                 cause += f"; the record has the keys {keys!r:.200}"
             raise SampleError(cause) from None
@@ -71,7 +63,8 @@ def format_fingerprint(name: str | None) -> str | None:
     """Returns a string that changes when `data.format` or the file with its function does."""
     if name is None or not is_user_format(name):
         return name
-    function = _import(name)
+    _require_import_path(name)
+    function = import_target(name, f"data.format={name}")
     for owner in (inspect.getmodule(function), function):  # a notebook's module has no source
         with suppress(TypeError, OSError):
             source = inspect.getsource(owner)  # type: ignore[arg-type]
@@ -79,25 +72,12 @@ def format_fingerprint(name: str | None) -> str | None:
     return secrets.token_hex()  # a change could not be noticed, so no cached index may match
 
 
-def _import(import_path: str) -> Any:
-    """Imports what `data.format` names. Raises a `UserError` if it is not an import path."""
+def _require_import_path(import_path: str) -> None:
     require(
         "." in import_path or ":" in import_path,
         f"data.format={import_path} is not a known format. Leave it unset to detect the format, "
         f"use {' or '.join(FORMATS)}, or give the import path of {_CONTRACT}.",
     )
-    return import_target(import_path, f"data.format={import_path}")
-
-
-def _describe(error: Exception) -> str:
-    """Returns the error's type and message, and the line of the user's file that led to it."""
-    message = str(error).partition("\n")[0]
-    description = f"{type(error).__name__}: {message:.200}" if message else type(error).__name__
-    frames = traceback.extract_tb(error.__traceback__)[1:]  # the first is `UserFormat.convert`
-    if not frames:
-        return description
-    last = [frame for frame in frames if frame.filename == frames[0].filename][-1]
-    return f"{description} (at {Path(last.filename).name}:{last.lineno})"
 
 
 def _as_stored_types(value: Any) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 import PIL.Image
 from PIL.Image import Resampling, Transpose
 
+from nemo_vlm.data.augment.function import augment
 from nemo_vlm.data.conversation import File, Image, Video
 from nemo_vlm.data.media.bit_depth import strips, to_eight_bits
 from nemo_vlm.data.media.images import (
@@ -45,10 +46,13 @@ _warned_blank_images: set[str] = set()  # in this process
 
 
 def read_image(image: Image) -> PIL.Image.Image:
-    """Decodes an image or a page to 8-bit RGB at the size in `image`, or raises `SampleError`."""
-    if image.points:
-        return render_page(image)
-    return _decode(image.file, (image.width, image.height), image.page)
+    """Decodes an image or a page to 8-bit RGB at the size in `image`, or raises `SampleError`.
+
+    The image's augmentation is applied, if it has one.
+    """
+    size = image.width, image.height
+    picture = render_page(image) if image.points else _decode(image.file, size, image.page)
+    return augment(picture, image.augmentation)[0] if image.augmentation else picture
 
 
 def read_frames(

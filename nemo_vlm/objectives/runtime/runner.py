@@ -81,6 +81,7 @@ class ObjectiveRunner:
             training: False during validation.
             progress: How far the run has come.
         """
+        dataset = dataset.in_step(step.number)
         has_loss = training or self.needs.validation_loss
         step = replace(step, samples=dict(step.samples))  # a repeated step starts without extras
         batch = self._batch(step, dataset, training, progress, greedy=not has_loss)

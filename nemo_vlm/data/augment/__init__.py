@@ -1,0 +1,1 @@
+"""Implements `data.augment`: random changes to the training images, which boxes follow."""
