@@ -119,3 +119,8 @@ generation:
   top_k: 0  # 0 keeps every token
   json_schema: null  # a JSON Schema that every answer follows, or its file
   stop: []  # strings that end an answer
+  tools: []  # import paths of functions that the model may call, or zoom
+  environment: null  # the import path of a class whose methods are tools
+  max_tool_calling_iterations: null  # turns with calls; null sets no limit
+  tool_timeout: 60.0  # seconds for one call
+  tool_concurrency: 32  # answers whose calls run at once

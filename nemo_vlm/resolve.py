@@ -42,6 +42,7 @@ from nemo_vlm.config.paths import default_cache_dir, default_run_dir, resolve_pa
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.config.schema import Settings, build, check_partial
 from nemo_vlm.config.spellings import normalize, section
+from nemo_vlm.config.tools import apply_tool_defaults
 from nemo_vlm.models.registry import RULES, media_rules
 from nemo_vlm.planning.shapes import adapter_shapes
 from nemo_vlm.planning.stages import plan_stages
@@ -93,6 +94,7 @@ def resolve(settings: Settings, command: str) -> RunConfig:
         command: The command whose defaults and checks apply.
     """
     command, given = command.replace("_", "-"), copy.deepcopy(settings)
+    apply_tool_defaults(given, is_inference=command in _INFERENCE_COMMANDS)
     normalize(given)
     check_partial(RunConfig, given)
     resolve_paths(given)

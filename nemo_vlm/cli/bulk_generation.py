@@ -13,6 +13,7 @@ from nemo_vlm.building import make_loader
 from nemo_vlm.checkpoint.hf.load import fingerprint
 from nemo_vlm.config.progress import progress
 from nemo_vlm.config.run import DataSource, QuestionsConfig, RunConfig
+from nemo_vlm.config.tools import LIMIT_KEYS, TOOL_KEYS
 from nemo_vlm.data.dataset import Dataset, open_cache, open_validation
 from nemo_vlm.data.encoding.encoder import SampleEncoder
 from nemo_vlm.data.encoding.tokenizer import load_tokenizer
@@ -89,6 +90,9 @@ def _job_identity(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
     """
     columns = asdict(config.data.columns)
     del columns["inherited"]
+    generation = asdict(config.generation)
+    for key in LIMIT_KEYS if config.tools else TOOL_KEYS:
+        del generation[key]
     return {
         "the model's weights": fingerprint(config.model),
         "model.quantize": config.model.quantize,
@@ -99,7 +103,7 @@ def _job_identity(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
         "the records": dataset.fingerprint,
         "the sizes of the images and texts": dataset.sizes_fingerprint,
         **{f"data.{key}": getattr(config.data, key) for key in _PROMPT_DATA_KEYS},
-        **{f"generation.{key}": value for key, value in asdict(config.generation).items()},
+        **{f"generation.{key}": value for key, value in generation.items()},
         "seed": config.seed,
     }
 
@@ -110,6 +114,7 @@ def _answer_remaining(config: RunConfig, dataset: Dataset, file: AnswerFile, num
     session.model.use_feature_cache(dataset.recurring)
     prompts = make_loader(dataset, session.encoder, session.config, prompts=True)
     batch_size, tokenizer = config.data.global_batch_size, session.encoder.tokenizer
+    tools = session.tools.on(dataset) if session.tools else None
     next_step, round_steps = num_done // batch_size, 1
     steps = prompts.steps(next_step, prompts.per_epoch)
     remaining = len(dataset) - next_step * batch_size
@@ -118,7 +123,7 @@ def _answer_remaining(config: RunConfig, dataset: Dataset, file: AnswerFile, num
             started_at = time.monotonic()
             round_batches = islice(steps, round_steps)
             answers, bad_samples = answer_steps(
-                session.model, round_batches, tokenizer, config.generation
+                session.model, round_batches, tokenizer, config.generation, tools=tools
             )
             new_answers = [answer for answer in answers if answer.index >= num_done]
             on_rank_zero(partial(file.add, new_answers, bad_samples))

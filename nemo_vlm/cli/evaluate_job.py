@@ -311,6 +311,7 @@ def _prediction_row(
         "line": location.line,
         "images": example.images,
         "videos": example.videos,
+        **answer.turns_column,
         **confidence_keys(answer),
     }
     if field_right := fields_right(example):

@@ -10,6 +10,7 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.parts import PARTS, PartConfig
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.config.schema import key_types
+from nemo_vlm.config.tools import TOOL_KEYS
 
 
 def _keys_in(section: str, names: str) -> list[str]:
@@ -75,6 +76,8 @@ def check_no_ignored_keys(command: str, typed: Mapping[str, object]) -> None:
         ignored, reason = _TRAINING_KEYS + _SCORING_KEYS, "only answers the records of data.val"
     known = key_types(RunConfig)
     for key, value in typed.items():
+        if key.removeprefix("objective.") in TOOL_KEYS:  # it stands for a key of `generation`
+            key = key.replace("objective.", "generation.")
         exists = key in known or key.startswith(_OPEN_SECTIONS)
         if key in _GROUPS:
             exists = value != "none"

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from nemo_vlm.config.errors import require
+from nemo_vlm.config.tools import ToolSettings
 from nemo_vlm.config.user_code import import_target, instantiate
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class RolloutSettings:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps every token
+    tools: ToolSettings | None = None  # their results count towards the length limit
 
     def __post_init__(self) -> None:
         for key in ("num_generations", "max_completion_length", "temperature", "top_p"):

@@ -2,6 +2,7 @@
 
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.tools import ToolSettings
 
 
 def check_objective(config: RunConfig) -> None:
@@ -16,6 +17,15 @@ def check_objective(config: RunConfig) -> None:
         or not (config.has_dropout or config.model.fp8_stacks),
         f"{name} compares log-probabilities, which dropout and FP8 would make noisy. Set each "
         "dropout, peft.dropout too, to 0, and each fp8 to false.",
+    )
+    require(
+        not (ToolSettings.read(config.generation, "generation") and needs.rollouts),
+        f"With {name}, validation has the tools of the rollouts. Set objective.tools or "
+        "objective.environment, and leave out those of generation.",
+    )
+    require(
+        not (config.tools and config.generation.json_schema),
+        "generation.json_schema leaves the model no way to write a tool call. Set only one.",
     )
     if needs.records == "conversations":
         return

@@ -12,6 +12,7 @@ from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.hub import SCHEME
 from nemo_vlm.config.schema import Settings
 from nemo_vlm.config.spellings import section
+from nemo_vlm.config.tools import WITH_TOOLS
 
 
 def resolve_paths(settings: Settings) -> None:
@@ -96,7 +97,7 @@ def _resolve_data_path(key: str, name: str) -> str:
 
 def _read_template(text: str) -> str:
     """Returns a chat template, given itself or its file, so a saved config needs no other file."""
-    if "{{" in text or "{%" in text:
+    if "{{" in text or "{%" in text or text == WITH_TOOLS:
         return text
     try:
         content = absolute(text).read_text(encoding="utf-8-sig")

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 from nemo_vlm.config.model import LoraModule, ModelConfig, Quantization
 from nemo_vlm.config.objective import ObjectiveConfig, RecordKind
 from nemo_vlm.config.parts import PARTS, Part
+from nemo_vlm.config.tools import ToolSettings
 
 Precision = Literal["32", "bf16-mixed", "16-mixed"]
 
@@ -273,7 +274,7 @@ class FeatureCacheConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerationConfig:
+class GenerationConfig(ToolSettings):
     """The `generation` section: how answers are sampled in validation and inference."""
 
     max_new_tokens: int | None  # None follows the ground-truth answers and the chat template
@@ -356,6 +357,13 @@ class RunConfig:
         can_precompute = (needs.records, needs.reference) == ("pairs", "sequence")
         can_precompute &= not self.data.augment  # which shows other images in each epoch
         return "log_probs" if can_precompute and not self.peft else "weights"
+
+    @property
+    def tools(self) -> ToolSettings | None:
+        """The tools that the model may call: those of the rollouts, or else of `generation`."""
+        if rollouts := self.objective.requirements.rollouts:
+            return rollouts.tools
+        return ToolSettings.read(self.generation, "generation")
 
     @property
     def data_parallel_size(self) -> int:

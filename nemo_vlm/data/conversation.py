@@ -176,6 +176,12 @@ class Conversation:
         return [part for turn in self.turns for part in turn.parts if isinstance(part, Media)]
 
     @property
+    def question(self) -> "Conversation":
+        """Returns the turns before the last answer, or all of them if there is no answer."""
+        answers = [position for position, turn in enumerate(self.turns) if turn.role == "assistant"]
+        return replace(self, turns=self.turns[: answers[-1]]) if answers else self
+
+    @property
     def last_question(self) -> Turn | None:
         """Returns the last user turn before the last answer, or of all if there is no answer."""
         roles = [turn.role for turn in self.turns]

@@ -19,3 +19,12 @@ class Answer:
     confidence: float | None = None
     # The same for each value of a JSON answer, by its path, such as `items[0].price`.
     field_confidence: dict[str, float] = field(default_factory=dict)
+    rewards: dict[str, float] = field(default_factory=dict)  # the parts of `reward`, by name
+    # With tools, every turn's `role`, `text` and thumbnails in `images`. `prediction` is the last.
+    turns: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def turns_column(self) -> dict[str, list[dict[str, str]]]:
+        """The `turns` of a line of JSON, without their thumbnails. It is empty without tools."""
+        turns = [{"role": turn["role"], "text": turn["text"]} for turn in self.turns]
+        return {"turns": turns} if turns else {}

@@ -22,6 +22,7 @@ _TEMPLATE = """
 dt { font-weight: 600; margin-top: .6rem; }
 dd { margin: 0; }
 table + table { margin-top: 1.5rem; }
+dd.turn { border-left: 3px solid var(--line); margin: .4rem 0; padding-left: .6rem; }
 </style>
 <p class="muted">{{ subject }}</p>
 {% for table in tables %}
@@ -46,11 +47,18 @@ table + table { margin-top: 1.5rem; }
 {% for text in example.truth.references %}<dd class="text">{{ text }}</dd>{% endfor %}
 {% for title, result in (("Answer", example), ("Baseline's answer", baseline)) if result %}
 <dt>{{ title }}{{ " (cut off)" if result.answer.cut_off }}</dt>
+{% for turn in result.answer.turns %}{% if not (loop.last and turn.role == "assistant") %}
+<dd class="turn"><span class="muted">{{ turn.role }}</span><div class="text">{{ turn.text }}</div>
+{% for uri in turn.images %}<img src="{{ uri }}" alt="">{% endfor %}</dd>
+{% endif %}{% endfor %}
 {% if result.answer.reward is none %}
 <dd class="text {{ 'good' if result.right else 'bad' }}">{{ result.answer.prediction }}</dd>
 {% else %}
 <dd class="text">{{ result.answer.prediction }}</dd>
 <dt>Reward</dt><dd>{{ "%.4g" | format(result.answer.reward) }}</dd>
+{% for name, value in result.answer.rewards.items() if result.answer.rewards | length > 1 %}
+<dd class="muted">{{ name }}: {{ "%.4g" | format(value) }}</dd>
+{% endfor %}
 {% endif %}
 {% if result.answer.confidence is not none %}
 <dd class="muted">Confidence {{ "%.3f" | format(result.answer.confidence) }}

@@ -12,6 +12,7 @@ from nemo_vlm.evaluation.answers import Answer
 from nemo_vlm.generation.loop import Prompts, generate_all
 from nemo_vlm.generation.reading import answer_options, read_answer
 from nemo_vlm.generation.sampling import SamplingOptions
+from nemo_vlm.generation.tool_use import ToolUse
 from nemo_vlm.models.interface import VisionLanguageModel
 from nemo_vlm.parallel import collectives
 from nemo_vlm.parallel.collectives import all_gather_unique
@@ -32,6 +33,7 @@ def answer_all(
     prompts: StepLoader,
     tokenizer: Tokenizer,
     settings: GenerationConfig,
+    tools: ToolUse | None = None,
 ) -> tuple[list[Answer], list[BadSample]]:
     """Answers every prompt of a loader. Every rank must call this.
 
@@ -49,7 +51,7 @@ def answer_all(
         options = SamplingOptions(cut_repetition_after=2 * longest)
     with progress("Answering", prompts.samples, "answers") as advance:
         steps = prompts.steps(0, prompts.per_epoch)
-        return answer_steps(model, steps, tokenizer, settings, advance, options)
+        return answer_steps(model, steps, tokenizer, settings, advance, options, tools)
 
 
 def answer_steps(
@@ -59,6 +61,7 @@ def answer_steps(
     settings: GenerationConfig,
     advance: Advance = ignore_progress,
     options: SamplingOptions = SamplingOptions(),  # noqa: B008
+    tools: ToolUse | None = None,
 ) -> tuple[list[Answer], list[BadSample]]:
     """Answers the prompts of some batches. Every rank must call this.
 
@@ -69,6 +72,7 @@ def answer_steps(
         settings: The sampling settings. `max_new_tokens` must be set.
         advance: Advances a progress bar by a number of answers.
         options: Further sampling options.
+        tools: Runs the answers' tool calls, if the run has tools.
 
     Returns:
         All the answers in the dataset's order, and the bad samples, on every rank.
@@ -87,11 +91,13 @@ def answer_steps(
     replicas = model.groups.data.size()
     batch_size = -(-model.run.data.global_batch_size // replicas)
     options = answer_options(settings, tokenizer, options)
-    for completion in generate_all(
+    generate = tools.generate_all if tools else generate_all
+    for completion in generate(
         model, prompt_batches(), tokenizer.stop_ids, settings, batch_size, options
     ):
         answers.append(read_answer(completion, tokenizer, settings, references[completion.index]))
         advance(replicas)  # the other replicas keep about the same pace
+    bad_samples += tools.bad_samples() if tools else []
     by_index = {
         answer.index: answer
         for from_rank in collectives.all_gather_object(answers, timeout=False)

@@ -17,6 +17,7 @@ from nemo_vlm.config.json_schema import schema_text
 from nemo_vlm.config.paths import resolve_paths
 from nemo_vlm.config.run import DataConfig, GenerationConfig, RunConfig
 from nemo_vlm.config.schema import build
+from nemo_vlm.config.tools import TOOL_KEYS
 from nemo_vlm.data.conversation import Conversation, SampleError
 from nemo_vlm.data.formats import question_conversation
 from nemo_vlm.data.media.files import MediaFiles
@@ -78,6 +79,10 @@ class LoadedModel:
             **generation: Overrides of `generation.*` settings for this question, such as `top_p`.
         """
         _require_text("system", system)
+        for key in generation.keys() & TOOL_KEYS:
+            raise UserError(
+                f'Tools are set for a whole model. Pass "generation.{key}=..." to load().'
+            )
         settings = asdict(self.config.generation) | generation
         settings["json_schema"] = schema_text(settings["json_schema"])
         resolve_paths({"generation": settings})

@@ -9,6 +9,7 @@ from nemo_vlm.evaluation.answers import Answer
 from nemo_vlm.evaluation.confidence import field_confidence, least_probability
 from nemo_vlm.evaluation.final_answer import final_answer
 from nemo_vlm.evaluation.json_fields import parse_json
+from nemo_vlm.evaluation.page import MAX_ANSWERS_WITH_IMAGES
 from nemo_vlm.generation.guides import guide_for
 from nemo_vlm.generation.sampling import SamplingOptions
 from nemo_vlm.generation.slots import Continuation
@@ -44,7 +45,7 @@ def read_answer(
         text = tokenizer.decode(tokens, control_tokens=True)
         if (stop := find_stop(text, settings.stop, tokenizer.template)) is not None:
             prediction = prediction.removesuffix(text[stop:].rstrip()).rstrip()
-    fields = {}
+    fields, episode = {}, continuation.episode
     if parse_json(answer := final_answer(prediction)) is not None:
         stream = _stream(tokenizer, tokens)
         fields = field_confidence(answer, stream.text, stream.spans, probabilities)
@@ -55,6 +56,7 @@ def read_answer(
         cut_off=not (continuation.completed if settings.json_schema else continuation.ended),
         confidence=least_probability(probabilities[_reasoning_length(tokenizer, tokens) :]),
         field_confidence=fields,
+        turns=episode.transcript(continuation.index < MAX_ANSWERS_WITH_IMAGES) if episode else (),
     )
 
 

@@ -1,21 +1,26 @@
 """Holds a model that is loaded for inference."""
 
+import logging
+import shlex
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
 from nemo_vlm.building import load_model, make_loader
 from nemo_vlm.checkpoint.hf.load import check_weights
+from nemo_vlm.checkpoint.pretrained.sources import locate
+from nemo_vlm.config.files import read_config
 from nemo_vlm.config.run import GenerationConfig, RunConfig
 from nemo_vlm.data.batching.packing import pack, shares_prefixes
 from nemo_vlm.data.batching.pixels import with_pixels
-from nemo_vlm.data.conversation import BadSample, Conversation
+from nemo_vlm.data.conversation import BadSample, Conversation, SampleError
 from nemo_vlm.data.dataset import Dataset
 from nemo_vlm.data.encoding.encoder import SampleEncoder
 from nemo_vlm.evaluation.answers import Answer
 from nemo_vlm.generation.answering import answer_all, default_max_new_tokens
 from nemo_vlm.generation.loop import generate
 from nemo_vlm.generation.reading import answer_options, read_answer
+from nemo_vlm.generation.tool_use import ToolRunner
 from nemo_vlm.parallel.groups import initialize_model_parallel
 
 
@@ -31,6 +36,9 @@ class Session:
         self.config = replace(config, model=frozen, peft=None)
         self.encoder = SampleEncoder(self.config)
         self.model = load_model(self.config).eval()
+        self.tools = ToolRunner.for_run(self.model, self.encoder)
+        if not self.tools:
+            _warn_of_missing_tools(config.model.pretrained)
 
     def answer(
         self, dataset: Dataset, generation: GenerationConfig, limit: int | None = None
@@ -38,7 +46,8 @@ class Session:
         """Returns the answers to the dataset's prompts, at most `limit`, and the bad samples."""
         prompts = make_loader(dataset, self.encoder, self.config, prompts=True, limit=limit)
         with closing(prompts):
-            return answer_all(self.model, prompts, self.encoder.tokenizer, generation)
+            tools = self.tools.on(dataset) if self.tools else None
+            return answer_all(self.model, prompts, self.encoder.tokenizer, generation, tools)
 
     def ask(
         self, conversations: Sequence[Conversation], generation: GenerationConfig
@@ -59,6 +68,31 @@ class Session:
             max_new_tokens=generation.max_new_tokens or default_max_new_tokens(tokenizer),
         )
         options = answer_options(settings, tokenizer)
-        continuations = generate(self.model, packs, loaded, tokenizer.stop_ids, settings, options)
+        stop_ids = tokenizer.stop_ids
+        if self.tools:
+            tools, batches = self.tools.on(conversations), [(packs, loaded)]
+            continuations = list(
+                tools.generate_all(self.model, batches, stop_ids, settings, len(samples), options)
+            )
+            for cause in tools.failures.values():
+                raise SampleError(cause)
+        else:
+            continuations = generate(self.model, packs, loaded, stop_ids, settings, options)
         answers = (read_answer(each, tokenizer, settings) for each in continuations)
         return sorted(answers, key=lambda answer: answer.index)
+
+
+def _warn_of_missing_tools(pretrained: str | None) -> None:
+    """Warns if the model's run had tools. They are code, so they are never imported unasked."""
+    source = locate(pretrained, weights=False) if pretrained else None
+    if (
+        source
+        and source.is_checkpoint
+        and (had := read_config(source.folder / "config.yaml").tools)
+    ):
+        settings = [f"generation.tools=[{','.join(had.tools)}]"] * bool(had.tools)
+        settings += [f"generation.environment={had.environment}"] * bool(had.environment)
+        logging.getLogger(__name__).warning(
+            "This model was trained with tools, and now has none. To use them, add %s",
+            shlex.join(settings),
+        )

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_vlm.data.batching.pack import Ints, Pack
+from nemo_vlm.tools.episode import Episode
 
 UNREADABLE = -1  # replaces the first token of a prompt whose media failed to decode
 # The number of tokens between checks for repetition, which is also the shortest run that counts.
@@ -26,6 +27,7 @@ class Continuation:
     completed: bool = False  # whether the `Guide` ended it
     # Of each token and then of the stop token, if `SamplingOptions.probabilities` asked for them.
     probabilities: list[float] = field(default_factory=list)
+    episode: Episode | None = None  # with tools, all its turns; the fields above hold the last
 
     @property
     def ended(self) -> bool:

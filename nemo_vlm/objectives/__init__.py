@@ -4,6 +4,7 @@ Importing this package does not import torch, so that config errors are reported
 """
 
 from nemo_vlm.config.objective import Requirements, RolloutSettings
+from nemo_vlm.config.tools import ToolSettings
 from nemo_vlm.objectives.base import Batch, Objective, Record
 from nemo_vlm.objectives.distillation import Distillation
 from nemo_vlm.objectives.dpo import DPO
@@ -24,4 +25,5 @@ __all__ = [
     "Record",
     "Requirements",
     "RolloutSettings",
+    "ToolSettings",
 ]

@@ -1,68 +1,40 @@
 """Defines a rollout: one prompt and the completions that were sampled for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-import PIL.Image
-
-from nemo_vlm.data.conversation import Box, Conversation, Image, Turn
-from nemo_vlm.data.formats.values import is_empty, normalize_key
-from nemo_vlm.data.media.decode import read_image
+from nemo_vlm.data.columns import RecordColumns
+from nemo_vlm.data.conversation import Turn
 from nemo_vlm.evaluation.examples import ground_truth_of
 from nemo_vlm.evaluation.metrics import GroundTruth
+from nemo_vlm.tools.episode import Episode
 
 
 @dataclass(frozen=True)
-class Rollout:
+class Rollout(RecordColumns):
     """One prompt and the completions that were sampled for it.
 
     Attributes:
         location: The record's file and line, for messages.
-        conversation: The parsed record.
-        ground_truth: The ground-truth answer as the model would write it, if the record has one.
         answers: Each completion's text, preceded by `<think>` if the prompt opened one.
         completions: Each completion's text, exactly as it was sampled.
         token_ids: Each completion's tokens, including the one that stopped it.
         truncated: Whether each completion reached the length limit.
         plain_text: Returns a turn's text as the model reads it, without its media.
+        episodes: With tools, all the turns of each completion. `answers` and `completions` then
+            hold its last turn, and `token_ids` all turns with the tools' results.
     """
 
     location: str
-    conversation: Conversation
-    ground_truth: str | None
     answers: list[str]
     completions: list[str]
     token_ids: list[list[int]]
     truncated: list[bool]
     plain_text: Callable[[Turn], str]
+    episodes: Sequence[Episode] = ()
 
     @cached_property
     def truth(self) -> GroundTruth:
         """The ground truth, in the form that metrics take."""
         return ground_truth_of(self.conversation, self.ground_truth)
-
-    @cached_property
-    def images(self) -> list[PIL.Image.Image]:
-        """The prompt's images, decoded at their original size."""
-        return [read_image(media) for media in self.conversation.media if isinstance(media, Image)]
-
-    def column(self, name: str) -> Any:
-        """Returns the record's value for `name`, ignoring case. Image columns are decoded."""
-        record, key = self.conversation.record, normalize_key(name)
-        value = record.get(
-            name, next((v for k, v in record.items() if normalize_key(k) == key), None)
-        )
-        image_keys = self.conversation.image_keys
-        if key in image_keys or (key in ("image", "images") and value is None):
-            images = self.images
-            if key in image_keys and len(image_keys) > 1 and len(image_keys) == len(images):
-                images = [images[image_keys.index(key)]]
-            is_list = isinstance(value, list) or key == "images" or len(images) > 1
-            return list(images) if is_list else next(iter(images), None)
-        truth = self.conversation.true_answer
-        has_rescaled_boxes = truth is not None and any(isinstance(p, Box) for p in truth.parts)
-        if key == "solution" and (is_empty(value) or has_rescaled_boxes):
-            return self.ground_truth
-        return value

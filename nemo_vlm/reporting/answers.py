@@ -98,6 +98,7 @@ class RolloutWriter(StepCallback):
                 "reference": answer.ground_truth,
                 "answer": answer.prediction,
                 "reward": answer.reward,
+                **answer.turns_column,
             }
             rows.append(
                 row | {name: value for name, value in answer.extras.items() if name not in row}

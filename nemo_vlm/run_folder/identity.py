@@ -19,6 +19,7 @@ from nemo_vlm.config.files import as_dict
 from nemo_vlm.config.migrations import advice_on_data_rules
 from nemo_vlm.config.parts import PARTS, PartConfig
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.config.tools import LIMIT_KEYS
 from nemo_vlm.data.dataset import Dataset
 from nemo_vlm.data.encoding.tokenizer import Tokenizer
 from nemo_vlm.run_folder.secrets import without_secrets
@@ -81,6 +82,8 @@ def identity(config: RunConfig, fingerprints: dict[str, Any]) -> FlatSettings:
     kept = {key: value for key, value in kept.items() if not key.startswith("data.limits.")}
     # The objective's arguments stay one value, so that adding or dropping one is a change too.
     objective = {f"objective.{key}": value for key, value in plain["objective"].items()}
+    for key in LIMIT_KEYS:
+        objective.pop(f"objective.{key}", None)
     objective.pop("objective.teacher", None)  # the teacher's fingerprint is compared instead
     if (teacher := config.objective.requirements.teacher) and config.objective._target_:
         arguments = config.objective.arguments.items()

@@ -315,14 +315,19 @@ class VLMModule(LightningModule):
         if (prompts := data.prompts) and (
             self._strategy.is_cli_run or not self.trainer.sanity_checking
         ):
+            assert data.val_set is not None
+            tools, val_set = self.runner.tools, data.val_set
             answer = partial(answer_all, self.model, prompts, data.encoder.tokenizer, settings)
             report.answers, bad_samples = self.memory.attempt(
-                lambda _: answer(), None, self.model, data, "val"
+                lambda _: answer(tools.on(val_set) if tools else None),
+                None,
+                self.model,
+                data,
+                "val",
             )
             report.bad_samples += [
                 problem for problem in bad_samples if problem not in report.bad_samples
             ]
-            assert data.val_set is not None
             scores = on_rank_zero(
                 partial(score_answers, data.val_set, report.answers, self._user_metrics)
             )

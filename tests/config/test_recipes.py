@@ -7,6 +7,7 @@ from tests.support.config import make_config
 
 TESTED_ELSEWHERE = {"debug", "digits", "composed_connector", "composed_full"}
 TESTED_ELSEWHERE |= {"two_stage", "composed_two_stage", "digits_dpo", "digits_grpo"}
+TESTED_ELSEWHERE |= {"zoom_sft", "zoom_grpo"}
 RECIPES = sorted({path.stem for path in (CONF / "experiment").glob("*.yaml")} - TESTED_ELSEWHERE)
 
 

@@ -35,7 +35,7 @@ def group(tmp_path_factory):
         read = reader.read({"prompt": "Q", "line": line} | record)
         truth, ids = plain_text(read.true_answer) or None, [[len(text)] for text in texts]
         return Rollout(
-            f"train.jsonl:{line}", read, truth, texts, texts, ids, [False] * len(ids), plain_text
+            read, truth, f"train.jsonl:{line}", texts, texts, ids, [False] * len(ids), plain_text
         )
 
     return make

@@ -1,12 +1,13 @@
 """Renders a conversation with its chat template, and marks the supervised spans."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from os.path import commonprefix
 from typing import Any
 
+from nemo_vlm.config.tools import WITH_TOOLS
 from nemo_vlm.data.conversation import Box, BoxLabel, Conversation, Image, Media, SampleError, Turn
 from nemo_vlm.data.encoding import boxes
 from nemo_vlm.data.encoding.template import Message, TemplateFailure
@@ -14,6 +15,7 @@ from nemo_vlm.data.encoding.tokenizer import SUPERVISION, Tokenizer, any_of, wit
 from nemo_vlm.models.media.rules import MediaRules
 
 _FIX = "set data.chat_template to one that can"
+_TOOLS_FIX = f"set data.chat_template={WITH_TOOLS}"
 _RECENT_TURNS = 16  # about how many turns before an answer are rendered to find where it starts
 _JSON_VALUE = re.compile(r'[:,\[]\s*"\Z')  # text that ends by opening a JSON string value
 # A generation prompt may have opened the block, so data often has only the closing tag.
@@ -29,7 +31,7 @@ DROPS_ALL_REASONING = (
     "it out with data.ignore=[messages.reasoning_content]"
 )
 DROPS_TOOLS = (
-    f"the chat template does not write the record's tools; {_FIX}, or set data.ignore=[tools]"
+    f"the chat template does not write the record's tools; {_TOOLS_FIX}, or set data.ignore=[tools]"
 )
 THINKING_IS_OFF = (
     "an answer has reasoning, but the generation prompt turns thinking off; "
@@ -121,6 +123,28 @@ class ChatRenderer:
     def prompt_text(self, conversation: Conversation) -> str:
         """Renders a conversation followed by the generation prompt."""
         return self._render(*self._messages(conversation), add_generation_prompt=True)
+
+    def results_text(self, results: Sequence[tuple[str, tuple[str | Image, ...]]]) -> str:
+        """Renders what follows a turn's tool calls: their results, then the generation prompt.
+
+        Args:
+            results: The tool's name and the result's parts, for each call.
+        """
+        calls = tuple(
+            {"type": "function", "id": f"{n:09}", "function": {"name": name, "arguments": {}}}
+            for n, (name, _) in enumerate(results)
+        )
+        turns = Turn("user", ("a",)), Turn("assistant", (), tool_calls=calls)
+        before, _ = self._messages(Conversation(turns))
+        replies = [
+            self._message(Turn("tool", parts))
+            | {"name": self._escape(name), "tool_call_id": call["id"]}
+            for call, (name, parts) in zip(calls, results, strict=True)
+        ]
+        # The text before may change when results follow it, but its number of turns does not.
+        turns_before = len(self._ends.findall(self._render(before, None, False)))
+        text = self._render(before + replies, None, add_generation_prompt=True)
+        return self._ends.split(text, maxsplit=turns_before)[-1]
 
     def plain_text(self, turn: Turn) -> str:
         """Returns a turn's text, without its media."""
@@ -264,7 +288,7 @@ class ChatRenderer:
             message["reasoning_content"] = self._escape(turn.reasoning)
         if turn.tool_calls:
             if "tool_calls" not in self._template.source:
-                raise SampleError(f"the chat template cannot write tool calls; {_FIX}")
+                raise SampleError(f"the chat template cannot write tool calls; {_TOOLS_FIX}")
             if self._template.puts_call_text_last and self.plain_text(turn).strip():
                 raise SampleError(
                     "the chat template writes a tool call's text after the result; "

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
@@ -40,11 +40,13 @@ from nemo_vlm.data.encoding.overlong import TextShortener
 from nemo_vlm.data.encoding.positions import sample_positions
 from nemo_vlm.data.encoding.sample import Sample, VisionInput
 from nemo_vlm.data.encoding.tokenizer import any_of, load_tokenizer
+from nemo_vlm.data.encoding.tool_turns import check_template
 from nemo_vlm.data.formats.values import is_empty, normalize_key
 from nemo_vlm.data.notices import ReasoningSpan
 from nemo_vlm.models.media.placement import MediaPlacement, VisionTransform
 from nemo_vlm.models.registry import media_rules
 from nemo_vlm.planning.flops import FlopCounter
+from nemo_vlm.tools.spec import ToolSpec
 
 # Used to estimate the tokenizer's tokens per byte.
 _ORDINARY_TEXT = "Is there a fracture in the left arm? No, but the picture shows some swelling."
@@ -99,6 +101,7 @@ class SampleEncoder:
     Attributes:
         rules: The model's media rules.
         tokenizer: The model's tokenizer and chat template.
+        tools: The tools that prompts offer the model, if the run has any.
         fatal_warnings: The warnings that make a sample bad, because the model would be trained on
             something other than what the record says.
     """
@@ -111,6 +114,9 @@ class SampleEncoder:
         is_preference = config.data.holds_preferences and not config.data.has_first_rules
         as_generated = bool(config.data.split_turns) or is_preference
         self._chat = ChatRenderer(self.tokenizer, self.rules, as_generated)
+        self.tools = ToolSpec(config.tools) if config.tools else None
+        if self.tools:
+            check_template(self._chat, self.tools, self.rules.image_token)
         self.fatal_warnings: list[str] = []
         uses_answers = config.data.holds != "prompts" and not isinstance(config, AnsweringConfig)
         if uses_answers and not config.data.has_first_rules:
@@ -158,6 +164,8 @@ class SampleEncoder:
             description += repr(
                 (self._objective, self._objective.requirements, *map(list, self._objective_fields))
             )
+        if self.tools:
+            description += repr((self.tools.schemas, self.tools.environment_class))
         return hashlib.sha256(description.encode()).hexdigest()
 
     @cached_property
@@ -169,6 +177,8 @@ class SampleEncoder:
     def _read_fields(self, conversation: Conversation) -> dict[str, Any]:
         """Converts the objective's fields, and removes them from `conversation.unread`."""
         (converters, defaults), fields = self._objective_fields, {}
+        for name in conversation.fields if self.tools and self.tools.environment_class else ():
+            conversation.unread.pop(name, None)  # an environment's `reset` gets every column
         for name, convert in converters.items():
             conversation.unread.pop(normalize_key(name), None)
             value = conversation.fields.get(normalize_key(name))
@@ -333,9 +343,9 @@ class SampleEncoder:
         Without an assistant turn, all turns are used. The sample's `reference` is the ground truth,
         and its only label row is the last token.
         """
-        turns = conversation.turns
-        answers = [position for position, turn in enumerate(turns) if turn.role == "assistant"]
-        question = replace(conversation, turns=turns[: answers[-1]] if answers else turns)
+        question = conversation.question
+        if self.tools:
+            question = replace(question, tools=tuple(self.tools.schemas))
         text = self._chat.prompt_text(self._shortener.conversation(question, truncate=False))
         tokens = self._tokenize(text, question.media, truncate=False)
         self._check_length(tokens)
@@ -358,6 +368,16 @@ class SampleEncoder:
         return replace(
             sample, label_rows=last, targets=target, ground_truth=reference, fields=fields
         )
+
+    def tool_results(self, results: Sequence[tuple[str, tuple[str | Image, ...]]]) -> Sample:
+        """Encodes what follows a turn's tool calls, with no labels and with positions from 0.
+
+        Args:
+            results: The tool's name and the result's parts, for each call.
+        """
+        media: list[Media] = [p for _, parts in results for p in parts if isinstance(p, Image)]
+        tokens = self._tokenize(self._chat.results_text(results), media, truncate=False)
+        return self._build_sample(tokens, media)
 
     def plain_text(self, turn: Turn) -> str:
         """Returns a turn's text as the model reads it, without its media."""

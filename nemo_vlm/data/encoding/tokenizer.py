@@ -14,8 +14,15 @@ from numpy.typing import NDArray
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.run import DataConfig
+from nemo_vlm.config.tools import WITH_TOOLS
 from nemo_vlm.data.batching.pack import Ints
-from nemo_vlm.data.encoding.template import THINK_TAGS, Template, chatml, strip_exported_defaults
+from nemo_vlm.data.encoding.template import (
+    THINK_TAGS,
+    Template,
+    chatml,
+    strip_exported_defaults,
+    with_tools,
+)
 from nemo_vlm.models.media.rules import MediaRules
 from nemo_vlm.models.registry import RULES
 
@@ -42,7 +49,10 @@ class Tokenizer:
         template: The chat template.
         stop_ids: The tokens that end generation.
         control_ids: The control tokens, which `decode` leaves out.
+        response_template: How transformers parses the model's answers, if the checkpoint says.
     """
+
+    response_template: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -234,6 +244,8 @@ def _byte_tokenizer(rules: type[MediaRules], data: DataConfig) -> Tokenizer:
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
 
     template = data.chat_template or chatml(rules)
+    if template == WITH_TOOLS:
+        template = with_tools(chatml(rules))
     return Tokenizer(backend, template, named, [], write_files, media, data.chat_template_kwargs)
 
 
@@ -274,7 +286,7 @@ def _published_tokenizer(model_name: str, rules: type[MediaRules], data: DataCon
     }
     tokenizer_template = published.chat_template
     # The processor's template comes first: it handles images, and the tokenizer's may not.
-    template = data.chat_template
+    template = None if data.chat_template == WITH_TOOLS else data.chat_template
     if not template and (file := folder / "chat_template.jinja").is_file():
         template = file.read_text(encoding="utf-8-sig")
     elif not template and (file := folder / "chat_template.json").is_file():
@@ -287,11 +299,17 @@ def _published_tokenizer(model_name: str, rules: type[MediaRules], data: DataCon
     )
     template = template or chatml(rules, backend.token_to_id("<|im_end|>") is not None)
     published.chat_template = template = strip_exported_defaults(template)
+    if data.chat_template == WITH_TOOLS:
+        published.chat_template = template = with_tools(template)
     stops = read_json(folder / "generation_config.json").get("eos_token_id")
     eos_ids = [published.eos_token_id, *(stops if isinstance(stops, list) else [stops])]
     known_ids = [id_ for id_ in eos_ids if id_ is not None]
     save, variables = published.save_pretrained, data.chat_template_kwargs
-    return Tokenizer(backend, template, named, known_ids, save, _media_tokens(rules), variables)
+    tokenizer = Tokenizer(
+        backend, template, named, known_ids, save, _media_tokens(rules), variables
+    )
+    tokenizer.response_template = getattr(published, "response_template", None)
+    return tokenizer
 
 
 def _media_tokens(rules: type[MediaRules]) -> list[str]:

@@ -14,6 +14,7 @@ import numpy as np
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.objective import Requirements, RolloutSettings
 from nemo_vlm.config.schema import check_types
+from nemo_vlm.config.tools import ToolSettings
 from nemo_vlm.objectives.base import Batch, Objective, Record
 
 from .advantages import advantages
@@ -38,7 +39,7 @@ class GRPO(Objective):
 
     Attributes:
         rewards: The reward functions. Each is a built-in name, an import path, or a `_target_`
-            with its arguments.
+            with its arguments. None is `exact_match`, or with an environment only its own reward.
         reward_weights: The weight of each reward in their sum. None weighs them equally.
         tolerance: The relative error that the `number` reward accepts. None means 0.
         pattern: The regular expression of the `format` reward.
@@ -62,9 +63,14 @@ class GRPO(Objective):
             of the loss. Their rewards still count in their group's mean.
         max_resample_times: DAPO's dynamic sampling. Groups with no signal are left out of the loss,
             and as many new prompts are drawn, up to this many times in a step.
+        tools: The import paths of functions that the model may call, or `zoom`.
+        environment: The import path of a class with `reset`, whose other public methods are tools.
+        max_tool_calling_iterations: The most turns whose calls are run. None sets no limit.
+        tool_timeout: The seconds after which a call gives the model an error.
+        tool_concurrency: The most rollouts of a model replica whose calls run at once.
     """
 
-    rewards: tuple[RewardEntry, ...] = ("exact_match",)
+    rewards: tuple[RewardEntry, ...] | None = None
     reward_weights: tuple[float, ...] | None = None
     tolerance: float | None = None
     pattern: str | None = None
@@ -83,11 +89,19 @@ class GRPO(Objective):
     importance_sampling_level: Literal["token", "sequence"] = "token"
     mask_truncated_completions: bool = False
     max_resample_times: int = 0
+    tools: tuple[str, ...] = ()
+    environment: str | None = None
+    max_tool_calling_iterations: int | None = None
+    tool_timeout: float = ToolSettings.tool_timeout
+    tool_concurrency: int = ToolSettings.tool_concurrency
 
     def __post_init__(self) -> None:
-        self.rewards = reward_entries(self.rewards)
+        default_rewards = () if self.environment else ("exact_match",)
+        self.rewards = reward_entries(default_rewards if self.rewards is None else self.rewards)
+        self.tools = (self.tools,) if isinstance(self.tools, str) else tuple(self.tools)
         check_types(GRPO, self, "objective")
         self.reward_specs = [RewardSpec.parse(entry) for entry in self.rewards]
+        self.tool_settings = ToolSettings.read(self, "objective")
         self._check_numbers()
         self._check_rewards()
         is_logged = {"kl": self.beta > 0, "clipped_share": self.num_iterations > 1}
@@ -105,12 +119,13 @@ class GRPO(Objective):
                 temperature=self.temperature,
                 top_p=self.top_p,
                 top_k=self.top_k,
+                tools=self.tool_settings,
             ),
             num_iterations=self.num_iterations,
             validation_loss=False,
             ground_truth=any(spec.needs_ground_truth for spec in specs),
             all_columns=bool(user_rewards),
-            user_code=user_rewards,
+            user_code=user_rewards + (self.tool_settings.user_code if self.tool_settings else ()),
         )
 
     def check_config(self, config: RunConfig) -> None:
@@ -145,7 +160,9 @@ class GRPO(Objective):
 
         limit = self.max_completion_length
         overlong = limit - (self.soft_punish_cache or limit / 5), limit
-        return Rewards(self.reward_specs, self.tolerance, self.pattern, overlong)
+        return Rewards(
+            self.reward_specs, self.tolerance, self.pattern, overlong, self.tool_settings
+        )
 
     def check_columns(self, columns: Collection[str]) -> None:
         self.reward_functions.check_columns(columns)
@@ -161,7 +178,7 @@ class GRPO(Objective):
                 scores = scores.with_more(self._score(batch.sample_more(missing)))
         if not scores.groups:
             return
-        log_scores(batch, self.reward_specs, scores)
+        log_scores(batch, self.reward_functions.names, scores)
         totals = scores.totals
         if self.max_resample_times and batch.training:
             batch.log("resampled_prompts", len(scores.groups) - wanted, 1)
@@ -178,7 +195,8 @@ class GRPO(Objective):
         from .scoring import Scores, score_batch
 
         groups, user_metrics = score_batch(batch, self.reward_functions, self.num_iterations)
-        weights = self.reward_weights or [1] * len(self.rewards)
+        given = self.reward_weights or ()  # an environment's reward comes last, and has weight 1
+        weights = [*given, *[1] * (len(self.reward_functions.names) - len(given))]
         return Scores(groups, user_metrics, weights, self.mask_truncated_completions)
 
     def sums(
@@ -260,7 +278,8 @@ class GRPO(Objective):
     def _check_rewards(self) -> None:
         targets = [spec.target for spec in self.reward_specs]
         require(
-            targets and len({spec.name for spec in self.reward_specs}) == len(targets),
+            (targets or self.environment)
+            and len({spec.name for spec in self.reward_specs}) == len(targets),
             "objective.rewards must list at least one reward, and no two with the same name.",
         )
         require(

@@ -14,7 +14,7 @@ PER_COMPLETION = ("prompts", "completions", "completion_ids")
 
 
 class _Messages(list):
-    """A completion as a list of one message. Using it as a string raises an error."""
+    """A completion as a list of messages. Using it as a string raises an error."""
 
     def __contains__(self, item: object) -> bool:
         return super().__contains__(_reject_text(item))
@@ -40,6 +40,10 @@ def reward_arguments(
     def values(name: str, rollout: Rollout) -> list[Any]:
         if name == "completion_ids":
             return [list(ids) for ids in rollout.token_ids]
+        if name == "environments" and has_environments(rollout):
+            return [episode.environment for episode in rollout.episodes]
+        if name == "completions" and rollout.episodes and form != "text":
+            return [_Messages(episode.messages()) for episode in rollout.episodes]
         if name == "completions" and _is_text(rollout, form):
             return list(rollout.completions)
         if name == "completions":
@@ -48,6 +52,11 @@ def reward_arguments(
         return [value] * len(rollout.token_ids)
 
     return {name: [v for rollout in rollouts for v in values(name, rollout)] for name in names}
+
+
+def has_environments(rollout: Rollout) -> bool:
+    """Returns whether a rollout's completions each acted in an environment."""
+    return any(episode.environment is not None for episode in rollout.episodes)
 
 
 def _is_text(rollout: Rollout, form: Form) -> bool:

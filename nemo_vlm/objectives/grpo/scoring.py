@@ -15,7 +15,6 @@ from nemo_vlm.evaluation.answers import Answer
 from nemo_vlm.objectives.base import Batch
 
 from .advantages import advantages, weighted_rewards
-from .reward_spec import RewardSpec
 from .rewards import Rewards
 
 _GROUPS_LOGGED = 2  # how many prompts of each step have their completions written out
@@ -28,7 +27,7 @@ class ScoredGroup(NamedTuple):
 
     index: int  # type: ignore[assignment]  # the prompt's position in its dataset
     rewards: NDArray[np.float64]  # [completions, rewards]
-    lengths: list[int]  # in tokens
+    lengths: list[int]  # in sampled tokens
     answers: list[Answer]
 
 
@@ -92,13 +91,15 @@ def score_batch(
         values, log = rewards(rollouts, state)
         rows = zip(*log.extras.values(), strict=False)
         extras = (dict(zip(log.extras, row, strict=True)) for row in rows)
-        groups = []
+        groups, shown = [], sorted(record.index for record in batch.records)[:_GROUPS_LOGGED]
         for record, rollout, group_rewards in zip(batch.records, rollouts, values, strict=True):
             answers = [
                 Answer(record.index, text, rollout.ground_truth, truncated, extras=next(extras, {}))
                 for text, truncated in zip(rollout.answers, rollout.truncated, strict=True)
             ]
-            lengths = [len(ids) for ids in rollout.token_ids]
+            for number, episode in enumerate(rollout.episodes if record.index in shown else ()):
+                answers[number] = replace(answers[number], turns=episode.transcript())
+            lengths = [len(answer) for answer in record.answers]
             groups.append(ScoredGroup(record.index, group_rewards, lengths, answers))
         return groups, log.metrics
 
@@ -115,12 +116,12 @@ def _merge_metrics(parts: list[UserMetrics]) -> UserMetrics:
     return merged
 
 
-def log_scores(batch: Batch, specs: list[RewardSpec], scores: Scores) -> None:
+def log_scores(batch: Batch, names: list[str], scores: Scores) -> None:
     """Logs the rewards' means and deviation, and a few completions."""
     groups, totals = scores.groups, scores.totals
     metrics = {
         "reward": totals,
-        **{f"reward/{spec.name}": scores.rewards[..., i] for i, spec in enumerate(specs)},
+        **{f"reward/{name}": scores.rewards[..., i] for i, name in enumerate(names)},
         "answer_length": np.array([group.lengths for group in groups]),
         "cut_off_share": scores.truncated,
     }
@@ -134,8 +135,9 @@ def log_scores(batch: Batch, specs: list[RewardSpec], scores: Scores) -> None:
         require(name not in metrics, f"The run logs {name} itself. Give log_metric another name.")
         batch.log(name, sum(logged), len(logged))
     for group, group_totals in zip(groups[:_GROUPS_LOGGED], totals, strict=False):
-        pairs = zip(group.answers, group_totals, strict=True)
-        batch.log_answers([replace(answer, reward=float(total)) for answer, total in pairs])
+        for answer, total, values in zip(group.answers, group_totals, group.rewards, strict=True):
+            by_name = {n: float(v) for n, v in zip(names, values, strict=True) if not np.isnan(v)}
+            batch.log_answers([replace(answer, reward=float(total), rewards=by_name)])
 
 
 def _trainer_state(batch: Batch, num_iterations: int) -> Any:

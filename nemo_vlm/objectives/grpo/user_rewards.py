@@ -3,11 +3,9 @@
 import asyncio
 import inspect
 import logging
-import os
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from nemo_vlm.config.errors import UserError, require
@@ -15,8 +13,9 @@ from nemo_vlm.config.schema import nearest
 from nemo_vlm.config.user_code import as_score, import_target, user_code_errors
 from nemo_vlm.data.formats.values import get_path, normalize_key
 from nemo_vlm.objectives.rollout import Rollout
+from nemo_vlm.tools.threads import event_loop
 
-from .reward_inputs import PER_COMPLETION, Form, reward_arguments
+from .reward_inputs import PER_COMPLETION, Form, has_environments, reward_arguments
 from .reward_spec import BUILT_IN_REWARDS, RewardSpec
 
 logger = logging.getLogger(__name__)
@@ -161,6 +160,7 @@ class UserReward:
                 result["score"] if isinstance(result, Mapping) else result for result in results
             ]
         columns = [name for rollout in rollouts for name in rollout.conversation.record]
+        columns += ["environments"] * has_environments(rollouts[0])
         offered = dict.fromkeys([*PER_COMPLETION, *columns, "solution", *trainer_arguments])
         known = {*map(normalize_key, offered), "image", "images"}
         names = {*self.required, *(name for name in self.names if normalize_key(name) in known)}
@@ -211,7 +211,7 @@ def score_together(
     """
     calls = {reward: partial(reward.score, rollouts, trainer_state, log) for reward in rewards}
     awaited = {
-        reward: asyncio.run_coroutine_threadsafe(call(), _event_loop())
+        reward: asyncio.run_coroutine_threadsafe(call(), event_loop())
         for reward, call in calls.items()
         if _is_async(reward.function)
     }
@@ -276,14 +276,3 @@ def _run_synchronously(coroutine: Any) -> Any:
     except StopIteration as done:
         return done.value
     raise UserError("A reward returned something to await. Define it with async def.")
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """Returns one loop for the whole run, as a client that a reward keeps is tied to its loop."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
-os.register_at_fork(after_in_child=_event_loop.cache_clear)  # a fork lacks the loop's thread

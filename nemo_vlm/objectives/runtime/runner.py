@@ -11,9 +11,9 @@ from nemo_vlm.building import load_model
 from nemo_vlm.config.errors import require
 from nemo_vlm.data.batching.loader import StepBatch
 from nemo_vlm.data.dataset import Dataset
-from nemo_vlm.data.encoding.branches import Branch, with_branches
 from nemo_vlm.data.encoding.encoder import SampleEncoder
 from nemo_vlm.evaluation.answers import Answer
+from nemo_vlm.generation.tool_use import ToolRunner
 from nemo_vlm.models.interface import VisionLanguageModel
 from nemo_vlm.objectives.base import Objective, Record
 from nemo_vlm.objectives.runtime.batch import Decoders, ReplicaBatch, RunProgress
@@ -62,13 +62,14 @@ class ObjectiveRunner:
             self.precomputed = PrecomputedReference(model, temperature, reload)
         if self.needs.teacher is not None:
             self.teacher = Teacher(model, encoder.tokenizer, workload)
+        self.tools = ToolRunner.for_run(model, encoder)  # validation's answers use them too
         if self.needs.rollouts:
             require(
                 model.capabilities.generation and model.capabilities.shared_prefixes,
                 "This objective samples, so it needs a model that generates and shares prefixes.",
             )
             teacher = self.teacher.model if self.teacher else None
-            self.sampler = RolloutSampler(model, encoder, teacher)
+            self.sampler = RolloutSampler(model, encoder, teacher, self.tools)
 
     def prepare(
         self, step: StepBatch, dataset: Dataset, training: bool, progress: RunProgress
@@ -84,15 +85,26 @@ class ObjectiveRunner:
         dataset = dataset.in_step(step.number)
         has_loss = training or self.needs.validation_loss
         step = replace(step, samples=dict(step.samples))  # a repeated step starts without extras
+        if self.sampler:
+            self.sampler.start_step()
         batch = self._batch(step, dataset, training, progress, greedy=not has_loss)
         self.objective.prepare(batch)
+        if self.sampler:
+            self.sampler.log_tool_use(batch)
         records = batch.records
         inputs = LossInputs(self.objective, {record.index: record for record in records})
         inputs.logged = tuple(batch.logged)
         if self.sampler:
             inputs.logs_entropy = True
             inputs.skipped = [record for record in records if record.skip or not has_loss]
-            step = _with_completions(step, [r for r in records if has_loss and not r.skip])
+            assert step.repack
+            step = step.repack(
+                {
+                    record.index: self.sampler.with_completions(step.samples[record.index], record)
+                    for record in records
+                    if has_loss and not record.skip
+                }
+            )
         if step.decode and (self.reference or self.teacher):  # two passes read the same images
             step = replace(step, decode=cache(step.decode))
         if self.needs.reference and (has_loss or not self.sampler):
@@ -122,7 +134,7 @@ class ObjectiveRunner:
         if not (sampler := self.sampler) or not self.needs.rollouts:
             samples = (sample for pack in step.packs for sample in pack.samples)
             return [Record(sample.index, sample.answers, sample.fields) for sample in samples], {}
-        groups = sampler.sample(step, self.needs.rollouts, training, greedy)
+        groups = sampler.sample(step, dataset, self.needs.rollouts, training, greedy)
         records = [
             Record(index, [sampled_tokens(each) for each in group], step.samples[index].fields)
             for index, group in groups.items()
@@ -173,19 +185,6 @@ class ObjectiveRunner:
         """Restores what `objective_state` returned, if `checkpoint` has it."""
         if "objective" in checkpoint:
             self.objective.load_state_dict(copy.deepcopy(checkpoint["objective"]))
-
-
-def _with_completions(step: StepBatch, records: list[Record]) -> StepBatch:
-    """Packs the step again, with each record's completions after one shared copy of its prompt."""
-    assert step.repack
-    return step.repack(
-        {
-            record.index: with_branches(
-                step.samples[record.index], [Branch(each, len(each)) for each in record.answers]
-            )
-            for record in records
-        }
-    )
 
 
 def _check_has_no_trainable_weights(objective: Objective) -> None:

@@ -1,0 +1,1 @@
+"""Runs the tools that a model calls, and the environments that it acts in."""
