@@ -21,6 +21,7 @@ from nemo_vlm.checkpoint.pretrained.agreement import (
     check_matches_checkpoint,
 )
 from nemo_vlm.checkpoint.pretrained.lineage import pin_base
+from nemo_vlm.checkpoint.pretrained.new_tokens import continued_tokens, resolve_new_tokens
 from nemo_vlm.checkpoint.pretrained.settings import lora_settings, resumed_settings, source_settings
 from nemo_vlm.checkpoint.pretrained.sources import (
     ModelNotFound,
@@ -112,6 +113,7 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     check_family_and_classes(model, section(implied, "model"))
     if section(given, "peft").get("new_adapter") is False and command not in _INFERENCE_COMMANDS:
         implied["peft"] = lora_settings(model.get("pretrained"))
+        implied["model"]["add_tokens"] = continued_tokens(model["pretrained"])
     _inherit_quantization(given, implied, command)
     # Only an evaluation of a run's held-out split needs the data rules that the run had.
     if command != "evaluate" or not section(given, "data").get("val_fraction"):
@@ -124,6 +126,8 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     _keep_explicit_choices(given, merged)
     _mark_inherited_columns(given, merged)
     _choose_int8_parts(model, merged["model"])
+    trains = command not in _INFERENCE_COMMANDS
+    resolve_new_tokens(merged["model"], section(implied, "model"), trains, resumed or None)
     if command == "generate" and not section(given, "data").get("global_batch_size"):
         ranks = merged["trainer"]["devices"] * merged["trainer"]["num_nodes"]
         merged["data"]["global_batch_size"] *= max(ranks, 1)  # answers do not depend on it

@@ -19,6 +19,7 @@ from nemo_vlm.config.run import DataConfig, GenerationConfig, LoggerConfig, Lora
 _MAY_BE_ZERO = {
     "seed",
     "answer_index",
+    "add_token_ids",
     "image_size",
     "center_crop",
     "position_table_size",
@@ -206,7 +207,7 @@ def _check_training(config: RunConfig) -> None:
     )
     for part in config.model.freeze:
         require(
-            part not in config.trained_parts,
+            not config.peft or part not in (*config.peft.parts, *config.peft.train_in_full),
             f"model.freeze names the {part}, but peft trains it. With peft=lora, every part "
             "outside peft.parts and peft.train_in_full is frozen already: drop model.freeze.",
         )

@@ -26,7 +26,13 @@ _TRAINING_KEYS = [
     *_keys_in("trainer", "max_steps max_epochs val_check_interval val_generate_samples"),
     *_keys_in("trainer", "deterministic max_nonfinite_steps profile callbacks"),
     *_keys_in("trainer", "early_stopping_patience max_steps_without_signal"),
-    *("first_stage", "model.vision.fp8", "model.decoder.fp8"),
+    *(
+        "first_stage",
+        "model.add_tokens",
+        "model.add_token_ids",
+        "model.vision.fp8",
+        "model.decoder.fp8",
+    ),
 ]
 _DATASET_KEYS = [
     *_keys_in("data", "train val val_fraction columns encoding max_bad_fraction truncate"),

@@ -1,6 +1,6 @@
 """The architecture of a model: a vision encoder, a connector and a decoder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, gcd
 from typing import TYPE_CHECKING, Literal, Union
 
@@ -47,6 +47,8 @@ class ModelConfig:
     decoder: DecoderConfig
     pretrained: str | None = None
     tokenizer: str = "bytes"  # anything that `pretrained` may be, or the built-in byte-level one
+    add_tokens: tuple[str, ...] = ()  # new tokens, whose rows train even if the decoder is frozen
+    add_token_ids: tuple[int, ...] = ()  # those rows, in order; filled in from the tokenizer
     freeze: tuple[Part, ...] = ()
     tokens_per_second: float | None = None  # Qwen2.5-VL: time positions in one second of video
     tiled_image_size: int | None = None  # SmolVLM: an image's longest side before it is tiled
@@ -60,6 +62,10 @@ class ModelConfig:
 
     def part(self, name: Part) -> PartConfig:
         return getattr(self, name)
+
+    def with_vocab_size(self, size: int) -> "ModelConfig":
+        """Returns a copy whose embedding and output layer have `size` rows."""
+        return replace(self, decoder=replace(self.decoder, vocab_size=size))
 
     @property
     def stacks(self) -> dict[Part, StackConfig]:

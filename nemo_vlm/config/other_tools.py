@@ -18,6 +18,8 @@ _TABLE = {
         "Use model=auto model.pretrained=FOLDER, with peft=continue to keep training the adapter."
     ),
     "tokenizer_name tokenizer_name_or_path": "Use model.tokenizer.",
+    "add_special_tokens new_special_tokens additional_special_tokens special_tokens resize_vocab "
+    "trainable_token_indices": "Use model.add_tokens.",
     "freeze_vision_tower freeze_vit freeze_vision_encoder": "Use model.freeze=[vision].",
     "freeze_multi_modal_projector freeze_aligner": "Use model.freeze=[connector].",
     "freeze_language_model freeze_llm": "Use model.freeze=[decoder].",

@@ -29,6 +29,8 @@ def resolve_paths(settings: Settings) -> None:
                 continue
             if absolute(name).exists():  # or else it is a hub id
                 owner[key] = str(absolute(name))
+    if isinstance(model.get("add_tokens"), str):
+        model["add_tokens"] = _read_tokens(model["add_tokens"])
     for split in ("train", "val"):
         for source in data.get(split) or ():
             if not source["path"].startswith(SCHEME):
@@ -126,6 +128,22 @@ def _read_schema(text: str) -> str:
         raise UserError(
             f"generation.json_schema: {text!r:.200} is neither a JSON object nor a file of JSON."
         ) from None
+
+
+def _read_tokens(name: str) -> list[str]:
+    """Returns the tokens in a file, which has one on each line or is a JSON list."""
+    try:
+        text = absolute(name).read_text(encoding="utf-8-sig")
+        lines = [line.strip() for line in text.split("\n") if line.strip()]
+        tokens = json.loads(text) if name.lower().endswith(".json") else lines
+    except (OSError, ValueError):
+        tokens = []
+    require(
+        isinstance(tokens, list) and tokens and all(isinstance(token, str) for token in tokens),
+        f"model.add_tokens: cannot read tokens from a file {name}. Give a UTF-8 file with a token "
+        "on each line, a .json file with a list, or a list: 'model.add_tokens=[<a>,</a>]'.",
+    )
+    return tokens
 
 
 def absolute(name: str | Path) -> Path:

@@ -379,9 +379,15 @@ class RunConfig:
 
     @property
     def trained_parts(self) -> tuple[Part, ...]:
-        """The parts in which anything is trained, adapters included."""
-        adapted = self.peft.parts if self.peft else ()
-        return tuple(part for part in PARTS if part in adapted or part in self.trained_in_full)
+        """The parts in which anything is trained, adapters and new tokens' rows included."""
+        trained = [*self.trained_in_full, *(self.peft.parts if self.peft else ())]
+        trained += ["decoder"] if self.new_rows else []
+        return tuple(part for part in PARTS if part in trained)
+
+    @property
+    def new_rows(self) -> tuple[int, ...]:
+        """The token ids whose rows are trained apart from a frozen embedding and output layer."""
+        return () if "decoder" in self.trained_in_full else self.model.add_token_ids
 
     @property
     def quantized_parts(self) -> dict[Part, Quantization]:

@@ -19,6 +19,7 @@ from nemo_vlm.nn.cross_entropy import (
     apply_temperature,
 )
 from nemo_vlm.nn.matmul import has_main_grad, linear
+from nemo_vlm.nn.new_rows import NewRows
 from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.parallel.mappings import enter_tensor_region, leave_tensor_region
 from nemo_vlm.parallel.sharding import ShardedParameter
@@ -48,6 +49,13 @@ class _Lookup(torch.autograd.Function):
         return None, None
 
 
+def _look_up(table: Tensor, local_ids: Tensor) -> Tensor:
+    """Returns the table's rows at `[tokens]` ids."""
+    return (
+        _Lookup.apply(table, local_ids) if has_main_grad(table) else F.embedding(local_ids, table)
+    )
+
+
 class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
     """A token embedding or output layer, sharded by vocabulary across tensor-parallel ranks.
 
@@ -74,6 +82,9 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
         nn.init.zeros_(self.weight)
         self.size, self.std, self.groups = size, std, setup.groups
         self.use_compile, self.softcap = setup.use_compile, softcap
+        self.new_rows = (
+            NewRows(setup.new_rows, self._vocab_range, width, setup) if setup.new_rows else None
+        )
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Embeds a context-parallel rank's `[tokens]` as this rank's `[rows, width]`."""
@@ -81,10 +92,10 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
         local_ids = tokens
         if is_sharded := self.groups.tensor.size() > 1:
             local_ids = (tokens - local_vocab.start).clamp(0, len(self.weight) - 1)
-        if has_main_grad(self.weight):
-            rows = _Lookup.apply(self.weight, local_ids)
-        else:
-            rows = F.embedding(local_ids, self.weight)
+        rows = _look_up(self.weight, local_ids)
+        if self.new_rows:
+            slots, is_new = self.new_rows.find(local_ids)
+            rows = _look_up(self.new_rows.weight, slots).where(is_new[:, None], rows)
         if is_sharded:
             rows = rows.where(
                 ((tokens >= local_vocab.start) & (tokens < local_vocab.stop))[:, None], 0
@@ -97,7 +108,10 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
 
     def _gathered_logits(self, rows: Tensor) -> Tensor:
         """Returns the logits of the whole vocabulary, all-gathered and without padding."""
-        local = apply_softcap(linear(rows, self.weight), self.softcap)
+        local = linear(rows, self.weight)
+        if self.new_rows:
+            local = self.new_rows.local.replace_logits(local, rows)
+        local = apply_softcap(local, self.softcap)
         gathered = tensor_parallel.gather_from_tensor_model_parallel_region(
             local, self.groups.tensor
         )
@@ -108,12 +122,19 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
         if not torch.is_grad_enabled():
             return (self.losses(rows, targets) * weights).sum()
         rows, targets = enter_tensor_region(rows, self.groups), targets - self._vocab_range.start
-        return SummedCrossEntropy.apply(rows, self.weight, targets, weights, self._softmax())
+        return SummedCrossEntropy.apply(
+            rows, self.weight, targets, weights, self._softmax(), *self._local_new_rows
+        )
 
     def _softmax(self, temperature: float = 1) -> Softmax:
         """Returns the settings of a softmax over this rank's vocabulary shard."""
         sizes = len(self._vocab_range), self._chunk_size
         return Softmax(*sizes, self.groups.tensor, self.use_compile, self.softcap, temperature)
+
+    @property
+    def _local_new_rows(self) -> tuple[Tensor, ...]:
+        """The fields of this rank's `LocalRows`, or nothing if the table has no new rows."""
+        return self.new_rows.local if self.new_rows else ()
 
     @property
     def _vocab_range(self) -> range:
@@ -128,7 +149,9 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
     def losses(self, rows: Tensor, targets: Tensor, temperature: float = 1) -> Tensor:
         """Returns the cross-entropy of each of a context-parallel rank's `[targets]`, in fp32."""
         rows, targets = enter_tensor_region(rows, self.groups), targets - self._vocab_range.start
-        return -TokenLogProbs.apply(rows, self.weight, targets, self._softmax(temperature))
+        return -TokenLogProbs.apply(
+            rows, self.weight, targets, self._softmax(temperature), *self._local_new_rows
+        )
 
     def token_log_probs(
         self,
@@ -185,3 +208,5 @@ class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):
         yield ShardedParameter.split(
             self.weight, {f"{path}.weight": self.size}, 0, self.groups.tensor, self.std
         )
+        if self.new_rows:
+            yield self.new_rows.describe(path, self.std)

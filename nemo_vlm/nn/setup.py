@@ -30,6 +30,7 @@ class ModelSetup:
     tp_comm_overlap: bool = False
     seed: int | None = None  # for a layer's random initial values; None uses torch's seed
     quantize: Quantization | None = None
+    new_rows: tuple[int, ...] = ()  # token ids that get trainable rows beside a frozen table
 
     @property
     def factory(self) -> dict[str, Any]:
@@ -43,6 +44,7 @@ class ModelSetup:
             self,
             lora=lora if lora and part in lora.parts else None,
             quantize=config.quantized_parts.get(part),
+            new_rows=config.new_rows if part == "decoder" else (),
             fp8=getattr(stack, "fp8", False),
             has_gradient=has_gradient(config.trained_parts, part),
         )

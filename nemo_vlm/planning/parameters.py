@@ -9,7 +9,7 @@ from typing import cast
 from nemo_vlm.config.model import NF4_BLOCK, Quantization, nf4_blocks
 from nemo_vlm.config.parts import Part
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.planning.shapes import adapter_weights, model_weights
+from nemo_vlm.planning.shapes import adapter_weights, model_weights, new_row_weights
 from nemo_vlm.planning.stages import Chunk
 
 
@@ -50,6 +50,8 @@ def stage_parameters(config: RunConfig, chunks: list[Chunk]) -> list[ParameterCo
         strategy.tensor_model_parallel_size,
     )
     adapters = adapter_weights(config.model, config.peft) if config.peft else {}
+    if config.new_rows:
+        adapters |= new_row_weights(config.model, len(config.new_rows))
     in_fp8 = [part for part, stack in config.model.stacks.items() if getattr(stack, "fp8", False)]
     tied = config.model.decoder.share_embeddings_and_output_weights
     held, trained, experts, quantized_bytes = ([0] * num_stages for _ in range(4))

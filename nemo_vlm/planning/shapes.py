@@ -11,6 +11,7 @@ from nemo_vlm.config.run import LoraConfig
 from nemo_vlm.models.native.vision.spec import position_spec
 
 Shapes = dict[str, tuple[int, ...]]
+NEW_ROWS = "new_rows"  # `<table>.new_rows` replaces the rows of `model.add_token_ids` in a table
 
 
 def weight_shapes(model: ModelConfig) -> Shapes:
@@ -47,6 +48,26 @@ def adapter_weights(model: ModelConfig, lora: LoraConfig) -> Weights:
                     expert_parallel=weight.expert_parallel,
                 )
     return adapters
+
+
+def is_token_table(name: str) -> bool:
+    """Returns whether the weight has a row for each token: an embedding, or the output layer."""
+    is_embedding = name.startswith("decoder.") and name.endswith(".embedding.weight")
+    return is_embedding or name == "decoder.output.weight"
+
+
+def new_rows_name(table: str) -> str:
+    """Returns the name of the new rows that belong to the weight `table`."""
+    return f"{table.removesuffix('.weight')}.{NEW_ROWS}"
+
+
+def new_row_weights(model: ModelConfig, count: int) -> Weights:
+    """Returns `count` new rows for each table. One tensor-parallel rank may hold them all."""
+    return {
+        new_rows_name(name): Weight((count, weight.shape[1]))
+        for name, weight in prefixed("decoder", _decoder_weights(model.decoder)).items()
+        if is_token_table(name)
+    }
 
 
 def _vision_weights(vision: VisionConfig) -> Weights:

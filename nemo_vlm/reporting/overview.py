@@ -33,6 +33,9 @@ def overview(config: RunConfig, module: "VLMModule") -> list[tuple[str, str]]:
     if peft := config.peft:
         parts = ", ".join(peft.parts)
         lines.append(("LoRA", f"rank {peft.rank}, alpha {peft.alpha:g}, on {parts}"))
+    if tokens := model.add_tokens:
+        examples = one_line(" ".join(tokens[:8]) + " ..." * (len(tokens) > 8), 80)
+        lines.append(("New tokens", f"{len(tokens):,}: {examples}"))
     if model.quantize:
         parts = ", ".join(f"{part} in {kind}" for part, kind in config.quantized_parts.items())
         lines.append(("Quantized", f"the linear weights of {parts}"))

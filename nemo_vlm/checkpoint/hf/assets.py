@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_vlm.checkpoint.hf.composed import template_prelude, write_for_transformers
+from nemo_vlm.checkpoint.hf.new_tokens import write_vocab_size
 from nemo_vlm.checkpoint.hf.safetensors_io import write_json
 from nemo_vlm.checkpoint.hf.source_format import UNTRAINED, SourceFormat, find_source_format
 from nemo_vlm.checkpoint.hf.weights import describe_origin, find_sources
@@ -68,7 +69,7 @@ def write_assets(
     # A composed model's checkpoints are in our own format. Only its export is converted.
     if source and (config.model.family == "composed" or not architecture_of(source.model_files)):
         source = None
-    if source and config.model.tokenizer == config.model.pretrained:
+    if source and config.model.tokenizer == config.model.pretrained and not config.model.add_tokens:
         # Its files are copied byte for byte, so that older versions of transformers read them.
         copy_files(source.assets, folder, TOKENIZER_FILES)
         _write_template(tokenizer.template.source, folder)
@@ -76,6 +77,7 @@ def write_assets(
         tokenizer.save(folder)
     if source:
         copy_files(source.model_files, folder, MODEL_FILES)
+        write_vocab_size(config.model, folder)
     else:
         for name, content in _generate_config_files(config, tokenizer).items():
             saved = read_json(folder / name) if name in TOKENIZER_FILES else {}

@@ -4,8 +4,8 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from nemo_vlm.checkpoint.hf.hf_weights import (
     transposed_experts,
     with_expert_layout,
 )
+from nemo_vlm.checkpoint.hf.new_tokens import write_vocab_size
 from nemo_vlm.checkpoint.hf.rounding import SAFETENSORS_CODES, Dtype, measure_retention
 from nemo_vlm.checkpoint.hf.safetensors_io import DTYPE_NAMES, FLOATS, write_json, write_shards
 from nemo_vlm.checkpoint.hf.serving import adapter_advice, dtype_advice, stored_dtype
@@ -36,6 +37,7 @@ from nemo_vlm.checkpoint.hf.source_format import (
     find_source_format,
     recorded_source_format,
 )
+from nemo_vlm.checkpoint.hf.token_rows import read_padded, replace_rows
 from nemo_vlm.checkpoint.hf.weights import CheckpointWeights, fingerprint_sources, open_source
 from nemo_vlm.checkpoint.pretrained.lineage import EARLIER_EXPORT, REPLACEABLE, read_origin
 from nemo_vlm.checkpoint.pretrained.settings import run_settings
@@ -148,11 +150,13 @@ def export_folder(
     if isinstance(weights, TunedWeights):
         _check_out_is_not_base(out, weights)
         before |= weights.base
+        model = replace(model, add_token_ids=tuple(weights.token_ids))
     with _replace_export(out, record) as folder:
         copy_files(source.model_files, folder, MODEL_FILES)
         copy_files(source.folder, folder, set(MODEL_FILES) - {"config.json"})
         copy_files(source.assets, folder, TOKENIZER_FILES)
         write_code(folder)
+        write_vocab_size(model, folder)
         exported = _ExportedModel(model, weights.shapes, weights.read, dtypes, original, before)
         if dtype == "auto" and not source.base:
             _write_weights(exported, _tensors_to_write(exported, folder), folder, dtypes)
@@ -224,7 +228,8 @@ def _resolve_adapter_base(weights: CheckpointWeights, folder: Path, out: Path) -
     copy_files(folder, base, (*MODEL_FILES, *TOKENIZER_FILES))
     shapes, original = weight_shapes(config), recorded_source_format(weights.folder, config)
     dtypes = original.dtypes or dict.fromkeys(shapes, "F32")
-    model = _ExportedModel(config, shapes, last.read_base, dtypes, original, dict.fromkeys(PARTS))
+    read = partial(read_padded, last.read_base, last.shapes, shapes)
+    model = _ExportedModel(config, shapes, read, dtypes, original, dict.fromkeys(PARTS))
     _write_model(model, base, "auto")
     _write_record(base, {})
     return str(out.resolve() / ADAPTERS_BASE), _fingerprint(base)
@@ -261,7 +266,7 @@ def _write_model(model: _ExportedModel, folder: Path, asked: Dtype) -> str:
     }
     exact |= {name for name, weight in model_weights(model.config).items() if weight.is_constant}
     rounded = {name: shape for name, shape in model.shapes.items() if name not in exact}
-    retention = measure_retention(rounded, model.read, model.before)
+    retention = measure_retention(rounded, model.read, model.before, model.config.add_token_ids)
     dtype: str = asked
     if asked == "auto":
         architecture = architecture_of(folder)
@@ -375,10 +380,12 @@ def _unrounded_reader(weights: CheckpointWeights) -> Callable[[str], Tensor]:
     def read(name: str) -> Tensor:
         """Reads a weight, preferring the pretrained one if they differ only by rounding."""
         weight, source = weights.read(name), sources.get(part_of(name))
-        is_rounded = weight.dtype in _HALF_DTYPES and name in weights.saved
-        if is_rounded and source and name in source.shapes:
-            original = source.read(name)
-            if torch.equal(original.to(weight.dtype), weight):
+        new_rows = weights.new_rows(name)  # these are in fp32, even in a 16-bit table
+        dtype = weights.dtype(name) if new_rows else weight.dtype
+        if dtype in _HALF_DTYPES and name in weights.saved and source and name in source.shapes:
+            original = read_padded(source.read, source.shapes, weights.shapes, name)
+            original = replace_rows(original, new_rows)
+            if torch.equal(original.to(dtype), weight.to(dtype)):
                 return original
         return weight
 
@@ -391,11 +398,11 @@ def _replace_export(out: Path, record: dict[str, Any]) -> Iterator[Path]:
     unresolved, out = out.absolute(), out.resolve()
     check_export_folder(out)
     try:
-        with atomic_write(out) as partial:
-            partial.mkdir(parents=True)
-            yield partial
-            _write_record(partial, record)
-            sync_tree(partial)
+        with atomic_write(out) as temporary:
+            temporary.mkdir(parents=True)
+            yield temporary
+            _write_record(temporary, record)
+            sync_tree(temporary)
             check_export_folder(
                 out
             )  # again, because writing and syncing a large model takes minutes

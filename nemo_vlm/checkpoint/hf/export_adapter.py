@@ -13,12 +13,12 @@ from nemo_vlm.checkpoint.hf.finetuned import Adapter, TunedWeights, part_of
 from nemo_vlm.checkpoint.hf.hf_weights import EMBEDDING, OUTPUT, HFTensor, hf_tensor_layout
 from nemo_vlm.checkpoint.hf.safetensors_io import write_json, write_tensors
 from nemo_vlm.checkpoint.hf.weights import CheckpointWeights
-from nemo_vlm.checkpoint.pretrained.adapters import DOWN, PREFIX, UP, wrapper_name
+from nemo_vlm.checkpoint.pretrained.adapters import DOWN, PREFIX, TOKEN_ROWS, UP, wrapper_name
 from nemo_vlm.checkpoint.pretrained.sources import ADAPTER_CONFIG, ADAPTER_FILE
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.models.architecture import holds_experts
 from nemo_vlm.models.registry import architecture_of
-from nemo_vlm.planning.shapes import model_weights, weight_shapes
+from nemo_vlm.planning.shapes import is_token_table, model_weights, weight_shapes
 
 
 def can_be_adapter(weights: CheckpointWeights) -> bool:
@@ -83,12 +83,16 @@ def write_adapter(
     adapters: dict[str, tuple[Tensor, Tensor]] = {}
     ranks: dict[str, int] = {}
     in_full: dict[str, HFTensor] = {}
+    token_ids = sorted({id_ for stage in stages for id_ in stage.token_ids})
+    token_rows: dict[str, Tensor] = {}
     rank = 0
     for name, stored in hf_tensors.items():
         module, part = name.removesuffix(".weight"), part_of(stored.names[0])
         if part in replaced:
             if any(name.startswith(f"{outer}.") for outer in modules_in_full):
                 in_full[PREFIX + name] = stored
+        elif token_ids and is_token_table(stored.names[0]):
+            token_rows[module] = _read_rows(weights, stored.names[0], token_ids)
         elif any(layers := [list(_adapters(stages, weight_name)) for weight_name in stored.names]):
             if holds_experts(name):
                 adapters[module] = _concatenate_experts(layers[0], scale)
@@ -105,6 +109,7 @@ def write_adapter(
         for module, pair in adapters.items()
         for kind, tensor in zip((DOWN, UP), pair, strict=True)
     }
+    tensors |= {PREFIX + module + TOKEN_ROWS: rows for module, rows in token_rows.items()}
 
     def read(name: str) -> Tensor:
         """Returns an adapter's tensor, or gathers a weight that is saved in full."""
@@ -141,8 +146,19 @@ def write_adapter(
                 module: alpha(module_rank) for module, module_rank in rank_pattern.items()
             },
             "modules_to_save": modules_in_full or None,
+            **(
+                {"trainable_token_indices": dict.fromkeys(token_rows, token_ids)}
+                if token_rows
+                else {}
+            ),
         },
     )
+
+
+def _read_rows(weights: CheckpointWeights, name: str, ids: list[int]) -> Tensor:
+    """Returns the rows at the ascending `ids` of a table of tokens."""
+    region = slice(ids[0], ids[-1] + 1), slice(0, weights.shapes[name][1])
+    return weights.read(name, region)[[id_ - ids[0] for id_ in ids]]
 
 
 def _adapters(stages: list[TunedWeights], name: str) -> Iterator[Adapter]:

@@ -1,6 +1,7 @@
 """Reads a fine-tuned model as its saved tensors and adapters on top of its base weights."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -9,14 +10,15 @@ from torch import Tensor
 
 from nemo_vlm.checkpoint.hf.hf_weights import EMBEDDING, OUTPUT, hf_tensor_layout, weight_locations
 from nemo_vlm.checkpoint.hf.safetensors_io import Region, TensorFolder
-from nemo_vlm.checkpoint.pretrained.adapters import DOWN, UP, AdapterFolder
+from nemo_vlm.checkpoint.hf.token_rows import TokenRows, grown, read_padded, replace_rows
+from nemo_vlm.checkpoint.pretrained.adapters import DOWN, TOKEN_ROWS, UP, AdapterFolder
 from nemo_vlm.checkpoint.pretrained.lineage import PretrainedParts
 from nemo_vlm.checkpoint.pretrained.sources import PretrainedModel
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.parts import PARTS, Part
 from nemo_vlm.models.architecture import holds_experts
-from nemo_vlm.planning.shapes import Shapes
+from nemo_vlm.planning.shapes import Shapes, is_token_table
 
 
 class WeightReader(Protocol):
@@ -79,6 +81,7 @@ class TunedWeights(ABC):
     base_sources: PretrainedParts
     base: dict[Part, WeightReader]  # empty if `folder` stores every weight
     continues = False  # whether this model continued training the base's adapters
+    token_ids: Sequence[int] = ()  # the tokens that this model added, or whose rows it singled out
 
     @abstractmethod
     def read_saved(self, name: str, region: Region | None = None) -> Tensor:
@@ -87,6 +90,10 @@ class TunedWeights(ABC):
     @abstractmethod
     def adapter(self, layer: str) -> Adapter:
         """Returns the adapter that this model trained for a layer in `adapted`."""
+
+    @abstractmethod
+    def new_rows(self, name: str) -> TokenRows | None:
+        """Returns the rows of the weight `name` that were trained apart from it, if any."""
 
     @property
     def saved_parts(self) -> set[Part]:
@@ -100,10 +107,12 @@ class TunedWeights(ABC):
 
     def read_without_latest_adapter(self, name: str, region: Region | None = None) -> Tensor:
         """Returns a weight with only the adapters of earlier runs merged in."""
-        if name not in self.saved:
-            return self.read_base(name, region)
-        frozen = self.frozen_adapters(name.removesuffix(".weight"))
-        return _merged(self.read_saved(name, region), frozen, region)
+        if name in self.saved:
+            frozen = self.frozen_adapters(name.removesuffix(".weight"))
+            weight = _merged(self.read_saved(name, region), frozen, region)
+        else:
+            weight = self.read_base(name, region)
+        return replace_rows(weight, self.new_rows(name), region)
 
     def read_without_adapters(self, name: str, region: Region | None = None) -> Tensor:
         """Returns a weight with none of the adapters that `adapters` lists merged in."""
@@ -141,7 +150,7 @@ class TunedWeights(ABC):
         base = self.base[part_of(name)]
         if isinstance(base, TunedWeights) and self.continues_adapter(name.removesuffix(".weight")):
             return base.read_without_latest_adapter(name, region)
-        return base.read(name, region)
+        return read_padded(base.read, base.shapes, self.shapes, name, region)
 
     def continues_adapter(self, layer: str) -> bool:
         """Returns whether this model's adapter for the layer replaces the base's."""
@@ -151,6 +160,7 @@ class TunedWeights(ABC):
         """Returns the weights from which this part's latest training began, if available."""
         base = self.base.get(part)
         is_trained = part in self.saved_parts or part in map(part_of, self.adapted)
+        is_trained |= part == "decoder" and bool(self.token_ids)
         if isinstance(base, TunedWeights) and not is_trained:
             return base.before_training(part)
         return base
@@ -161,9 +171,11 @@ class PeftWeights(TunedWeights):
 
     def __init__(self, model: ModelConfig, source: PretrainedModel, base: WeightReader) -> None:
         assert source.base
-        self.folder, self.shapes = source.folder, base.shapes
         self.base_sources, self.base = dict.fromkeys(PARTS, source.base), dict.fromkeys(PARTS, base)
         self._adapter = adapter = AdapterFolder(source)
+        self.folder, self.shapes = source.folder, grown(base.shapes, adapter.vocab_size)
+        self.token_ids = adapter.token_ids
+        self._token_modules: dict[str, str] = {}  # by table: the module that has its new rows
         self._files = TensorFolder(source.folder, [adapter.file])
         self.saved, self.adapted, unread = {}, [], set(adapter.shapes)
         hf_tensors = hf_tensor_layout(model, adapter.architecture, adapter.roots, self.shapes)
@@ -178,11 +190,15 @@ class PeftWeights(TunedWeights):
                     self._read(base_weight), base.read(stored.names[0]).float()
                 ):
                     unread.remove(base_weight)
+            count = len(adapter.token_ids_of(module))
+            if adapter.shapes.get(module + TOKEN_ROWS) == (count, *stored.shape[1:]):
+                self._token_modules[stored.names[0]] = module
+                unread.remove(module + TOKEN_ROWS)
             if adapter.shapes.get(hf_name) == stored.shape:
                 self.saved |= {name: self.shapes[name] for name in stored.names}
                 unread.remove(hf_name)
         # peft saves a tied embedding twice. If the copies differ, they can no longer be tied.
-        if OUTPUT in unread and torch.equal(self._read(OUTPUT), self.read(EMBEDDING).float()):
+        if OUTPUT in unread and torch.equal(self._read(OUTPUT), self._stored_embedding()):
             unread.remove(OUTPUT)
         elif OUTPUT not in hf_tensors and (OUTPUT in unread or self._changes_embedding()):
             raise UserError(
@@ -195,6 +211,13 @@ class PeftWeights(TunedWeights):
                 f"model {source.base.name}. If that is the right base, merge the adapter "
                 "with peft, and load the result."
             )
+        for name in filter(is_token_table, self.shapes.keys() - self.saved.keys()):
+            added = range(base.shapes[name][0], self.shapes[name][0])
+            if not set(added) <= set(rows.ids if (rows := self.new_rows(name)) else ()):
+                raise UserError(
+                    f"{source.name} adds tokens, but lacks rows of {self._locations[name][0]}. "
+                    "Merge it with peft, and load the result."
+                )
 
     def read_saved(self, name: str, region: Region | None = None) -> Tensor:
         hf_name, rows = self._locations[name]
@@ -212,6 +235,16 @@ class PeftWeights(TunedWeights):
             used = up.any(dim=0)
             down, up = down[used], up[:, used]
         return Adapter(down, up, self._adapter.scale(module))
+
+    def new_rows(self, name: str) -> TokenRows | None:
+        if not (module := self._token_modules.get(name)):
+            return None
+        return TokenRows(self._adapter.token_ids_of(module), self._read(module + TOKEN_ROWS))
+
+    def _stored_embedding(self) -> Tensor:
+        """Returns the embedding in fp32, as a tied copy of it would be saved: without new rows."""
+        has_new_rows = EMBEDDING in self.saved and EMBEDDING in self._token_modules
+        return (self.read_saved if has_new_rows else self.read)(EMBEDDING).float()
 
     def _adapts(self, module: str, shape: tuple[int, ...]) -> bool:
         """Returns whether the folder has an A and a B that fit a weight of this shape."""

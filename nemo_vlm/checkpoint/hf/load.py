@@ -8,7 +8,9 @@ from torch import Tensor
 
 from nemo_vlm.checkpoint.hf.finetuned import Adapter, TunedWeights, WeightReader, part_of
 from nemo_vlm.checkpoint.hf.hf_weights import HFWeights
+from nemo_vlm.checkpoint.hf.new_tokens import GrownTables
 from nemo_vlm.checkpoint.hf.safetensors_io import Region
+from nemo_vlm.checkpoint.hf.token_rows import grown
 from nemo_vlm.checkpoint.hf.weights import find_sources, fingerprint_sources, open_sources
 from nemo_vlm.checkpoint.pretrained.lineage import pretrained_references
 from nemo_vlm.config.errors import UserError
@@ -19,7 +21,7 @@ from nemo_vlm.config.run import LoraConfig
 from nemo_vlm.nn.lora import FROZEN
 from nemo_vlm.nn.quantized import unquantize
 from nemo_vlm.parallel.sharding import Shard, ShardedParameter
-from nemo_vlm.planning.shapes import Shapes, adapter_shapes, weight_shapes
+from nemo_vlm.planning.shapes import NEW_ROWS, Shapes, adapter_shapes, weight_shapes
 
 
 def open_pretrained(model: ModelConfig) -> dict[Part, WeightReader]:
@@ -83,10 +85,14 @@ def load_weights(
     _check_shapes(model, sources, {p.name: tuple(p.shape) for p in weights if not _is_adapter(p)})
     continued = _continued_layers(model, sources, lora)
     earlier = earlier_adapters(model, sources, lora)
+    has_new_tokens = model.add_token_ids and "decoder" in sources
+    tables = GrownTables(model, sources["decoder"]) if has_new_tokens else None
 
     def read(name: str, region: Region) -> Tensor:
         """Reads a region of a weight, without the adapters that stay unmerged."""
         layer, _, kind = name.rpartition(".")
+        if tables and name in tables.shapes:
+            return tables.read(name, region)
         if layer in unmerged and kind != "bias":
             return cast(TunedWeights, sources[part_of(name)]).read_without_adapters(name, region)
         if layer in continued and kind != "bias":
@@ -170,9 +176,13 @@ def _load_adapter(shard: Shard, adapter: Adapter, scale: float) -> None:
 
 def _check_shapes(model: ModelConfig, sources: dict[Part, WeightReader], shapes: Shapes) -> None:
     """Raises `UserError` if a source lacks one of the weights or has it in another shape."""
+    vocab_size = model.decoder.vocab_size if model.add_token_ids else 0
+    stored = {part: grown(source.shapes, vocab_size) for part, source in sources.items()}
     for name, shape in shapes.items():
         part = part_of(name)
-        if part not in sources or (stored_shape := sources[part].shapes.get(name)) == shape:
+        if part not in sources or name.endswith(f".{NEW_ROWS}"):
+            continue
+        if (stored_shape := stored[part].get(name)) == shape:
             continue
         model_name = pretrained_references(model)[part]
         if stored_shape is None:

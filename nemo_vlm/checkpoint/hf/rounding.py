@@ -6,7 +6,7 @@ the weight's value from before training.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from nemo_vlm.checkpoint.hf.finetuned import TunedWeights, WeightReader, part_of
 from nemo_vlm.config.parts import PARTS, Part
 from nemo_vlm.config.progress import progress
-from nemo_vlm.planning.shapes import Shapes
+from nemo_vlm.planning.shapes import Shapes, is_token_table
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 SAFETENSORS_CODES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
@@ -49,7 +49,10 @@ class UpdateRetention:
 
 
 def measure_retention(
-    shapes: Shapes, read: Callable[[str], Tensor], before: dict[Part, WeightReader | None]
+    shapes: Shapes,
+    read: Callable[[str], Tensor],
+    before: dict[Part, WeightReader | None],
+    new_ids: Sequence[int] = (),
 ) -> UpdateRetention:
     """Measures the fraction of the update that survives rounding to each 16-bit dtype.
 
@@ -58,6 +61,7 @@ def measure_retention(
         read: Returns a trained weight, given its name.
         before: Each part's weights before training, or None if they are unavailable. A randomly
             initialized part has no entry.
+        new_ids: The tokens that training added. Their rows' update is unknown, and counts as none.
     """
     updates: dict[str, float] = defaultdict(float)
     errors: dict[tuple[str, str], float] = defaultdict(float)
@@ -67,6 +71,8 @@ def measure_retention(
             base = before.get(part)
             if weight.is_floating_point():
                 start = base.read(name) if base and name in base.shapes else weight.new_zeros(())
+                if start.ndim and is_token_table(name):
+                    start = _with_new_rows_of(weight, start, new_ids)
                 pairs = (t.flatten().split(_CHUNK_SIZE) for t in (weight, start.expand_as(weight)))
                 for trained, initial in zip(*pairs, strict=True):
                     updates[part] += _squared_distance(trained, initial)
@@ -83,7 +89,8 @@ def measure_retention(
         if part in before and base is None:
             return None
         if not update:  # nothing is lost, unless the base holds an earlier run's update
-            return None if isinstance(base, TunedWeights) else 1.0
+            is_unknown = isinstance(base, TunedWeights) or (part == "decoder" and new_ids)
+            return None if is_unknown else 1.0
         return max(0.0, 1 - error / update)
 
     def lowest_fraction(dtype: str) -> float | None:
@@ -92,6 +99,18 @@ def measure_retention(
         return min(known) if len(known) == len(PARTS) else None
 
     return UpdateRetention({dtype: lowest_fraction(dtype) for dtype in _HALF_DTYPES})
+
+
+def _with_new_rows_of(trained: Tensor, start: Tensor, new_ids: Sequence[int]) -> Tensor:
+    """Returns the table `start`, with the trained rows of new tokens and of any that it lacks.
+
+    Giving a token its first row is a large change, which would hide the loss of a small update.
+    """
+    if len(start) == len(trained) and not new_ids:
+        return start
+    result = torch.cat([start, trained[len(start) :]])
+    result[list(new_ids)] = trained[list(new_ids)].to(result.dtype)
+    return result
 
 
 def _squared_distance(first: Tensor, second: Tensor) -> float:

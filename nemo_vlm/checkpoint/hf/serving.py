@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from nemo_vlm.checkpoint.hf.rounding import UpdateRetention
-from nemo_vlm.checkpoint.pretrained.sources import ADAPTER_CONFIG, read_json
+from nemo_vlm.checkpoint.pretrained.settings import stored_vocab_size
+from nemo_vlm.checkpoint.pretrained.sources import ADAPTER_CONFIG, locate, read_json
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.models.architecture import Architecture
@@ -109,6 +110,7 @@ def adapter_advice(folder: Path, model: ModelConfig, data: DataConfig) -> str:
     lines = [
         "Load it in Python:",
         f"  base = transformers.AutoModelForImageTextToText.from_pretrained({base!r})",
+        *_resize_command(folder, model),
         f"  base.generation_config = transformers.GenerationConfig.from_pretrained({path})",
         f"  model = peft.PeftModel.from_pretrained(base, {path})",
         f"  processor = transformers.AutoProcessor.from_pretrained({path})",
@@ -131,12 +133,21 @@ def adapter_advice(folder: Path, model: ModelConfig, data: DataConfig) -> str:
     return "\n".join([*lines, *_request_advice(data)])
 
 
+def _resize_command(folder: Path, model: ModelConfig) -> list[str]:
+    """Returns the line that gives the base model rows for new tokens, if it lacks any."""
+    base, size = locate(str(folder), weights=False).base, model.decoder.vocab_size
+    has_grown = base and stored_vocab_size(base) < size
+    return [f"  base.resize_token_embeddings({size})"] if has_grown else []
+
+
 def _why_vllm_fails(adapter: dict[str, Any], rank: int, architecture: Architecture) -> str | None:
     """Returns why vLLM cannot serve the adapter, as words to follow "vLLM", or None."""
     experts = {name.rpartition(".")[2] for name in adapter.get("target_parameters", ())}
     decoder = architecture.module_roots["text"]
     if adapter["modules_to_save"]:
         return "does not support an adapter with parts that were trained in full"
+    if adapter.get("trainable_token_indices"):
+        return "does not load an adapter's rows for new tokens"
     if not all(name.startswith(decoder) for name in adapter["target_modules"]):
         return "ignores adapters outside the decoder"
     if experts and architecture.vllm_expert_lora_error:

@@ -18,6 +18,7 @@ from nemo_vlm.checkpoint.hf.finetuned import (
 )
 from nemo_vlm.checkpoint.hf.hf_weights import HFWeights
 from nemo_vlm.checkpoint.hf.safetensors_io import Region, TensorFolder, digest
+from nemo_vlm.checkpoint.hf.token_rows import TokenRows, grown
 from nemo_vlm.checkpoint.manifest import read_manifest
 from nemo_vlm.checkpoint.pretrained.agreement import imported_classes
 from nemo_vlm.checkpoint.pretrained.lineage import (
@@ -26,6 +27,7 @@ from nemo_vlm.checkpoint.pretrained.lineage import (
     pretrained_references,
     read_origin,
 )
+from nemo_vlm.checkpoint.pretrained.settings import stored_vocab_size
 from nemo_vlm.checkpoint.pretrained.sources import (
     ADAPTER_CONFIG,
     ADAPTER_FILE,
@@ -43,6 +45,7 @@ from nemo_vlm.config.progress import progress
 from nemo_vlm.models.hf_config import HFConfig
 from nemo_vlm.models.registry import COMPOSED_TYPE, find_architecture
 from nemo_vlm.nn.lora import FROZEN
+from nemo_vlm.planning.shapes import NEW_ROWS, new_rows_name
 
 _MASTER_PREFIX = "optimizer.master."
 
@@ -70,11 +73,22 @@ def open_source(model: ModelConfig, source: PretrainedModel, parts: list[Part]) 
     if source.base:
         expected = read_export_record(source.folder).get("base_fingerprint")
         _check_unchanged(dict.fromkeys(PARTS, source.base), expected, f"adapter {source.folder}")
-        return PeftWeights(model, source, open_source(model, source.base, list(PARTS)))
+        return PeftWeights(
+            model,
+            source,
+            open_source(_before_growing(model, source.base), source.base, list(PARTS)),
+        )
     config, files = HFConfig.read(source.folder / "config.json"), ModelFolder(source.folder)
     if config.get("model_type") == COMPOSED_TYPE:
         return files
+    if model.add_token_ids and "decoder" in parts:
+        model = _before_growing(model, source)
     return HFWeights(files, find_architecture(config), model, parts)
+
+
+def _before_growing(model: ModelConfig, source: PretrainedModel) -> ModelConfig:
+    """Returns the model with the vocabulary size of `source`, if that is smaller."""
+    return model.with_vocab_size(min(model.decoder.vocab_size, stored_vocab_size(source)))
 
 
 def _check_trusted(model: ModelConfig, checkpoint: Path) -> None:
@@ -169,8 +183,10 @@ class CheckpointWeights(TunedWeights):
         } | {
             name: shape
             for name, shape in self.saved.items()
-            if not name.endswith(("lora_a", "lora_b"))
+            if not name.endswith(("lora_a", "lora_b", f".{NEW_ROWS}"))
         }
+        self.token_ids = self.config.model.add_token_ids
+        self.shapes = grown(self.shapes, self.config.model.decoder.vocab_size)
 
     @property
     def has_adapters(self) -> bool:
@@ -184,6 +200,10 @@ class CheckpointWeights(TunedWeights):
     def adapter(self, layer: str) -> Adapter:
         assert self.config.peft
         return self._read_adapter(f"{layer}.lora", self.config.peft.alpha / self.config.peft.rank)
+
+    def new_rows(self, name: str) -> TokenRows | None:
+        stored = new_rows_name(name)
+        return TokenRows(self.token_ids, self.read_saved(stored)) if stored in self.saved else None
 
     def frozen_adapters(self, layer: str) -> list[Adapter]:
         name = f"{layer}.{FROZEN}"

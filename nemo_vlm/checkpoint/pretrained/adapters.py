@@ -16,9 +16,11 @@ from nemo_vlm.config.parts import PARTS
 from nemo_vlm.models.architecture import EXPERT_LAYERS, holds_experts
 from nemo_vlm.models.hf_config import HFConfig
 from nemo_vlm.models.registry import LORA_MODULES, find_architecture
+from nemo_vlm.planning.shapes import is_token_table
 
 PREFIX = "base_model.model."  # of each tensor's name
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, it replaces those rows
 # With any of these, a layer's weight is no longer the base's plus B times A.
 _VARIANTS = ("use_dora", "use_qalora", "fan_in_fan_out", "layer_replication")
 _VARIANTS_FOR_SOME_TOKENS = ("alora_invocation_tokens", "arrow_config")
@@ -68,6 +70,31 @@ class AdapterFolder:
         self.architecture = find_architecture(HFConfig.read(source.model_files / "config.json"))
         self.roots = self.architecture.roots_in(self.shapes)
 
+    @property
+    def token_ids(self) -> list[int]:
+        """Every id in `trainable_token_indices`, in order."""
+        modules = [name.removesuffix(TOKEN_ROWS) for name in self.shapes if TOKEN_ROWS in name]
+        return sorted({id_ for module in modules for id_ in self.token_ids_of(module)})
+
+    def token_ids_of(self, module: str) -> list[int]:
+        """Returns the id of each row that the adapter stores for an embedding or output layer."""
+        ids = self.config.get("trainable_token_indices") or []
+        if isinstance(ids, dict):
+            ids = next((value for key, value in ids.items() if module.endswith(key)), [])
+        return ids
+
+    @property
+    def vocab_size(self) -> int:
+        """The fewest rows that the embedding must have for this adapter's tensors, or 0."""
+        rows = [
+            shape[0]
+            for name, shape in self.shapes.items()
+            if name.endswith(".weight")
+            for module in self.architecture.modules_in(name.removesuffix(".weight"), self.roots)
+            if is_token_table(f"{module}.weight")
+        ]
+        return max([0, *rows, *(id_ + 1 for id_ in self.token_ids)])
+
     def scale(self, module: str) -> float:
         """Returns the factor by which peft multiplies this module's `B @ A`."""
         return self._scale(
@@ -112,7 +139,7 @@ class AdapterFolder:
 
     def _normalized_name(self, stored: str) -> str:
         """Strips peft's prefix, and names an expert adapter as if its parameter were a layer."""
-        name = stored.removeprefix(PREFIX)
+        name = stored.removeprefix(PREFIX).replace(".token_adapter.base_layer.", ".")
         if match := re.fullmatch(r"(.*\.experts)(\.base_layer)*(\.lora_[AB]\.weight)", name):
             targets = tuple(f".{target}" for target in self.config.get("target_parameters", []))
             parameters = (f"{match[1]}.{layer}" for layer in EXPERT_LAYERS)

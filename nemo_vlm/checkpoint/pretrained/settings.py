@@ -35,6 +35,7 @@ _INHERITED_DATA = (
 _NOT_ARCHITECTURE = {
     *("pretrained", "tokenizer", "freeze", "compile", "attention_backend", "fp8"),
     *("moe_aux_loss_coeff", "quantize", "quantize_parts", "int8_parts", "merge_adapters"),
+    *("add_tokens", "add_token_ids"),
     *(field.name for field in fields(PartConfig)),
 }
 
@@ -76,10 +77,17 @@ def read_model_settings(source: PretrainedModel) -> Settings:
             }
     elif source.base:
         settings = read_model_settings(source.base)
+        if decoder := settings["model"].get("decoder"):  # the adapter may have added tokens
+            decoder["vocab_size"] = max(decoder["vocab_size"], AdapterFolder(source).vocab_size)
     else:
         settings = _describe_folder(source.folder)
     settings["data"] |= inherited_data_settings(source, settings["model"].get("family"))
     return settings
+
+
+def stored_vocab_size(source: PretrainedModel) -> int:
+    """Returns the number of rows in the embedding of the decoder that `source` holds."""
+    return read_model_settings(source)["model"]["decoder"]["vocab_size"]
 
 
 def _describe_folder(folder: Path) -> Settings:

@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +23,10 @@ from nemo_vlm.data.encoding.template import (
     strip_exported_defaults,
     with_tools,
 )
+from nemo_vlm.data.encoding.vocabulary import MARKUP, append_tokens, byte_backend, media_tokens
 from nemo_vlm.models.media.rules import MediaRules
 from nemo_vlm.models.registry import RULES
 
-# Users type these on purpose, so each is encoded as its token even if the template also writes it.
-MARKUP = (
-    *("<|box_start|>", "<|box_end|>", "<|quad_start|>", "<|quad_end|>"),
-    *("<|object_ref_start|>", "<|object_ref_end|>", "<think>", "</think>"),
-    *("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"),
-)
 _CONTROL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 # Internal markers. They are lone surrogates, which valid text never contains.
@@ -210,33 +205,44 @@ def load_tokenizer(model: ModelConfig, data: DataConfig) -> Tokenizer:
     """Loads `model.tokenizer` with the run's chat template, and checks that it fits the decoder."""
     rules = RULES[model.family]
     if model.tokenizer == "bytes":
-        tokenizer = _byte_tokenizer(rules, data)
+        tokenizer = _byte_tokenizer(rules, data, model.add_tokens)
     else:
-        tokenizer = _published_tokenizer(model.tokenizer, rules, data)
+        tokenizer = _published_tokenizer(model.tokenizer, rules, data, model.add_tokens)
     # A placeholder is never embedded, so only its id may lie past the embedding table.
-    placeholders = (rules.image_token, rules.video_token)
-    needed = 1 + max(
-        id_ for text, id_ in tokenizer.vocabulary().items() if text not in placeholders
-    )
-    if needed > model.decoder.vocab_size:
-        raise UserError(
-            f"The tokenizer ({model.tokenizer}) has {needed} tokens, but the decoder has only "
-            f"{model.decoder.vocab_size}. Raise model.decoder.vocab_size or change model.tokenizer."
-        )
+    check_has_rows(model, tokenizer.vocabulary(), (rules.image_token, rules.video_token))
     return tokenizer
 
 
-def _byte_tokenizer(rules: type[MediaRules], data: DataConfig) -> Tokenizer:
+def check_has_rows(
+    model: ModelConfig, vocabulary: Mapping[str, int], never_embedded: Collection[str | None] = ()
+) -> None:
+    """Raises a `UserError` unless the decoder has a row for each token of a loaded tokenizer."""
+    require(
+        {vocabulary[token] for token in model.add_tokens} <= set(model.add_token_ids),
+        f"transformers numbers the tokens of {model.tokenizer} unlike its tokenizer.json. "
+        "Load it with AutoTokenizer, call save_pretrained, and set model.tokenizer to the result.",
+    )
+    size = model.decoder.vocab_size
+    extra = [text for text, id_ in vocabulary.items() if id_ >= size and text not in never_embedded]
+    if not extra:
+        return
+    last = max(extra, key=vocabulary.__getitem__)
+    fix = f"Set model.decoder.vocab_size={vocabulary[last] + 1}"
+    if model.pretrained or model.decoder.pretrained:
+        fix = f"To train rows for the others, such as {last!r}, list them in model.add_tokens"
+    raise UserError(
+        f"The tokenizer ({model.tokenizer}) has {vocabulary[last] + 1} tokens, but the decoder has "
+        f"only {size}. {fix}, or change model.tokenizer."
+    )
+
+
+def _byte_tokenizer(
+    rules: type[MediaRules], data: DataConfig, new_tokens: Sequence[str]
+) -> Tokenizer:
     """Builds a tokenizer with one token for each byte, which needs no download."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    vocabulary = {byte: id_ for id_, byte in enumerate(alphabet)}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend, media = byte_backend(rules), media_tokens(rules)
     named = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
-    media = _media_tokens(rules)
-    backend.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>", *media])
-    backend.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in MARKUP])
+    append_tokens(backend, new_tokens)
 
     def write_files(folder: Path) -> None:
         backend.save(str(folder / "tokenizer.json"))
@@ -249,7 +255,9 @@ def _byte_tokenizer(rules: type[MediaRules], data: DataConfig) -> Tokenizer:
     return Tokenizer(backend, template, named, [], write_files, media, data.chat_template_kwargs)
 
 
-def _published_tokenizer(model_name: str, rules: type[MediaRules], data: DataConfig) -> Tokenizer:
+def _published_tokenizer(
+    model_name: str, rules: type[MediaRules], data: DataConfig, new_tokens: Sequence[str]
+) -> Tokenizer:
     """Loads the tokenizer of a Hugging Face model from a folder or from the Hub."""
     from transformers import AutoTokenizer
 
@@ -278,6 +286,7 @@ def _published_tokenizer(model_name: str, rules: type[MediaRules], data: DataCon
         token.content for token in backend.get_added_tokens_decoder().values() if token.special
     }
     published.add_tokens([token for token in media if token not in special], special_tokens=True)
+    append_tokens(backend, new_tokens)
 
     named = {
         name: token
@@ -305,13 +314,6 @@ def _published_tokenizer(model_name: str, rules: type[MediaRules], data: DataCon
     eos_ids = [published.eos_token_id, *(stops if isinstance(stops, list) else [stops])]
     known_ids = [id_ for id_ in eos_ids if id_ is not None]
     save, variables = published.save_pretrained, data.chat_template_kwargs
-    tokenizer = Tokenizer(
-        backend, template, named, known_ids, save, _media_tokens(rules), variables
-    )
+    tokenizer = Tokenizer(backend, template, named, known_ids, save, media_tokens(rules), variables)
     tokenizer.response_template = getattr(published, "response_template", None)
     return tokenizer
-
-
-def _media_tokens(rules: type[MediaRules]) -> list[str]:
-    """Returns the model's image token, and its other required and optional media tokens."""
-    return [rules.image_token, *rules.required_tokens, *rules.optional_tokens]

@@ -22,6 +22,7 @@ from nemo_vlm.nn.attention.backends import choose_backend
 from nemo_vlm.nn.compiled import prepare_compiler
 from nemo_vlm.nn.float16 import Float16Module
 from nemo_vlm.nn.lora import is_adapter
+from nemo_vlm.nn.new_rows import is_new_rows
 from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.nn.weights import is_buffer, sharded_parameters
 from nemo_vlm.parallel.device.backend import chosen_precision, weights_dtype
@@ -29,7 +30,7 @@ from nemo_vlm.parallel.groups import ProcessGroups
 from nemo_vlm.parallel.sharding import ShardedParameter
 from nemo_vlm.planning.stages import Chunk
 
-TIED = "decoder.embedding.weight"
+TIED = ("decoder.embedding.weight", "decoder.embedding.new_rows")
 
 
 class Parallelized(NamedTuple):
@@ -115,9 +116,9 @@ def _mark_chunk(chunk: ModelChunk, trained_in_full: tuple[Part, ...]) -> Iterato
     for part in PARTS:
         for sharded in sharded_parameters(module, part) if (module := getattr(chunk, part)) else ():
             parameter = sharded.parameter
-            if part not in trained_in_full and not is_adapter(sharded):
+            if part not in trained_in_full and not (is_adapter(sharded) or is_new_rows(sharded)):
                 parameter.requires_grad_(False)
-            is_tied = chunk.decoder is not None and chunk.decoder.tied and sharded.name == TIED
+            is_tied = bool(chunk.decoder and chunk.decoder.tied and set(sharded.names) & set(TIED))
             parameter.__dict__.update(
                 part=part,
                 allreduce=not sharded.expert_parallel,  # experts have their own buffers
