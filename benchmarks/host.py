@@ -42,7 +42,7 @@ from torch import Tensor, nn
 
 import nemo_vlm
 from nemo_vlm.config.run import GenerationConfig, RunConfig
-from nemo_vlm.data.batching.pack import Pack, PackedSample
+from nemo_vlm.data.batching.pack import DUMMY_PACK, Pack, PackedSample
 from nemo_vlm.data.dataset import open_datasets
 from nemo_vlm.data.encoding.encoder import SampleEncoder
 from nemo_vlm.generation.loop import generate_all
@@ -50,7 +50,6 @@ from nemo_vlm.generation.sampling import SamplingOptions
 from nemo_vlm.models.interface import ModelOutput, VisionLanguageModel
 from nemo_vlm.models.native import parallelize
 from nemo_vlm.models.native.decoding import Decoding
-from nemo_vlm.models.native.dummy_inputs import DUMMY_PACK
 from nemo_vlm.models.native.model import NativeModel
 from nemo_vlm.nn import matmul
 from nemo_vlm.nn.attention import packed as packed_attention

@@ -56,6 +56,7 @@ strategy:  # data parallelism takes the ranks left over
   virtual_pipeline_model_parallel_size: null
   context_parallel_size: 1
   expert_model_parallel_size: 1  # ranks of one pipeline stage that split the experts
+  fsdp: false  # shard the transformers backend's weights, gradients and optimizer state
   sequence_parallel: false
   use_distributed_optimizer: false
   overlap_grad_reduce: true

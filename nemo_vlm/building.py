@@ -1,5 +1,6 @@
 """Builds this rank's share of the model, and its data loaders, for training or inference."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -13,6 +14,7 @@ from nemo_vlm.checkpoint.hf.load import (
 )
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.batching.loader import StepLoader
+from nemo_vlm.data.conversation import Conversation
 from nemo_vlm.data.dataset import Dataset
 from nemo_vlm.data.encoding.encoder import SampleEncoder
 from nemo_vlm.models.interface import VisionLanguageModel
@@ -33,10 +35,20 @@ def build_model(
     config: RunConfig, groups: ProcessGroups, workload: Workload | None = None
 ) -> VisionLanguageModel:
     """Builds this rank's share of the model, without initializing or loading its weights."""
+    if config.model.uses_transformers:
+        # Imported here, as transformers' models take seconds to import.
+        from nemo_vlm.models.transformers.model import TransformersModel
+
+        return TransformersModel(config, groups)
     return NativeModel(config, groups, workload)
 
 
-def load_model(config: RunConfig, workload: Workload | None = None) -> VisionLanguageModel:
+def load_model(
+    config: RunConfig,
+    workload: Workload | None = None,
+    encoder: SampleEncoder | None = None,
+    samples: Sequence[Conversation] = (),
+) -> VisionLanguageModel:
     """Builds this rank's share of the model, and loads or initializes its weights.
 
     Every rank must call this.
@@ -44,6 +56,8 @@ def load_model(config: RunConfig, workload: Workload | None = None) -> VisionLan
     Args:
         config: The run's config.
         workload: The mean size of a sample, used to balance the pipeline stages.
+        encoder: The run's encoder, if one is open.
+        samples: A few of the user's samples, for the transformers backend's self-check.
     """
     # Skip this where memory is tight. Large blocks kept for reuse fragment the heap, which costs a
     # gigabyte in a 3B model's QLoRA step.
@@ -54,6 +68,7 @@ def load_model(config: RunConfig, workload: Workload | None = None) -> VisionLan
     load_pretrained(model)
     # A barrier with no timeout, as some pipeline stages have far more to read than others.
     collectives.all_gather_object(None, timeout=False)
+    model.check_shortcuts(encoder, samples)
     return model
 
 

@@ -45,7 +45,7 @@ from nemo_vlm.config.schema import Settings, build, check_partial
 from nemo_vlm.config.spellings import normalize, section
 from nemo_vlm.config.tools import apply_tool_defaults
 from nemo_vlm.models.registry import RULES, media_rules
-from nemo_vlm.planning.shapes import adapter_shapes
+from nemo_vlm.planning.shapes import check_adapters
 from nemo_vlm.planning.stages import plan_stages
 
 logger = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ def resolve(settings: Settings, command: str) -> RunConfig:
         raise ModelNotFound(f"{error}\n{how_to_resume_without_base(run_dir, parts)}") from None
     check_family_and_classes(model, section(implied, "model"))
     if section(given, "peft").get("new_adapter") is False and command not in _INFERENCE_COMMANDS:
-        implied["peft"] = lora_settings(model.get("pretrained"))
+        implied["peft"] = lora_settings(model.get("pretrained"), model.get("backend") or "auto")
         implied["model"]["add_tokens"] = continued_tokens(model["pretrained"])
     _inherit_quantization(given, implied, command)
     # Only an evaluation of a run's held-out split needs the data rules that the run had.
@@ -153,7 +153,13 @@ def resolve(settings: Settings, command: str) -> RunConfig:
         runs_model=command not in _COMMANDS_WITHOUT_MODEL,
     )
     _check_deepstack_layers(config.model, implied)
-    _check_adapters(config)
+    if not config.model.uses_transformers:  # whose layers are known only once torch is imported
+        check_adapters(config.model, config.peft)
+    require(
+        not config.model.uses_transformers or config.model.tokenizer == config.model.pretrained,
+        "model.tokenizer needs a native model. Here the checkpoint's processor has the tokenizer, "
+        "so remove it.",
+    )
     media_rules(config.model, config.data)  # raises for media limits that the family lacks
     if command not in _COMMANDS_WITHOUT_MODEL:
         plan_stages(config)
@@ -169,7 +175,11 @@ def teacher_config(config: RunConfig) -> RunConfig:
     teacher = config.objective.requirements.teacher
     if not teacher:  # `nemo-vlm-verify` has scaled the student down
         return config.for_teacher(config.model)
-    settings = {"model": {"pretrained": teacher}, "logger": {"type": "none"}}
+    student, model = config.model, dict[str, Any](pretrained=teacher)
+    if student.uses_transformers:  # it gets the inputs that the student's processor made
+        model |= {"backend": "transformers", "trust_remote_code": student.trust_remote_code}
+        model |= {key: getattr(student, key) for key in ("image_processor", "video_processor")}
+    settings = {"model": model, "logger": {"type": "none"}}
     return config.for_teacher(resolve(settings, "export").model)
 
 
@@ -360,31 +370,6 @@ def _check_deepstack_layers(model: ModelConfig, implied: Settings) -> None:
         raise UserError(
             "model.vision.deepstack_layers does nothing without a merger. Remove it, or use "
             "model/connector=merger."
-        )
-
-
-def _check_adapters(config: RunConfig) -> None:
-    """Raises if `peft.parts` or `peft.modules` names something that LoRA cannot adapt."""
-    if not config.peft:
-        return
-    is_custom = config.model.connector.is_black_box
-    require(
-        not (is_custom and "connector" in config.peft.parts),
-        "LoRA cannot adapt a custom connector. Move connector from peft.parts to "
-        "peft.train_in_full.",
-    )
-    layers = [name.split(".") for name in adapter_shapes(config.model, config.peft)]
-    for module in config.peft.modules or ():
-        require(
-            any(layer[-2] == module for layer in layers),
-            f"peft.modules: no layer in {', '.join(config.peft.parts)} is a {module!r}. "
-            "Remove it, or leave peft.modules unset to adapt every linear layer.",
-        )
-    for part in config.peft.parts:
-        require(
-            any(layer[0] == part for layer in layers),
-            f"peft.parts: peft.modules matches no layer of the {part}. Remove the part, "
-            "or leave peft.modules unset to adapt every linear layer.",
         )
 
 

@@ -15,7 +15,7 @@ from nemo_vlm.config.progress import progress
 from nemo_vlm.config.run import DataSource, QuestionsConfig, RunConfig
 from nemo_vlm.config.tools import LIMIT_KEYS, TOOL_KEYS
 from nemo_vlm.data.dataset import Dataset, open_cache, open_validation
-from nemo_vlm.data.encoding.encoder import SampleEncoder
+from nemo_vlm.data.encoding.encoder import open_encoder
 from nemo_vlm.data.encoding.tokenizer import load_tokenizer
 from nemo_vlm.data.readers.in_memory import write_records
 from nemo_vlm.data.readers.sources import media_records
@@ -79,7 +79,7 @@ def _open_dataset(config: RunConfig, out: Path) -> Dataset:
         )
 
     data = replace(config.data, val=tuple(map(as_records, config.data.val)))
-    return open_validation(replace(config, data=data), SampleEncoder(config), leave_out=[out])
+    return open_validation(replace(config, data=data), open_encoder(config), leave_out=[out])
 
 
 def _job_identity(config: RunConfig, dataset: Dataset) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from nemo_vlm.config.progress import progress
 from nemo_vlm.config.run import DataConfig, RunConfig
 from nemo_vlm.data.conversation import BadSample
 from nemo_vlm.data.dataset import Dataset, open_datasets, open_validation
-from nemo_vlm.data.encoding.encoder import SampleEncoder
+from nemo_vlm.data.encoding.encoder import open_encoder
 from nemo_vlm.data.faults import format_bad_samples
 from nemo_vlm.evaluation.answers import Answer
 from nemo_vlm.evaluation.confidence import (
@@ -102,7 +102,7 @@ def evaluate(config: RunConfig, baseline: RunConfig | None = None) -> None:
 
 def _open_dataset(config: RunConfig) -> Dataset:
     """Opens `data.val`, or the part of `data.train` that `data.val_fraction` holds out."""
-    encoder = SampleEncoder(config)
+    encoder = open_encoder(config)
     held_out = open_datasets(config, encoder)[1] if config.data.val_fraction else None
     if held_out is None:
         return open_validation(config, encoder)

@@ -117,9 +117,9 @@ def _sample_sizes(config: RunConfig) -> SampleSizes:
     """Measures the training data, or assumes the worst case if there is none."""
     if config.data.train:
         from nemo_vlm.data.batching.sample_sizes import measure_sample_sizes
-        from nemo_vlm.data.encoding.encoder import SampleEncoder
+        from nemo_vlm.data.encoding.encoder import open_encoder
 
-        return measure_sample_sizes(config, SampleEncoder(config))
+        return measure_sample_sizes(config, open_encoder(config))
     return worst_case_sample_sizes(config, media_rules(config.model, config.data))
 
 

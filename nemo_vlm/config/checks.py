@@ -7,6 +7,7 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
+from nemo_vlm.config.backend_checks import check_backend
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.json_schema import check_schema
 from nemo_vlm.config.layout_checks import check_layout
@@ -65,7 +66,9 @@ def check_config(config: RunConfig, *, training: bool, runs_model: bool) -> None
     """
     for key, number in _numbers(config, ""):
         _check_range(key, number)
-    check_model(config.model)
+    check_backend(config)
+    if not config.model.uses_transformers:
+        check_model(config.model)
     check_recompute(config.model)
     _check_data(config.data)
     _check_generation(config.generation)

@@ -49,6 +49,7 @@ _SCORING_KEYS = [
 _RUNTIME_KEYS = [
     *("data", "strategy", "trainer", "generation", "seed"),
     *_keys_in("model", "tokenizer compile attention_backend merge_adapters"),
+    *_keys_in("model", "image_processor video_processor"),
     *_keys_in("model", "quantize quantize_parts int8_parts"),
 ]
 # For each command: the keys and sections that it ignores, and the reason for the message.
@@ -65,6 +66,8 @@ _OPEN_SECTIONS = (  # these accept keys that the schema does not list
     "trainer.callbacks.",
     "objective.",
     "data.chat_template_kwargs.",
+    "model.image_processor.",
+    "model.video_processor.",
     "first_stage.",
     "metrics.",
 )

@@ -1,5 +1,6 @@
 """Validates a parallel layout. Its errors suggest sizes that would work."""
 
+from nemo_vlm.config.backend_checks import check_backend_layout
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.parts import PARTS, StackConfig
@@ -14,7 +15,9 @@ def check_layout(config: RunConfig, *, training: bool) -> None:
         training: Whether the run trains. Otherwise it only generates or evaluates.
     """
     strategy = config.strategy
-    _check_tensor_parallel(config.model, strategy.tensor_model_parallel_size)
+    check_backend_layout(config)
+    if not config.model.uses_transformers:
+        _check_tensor_parallel(config.model, strategy.tensor_model_parallel_size)
     for spec in config.model.sublayers:
         require(
             spec.supports_context_parallel or strategy.context_parallel_size == 1,

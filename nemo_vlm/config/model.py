@@ -1,24 +1,23 @@
 """The architecture of a model: a vision encoder, a connector and a decoder."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import ceil, gcd
-from typing import TYPE_CHECKING, Literal, Union
+from typing import TYPE_CHECKING, Any, Literal, Union
 
 from nemo_vlm.config.connectors import ConnectorConfig, ConnectorSizes, CountTokens
 from nemo_vlm.config.layers import SublayerSpec
 from nemo_vlm.config.parts import PARTS, DecoderConfig, Part, PartConfig, StackConfig, VisionConfig
-from nemo_vlm.models.registry import CONNECTORS, FAMILY_NAMES, LORA_MODULES
+from nemo_vlm.models.registry import CONNECTORS, FAMILY_NAMES
 
 if TYPE_CHECKING:  # a type checker cannot follow the registry
     FamilyName = str
-    LoraModule = str
     AnyConnectorConfig = ConnectorConfig
 else:
     FamilyName = Literal[FAMILY_NAMES]
-    LoraModule = Literal[LORA_MODULES]
     AnyConnectorConfig = Union[CONNECTORS]  # noqa: UP007
 
 AttentionBackend = Literal["auto", "flash4", "flash3", "cudnn", "flash2", "sdpa"]
+Backend = Literal["auto", "native", "transformers"]
 Quantization = Literal["nf4", "fp4", "int8"]
 FOUR_BITS = ("nf4", "fp4")
 SPARED_FOUR_BITS: tuple[Part, ...] = ("vision", "connector")  # small, and sensitive to 4 bits
@@ -59,6 +58,16 @@ class ModelConfig:
     quantize_parts: tuple[Part, ...] | None = None  # None is all that are not trained in full
     int8_parts: tuple[Part, ...] | None = None  # quantized parts that use int8, not four bits
     merge_adapters: bool = False  # merge `pretrained`'s adapters, even if that rounds them
+    backend: Backend = "auto"  # as the user asked. `family` says which was chosen.
+    trust_remote_code: bool = False  # lets the transformers backend run a checkpoint's own code
+    # For the transformers backend: changes to the settings of the checkpoint's processors.
+    image_processor: dict[str, Any] = field(default_factory=dict, hash=False)
+    video_processor: dict[str, Any] = field(default_factory=dict, hash=False)
+
+    @property
+    def uses_transformers(self) -> bool:
+        """Whether transformers' own model runs. The parts' sizes then only estimate its costs."""
+        return self.family == "transformers"
 
     def part(self, name: Part) -> PartConfig:
         return getattr(self, name)

@@ -6,7 +6,7 @@ conf/config.yaml has the defaults, and describes each key.
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
-from nemo_vlm.config.model import LoraModule, ModelConfig, Quantization
+from nemo_vlm.config.model import ModelConfig, Quantization
 from nemo_vlm.config.objective import ObjectiveConfig, RecordKind
 from nemo_vlm.config.parts import PARTS, Part
 from nemo_vlm.config.tools import ToolSettings
@@ -156,6 +156,12 @@ class StrategyConfig:
     expert_model_parallel_size: int = 1  # ranks of one pipeline stage that split the experts
     overlap_param_gather: bool = True  # overlaps the weights' all-gather with the forward pass
     tp_comm_overlap: bool = False  # overlaps tensor-parallel collectives with matmuls
+    fsdp: bool = False  # shards the transformers backend's weights, gradients and optimizer state
+
+    @property
+    def distributes_optimizer(self) -> bool:
+        """Whether megatron-core shards the optimizer's state. With FSDP it is sharded already."""
+        return self.use_distributed_optimizer and not self.fsdp
 
     @property
     def ranks_per_replica(self) -> int:
@@ -241,9 +247,14 @@ class LoraConfig:
     alpha: float
     dropout: float
     parts: tuple[Part, ...]
-    modules: tuple[LoraModule, ...] | None  # None is every linear layer of those parts' layers
+    modules: tuple[str, ...] | None  # None is every linear layer of those parts' layers
     train_in_full: tuple[Part, ...]
     new_adapter: bool = True  # False keeps training the adapter of model.pretrained
+
+    def targets(self, module: str) -> bool:
+        """Returns whether `modules` selects a layer. `up` selects transformers' `gate_up_proj`."""
+        short_names = module.split("_")[:-1] if module.endswith("_proj") else []
+        return any(name in (module, *short_names) for name in self.modules or [module])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -369,6 +380,11 @@ class RunConfig:
     def data_parallel_size(self) -> int:
         """The number of model replicas, which each get different samples."""
         return self.trainer.world_size // self.strategy.ranks_per_replica
+
+    @property
+    def is_fully_sharded(self) -> bool:
+        """Whether FSDP is in use. One process has nothing to shard, so it runs without."""
+        return self.strategy.fsdp and self.trainer.world_size > 1
 
     @property
     def trained_in_full(self) -> tuple[Part, ...]:

@@ -12,10 +12,9 @@ from nemo_vlm.checkpoint.pretrained.sources import locate
 from nemo_vlm.config.files import read_config
 from nemo_vlm.config.run import GenerationConfig, RunConfig
 from nemo_vlm.data.batching.packing import pack, shares_prefixes
-from nemo_vlm.data.batching.pixels import with_pixels
 from nemo_vlm.data.conversation import BadSample, Conversation, SampleError
 from nemo_vlm.data.dataset import Dataset
-from nemo_vlm.data.encoding.encoder import SampleEncoder
+from nemo_vlm.data.encoding.encoder import open_encoder
 from nemo_vlm.evaluation.answers import Answer
 from nemo_vlm.generation.answering import answer_all, default_max_new_tokens
 from nemo_vlm.generation.loop import generate
@@ -34,8 +33,8 @@ class Session:
         check_weights(config.model)
         frozen = replace(config.model, freeze=("vision", "connector", "decoder"))
         self.config = replace(config, model=frozen, peft=None)
-        self.encoder = SampleEncoder(self.config)
-        self.model = load_model(self.config).eval()
+        self.encoder = open_encoder(self.config)
+        self.model = load_model(self.config, encoder=self.encoder).eval()
         self.tools = ToolRunner.for_run(self.model, self.encoder)
         if not self.tools:
             _warn_of_missing_tools(config.model.pretrained)
@@ -45,6 +44,7 @@ class Session:
     ) -> tuple[list[Answer], list[BadSample]]:
         """Returns the answers to the dataset's prompts, at most `limit`, and the bad samples."""
         prompts = make_loader(dataset, self.encoder, self.config, prompts=True, limit=limit)
+        prompts.share_prefixes &= self.model.capabilities.shared_prefixes
         with closing(prompts):
             tools = self.tools.on(dataset) if self.tools else None
             return answer_all(self.model, prompts, self.encoder.tokenizer, generation, tools)
@@ -59,10 +59,12 @@ class Session:
         )  # a Trainer in this process may have used other groups
         shard = self.model.groups.pixel_shard
         samples = [self.encoder.prompt(conversation) for conversation in conversations]
-        packs = pack(samples, config.data, shares_prefixes(config, training=False))
-        loaded = (
-            with_pixels(p, samples, config.model.vision, shard) if shard else p for p in packs
+        packs = pack(
+            samples,
+            config.data,
+            shares_prefixes(config, training=False) and self.model.capabilities.shared_prefixes,
         )
+        loaded = (self.encoder.with_media(p, samples, shard) if shard else p for p in packs)
         settings = replace(
             generation,
             max_new_tokens=generation.max_new_tokens or default_max_new_tokens(tokenizer),

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from nemo_vlm.config.model import AttentionBackend
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.batching.pack import Ints, Pack
+from nemo_vlm.data.conversation import Conversation
+from nemo_vlm.data.encoding.encoder import SampleEncoder
 from nemo_vlm.nn.embedding import LazyLogits, PerToken
 from nemo_vlm.nn.kv_cache import KVCache, Prefill
 from nemo_vlm.nn.moe.load_balance import LoadBalance
@@ -80,7 +82,7 @@ def cross_entropy(head: OutputHead, hidden: Tensor, pack: Pack, sample_mask: Ten
 
 
 class VisionLanguageModel(nn.Module, ABC):
-    """One rank's share of a model. `NativeModel` is the implementation on megatron-core's layers.
+    """One rank's share of a model. `NativeModel` and `TransformersModel` implement it.
 
     Checkpoints and exports know a model only through `sharded_parameters`, which gives every weight
     a name and a shape that are the same in every parallel layout. Each parameter must also carry
@@ -125,6 +127,16 @@ class VisionLanguageModel(nn.Module, ABC):
     @abstractmethod
     def notes(self) -> list[str]:
         """Returns sentences about how the model was built, to print when a run starts."""
+
+    def check_shortcuts(
+        self, encoder: SampleEncoder | None, samples: Sequence[Conversation]
+    ) -> None:
+        """Finds out which `capabilities` are exact, if that is not known. All ranks must call it.
+
+        Args:
+            encoder: The run's encoder, if one is open.
+            samples: A few of the user's samples, which are the same on every rank.
+        """
 
     # Forward and backward passes
 
@@ -245,6 +257,11 @@ class VisionLanguageModel(nn.Module, ABC):
     @abstractmethod
     def embedding_stage(self) -> int:
         """The pipeline stage that holds the token embedding."""
+
+    @property
+    @abstractmethod
+    def vocab_size(self) -> int:
+        """The number of logits."""
 
     @abstractmethod
     def current_buffers(self) -> Iterator[ShardedParameter]:

@@ -30,6 +30,7 @@ from nemo_vlm.models.qwen.qwen3_vl_moe import QWEN3_VL_MOE
 from nemo_vlm.models.siglip.architecture import SIGLIP, SIGLIP2_NAFLEX
 from nemo_vlm.models.smolvlm.architecture import SMOLVLM, SMOLVLM2
 from nemo_vlm.models.vit.architecture import VIT
+from nemo_vlm.models.transformers.spec import TRANSFORMERS, four_bit_kind
 from nemo_vlm.nn.registry import COMMON_CONNECTORS, COMMON_LAYER_KINDS
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ _REGISTERED = (
     LLAMA,
     QWEN2,
     QWEN3,
+    TRANSFORMERS,
 )
 
 ARCHITECTURES = {model_type: record for record in _REGISTERED for model_type in record.model_types}
@@ -89,9 +91,15 @@ def family_architecture(family: str) -> Architecture:
     return _FAMILIES[family]
 
 
-def architecture_of(folder: Path) -> Architecture | None:
-    """Returns a checkpoint folder's architecture, or None if its `model_type` is not registered."""
-    if is_composed_export(config := HFConfig.read(folder / "config.json")):
+def architecture_of(folder: Path, model: ModelConfig | None = None) -> Architecture | None:
+    """Returns a checkpoint folder's architecture, or None if transformers does not load it.
+
+    Pass the `model` that the folder belongs to, if its weight names matter.
+    """
+    config = HFConfig.read(folder / "config.json")
+    if (model and model.uses_transformers) or _is_foreign(config):
+        return TRANSFORMERS
+    if is_composed_export(config):
         return export_architecture(config, EXPORTED_PARTS)
     return ARCHITECTURES.get(config.get("model_type"))
 
@@ -103,11 +111,19 @@ def media_rules(
     return RULES[model.family](model, data, count_tokens)
 
 
-def four_bit_kind(config: HFConfig) -> str | None:
-    """Returns `nf4` or `fp4` if the checkpoint was saved in 4 bits by bitsandbytes, else None."""
-    settings = config.get("quantization_config")
-    is_four_bit = isinstance(settings, dict) and settings.get("load_in_4bit")
-    return settings.get("bnb_4bit_quant_type", "fp4") if is_four_bit else None
+def choose_architecture(config: HFConfig, backend: str) -> Architecture:
+    """Returns the architecture that `model.backend` selects for a whole model's config.json."""
+    if config.values and (backend == "transformers" or (backend == "auto" and _is_foreign(config))):
+        return TRANSFORMERS
+    return find_architecture(config)
+
+
+def _is_foreign(config: HFConfig) -> bool:
+    """Returns whether a folder holds a model that has a processor, and no native family."""
+    files = "processor_config.json", "preprocessor_config.json"
+    has_processor = any(config.file.with_name(name).is_file() for name in files)
+    is_ours = str(config.get("model_type")) in (*ARCHITECTURES, COMPOSED_TYPE)
+    return has_processor and not is_ours and not is_composed_export(config)
 
 
 def find_architecture(config: HFConfig) -> Architecture:
@@ -122,7 +138,8 @@ def find_architecture(config: HFConfig) -> Architecture:
         classes = config.get("architectures", "no architectures")
         raise UserError(
             f"{folder} has model_type={model_type} ({classes}), "
-            f"which is not supported. Supported: {', '.join(ARCHITECTURES)}."
+            f"which is not supported natively. Supported: {', '.join(ARCHITECTURES)}. Other "
+            "vision-language models need their processor's files, and model.backend=auto."
         )
     for section in (config, config.section("text_config"), config.section("vision_config")):
         if section.get("quantization_config") is not None and not four_bit_kind(config):

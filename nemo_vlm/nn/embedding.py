@@ -35,7 +35,7 @@ class LazyLogits(NamedTuple):
     rows: Tensor
 
 
-class _Lookup(torch.autograd.Function):
+class Lookup(torch.autograd.Function):
     """Looks up rows and adds their gradient to DDP's buffer, with no table-sized temporary."""
 
     @staticmethod
@@ -52,7 +52,7 @@ class _Lookup(torch.autograd.Function):
 def _look_up(table: Tensor, local_ids: Tensor) -> Tensor:
     """Returns the table's rows at `[tokens]` ids."""
     return (
-        _Lookup.apply(table, local_ids) if has_main_grad(table) else F.embedding(local_ids, table)
+        Lookup.apply(table, local_ids) if has_main_grad(table) else F.embedding(local_ids, table)
     )
 
 

@@ -4,11 +4,15 @@ The names are the same in every parallel layout. Checkpoints, weight tables and 
 them, although the layers store q, k and v, and gate and up, fused and padded.
 """
 
+from dataclasses import replace
+
+from nemo_vlm.config.errors import require
 from nemo_vlm.config.layers import Weight, Weights, norm, prefixed
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.parts import DecoderConfig, StackConfig, VisionConfig
 from nemo_vlm.config.run import LoraConfig
 from nemo_vlm.models.native.vision.spec import position_spec
+from nemo_vlm.models.transformers.spec import transformers_weights
 
 Shapes = dict[str, tuple[int, ...]]
 NEW_ROWS = "new_rows"  # `<table>.new_rows` replaces the rows of `model.add_token_ids` in a table
@@ -29,6 +33,8 @@ def adapter_shapes(model: ModelConfig, lora: LoraConfig) -> Shapes:
 
 def model_weights(model: ModelConfig) -> Weights:
     """Returns each weight's shape and sharding, by name."""
+    if model.uses_transformers:
+        return transformers_weights(model)
     weights = prefixed("vision", _vision_weights(model.vision))
     weights |= prefixed("connector", model.connector.weights(model.connector_sizes))
     return weights | prefixed("decoder", _decoder_weights(model.decoder))
@@ -39,7 +45,7 @@ def adapter_weights(model: ModelConfig, lora: LoraConfig) -> Weights:
     adapters: Weights = {}
     for name, weight in model_weights(model).items():
         layer, path = name.removesuffix(".weight"), name.split(".")
-        if weight.is_linear and path[0] in lora.parts and path[-2] in (lora.modules or path):
+        if weight.is_linear and path[0] in lora.parts and lora.targets(path[-2]):
             (*experts, outputs, inputs), split = weight.shape, weight.partition_dim
             for kind, shape, axis in ("a", (lora.rank, inputs), 1), ("b", (outputs, lora.rank), 0):
                 adapters[f"{layer}.lora_{kind}"] = Weight(
@@ -68,6 +74,31 @@ def new_row_weights(model: ModelConfig, count: int) -> Weights:
         for name, weight in prefixed("decoder", _decoder_weights(model.decoder)).items()
         if is_token_table(name)
     }
+
+
+def check_adapters(model: ModelConfig, lora: LoraConfig | None) -> None:
+    """Raises if `peft.parts` or `peft.modules` names something that LoRA cannot adapt."""
+    if not lora:
+        return
+    is_custom = model.connector.is_black_box
+    require(
+        not (is_custom and "connector" in lora.parts),
+        "LoRA cannot adapt a custom connector. Move connector from peft.parts to "
+        "peft.train_in_full.",
+    )
+    layers = [name.split(".") for name in adapter_shapes(model, lora)]
+    for module in lora.modules or ():
+        require(
+            any(replace(lora, modules=(module,)).targets(layer[-2]) for layer in layers),
+            f"peft.modules: no layer in {', '.join(lora.parts)} is a {module!r}. "
+            "Remove it, or leave peft.modules unset to adapt every linear layer.",
+        )
+    for part in lora.parts:
+        require(
+            any(layer[0] == part for layer in layers),
+            f"peft.parts: peft.modules matches no layer of the {part}. Remove the part, "
+            "or leave peft.modules unset to adapt every linear layer.",
+        )
 
 
 def _vision_weights(vision: VisionConfig) -> Weights:

@@ -98,7 +98,7 @@ def inherited_settings(config: RunConfig) -> list[tuple[str, str]]:
 
 def _describe_earlier_training(peft: LoraConfig | None, source: PretrainedModel) -> Iterator[str]:
     """Yields lines about the checkpoint and the LoRA adapter that the run starts from."""
-    rank = AdapterFolder(source).config["r"] if source.base else None
+    rank = AdapterFolder(source, "auto").config["r"] if source.base else None
     if source.is_checkpoint:
         earlier = read_config(source.folder / "config.yaml")
         yield f"the weights of {earlier.run_dir} at step {read_record(source.folder)['step']}"

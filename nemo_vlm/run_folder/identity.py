@@ -38,13 +38,13 @@ _FREE_TO_CHANGE = (
     # These change how a step is computed, but not its samples or their loss.
     *("data.packing", "data.pack_length", "data.share_prefixes"),
     *("model.compile", "model.attention_backend", "model.merge_adapters", "data.ignore"),
-    *("model.vision.fp8", "model.decoder.fp8"),
+    *("model.vision.fp8", "model.decoder.fp8", "model.backend", "model.trust_remote_code"),
     *("data.num_workers", "data.prefetch_mb", "data.max_bad_fraction", "data.limits"),
     "data.columns.inherited",
     *(f"model.{part}.{field.name}" for part in PARTS for field in dataclasses.fields(PartConfig)),
 )
 _LAYER_KIND_KEYS = [f"model.{part}.{slot}" for part in PARTS for slot in ("mixer", "feed_forward")]
-_TEMPLATE_VARIABLES = "data.chat_template_kwargs"
+_FREE_FORM = ("data.chat_template_kwargs", "model.image_processor", "model.video_processor")
 _MAX_CHANGES_SHOWN = 12
 _MAX_FILES_SHOWN = 3
 
@@ -232,8 +232,8 @@ def _flatten(tree: dict[str, Any], prefix: str = "") -> FlatSettings:
     """Returns nested settings by dotted key, with an entry for each section too."""
     flat: FlatSettings = {}
     for key, value in tree.items():
-        # The template's variables stay one value, so that adding or dropping one is a change too.
-        if isinstance(value, dict) and f"{prefix}{key}" != _TEMPLATE_VARIABLES:
+        # Free-form settings stay one value, so that adding or dropping one is a change too.
+        if isinstance(value, dict) and f"{prefix}{key}" not in _FREE_FORM:
             # The entry detects a section that became null, or a layer kind with other keys.
             flat[f"{prefix}{key}"] = (
                 sorted(value) if f"{prefix}{key}" in _LAYER_KIND_KEYS else "set"

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -17,8 +18,9 @@ from nemo_vlm.checkpoint.hf.load import pretrained_parts
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.run import DataSource, RunConfig
 from nemo_vlm.data.batching.loader import StepBatch, StepLoader
+from nemo_vlm.data.conversation import Conversation, SampleError
 from nemo_vlm.data.dataset import Dataset, open_cache, open_datasets
-from nemo_vlm.data.encoding.encoder import SampleEncoder
+from nemo_vlm.data.encoding.encoder import open_encoder
 from nemo_vlm.data.readers.in_memory import Records, check_records, write_records
 from nemo_vlm.parallel.collectives import all_gather_object, rank_zero_first
 from nemo_vlm.parallel.groups import initialize_model_parallel
@@ -105,7 +107,7 @@ class VLMDataModule(LightningDataModule):
             return
         self.close()
         initialize_model_parallel(config.strategy)
-        self.encoder = SampleEncoder(config)
+        self.encoder = open_encoder(config)
         config, self.train_set, val_set = self._read(config)
         self.val_set = val_set if self.validates else None
         self.waited_s = 0.0  # total seconds spent waiting for training data
@@ -234,6 +236,22 @@ class VLMDataModule(LightningDataModule):
         """Caps every loader's packs at `tokens` tokens. None removes the cap."""
         for loader in self._loaders():
             loader.max_pack_tokens = tokens
+
+    def stop_sharing_prefixes(self) -> None:
+        """Makes every loader pack whole samples, for a model that cannot share their prefixes."""
+        for loader in self._loaders():
+            loader.share_prefixes = False
+
+    def probe_samples(self) -> list[Conversation]:
+        """Returns two short training samples for a model's self-check. One has media, if any do."""
+        dataset, samples = self.train_set, []
+        by_length = np.argsort(dataset.tokens, kind="stable")
+        for index in dict.fromkeys(
+            [*by_length[dataset.patches[by_length] > 0][:1], *by_length[:2]]
+        ):
+            with suppress(SampleError):
+                samples.append(dataset[int(index)])
+        return samples[:2]
 
     def repack(self, step: StepBatch, split: str) -> StepBatch:
         """Returns the same step, packed again under the current `limit_packs` cap."""

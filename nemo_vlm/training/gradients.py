@@ -128,12 +128,13 @@ def wrap_in_ddp(model: VisionLanguageModel) -> None:
     It also turns on fused gradient accumulation, and gives the pipeline schedule the function that
     finishes a step's gradients, which includes summing those of tied embeddings.
     """
-    strategy, replicated = model.run.strategy, model.groups.data_and_context.size() > 1
-    sharded = replicated and strategy.use_distributed_optimizer
+    strategy = model.run.strategy
+    replicated = model.groups.data_and_context.size() > 1 and not strategy.fsdp
+    sharded = replicated and strategy.distributes_optimizer
     settings = distributed.DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
         overlap_grad_reduce=strategy.overlap_grad_reduce and replicated,
-        use_distributed_optimizer=strategy.use_distributed_optimizer,
+        use_distributed_optimizer=strategy.distributes_optimizer,
         overlap_param_gather=strategy.overlap_param_gather and sharded,
     )
     chunks = [
@@ -156,6 +157,8 @@ def wrap_in_ddp(model: VisionLanguageModel) -> None:
 
     def finalize(wrapped: list[nn.Module], _tokens: Any, **kwargs: Any) -> None:
         """Reduces the gradients across ranks, then sums those of tied embeddings."""
+        if strategy.fsdp:  # it has reduced them already
+            return
         distributed.finalize_model_grads(wrapped, None, **kwargs)
         gradients = [vars(table)["main_grad"] for table in tied]
         if len(gradients) == 2:  # both copies are on this rank, in two virtual pipeline chunks

@@ -97,10 +97,14 @@ class VLMModule(LightningModule):
             self._user_metrics: list[UserMetric] = []
             on_rank_zero(lambda: self._user_metrics.extend(user_metrics(config.metrics)))
             fitted = self.memory.fitted(config, self.data, self.trainer.state.fn == "fit")
-            self.model = load_model(fitted, self.data.workload)
+            self.model = load_model(
+                fitted, self.data.workload, self.data.encoder, self.data.probe_samples()
+            )
             self.runner = ObjectiveRunner(self.model, self.data.encoder, self.data.workload)
         self.runner.objective.check_columns(self.data.train_set.columns)
         self.memory.limit_packs(self.data)
+        if not self.model.capabilities.shared_prefixes:
+            self.data.stop_sharing_prefixes()
         built_for, needed_for = (
             (run.strategy, run.trainer.world_size, run.trainer.precision)
             for run in (self.model.run, config)

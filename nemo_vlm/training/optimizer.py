@@ -164,7 +164,8 @@ class Optimizer(torch.optim.Optimizer):
         """
         norm = torch.nn.utils.get_total_norm(grads_for_norm(inner))
         square = norm.to(self.model.device).square()  # with no gradients it is on the host
-        dist.all_reduce(square, group=inner.get_grad_stats_parallel_group())
+        all_ranks = self.model.run.strategy.fsdp
+        dist.all_reduce(square, group=None if all_ranks else inner.get_grad_stats_parallel_group())
         return square.double()
 
     def _update(self, divisor: Tensor, skip: Tensor) -> None:
@@ -212,7 +213,7 @@ class Optimizer(torch.optim.Optimizer):
         Args:
             kind: "exp_avg", "exp_avg_sq", "master" or "gradient".
         """
-        sharded_by_data = self.model.run.strategy.use_distributed_optimizer
+        sharded_by_data = self.model.run.strategy.distributes_optimizer
         return [
             shard
             for sharded, master, start in self._masters()
@@ -232,7 +233,7 @@ class Optimizer(torch.optim.Optimizer):
         trained = {
             p.parameter: p for p in self.model.sharded_parameters if p.parameter.requires_grad
         }
-        if not self.model.run.strategy.use_distributed_optimizer:
+        if not self.model.run.strategy.distributes_optimizer:
             yield from (
                 (p, getattr(weight, "main_param", weight), 0) for weight, p in trained.items()
             )
@@ -259,7 +260,7 @@ def _build_megatron_optimizers(model: VisionLanguageModel, optim: OptimConfig) -
         initial_loss_scale=optim.initial_loss_scale,
         min_loss_scale=optim.min_loss_scale,
         hysteresis=1,
-        use_distributed_optimizer=model.run.strategy.use_distributed_optimizer,
+        use_distributed_optimizer=model.run.strategy.distributes_optimizer,
     )
     groups: dict[ParamKey, dict[str, Any]] = {
         ParamKey(predicate=ParamPredicate("norms and biases", lambda p: p.ndim <= 1)): {

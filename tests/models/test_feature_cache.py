@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from nemo_vlm import VisionConfig, VisionEncoder
-from nemo_vlm.data.batching.pack import PackedSample, Picture
-from nemo_vlm.models.native.dummy_inputs import DUMMY_PACK
+from nemo_vlm.data.batching.pack import DUMMY_PACK, PackedSample, Picture
 from nemo_vlm.models.native.vision.cache import FeatureCache
 from tests.support.runs import Run
 

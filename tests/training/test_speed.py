@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_vlm.data.batching.pack import Boundaries
-from nemo_vlm.models.native.dummy_inputs import DUMMY_PACK
+from nemo_vlm.data.batching.pack import DUMMY_PACK, Boundaries
 from nemo_vlm.planning.shapes import weight_shapes
 from nemo_vlm.training import speed
 from tests.support.config import make_config

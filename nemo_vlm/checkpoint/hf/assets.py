@@ -19,6 +19,7 @@ from nemo_vlm.checkpoint.pretrained.lineage import ORIGIN
 from nemo_vlm.checkpoint.pretrained.settings import run_settings
 from nemo_vlm.checkpoint.pretrained.sources import read_json
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.files import overlay
 from nemo_vlm.config.migrations import with_version
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.parts import Part
@@ -29,6 +30,7 @@ from nemo_vlm.models.architecture import Architecture, Files, HFConfigWriter
 from nemo_vlm.models.hf_config import HFConfig
 from nemo_vlm.models.image_processor import PROCESSOR_FILES
 from nemo_vlm.models.registry import COMPOSED_TYPE, architecture_of, family_architecture
+from nemo_vlm.models.transformers.spec import processor_settings
 
 MODEL_FILES = (
     "config.json",
@@ -69,7 +71,8 @@ def write_assets(
     # A composed model's checkpoints are in our own format. Only its export is converted.
     if source and (config.model.family == "composed" or not architecture_of(source.model_files)):
         source = None
-    if source and config.model.tokenizer == config.model.pretrained and not config.model.add_tokens:
+    is_sources = config.model.tokenizer == config.model.pretrained or config.model.uses_transformers
+    if source and is_sources and not config.model.add_tokens:
         # Its files are copied byte for byte, so that older versions of transformers read them.
         copy_files(source.assets, folder, TOKENIZER_FILES)
         _write_template(tokenizer.template.source, folder)
@@ -87,6 +90,7 @@ def write_assets(
     origin["sources"] |= original_locations or {}
     original = find_source_format(source, config.model) if source else SourceFormat()
     origin |= {"dtypes": original.dtypes, "transposed": original.transposed}
+    origin |= {"shapes": original.shapes} if original.shapes else {}
     write_json(folder / ORIGIN, with_version(origin | {"untrained": len(original.untrained)}))
     if original.untrained and not config.saves_only_trained:
         original.write_untrained(folder / UNTRAINED)
@@ -180,7 +184,9 @@ def _reads_back_as(files: Files, architecture: Architecture, model: ModelConfig)
 
 def _write_run_settings(config: RunConfig, tokenizer: Tokenizer, folder: Path) -> None:
     """Updates the config files in `folder` with the run's media limits and stop tokens."""
-    if (architecture := architecture_of(folder)) and architecture.writer:
+    if config.model.uses_transformers:
+        _write_processor_settings(config.model, config.data, folder)
+    elif (architecture := architecture_of(folder)) and architecture.writer:
         _write_media_limits(config.model, config.data, architecture.writer, folder)
     _write_stop_tokens(tokenizer, folder)
 
@@ -201,6 +207,20 @@ def _write_stop_tokens(tokenizer: Tokenizer, folder: Path) -> None:
     if missing or not file.is_file():
         settings.pop("_from_model_config", None)  # with it, transformers would prefer config.json
         write_json(file, settings | {"eos_token_id": eos_ids + missing})
+
+
+def _write_processor_settings(model: ModelConfig, data: DataConfig, folder: Path) -> None:
+    """Writes the run's changes to the processors' settings into each file that has them."""
+    shared = read_json(shared_file := folder / "processor_config.json")
+    for processor, changes in processor_settings(model, data).items():
+        if processor in shared:
+            shared[processor] = overlay(shared[processor], changes)
+            write_json(shared_file, shared)
+        file = folder / PROCESSOR_FILES[processor]
+        if processor not in shared or file.is_file():
+            # An old checkpoint's video processor reads the image processor's file.
+            stored = read_json(file) or read_json(folder / PROCESSOR_FILES["image_processor"])
+            write_json(file, overlay(stored, changes))
 
 
 def _write_media_limits(

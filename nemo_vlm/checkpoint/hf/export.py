@@ -318,6 +318,10 @@ def _tensors_to_write(model: _ExportedModel, folder: Path) -> dict[str, HFTensor
     config, shapes, dtypes = model.config, model.shapes, model.dtypes
     if missing := sorted(weight_shapes(config).keys() - shapes.keys()):
         raise UserError(f"Cannot export: the source lacks the tensor {missing[0]}.")
+    if model.original.shapes:
+        from nemo_vlm.checkpoint.hf.converted import FileLayout  # slow to import
+
+        return FileLayout(config, model.original.shapes).tensors_to_write()
     if not (architecture := architecture_of(folder)):
         if config.family != "composed":
             logging.getLogger(__name__).warning(

@@ -65,7 +65,7 @@ def write_adapter(
         dtype: The safetensors dtype of the written tensors.
     """
     config, lora, stages = weights.config, weights.config.peft, lora_stages(weights)
-    architecture = architecture_of(weights.folder / "assets")
+    architecture = architecture_of(weights.folder / "assets", config.model)
     assert lora and architecture
     shapes, scale = weight_shapes(config.model), lora.alpha / lora.rank
     hf_tensors = hf_tensor_layout(config.model, architecture, architecture.module_roots, shapes)

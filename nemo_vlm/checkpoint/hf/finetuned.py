@@ -172,7 +172,9 @@ class PeftWeights(TunedWeights):
     def __init__(self, model: ModelConfig, source: PretrainedModel, base: WeightReader) -> None:
         assert source.base
         self.base_sources, self.base = dict.fromkeys(PARTS, source.base), dict.fromkeys(PARTS, base)
-        self._adapter = adapter = AdapterFolder(source)
+        self._adapter = adapter = AdapterFolder(
+            source, "transformers" if model.uses_transformers else "native"
+        )
         self.folder, self.shapes = source.folder, grown(base.shapes, adapter.vocab_size)
         self.token_ids = adapter.token_ids
         self._token_modules: dict[str, str] = {}  # by table: the module that has its new rows

@@ -21,7 +21,7 @@ from nemo_vlm.config.run import LoraConfig
 from nemo_vlm.nn.lora import FROZEN
 from nemo_vlm.nn.quantized import unquantize
 from nemo_vlm.parallel.sharding import Shard, ShardedParameter
-from nemo_vlm.planning.shapes import NEW_ROWS, Shapes, adapter_shapes, weight_shapes
+from nemo_vlm.planning.shapes import NEW_ROWS, Shapes, adapter_shapes, check_adapters, weight_shapes
 
 
 def open_pretrained(model: ModelConfig) -> dict[Part, WeightReader]:
@@ -130,6 +130,7 @@ def check_weights(model: ModelConfig, lora: LoraConfig | None = None) -> None:
     Raises `UserError` for a missing file, a missing or unknown tensor, a wrong shape, or an adapter
     whose rank is too high for `lora` to continue.
     """
+    check_adapters(model, lora)
     sources = open_pretrained(model)
     _check_shapes(model, sources, weight_shapes(model))
     for layer, source in _continued_layers(model, sources, lora).items():

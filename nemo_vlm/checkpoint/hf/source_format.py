@@ -15,7 +15,7 @@ from nemo_vlm.checkpoint.pretrained.lineage import find_base, read_origin
 from nemo_vlm.checkpoint.pretrained.sources import PretrainedModel
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.models.registry import architecture_of
-from nemo_vlm.planning.shapes import weight_shapes
+from nemo_vlm.planning.shapes import Shapes, weight_shapes
 
 UNTRAINED = "untrained.safetensors"  # in a checkpoint's assets
 
@@ -28,11 +28,13 @@ class SourceFormat:
         dtypes: The safetensors dtype of each tensor, by its name in the source.
         transposed: The expert tensors that are stored as `[experts, inputs, outputs]`.
         untrained: The tensors that are only copied, each with the folder to read it from.
+        shapes: For the transformers backend, the shape of each tensor.
     """
 
     dtypes: dict[str, str] | None = None
     transposed: list[str] | None = None
     untrained: dict[str, TensorFolder] = field(default_factory=dict)
+    shapes: Shapes | None = None
 
     def write_untrained(self, file: Path) -> None:
         """Copies the untrained tensors into one safetensors file."""
@@ -48,6 +50,13 @@ def find_source_format(source: PretrainedModel, model: ModelConfig) -> SourceFor
     if source.is_checkpoint:
         return recorded_source_format(source.folder, model)
     files = ModelFolder(source.folder)
+    if model.uses_transformers:
+        from nemo_vlm.checkpoint.hf.converted import FileLayout  # slow to import
+
+        skipped: dict[str, TensorFolder] = dict.fromkeys(
+            FileLayout(model, files.shapes).skipped, files
+        )
+        return SourceFormat(files.dtypes, untrained=skipped, shapes=files.shapes)
     if not (architecture := architecture_of(source.folder)):
         return SourceFormat(files.dtypes)
     roots = architecture.roots_in(files.shapes)
@@ -66,4 +75,5 @@ def recorded_source_format(checkpoint: Path, model: ModelConfig) -> SourceFormat
     elif origin["untrained"]:
         files = TensorFolder(assets, [assets / UNTRAINED])
         untrained = dict.fromkeys(files.shapes, files)
-    return SourceFormat(origin["dtypes"], origin["transposed"], untrained)
+    shapes = origin.get("shapes") and {name: tuple(s) for name, s in origin["shapes"].items()}
+    return SourceFormat(origin["dtypes"], origin["transposed"], untrained, shapes)

@@ -2,6 +2,7 @@
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ from nemo_vlm.checkpoint.pretrained.sources import (
     read_json,
 )
 from nemo_vlm.checkpoint.tensors import Reader
-from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.files import as_dict, read_config
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.parts import PARTS, Part
@@ -79,6 +80,10 @@ def open_source(model: ModelConfig, source: PretrainedModel, parts: list[Part]) 
             open_source(_before_growing(model, source.base), source.base, list(PARTS)),
         )
     config, files = HFConfig.read(source.folder / "config.json"), ModelFolder(source.folder)
+    if model.uses_transformers:
+        from nemo_vlm.checkpoint.hf.converted import ConvertedWeights  # slow to import
+
+        return ConvertedWeights(files, model)
     if config.get("model_type") == COMPOSED_TYPE:
         return files
     if model.add_token_ids and "decoder" in parts:
@@ -93,7 +98,13 @@ def _before_growing(model: ModelConfig, source: PretrainedModel) -> ModelConfig:
 
 def _check_trusted(model: ModelConfig, checkpoint: Path) -> None:
     """Raises `UserError` if a checkpoint would import a layer class that the user did not name."""
-    stored = imported_classes(as_dict(read_config(checkpoint / "config.yaml").model))
+    saved = read_config(checkpoint / "config.yaml").model
+    require(
+        model.trust_remote_code or not saved.trust_remote_code,
+        f"{checkpoint} used its model's own code. If you trust it, add "
+        "model.trust_remote_code=true.",
+    )
+    stored = imported_classes(as_dict(saved))
     for key, target in stored.items() - imported_classes(as_dict(model)).items():
         if key != "connector":
             raise UserError(
@@ -161,6 +172,9 @@ class CheckpointWeights(TunedWeights):
         self._reader = Reader(folder)
         self.folder = folder
         self.config = read_config(folder / "config.yaml")
+        if self.config.model.uses_transformers:  # its first config.json may be gone
+            model = replace(self.config.model, pretrained=str(folder))
+            self.config = replace(self.config, model=model)
         self.origin = read_origin(folder)
         self.saved = {
             name: shape for name, shape in self._reader.shapes.items() if part_of(name) in PARTS

@@ -15,7 +15,7 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.parts import PARTS
 from nemo_vlm.models.architecture import EXPERT_LAYERS, holds_experts
 from nemo_vlm.models.hf_config import HFConfig
-from nemo_vlm.models.registry import LORA_MODULES, find_architecture
+from nemo_vlm.models.registry import LORA_MODULES, choose_architecture
 from nemo_vlm.planning.shapes import is_token_table
 
 PREFIX = "base_model.model."  # of each tensor's name
@@ -47,7 +47,7 @@ class AdapterFolder:
     Opening it raises `UserError` unless the adapter is plain LoRA.
     """
 
-    def __init__(self, source: PretrainedModel) -> None:
+    def __init__(self, source: PretrainedModel, backend: str) -> None:
         self.config = config = HFConfig.read(source.folder / ADAPTER_CONFIG).with_defaults(
             r=8, lora_alpha=8.0, lora_dropout=0.0, init_lora_weights=True
         )
@@ -67,7 +67,8 @@ class AdapterFolder:
         headers = read_headers(self.file)
         self.stored_names = {self._normalized_name(name): name for name in headers}
         self.shapes = {name: headers[stored][0] for name, stored in self.stored_names.items()}
-        self.architecture = find_architecture(HFConfig.read(source.model_files / "config.json"))
+        base_config = HFConfig.read(source.model_files / "config.json")
+        self.architecture = choose_architecture(base_config, backend)
         self.roots = self.architecture.roots_in(self.shapes)
 
     @property
@@ -116,7 +117,11 @@ class AdapterFolder:
             if not name.endswith(DOWN):
                 saved |= {path[0] for path in paths}
                 continue
-            layers |= {(path[0], path[-1]) for path in paths if path[-1] in LORA_MODULES}
+            layers |= {
+                (path[0], path[-1])
+                for path in paths
+                if path[-1] in LORA_MODULES or not self.architecture.names
+            }
             if len(paths) == 1:  # a fused module's rank may be the sum of its layers'
                 rank = max(rank, self.rank(module))
         parts = {part for part, _ in layers}

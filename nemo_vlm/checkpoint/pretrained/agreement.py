@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Any, NoReturn
 
-from nemo_vlm.config.errors import UserError
+from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.parts import PARTS, PartConfig
 from nemo_vlm.config.schema import Settings
@@ -43,6 +43,16 @@ def check_family_and_classes(asked: Settings, implied: Settings) -> None:
         asked: The `model` settings from the user.
         implied: The `model` settings from the checkpoint.
     """
+    if asked.get("backend") == "transformers" and asked.get("family") not in (None, "transformers"):
+        raise UserError(
+            "model.backend=transformers takes the whole model from a checkpoint, not from a "
+            "preset. Use model=auto model.pretrained= with a hub id or a folder."
+        )
+    require(
+        asked.get("trust_remote_code") or not implied.get("trust_remote_code"),
+        "This run used its model's own code, and a checkpoint never chooses what code runs. If you "
+        "trust it, add model.trust_remote_code=true.",
+    )
     configured, stored = section(asked, "connector"), section(implied, "connector")
     for key, value, published in (
         ("family", asked.get("family"), implied.get("family")),

@@ -17,12 +17,8 @@ from nemo_vlm.config.spellings import section
 from nemo_vlm.models.architecture import Settings
 from nemo_vlm.models.hf_config import HFConfig
 from nemo_vlm.models.image_processor import image_processor
-from nemo_vlm.models.registry import (
-    COMPOSED_TYPE,
-    architecture_of,
-    find_architecture,
-    four_bit_kind,
-)
+from nemo_vlm.models.registry import COMPOSED_TYPE, architecture_of, choose_architecture
+from nemo_vlm.models.transformers.spec import four_bit_kind
 
 _PIXEL_BUDGETS = ("min_pixels", "max_pixels", "video_max_pixels")
 # A run's chat template is not among these: it is saved with the tokenizer.
@@ -36,6 +32,7 @@ _NOT_ARCHITECTURE = {
     *("pretrained", "tokenizer", "freeze", "compile", "attention_backend", "fp8"),
     *("moe_aux_loss_coeff", "quantize", "quantize_parts", "int8_parts", "merge_adapters"),
     *("add_tokens", "add_token_ids"),
+    *("backend", "trust_remote_code"),
     *(field.name for field in fields(PartConfig)),
 }
 
@@ -55,7 +52,9 @@ def source_settings(model: dict[str, Any]) -> Settings:
         )
     if model.get("pretrained"):
         tokenizer = str(model["pretrained"])
-        settings = _whole_model_settings(tokenizer, section(model, "connector"))
+        settings = _whole_model_settings(
+            tokenizer, section(model, "connector"), model.get("backend") or "auto"
+        )
     else:
         tokenizer = names.get("decoder", "")
         settings = _composed_settings(names, section(model, "vision").get("image_size"))
@@ -64,10 +63,11 @@ def source_settings(model: dict[str, Any]) -> Settings:
     return settings
 
 
-def read_model_settings(source: PretrainedModel) -> Settings:
+def read_model_settings(source: PretrainedModel, backend: str = "native") -> Settings:
     """Returns the `model` settings of the parts that `source` holds, and its `data` settings."""
     if source.is_checkpoint:
         settings = run_settings(run := read_config(source.folder / "config.yaml"))
+        settings["model"]["trust_remote_code"] = run.model.trust_remote_code or None
         if run.model.quantize:
             is_four_bit = run.model.quantize in FOUR_BITS
             settings["model"] |= {
@@ -76,27 +76,27 @@ def read_model_settings(source: PretrainedModel) -> Settings:
                 "int8_parts": list(run.model.int8_parts or ()) if is_four_bit else None,
             }
     elif source.base:
-        settings = read_model_settings(source.base)
+        settings = read_model_settings(source.base, backend)
         if decoder := settings["model"].get("decoder"):  # the adapter may have added tokens
-            decoder["vocab_size"] = max(decoder["vocab_size"], AdapterFolder(source).vocab_size)
+            decoder["vocab_size"] = max(decoder["vocab_size"], AdapterFolder(source, backend).vocab_size)
     else:
-        settings = _describe_folder(source.folder)
+        settings = _describe_folder(source.folder, backend)
     settings["data"] |= inherited_data_settings(source, settings["model"].get("family"))
     return settings
 
 
 def stored_vocab_size(source: PretrainedModel) -> int:
     """Returns the number of rows in the embedding of the decoder that `source` holds."""
-    return read_model_settings(source)["model"]["decoder"]["vocab_size"]
+    return read_model_settings(source, "auto")["model"]["decoder"]["vocab_size"]
 
 
-def _describe_folder(folder: Path) -> Settings:
+def _describe_folder(folder: Path, backend: str) -> Settings:
     """Returns the settings in the config files of a Hugging Face folder, or of our own format."""
     config = HFConfig.read(folder / "config.json")
     if config.get("model_type") == COMPOSED_TYPE:
         model = upgrade_exported_config(dict(config.values), config.file).get("model", {})
         return {"model": _architecture_only(model), "data": {}}
-    settings = find_architecture(config).read(config, image_processor(folder))
+    settings = choose_architecture(config, backend).read(config, image_processor(folder))
     settings["model"]["quantize"] = four_bit_kind(config)
     settings["model"]["int8_parts"] = [] if four_bit_kind(config) else None
     return settings
@@ -107,14 +107,21 @@ def inherited_data_settings(source: PretrainedModel, family: str | None) -> dict
     if source.is_checkpoint:
         return run_settings(read_config(source.folder / "config.yaml"))["data"]
     data = read_export_record(source.folder, family).get("data", {})
-    return {key: value for key, value in data.items() if key in _INHERITED_DATA}
+    # An export may go to the other backend. Its processor's files have its pixel budgets too.
+    native_only = (*_PIXEL_BUDGETS, "video_max_tokens") if family == "transformers" else ()
+    return {
+        key: value
+        for key, value in data.items()
+        if key in _INHERITED_DATA and key not in native_only
+        if value is not None or key not in _PIXEL_BUDGETS
+    }
 
 
-def lora_settings(name: str | None) -> dict[str, Any]:
+def lora_settings(name: str | None, backend: str = "auto") -> dict[str, Any]:
     """Returns the `peft` settings of the adapter in `name`, for `peft=continue`."""
     source = locate(name, weights=False) if name else None
     if source and source.base:
-        return AdapterFolder(source).lora_settings()
+        return AdapterFolder(source, backend).lora_settings()
     stored = source and source.is_checkpoint and read_config(source.folder / "config.yaml")
     if stored and stored.peft:
         return as_dict(stored.peft)
@@ -155,9 +162,9 @@ def _architecture_only(model: dict[str, Any]) -> dict[str, Any]:
     return filtered(model) | {part: filtered(model[part]) for part in PARTS if part in model}
 
 
-def _whole_model_settings(name: str, user_connector: dict[str, Any]) -> Settings:
+def _whole_model_settings(name: str, user_connector: dict[str, Any], backend: str) -> Settings:
     """Returns the settings implied by `model.pretrained`, which must hold every part."""
-    settings = read_model_settings(locate(name, weights=False))
+    settings = read_model_settings(locate(name, weights=False), backend)
     model = settings["model"]
     if "family" not in model:
         part = next(part for part in PARTS if part in model)
@@ -184,8 +191,10 @@ def _composed_settings(names: dict[str, str], user_image_size: int | None) -> Se
         source = locate(name, weights=False)
         described = read_model_settings(source) if _may_hold_part(source) else {"model": {}}
         model = described["model"]
-        if part not in model or (
-            part == "decoder" and model.get("family", "composed") != "composed"
+        if (
+            part not in model
+            or model.get("family") == "transformers"
+            or (part == "decoder" and model.get("family", "composed") != "composed")
         ):
             accepted = {
                 "vision": "DINOv2, CLIP, ViT, SigLIP, SigLIP 2 or a native vision-language model",

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.migrations import upgrade_export_record
+from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.schema import nearest
 
 WEIGHTS_FILE = "model.safetensors"
@@ -82,6 +83,20 @@ def locate(name: str, weights: bool = True) -> PretrainedModel:
     if _is_adapter(source.folder):
         return replace(source, base=_locate_adapter_base(source, weights))
     return source
+
+
+def locate_model_files(model: ModelConfig, assets: bool = False) -> Path:
+    """Returns the folder with `model.pretrained`'s config.json, and any code that it may run.
+
+    With `assets`, an adapter's own folder is preferred if it has a tokenizer.
+    """
+    source = locate(str(model.pretrained), weights=False)
+    whole = source.base or source
+    if model.trust_remote_code and whole.is_hub and not any(whole.folder.glob("*.py")):
+        from huggingface_hub import snapshot_download
+
+        snapshot_download(whole.name, revision=whole.folder.name, allow_patterns=["*.py"])
+    return source.assets if assets else source.model_files
 
 
 def base_copy_path(beside: Path, fingerprint: str, part: str | None = None) -> Path:

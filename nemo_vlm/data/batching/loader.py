@@ -8,14 +8,12 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import islice
 
-from nemo_vlm.config.parts import VisionConfig
 from nemo_vlm.config.run import DataConfig, RunConfig, TrainerConfig
 from nemo_vlm.data.batching.pack import Pack, shard_rows
 from nemo_vlm.data.batching.packing import pack, shares_prefixes
 from nemo_vlm.data.batching.pixels import (
     DecodedPictures,
     MediaToDecode,
-    decode_pictures,
     list_media,
 )
 from nemo_vlm.data.batching.steps import StepSampler
@@ -70,14 +68,12 @@ class _WorkerTasks:
     dataset: Dataset
     encoder: SampleEncoder
     data: DataConfig
-    vision: VisionConfig
     steps: StepSampler
     rank: int
-    share_prefixes: bool
     prompts: bool
     hash_pictures: bool  # for the feature cache
 
-    def plan(self, number: int, max_pack_tokens: int | None = None) -> StepBatch:
+    def plan(self, number: int, max_pack_tokens: int | None, share_prefixes: bool) -> StepBatch:
         """Reads, encodes and packs this rank's samples of a step, without decoding media."""
         encode = self.encoder.prompt if self.prompts else self.encoder.encode
         dataset, samples, bad_samples = self.dataset.in_step(number), {}, []
@@ -86,7 +82,7 @@ class _WorkerTasks:
                 samples[index] = encode(dataset[index])
             except SampleError as error:
                 bad_samples.append(self.dataset.bad_sample(index, str(error)))
-        packs = pack(samples, self.data.in_packs_of(max_pack_tokens), self.share_prefixes)
+        packs = pack(samples, self.data.in_packs_of(max_pack_tokens), share_prefixes)
         ground_truths = {i: sample.ground_truth for i, sample in samples.items() if self.prompts}
         sources = [
             [source.without_large_media() for source in list_media(packed, samples)]
@@ -98,7 +94,7 @@ class _WorkerTasks:
     def decode(self, sources: list[MediaToDecode], rows: range) -> DecodedPictures:
         """Decodes the pictures that cover these rows of a pack's patches."""
         read_media = lru_cache(maxsize=1)(lambda index: self.dataset[index].media)
-        return decode_pictures(sources, rows, self.vision, read_media, self.hash_pictures)
+        return self.encoder.decode_media(sources, rows, read_media, self.hash_pictures)
 
 
 def worker_count(data: DataConfig, trainer: TrainerConfig) -> int:
@@ -122,6 +118,7 @@ class StepLoader:
         workers: The worker processes.
         max_pack_tokens: A further limit on a pack's length. It may be lowered between steps,
             after running out of memory.
+        share_prefixes: Whether packs store a common prefix once. A model may turn it off.
     """
 
     def __init__(
@@ -157,22 +154,20 @@ class StepLoader:
             dataset, config, shuffle=shuffle, ranks=ranks, training=training, limit=limit
         )
         self.per_epoch, self.samples = steps.per_epoch, steps.count
-        self._share_prefixes = shares_prefixes(config, training)
+        self.share_prefixes = shares_prefixes(config, training)
         tasks = _WorkerTasks(
             dataset=dataset,
             encoder=encoder,
             data=data,
-            vision=config.model.vision,
             steps=steps,
             rank=rank,
-            share_prefixes=self._share_prefixes,
             prompts=prompts,
             hash_pictures=config.feature_cache.enabled and "vision" not in config.trained_parts,
         )
         self.workers = Workers(tasks, worker_count(config.data, config.trainer))
         self._dataset, self._data, self._shard = dataset, data, pixel_shard
         prefetch_bytes = data.prefetch_mb * 2**20 / config.trainer.devices
-        self._max_rows = prefetch_bytes / config.model.vision.patch_values
+        self._max_rows = prefetch_bytes / config.model.vision.patch_values / encoder.bytes_per_value
         self.max_pack_tokens: int | None = None
 
     def steps(self, start: int, stop: int) -> Iterator[StepBatch]:
@@ -181,7 +176,12 @@ class StepLoader:
         def start_prefetching(first: int) -> _Prefetcher:
             numbers = range(first, stop)
             return _Prefetcher(
-                self.workers, numbers, self._max_rows, self._shard, self.max_pack_tokens
+                self.workers,
+                numbers,
+                self._max_rows,
+                self._shard,
+                self.max_pack_tokens,
+                self.share_prefixes,
             )
 
         prefetcher = start_prefetching(start)
@@ -214,7 +214,7 @@ class StepLoader:
         self, number: int, bad_samples: list[BadSample], samples: Mapping[int, Sample]
     ) -> StepBatch:
         """Packs a step from new samples. Media are decoded again, as each rank's patches change."""
-        packs = pack(samples, self._data.in_packs_of(self.max_pack_tokens), self._share_prefixes)
+        packs = pack(samples, self._data.in_packs_of(self.max_pack_tokens), self.share_prefixes)
         step = StepBatch(
             number, packs, bad_samples, {}, [list_media(packed, samples) for packed in packs]
         )
@@ -244,9 +244,7 @@ class StepLoader:
 
         return replace(
             step,
-            load=lambda pack_index: (
-                wait_for_pictures(pack_index).patchify().fill(step.packs[pack_index])
-            ),
+            load=lambda pack_index: wait_for_pictures(pack_index).fill(step.packs[pack_index]),
             decode=lambda pack_index: wait_for_pictures(pack_index).attach(step.packs[pack_index]),
         )
 
@@ -264,8 +262,9 @@ class _Prefetcher:
         max_rows: float,
         shard: tuple[int, int] | None,
         max_pack_tokens: int | None = None,
+        share_prefixes: bool = False,
     ) -> None:
-        self.max_pack_tokens = max_pack_tokens
+        self.max_pack_tokens, self._share_prefixes = max_pack_tokens, share_prefixes
         self._workers, self._numbers, self._shard = workers, iter(numbers), shard
         self._steps_ahead = len(workers.pids) + 1 if workers.pids else 0
         self._max_rows = max_rows
@@ -280,7 +279,8 @@ class _Prefetcher:
         """Returns the next step's plan, and starts planning later steps."""
         free_slots = 1 + self._steps_ahead - len(self._planning) - len(self._planned)
         for number in islice(self._numbers, free_slots):
-            self._planning.append(self._workers.submit("plan", number, self.max_pack_tokens))
+            packing = self.max_pack_tokens, self._share_prefixes
+            self._planning.append(self._workers.submit("plan", number, *packing))
         if not self._planned:
             self._collect_plan()
         step = self._planned.popleft()

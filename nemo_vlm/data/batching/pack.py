@@ -72,6 +72,17 @@ class Picture:
 
 
 @dataclass(frozen=True, eq=False)
+class MediaInputs:
+    """What a transformers processor made of one sample's images and videos."""
+
+    rows: range  # their tokens in the pack
+    arrays: dict[str, Any]  # the model's arguments, such as `pixel_values`
+    # Arguments with a value for each token: the one before `rows`, theirs, and the one after.
+    per_token: dict[str, np.ndarray]
+    digest: bytes  # a hash of `arrays`
+
+
+@dataclass(frozen=True, eq=False)
 class Pack:
     """One micro-batch, with everything that the forward pass and the loss need."""
 
@@ -94,11 +105,29 @@ class Pack:
     pixels: NDArray[np.uint8] | None = None  # [patches, channel * frame * row * column]
     decoded: NDArray[np.bool_] | None = None  # [samples]: False if its media failed on this rank
     pictures: tuple[Picture, ...] | None = None  # in place of `pixels`; the GPU cuts the patches
+    media: tuple[MediaInputs, ...] = ()  # in place of both, for the transformers backend
 
     @property
     def patches(self) -> int:
         """The number of vision patches in the whole pack, before sharding."""
         return int(self.grids.prod(axis=1).sum())
+
+
+_EMPTY = np.zeros(0, dtype=np.int64)
+
+# For a rank with no samples, and to round up a virtual pipeline's micro-batches.
+DUMMY_PACK = Pack(
+    samples=(),
+    tokens=np.zeros(1, dtype=np.int64),
+    positions=np.zeros((3, 1), dtype=np.int64),
+    boundaries=Boundaries.of([1]),
+    visual_sources=np.full(1, -1),
+    grids=_EMPTY.reshape(0, 3),
+    grid_samples=_EMPTY,
+    label_rows=_EMPTY,
+    targets=_EMPTY,
+    label_samples=_EMPTY,
+)
 
 
 def shard_rows(rows: int, rank: int, num_shards: int) -> range:

@@ -62,7 +62,7 @@ class DecodedPatches:
 
     def fill(self, pack: Pack) -> Pack:
         """Returns the pack with its `pixels` and its `decoded` mask."""
-        return replace(pack, pixels=self.pixels, decoded=_decoded_mask(pack, self.causes))
+        return replace(pack, pixels=self.pixels, decoded=decoded_mask(pack, self.causes))
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,11 @@ class DecodedPictures:
 
     def attach(self, pack: Pack) -> Pack:
         """Returns the pack with its `pictures` and its `decoded` mask."""
-        return replace(pack, pictures=self.pictures, decoded=_decoded_mask(pack, self.causes))
+        return replace(pack, pictures=self.pictures, decoded=decoded_mask(pack, self.causes))
+
+    def fill(self, pack: Pack) -> Pack:
+        """Returns the pack with its `pixels` and its `decoded` mask."""
+        return self.patchify().fill(pack)
 
     def patchify(self) -> DecodedPatches:
         """Cuts the pictures into patches on the CPU. Training does this on the GPU instead."""
@@ -95,7 +99,7 @@ class DecodedPictures:
         return DecodedPatches(pixels.reshape(self.rows, self.vision.patch_values), self.causes)
 
 
-def _decoded_mask(pack: Pack, causes: dict[int, str]) -> NDArray[np.bool_]:
+def decoded_mask(pack: Pack, causes: dict[int, str]) -> NDArray[np.bool_]:
     """Returns a `[samples]` mask that is false where a sample's media failed to decode."""
     return ~np.isin(np.arange(len(pack.samples)), list(causes))
 

@@ -133,9 +133,9 @@ def _all_pictures(conversations: list[Conversation], encoder: SampleEncoder) -> 
 def _token_runs(sample: Sample, encoder: SampleEncoder) -> Iterator[tuple[str, str]]:
     """Splits a sample into runs of plain, supervised or visual tokens, as (kind, text)."""
     kinds = np.full(len(sample), "plain", dtype=object)
-    kinds[sample.label_rows + 1] = "supervised"
     for rows in sample.vision_rows:
         kinds[rows] = "visual"
+    kinds[sample.label_rows + 1] = "supervised"
     for kind, pairs in groupby(zip(kinds, sample.tokens, strict=True), key=lambda pair: pair[0]):
         ids = [token for _, token in pairs]
         if kind == "visual":

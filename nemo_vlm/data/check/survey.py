@@ -16,7 +16,7 @@ from nemo_vlm.data.batching.pixels import read_pictures
 from nemo_vlm.data.check.figures import Distribution, PackingStats, simulate_packing, summarize
 from nemo_vlm.data.conversation import BadSample, Image, Media, SampleError
 from nemo_vlm.data.dataset import Dataset, mix, open_cache, source_files
-from nemo_vlm.data.encoding.encoder import SampleEncoder
+from nemo_vlm.data.encoding.encoder import SampleEncoder, open_encoder
 from nemo_vlm.data.index import index_files
 from nemo_vlm.data.index_cache import FileIndex
 from nemo_vlm.data.notices import Notices
@@ -71,7 +71,7 @@ class _Inspection:
 
 def scan_data(config: RunConfig) -> ScanResult:
     """Reads all training and validation samples as training would, ignoring cached indexes."""
-    data, encoder, cache = config.data, SampleEncoder(config), open_cache(config.cache_dir)
+    data, encoder, cache = config.data, open_encoder(config), open_cache(config.cache_dir)
     augmenter = Augmenter(data, config.seed) if data.augment else None
     train, val = source_files(data, cache)
     read = partial(index_files, data=data, encoder=encoder, cache=cache, quiet=False, refresh=True)
@@ -92,7 +92,7 @@ def scan_data(config: RunConfig) -> ScanResult:
 
     untruncated = None
     if data.truncate:
-        untruncated = SampleEncoder(replace(config, data=replace(data, truncate=False)))
+        untruncated = open_encoder(replace(config, data=replace(data, truncate=False)))
     decoding_error = lru_cache(maxsize=16)(partial(_decoding_error, config.model.vision))
     inspect = partial(_inspect, dataset, augmented, encoder, untruncated, decoding_error)
     # Samples on the same image or video are made neighbours, so that it is decoded only once.
@@ -152,7 +152,7 @@ def _inspect(
                 ("supervised_tokens", len(sample.targets)),
                 ("visual_tokens", sum(transform.tokens for transform in sample.transforms)),
             ]
-            for (_, media), inputs in groupby(sample.vision_inputs, lambda v: (v.place, v.media)):
+            for (_, media), inputs in groupby(sample.shown_inputs, lambda v: (v.place, v.media)):
                 transforms = tuple(vision_input.transform for vision_input in inputs)
                 if cause := decoding_error(media, transforms):
                     raise SampleError(cause)

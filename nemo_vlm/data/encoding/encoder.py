@@ -14,8 +14,15 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from nemo_vlm.config.run import AnsweringConfig, QuestionsConfig, RunConfig
-from nemo_vlm.data.batching.pack import Ints
-from nemo_vlm.data.batching.pixels import read_pictures
+from nemo_vlm.data.batching.pack import Ints, Pack, shard_rows
+from nemo_vlm.data.batching.pixels import (
+    DecodedPictures,
+    MediaToDecode,
+    ReadMedia,
+    decode_pictures,
+    list_media,
+    read_pictures,
+)
 from nemo_vlm.data.conversation import (
     Conversation,
     Image,
@@ -39,12 +46,14 @@ from nemo_vlm.data.encoding.media_overrides import rules_with_overrides, video_p
 from nemo_vlm.data.encoding.overlong import TextShortener
 from nemo_vlm.data.encoding.positions import sample_positions
 from nemo_vlm.data.encoding.sample import Sample, VisionInput
-from nemo_vlm.data.encoding.tokenizer import any_of, load_tokenizer
+from nemo_vlm.data.encoding.tokenizer import Tokenizer, any_of, load_tokenizer
 from nemo_vlm.data.encoding.tool_turns import check_template
 from nemo_vlm.data.formats.values import is_empty, normalize_key
 from nemo_vlm.data.notices import ReasoningSpan
 from nemo_vlm.models.media.placement import MediaPlacement, VisionTransform
+from nemo_vlm.models.media.rules import MediaRules
 from nemo_vlm.models.registry import media_rules
+from nemo_vlm.models.transformers.spec import processor_encoder
 from nemo_vlm.planning.flops import FlopCounter
 from nemo_vlm.tools.spec import ToolSpec
 
@@ -72,7 +81,7 @@ class Measure(NamedTuple):
     media_cost: float  # the part of `cost` that samples with the same first media can share
 
 
-class _ImageMeasure(NamedTuple):
+class ImageMeasure(NamedTuple):
     """The placement, length and cost of an image, which depend only on its size and settings."""
 
     placement: MediaPlacement
@@ -81,7 +90,7 @@ class _ImageMeasure(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Tokenized:
+class Tokenized:
     """A tokenized conversation in which each run of visual tokens is still one placeholder.
 
     `len()` is the length after the placeholders are expanded.
@@ -106,11 +115,12 @@ class SampleEncoder:
             something other than what the record says.
     """
 
+    bytes_per_value = 1  # of decoded pixels
+
     def __init__(self, config: RunConfig) -> None:
         """Loads the tokenizer, and measures the template's overhead for `measure`."""
         self._model, self._data, self._objective = config.model, config.data, config.objective
-        self.rules = media_rules(config.model, config.data, config.model.token_counter())
-        self.tokenizer = load_tokenizer(config.model, config.data)
+        self.rules, self.tokenizer = self._open_tokenizer(config)
         is_preference = config.data.holds_preferences and not config.data.has_first_rules
         as_generated = bool(config.data.split_turns) or is_preference
         self._chat = ChatRenderer(self.tokenizer, self.rules, as_generated)
@@ -144,6 +154,16 @@ class SampleEncoder:
         )
         self._turn_tokens = (twice - once - 1) // 2
         self._template_tokens = once - 2 * self._turn_tokens - 2
+
+    def _open_tokenizer(self, config: RunConfig) -> tuple[MediaRules, Tokenizer]:
+        """Returns the model's media rules and its tokenizer."""
+        rules = media_rules(config.model, config.data, config.model.token_counter())
+        return rules, load_tokenizer(config.model, config.data)
+
+    @property
+    def placeholder_ids(self) -> set[int]:
+        """The tokens that stand for an image's or video's features."""
+        return {id_ for id_ in (self._image_id, self._video_id) if id_ is not None}
 
     @cached_property
     def identity(self) -> str:
@@ -387,17 +407,46 @@ class SampleEncoder:
         """Decodes a vision input as the model sees it: one image, or a video's frames."""
         return list(read_pictures(vision_input.media, [vision_input.transform], self._model.vision))
 
+    def decode_media(
+        self, sources: list[MediaToDecode], rows: range, read_media: ReadMedia, hashes: bool
+    ) -> DecodedPictures:
+        """Decodes a pack's media into the model's inputs. See `decode_pictures`."""
+        return decode_pictures(sources, rows, self._model.vision, read_media, hashes)
+
+    def with_media(
+        self, pack: Pack, samples: Sequence[Sample], shard: tuple[int, int] = (0, 1)
+    ) -> Pack:
+        """Returns a pack of `samples` with its media, decoded in this process.
+
+        `shard` is the (rank, size) of the group that shards the patches. Raises `SampleError` if an
+        image or video cannot be decoded.
+        """
+        rows = shard_rows(pack.patches, *shard)
+        decoded = self.decode_media(list_media(pack, samples), rows, lambda _: (), False)
+        for cause in decoded.causes.values():
+            raise SampleError(cause)
+        return decoded.fill(pack)
+
+    def _split_at_media(self, text: str, media: list[Media]) -> list[str]:
+        """Returns the rendered text before, between and after its images and videos."""
+        pieces = self._slots.split(text)
+        if len(pieces) != len(media) + 1:
+            raise SampleError(
+                f"the chat template wrote {len(pieces) - 1} of its {len(media)} images and videos"
+            )
+        return pieces
+
     def _count_tokens(self, text: str) -> int:
         return len(self.tokenizer.encode(text)[0])
 
     def _measure_image(
         self, width: int, height: int, overrides: MediaOverrides | None
-    ) -> _ImageMeasure:
+    ) -> ImageMeasure:
         """Returns the placement, token count and encoding cost of an image of this size."""
         placement = rules_with_overrides(self.rules, overrides).place_image((width, height))
         text_tokens = self._cached_count(self.rules.opening + placement.text + self.rules.closing)
         cost = self._encoding_cost(placement.transforms)
-        return _ImageMeasure(placement, placement.tokens + text_tokens - len(placement.runs), cost)
+        return ImageMeasure(placement, placement.tokens + text_tokens - len(placement.runs), cost)
 
     def _measure_exactly(self, conversation: Conversation) -> Measure:
         """Encodes the conversation in full, and returns its tokens, patches and costs."""
@@ -417,7 +466,7 @@ class SampleEncoder:
         """Returns the forward FLOPs of the vision encoder and the connector for these inputs."""
         return sum(self._vision_cost(transform.grid) for transform in transforms)
 
-    def _check_length(self, tokens: _Tokenized) -> None:
+    def _check_length(self, tokens: Tokenized) -> None:
         """Raises `SampleError` if there are more tokens than `data.seq_length`."""
         if len(tokens) > self._data.seq_length:
             visual = sum(placement.tokens for placement in tokens.placements)
@@ -428,26 +477,21 @@ class SampleEncoder:
 
     def _tokenize(
         self, text: str, media: list[Media], truncate: bool, reserved: int = 0
-    ) -> _Tokenized:
+    ) -> Tokenized:
         """Tokenizes rendered text, in which each slot is replaced by the text for its media.
 
         Unless `data.video_max_tokens` is set, videos are shrunk until the sample is at most
         `data.seq_length - reserved` tokens long.
         """
-        pieces = self._slots.split(text)
-        if len(pieces) != len(media) + 1:
-            raise SampleError(
-                f"the chat template wrote {len(pieces) - 1} of its {len(media)} images and videos"
-            )
-        pieces = self._shortener.texts(pieces, truncate)
+        pieces = self._shortener.texts(self._split_at_media(text, media), truncate)
 
-        def tokenize_with(budget: int) -> _Tokenized:
+        def tokenize_with(budget: int) -> Tokenized:
             placements = [self._placement(item, budget) for item in media]
             texts = (
                 placement.text + after
                 for placement, after in zip(placements, pieces[1:], strict=True)
             )
-            return _Tokenized(*self.tokenizer.encode(pieces[0] + "".join(texts)), placements)
+            return Tokenized(*self.tokenizer.encode(pieces[0] + "".join(texts)), placements)
 
         limit, fixed_budget = self._data.seq_length, self._data.video_max_tokens
         tokens = tokenize_with(fixed_budget or limit)
@@ -469,7 +513,7 @@ class SampleEncoder:
             return self._cached_image(media.width, media.height, media.settings).placement
         return video_placement(self.rules, media, budget)
 
-    def _build_sample(self, tokens: _Tokenized, media: list[Media]) -> Sample:
+    def _build_sample(self, tokens: Tokenized, media: list[Media]) -> Sample:
         """Expands the placeholders to visual tokens, and computes the positions and labels."""
         runs = [run for placement in tokens.placements for run in placement.runs]
         is_placeholder = (tokens.ids == self._image_id) | (tokens.ids == self._video_id)
@@ -493,6 +537,11 @@ class SampleEncoder:
             label_rows=label_rows,
             targets=ids[label_rows + 1],
         )
+
+
+def open_encoder(config: RunConfig) -> SampleEncoder:
+    """Returns the encoder of the run's backend."""
+    return processor_encoder(config) if config.model.uses_transformers else SampleEncoder(config)
 
 
 def _utf8_length(text: str) -> int:

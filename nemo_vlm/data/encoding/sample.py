@@ -50,6 +50,11 @@ class Sample:
         return len(self) - sum(rows for rows, _ in self.branches)
 
     @property
+    def shown_inputs(self) -> list[VisionInput]:
+        """The vision inputs, with those that hold several images or videos taken apart."""
+        return [part for item in self.vision_inputs for part in item.transform.members or [item]]
+
+    @property
     def transforms(self) -> tuple[VisionTransform, ...]:
         """The transform of each vision input, in order."""
         return tuple(vision_input.transform for vision_input in self.vision_inputs)

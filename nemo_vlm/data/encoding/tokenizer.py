@@ -11,6 +11,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from nemo_vlm.checkpoint.pretrained.sources import locate, read_json
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.run import DataConfig
@@ -26,6 +27,7 @@ from nemo_vlm.data.encoding.template import (
 from nemo_vlm.data.encoding.vocabulary import MARKUP, append_tokens, byte_backend, media_tokens
 from nemo_vlm.models.media.rules import MediaRules
 from nemo_vlm.models.registry import RULES
+from nemo_vlm.models.transformers.spec import processor_tokenizer
 
 _CONTROL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
@@ -203,6 +205,8 @@ def any_of(texts: Iterable[str]) -> str:
 
 def load_tokenizer(model: ModelConfig, data: DataConfig) -> Tokenizer:
     """Loads `model.tokenizer` with the run's chat template, and checks that it fits the decoder."""
+    if model.uses_transformers:
+        return processor_tokenizer(model, data)
     rules = RULES[model.family]
     if model.tokenizer == "bytes":
         tokenizer = _byte_tokenizer(rules, data, model.add_tokens)
@@ -261,8 +265,6 @@ def _published_tokenizer(
     """Loads the tokenizer of a Hugging Face model from a folder or from the Hub."""
     from transformers import AutoTokenizer
 
-    from nemo_vlm.checkpoint.pretrained.sources import locate, read_json
-
     folder = Path(locate(model_name, weights=False).assets)
     try:
         published = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -287,33 +289,42 @@ def _published_tokenizer(
     }
     published.add_tokens([token for token in media if token not in special], special_tokens=True)
     append_tokens(backend, new_tokens)
+    template = chosen_template(folder, published, data)
+    template = template or chatml(rules, backend.token_to_id("<|im_end|>") is not None)
+    return wrap_tokenizer(published, folder, template, media_tokens(rules), data)
 
+
+def chosen_template(folder: Path, published: Any, data: DataConfig) -> str | None:
+    """Returns `data.chat_template`, or the processor's, or else the tokenizer's."""
+    if data.chat_template and data.chat_template != WITH_TOOLS:
+        return data.chat_template
+    if (file := folder / "chat_template.jinja").is_file():
+        return file.read_text(encoding="utf-8-sig")
+    if (file := folder / "chat_template.json").is_file():
+        template = read_json(file).get("chat_template")
+        require(template, f'{file} has no "chat_template". Copy or download it again.')
+        return template
+    template = published.chat_template
+    return template.get("default") if isinstance(template, dict) else template
+
+
+def wrap_tokenizer(
+    published: Any, folder: Path, template: str, media: list[str], data: DataConfig
+) -> Tokenizer:
+    """Returns the `Tokenizer` of a transformers tokenizer that was loaded from `folder`."""
     named = {
         name: token
         for name, token in published.special_tokens_map.items()
         if isinstance(token, str)
     }
-    tokenizer_template = published.chat_template
-    # The processor's template comes first: it handles images, and the tokenizer's may not.
-    template = None if data.chat_template == WITH_TOOLS else data.chat_template
-    if not template and (file := folder / "chat_template.jinja").is_file():
-        template = file.read_text(encoding="utf-8-sig")
-    elif not template and (file := folder / "chat_template.json").is_file():
-        template = read_json(file).get("chat_template")
-        require(template, f'{file} has no "chat_template". Copy or download it again.')
-    template = template or (
-        tokenizer_template.get("default")
-        if isinstance(tokenizer_template, dict)
-        else tokenizer_template
-    )
-    template = template or chatml(rules, backend.token_to_id("<|im_end|>") is not None)
     published.chat_template = template = strip_exported_defaults(template)
     if data.chat_template == WITH_TOOLS:
         published.chat_template = template = with_tools(template)
     stops = read_json(folder / "generation_config.json").get("eos_token_id")
     eos_ids = [published.eos_token_id, *(stops if isinstance(stops, list) else [stops])]
     known_ids = [id_ for id_ in eos_ids if id_ is not None]
-    save, variables = published.save_pretrained, data.chat_template_kwargs
-    tokenizer = Tokenizer(backend, template, named, known_ids, save, media_tokens(rules), variables)
+    backend, save = published.backend_tokenizer, published.save_pretrained
+    variables = data.chat_template_kwargs
+    tokenizer = Tokenizer(backend, template, named, known_ids, save, media, variables)
     tokenizer.response_template = getattr(published, "response_template", None)
     return tokenizer

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from typing import Any
 
 from nemo_vlm.config.connectors import (
     Grid,
@@ -20,6 +21,9 @@ class VisionTransform:
     sizes: tuple[Size, ...]  # resized to each in turn, since one resize gives other pixels than two
     crop: tuple[int, int, int, int] | None = None  # after resizing: left, top, right, bottom
     frames: tuple[int, ...] = ()  # a video's frame indexes, padded to whole temporal slices
+    # For a transformers processor, which takes all of a sample's media at once: a `VisionInput` of
+    # each, at its full size.
+    members: tuple[Any, ...] = ()
 
     @property
     def patches(self) -> int:

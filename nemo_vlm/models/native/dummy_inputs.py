@@ -1,27 +1,11 @@
-"""Dummy packs and images that add nothing to the loss, so all ranks run the same collectives."""
+"""Adds a dummy image that adds nothing to the loss, so that all ranks run the same collectives."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from nemo_vlm.config.model import ModelConfig
-from nemo_vlm.data.batching.pack import Boundaries, Pack, shard_rows
-
-_EMPTY = np.zeros(0, dtype=np.int64)
-
-# For a rank with no samples, and to round up a virtual pipeline's micro-batches.
-DUMMY_PACK = Pack(
-    samples=(),
-    tokens=np.zeros(1, dtype=np.int64),
-    positions=np.zeros((3, 1), dtype=np.int64),
-    boundaries=Boundaries.of([1]),
-    visual_sources=np.full(1, -1),
-    grids=_EMPTY.reshape(0, 3),
-    grid_samples=_EMPTY,
-    label_rows=_EMPTY,
-    targets=_EMPTY,
-    label_samples=_EMPTY,
-)
+from nemo_vlm.data.batching.pack import Pack, shard_rows
 
 
 def with_dummy_image(pack: Pack, model: ModelConfig, pixel_shard: tuple[int, int] | None) -> Pack:

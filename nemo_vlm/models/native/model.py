@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.data.batching.pack import Boundaries, Ints, Pack, PackedSample
+from nemo_vlm.data.batching.pack import DUMMY_PACK, Boundaries, Ints, Pack, PackedSample
 from nemo_vlm.models.interface import (
     Capabilities,
     ModelOutput,
@@ -24,7 +24,7 @@ from nemo_vlm.models.interface import (
 )
 from nemo_vlm.models.native.chunk import MicroBatch
 from nemo_vlm.models.native.decoding import Decoding
-from nemo_vlm.models.native.dummy_inputs import DUMMY_PACK, with_dummy_image
+from nemo_vlm.models.native.dummy_inputs import with_dummy_image
 from nemo_vlm.models.native.parallelize import current_buffers, mark_parameters, parallelize
 from nemo_vlm.models.native.stage_io import bundle_shape
 from nemo_vlm.models.native.vision.cache import FeatureCache
@@ -108,6 +108,10 @@ class NativeModel(VisionLanguageModel):
     def embedding_stage(self) -> int:
         chunk = next(index for index, chunk in enumerate(self.plan) if chunk.has_embedding)
         return chunk % self.groups.pipeline.size()
+
+    @property
+    def vocab_size(self) -> int:
+        return self.run.model.decoder.vocab_size
 
     def current_buffers(self) -> Iterator[ShardedParameter]:
         return current_buffers(self.bare_chunks)

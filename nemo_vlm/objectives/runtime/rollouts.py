@@ -43,11 +43,9 @@ class RolloutSampler:
         tools: ToolRunner | None = None,
     ) -> None:
         self.model, self.encoder, self.tokenizer = model, encoder, encoder.tokenizer
-        rules, vocab_size = encoder.rules, model.run.model.decoder.vocab_size
-        placeholders = {self.tokenizer.token_id(t) for t in (rules.image_token, rules.video_token)}
-        self.banned = tuple(id_ for id_ in placeholders if id_ is not None and id_ < vocab_size)
+        self.banned = tuple(id_ for id_ in encoder.placeholder_ids if id_ < model.vocab_size)
         if teacher:
-            self.banned += tuple(range(teacher.run.model.decoder.vocab_size, vocab_size))
+            self.banned += tuple(range(teacher.vocab_size, model.vocab_size))
         self.tools = tools
         self._episodes: dict[int, list[Episode]] = {}  # of the present step, by the prompt's index
 

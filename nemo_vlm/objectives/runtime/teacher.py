@@ -33,6 +33,7 @@ class Teacher:
         if not model.pretrained:  # `nemo-vlm-verify` has scaled it down
             initialize(self.model.sharded_parameters, config.seed + 1)
         load_pretrained(self.model)
+        self.model.check_shortcuts(None, ())
         collectives.all_gather_object(None, timeout=False)
 
     def logits(self, step: StepBatch) -> dict[tuple, LazyLogits]:

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from nemo_vlm.config.parts import PartConfig
 from nemo_vlm.data.batching.pack import Ints, Pack
+from nemo_vlm.models.feature_store import Store
 from nemo_vlm.models.native.vision.encoder import VisionEncoder
 from nemo_vlm.models.native.vision.patches import cut_patches
-from nemo_vlm.models.native.vision.store import Store
 from nemo_vlm.nn.quantized import dequantized_values
 from nemo_vlm.parallel.device.meters import matmul_flops
 from nemo_vlm.planning.flops import Grid

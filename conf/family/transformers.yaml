@@ -1,0 +1,2 @@
+# A model that transformers runs. Everything else comes from its checkpoint.
+model: {}

@@ -1,0 +1,1 @@
+"""Trains any of transformers' vision-language models behind the model interface."""
