@@ -29,8 +29,8 @@ from nemo_vlm.models.qwen.qwen3_vl import QWEN3_VL
 from nemo_vlm.models.qwen.qwen3_vl_moe import QWEN3_VL_MOE
 from nemo_vlm.models.siglip.architecture import SIGLIP, SIGLIP2_NAFLEX
 from nemo_vlm.models.smolvlm.architecture import SMOLVLM, SMOLVLM2
-from nemo_vlm.models.vit.architecture import VIT
 from nemo_vlm.models.transformers.spec import TRANSFORMERS, four_bit_kind
+from nemo_vlm.models.vit.architecture import VIT
 from nemo_vlm.nn.registry import COMMON_CONNECTORS, COMMON_LAYER_KINDS
 
 if TYPE_CHECKING:

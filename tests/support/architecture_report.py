@@ -47,7 +47,9 @@ def verify(model_type, folder):
     assert {k: v.shape for k, v in written.items()} == {k: v.shape for k, v in source.items()}
     exported.processor = reference.processor
     with torch.no_grad():
-        torch.testing.assert_close(exported.loss(samples), reference.loss(samples), rtol=1e-4, atol=0)
+        torch.testing.assert_close(
+            exported.loss(samples), reference.loss(samples), rtol=1e-4, atol=0
+        )
 
     config = load_config(plain_loop.arguments(model_type, export, folder))
     ((answers, is_batched),) = run_ranks(config, _answers)
@@ -83,7 +85,9 @@ def main(model_types):
                 print(rows[model_type], end="", flush=True)
             except Exception:
                 print(f"{model_type} FAILED: {traceback.format_exc()[-520:]}", flush=True)
-    before, rule, after = _ROW.sub("", PAGE.read_text()).partition("|---|---|---|---|---|---|---|\n")
+    before, rule, after = _ROW.sub("", PAGE.read_text()).partition(
+        "|---|---|---|---|---|---|---|\n"
+    )
     PAGE.write_text(before + rule + "".join(row for _, row in sorted(rows.items())) + after)
 
 

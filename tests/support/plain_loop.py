@@ -36,7 +36,9 @@ def examples(model_type, step):
     samples = [
         Example("What color is the image?", "It is red and blue.", (shared,)),
         Example(f"Is it number {step}?", "No.", (shared,)),
-        Example("What is this?", f"A wide picture of {step} blocks.", (random_image((step, 1), 40, 72),)),
+        Example(
+            "What is this?", f"A wide picture of {step} blocks.", (random_image((step, 1), 40, 72),)
+        ),
     ]
     if architecture.max_images != 1:
         pair = random_image((step, 2)), random_image((step, 3), 64, 40)
@@ -61,9 +63,13 @@ def write_examples(folder, samples):
     for sample in samples:
         parts = [{"type": "image", "image": saved(image)} for image in sample.images]
         if sample.video is not None:
-            parts.append({"type": "video", "video": [saved(Image.fromarray(f)) for f in sample.video]})
+            parts.append(
+                {"type": "video", "video": [saved(Image.fromarray(f)) for f in sample.video]}
+            )
         question = {"role": "user", "content": [*parts, {"type": "text", "text": sample.question}]}
-        lines.append(json.dumps({"messages": [question, {"role": "assistant", "content": sample.answer}]}))
+        lines.append(
+            json.dumps({"messages": [question, {"role": "assistant", "content": sample.answer}]})
+        )
     (file := folder / "train.jsonl").write_text("\n".join(lines) + "\n")
     return file
 
@@ -82,7 +88,9 @@ def arguments(model_type, checkpoint, folder, *overrides, steps=STEPS):
 
 def train(model_type, checkpoint, folder, *overrides, steps=STEPS):
     """Runs nemo-vlm-train, and returns its output and each step's loss and gradient norm."""
-    result = run_command("train", *arguments(model_type, checkpoint, folder, *overrides, steps=steps))
+    result = run_command(
+        "train", *arguments(model_type, checkpoint, folder, *overrides, steps=steps)
+    )
     assert result.code == 0, result.err
     return " ".join((result.out + result.err).split()), curve(folder / "run")
 
@@ -108,8 +116,17 @@ class PlainLoop:
         if sample.images:
             options["images"] = [list(sample.images)]
         if sample.video is not None:
-            metadata = {"total_num_frames": 4, "fps": 2.0, "duration": 2.0, "frames_indices": [0, 1, 2, 3]}
-            options |= {"videos": [sample.video], "video_metadata": [metadata], "do_sample_frames": False}
+            metadata = {
+                "total_num_frames": 4,
+                "fps": 2.0,
+                "duration": 2.0,
+                "frames_indices": [0, 1, 2, 3],
+            }
+            options |= {
+                "videos": [sample.video],
+                "video_metadata": [metadata],
+                "do_sample_frames": False,
+            }
         if architecture.chat.turn is None:
             text = architecture.image.strip() * len(sample.images) + sample.question
         else:
@@ -158,7 +175,9 @@ class PlainLoop:
         logits = self.model(**inputs, use_cache=False).logits[0, -len(ids) :]
         added = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         stop = next(row for row in range(start + 1, len(ids)) if ids[row].item() in added) + 1
-        return F.cross_entropy(logits[start - 1 : stop - 1].float(), ids[start:stop], reduction="none")
+        return F.cross_entropy(
+            logits[start - 1 : stop - 1].float(), ids[start:stop], reduction="none"
+        )
 
     def loss(self, samples):
         return torch.cat([self.losses(sample) for sample in samples]).mean()
@@ -179,7 +198,10 @@ class PlainLoop:
         """Returns the tokens of a greedy answer."""
         inputs = self.prompt(sample)
         scores = self.model.generate(
-            **inputs, max_new_tokens=tokens, do_sample=False, output_logits=True,
+            **inputs,
+            max_new_tokens=tokens,
+            do_sample=False,
+            output_logits=True,
             return_dict_in_generate=True,
         ).logits
         return [int(step.argmax()) for step in scores]

@@ -123,7 +123,7 @@ def _card(scan: ScanResult, index: int) -> dict[str, Any]:
 
 def _all_pictures(conversations: list[Conversation], encoder: SampleEncoder) -> list[dict]:
     """Returns the template's values for each vision input of the conversations, with its boxes."""
-    inputs = [each for one in conversations for each in encoder.encode(one).vision_inputs]
+    inputs = [each for one in conversations for each in encoder.encode(one).shown_inputs]
     parts = (part for one in conversations for turn in one.turns for part in turn.parts)
     boxes = [part for part in parts if isinstance(part, Box)]
     max_side = 480 if len(inputs) < 3 else 320 if len(inputs) == 3 else 200

@@ -5,6 +5,7 @@ into one batch, if the self-check found that this gives the same logits.
 """
 
 import copy
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -63,6 +64,8 @@ class State:
             raise Reached(state, state._finish_step(outputs))
 
         with forward.inputs(pack, rows) as inputs:
+            names = inspect.signature(forward.hf.forward).parameters
+            inputs = {k: v for k, v in inputs.items() if k in names or "type_ids" not in k}
             try:
                 forward.hf.generate(**inputs, custom_generate=take_over, max_new_tokens=1)
                 raise ValueError("The model's generate does not take custom_generate.")
@@ -87,7 +90,9 @@ class State:
         positions, length = self.arguments["position_ids"], self.ids.shape[1] + len(rows)
         start = positions.flatten()[-1]
         segment, boundaries = forward.embed(pack, rows, start), Boundaries.of([len(rows)], [length])
-        logits = forward.decode([segment], boundaries, np.array([-1]), self.arguments["cache"])
+        logits = forward.decode(
+            [segment], boundaries, np.array([-1]), cache=self.arguments["cache"]
+        )
         # Of each input's earlier values, a step reads only the attention mask's.
         for name, values in self._per_token().items():
             last = values[..., -1:].expand(*values.shape[:-1], len(rows))

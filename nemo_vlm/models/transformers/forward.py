@@ -7,7 +7,7 @@ and computes positions, runs on one segment at a time. The decoder then runs onc
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -108,7 +108,7 @@ class Forward:
                     start = next_position(embedded[segment.parent]) if segment.parent else None
                     embedded[segment] = self.embed(pack, segment.rows, start)
                 inputs = [embedded[segment] for segment in call]
-                outputs.append(self.decode(inputs, boundaries_of(call), from_end))
+                outputs.append(self.decode(inputs, boundaries_of(call), from_end, is_packed=packs))
             done = np.r_[done, wanted]
         order = to_device(_index_in(done, pack.label_rows), self.setup.device)
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, order)
@@ -187,12 +187,13 @@ class Forward:
         segments: Sequence[DecoderInputs],
         boundaries: Boundaries,
         wanted: Ints,
+        is_packed: bool = False,
         cache: Any = None,
     ) -> Tensor:
         """Runs the decoder on embedded segments, and returns the outputs at the rows `wanted`.
 
-        With a transformers `cache`, one segment continues the sequence in it, and the outputs are
-        always logits.
+        Unless `is_packed`, the segments form one sequence. With a transformers `cache`, one segment
+        continues the sequence in it, and the outputs are always logits.
         """
         lengths, device = boundaries.query_lengths.tolist(), self.setup.device
         mask = PackMask(boundaries, self.setup.attention_backend)
@@ -204,7 +205,7 @@ class Forward:
         inputs["attention_mask"] = joined or mask.as_padding_mask(length, device)
         if cache is not None:
             inputs |= {"cache": cache, "use_cache": True}
-        with self._packed():
+        with self._packed() if is_packed or joined else nullcontext():
             output = self.decoder(**inputs)
         hidden = output[0][:, to_device(wanted, device)]
         if self.shortcuts.fused_loss and cache is None:

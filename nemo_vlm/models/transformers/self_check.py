@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import PIL.Image
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicCompressedLayer
 
 from nemo_vlm.config.errors import UserError, first_line, require
 from nemo_vlm.config.run import RunConfig
@@ -146,8 +148,13 @@ class SelfCheck:
         first, second = (forward.embed(packed, segment.rows, None) for segment in segments)
         first["inputs_embeds"] = first["inputs_embeds"] * torch.nan
         length = len(segments[0].rows)
-        logits = forward.decode([first, second], boundaries_of(segments), np.arange(-length, 0))
-        return bool(logits.isfinite().all())
+        logits = forward.decode(
+            [first, second], boundaries_of(segments), np.arange(-length, 0), is_packed=True
+        )
+        # Sparse attention chooses among the whole pack's keys, but only once there are many.
+        layers = DynamicCache(config=forward.decoder.config).layers
+        is_sparse = any(isinstance(layer, DynamicCompressedLayer) for layer in layers)
+        return bool(logits.isfinite().all()) and not is_sparse
 
     def _splits_positions_alike(self, packed: Pack) -> bool:
         """Returns whether segments get their whole sequence's positions. This is exact too."""
@@ -186,15 +193,20 @@ class SelfCheck:
             packed, device = self._load(self._prompts), self._forward.setup.device
             states = [State.prefill(self._forward, packed, s.rows)[0] for s in packed.samples]
             tokens = torch.tensor(self._answer, device=device)
-            for token in tokens if states[0].lengths == states[1].lengths else ():
+            states.sort(key=lambda state: -state.lengths[0])  # so that the last one gets padding
+            for token in tokens:
                 states[0].step(token[None])
             batch = State.join([(state, [0]) for state in states])
-            return all(
-                self._is_close(
-                    batch.step(token.repeat(2)), torch.cat([s.step(token[None]) for s in states])
-                )
-                for token in tokens[:2]
-            )
+            positions: list[Any] = []
+
+            def record(_: object, __: object, keywords: dict[str, Any]) -> None:
+                positions.append(keywords["position_ids"].flatten()[-1].item())
+
+            with self._forward.decoder.register_forward_pre_hook(record, with_kwargs=True):
+                together = batch.step(tokens[0].repeat(2))
+                alone = torch.cat([state.step(tokens[:1]) for state in states])
+            # Positions that count the padding would differ too little to see in half precision.
+            return positions[0] == positions[-1] and self._is_close(together, alone)
 
         return _passes(check)
 

@@ -62,18 +62,23 @@ class Weights:
         """Gives each meta parameter memory on the device. Tied ones stay one object."""
         setup = self._setup
         in_float32 = model._get_dtype_plan(setup.dtype)
+        allocated = {}
         for name, slot in slots.items():
-            if not (weight := slot.tensor).is_meta:
+            if not (meta := slot.tensor).is_meta:
                 continue
             kind = config.quantized_parts.get(_part(name)) if name in self._adaptable else None
             keeps_float32 = not kind and any(f".{key}." in f"{name}." for key in in_float32)
-            dtype = torch.float32 if keeps_float32 else weight.dtype
-            empty = torch.empty(weight.shape, dtype=dtype, device=setup.device)
-            torch.utils.swap_tensors(weight, nn.Parameter(empty, weight.requires_grad))
-            del empty
+            dtype = torch.float32 if keeps_float32 else meta.dtype
+            weight = allocated[meta] = nn.Parameter(
+                torch.empty(meta.shape, dtype=dtype, device=setup.device), meta.requires_grad
+            )
             quantize(weight, kind)
             if kind:  # a model that reads the parameter itself must not silently get zeros
                 weight.data = weight.new_full((), torch.nan).expand(weight.shape)
+        for module in model.modules():
+            module._parameters.update(
+                {k: allocated.get(v, v) for k, v in module._parameters.items()}
+            )
         model.to(setup.device)
 
     def _describe(
