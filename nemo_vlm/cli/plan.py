@@ -143,6 +143,11 @@ def _assumptions(
         )
     if sample_sizes.keys_per_token > 1:
         yield "Samples share prefixes, so activations are only an upper bound."
+    if model.uses_transformers:
+        yield (
+            "transformers runs this model. Its weights are counted, but its activations are those "
+            "of a plain transformer with the sizes in its config.json."
+        )
     if model.connector.is_black_box:
         yield "The custom connector's weights and inner activations are unknown, and left out."
     yield (

@@ -153,6 +153,11 @@ def _shrink_to_this_machine(config: RunConfig, settings: VerifyConfig) -> RunCon
     parameters = sum(map(math.prod, weight_shapes(config.model).values()))
     if parameters <= settings.max_parameters:
         return config
+    require(
+        not config.model.uses_transformers,
+        f"The model has {parameters:,} parameters, more than verify.max_parameters, and only a "
+        "native model can be scaled down. Raise verify.max_parameters, or name a smaller model.",
+    )
     print(
         f"The model has {parameters:,} parameters, more than verify.max_parameters. Checking a "
         "scaled-down model of the same family in the same layout: the same layers and heads, but "

@@ -69,6 +69,11 @@ class ModelConfig:
         """Whether transformers' own model runs. The parts' sizes then only estimate its costs."""
         return self.family == "transformers"
 
+    @property
+    def recompute_modes(self) -> tuple[Any, ...]:
+        """The values that `recompute_granularity` may have, with the least memory last."""
+        return (None, "full") if self.uses_transformers else (None, "selective", "full")
+
     def part(self, name: Part) -> PartConfig:
         return getattr(self, name)
 

@@ -115,7 +115,9 @@ class MemoryFitter:
             stack = self.config.model.stacks[part]
             if stack.recompute_granularity or not has_gradient(self.config.trained_parts, part):
                 return [stack]
-            return [replace(stack, recompute_granularity=m) for m in (None, "selective", "full")]
+            return [
+                replace(stack, recompute_granularity=m) for m in self.config.model.recompute_modes
+            ]
 
         for vision, decoder in product(modes("vision"), modes("decoder")):
             model = replace(self.config.model, vision=vision, decoder=decoder)

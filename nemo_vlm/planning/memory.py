@@ -70,6 +70,8 @@ def estimate_memory(
         vision, decoder, working, _ = max(peaks, key=lambda peak: sum(peak[:3]))
         sharded = sum(count // copies for count, copies in replicated_parameters(config, counts))
         updated = sharded if strategy.use_distributed_optimizer else counts.trained
+        # FSDP copies a unit's gradients to fp32 in order to reduce them.
+        gathered = counts.gathered * size + counts.gathered_trained * (size + 4)
         memories.append(
             StageMemory(
                 weights=counts.held * size + counts.quantized_bytes,
@@ -77,7 +79,7 @@ def estimate_memory(
                 optimizer=updated * per_parameter * (not is_offloaded),
                 vision=round(vision),
                 decoder=round(decoder),
-                working=round(working) + counts.dequantized * dequantized,
+                working=round(working) + counts.dequantized * dequantized + gathered,
                 in_flight=max(peak[3] for peak in peaks),
                 offloaded=updated * per_parameter * is_offloaded,
             )

@@ -1,6 +1,7 @@
 """Counts the parameters on one rank of each pipeline stage."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import ceil, prod
@@ -24,6 +25,8 @@ class ParameterCounts:
             different group of ranks.
         quantized_bytes: The bytes of quantized and FP8 weights, which are not counted in `held`.
         dequantized: The most parameters that one matrix product dequantizes.
+        gathered: With FSDP, the most parameters that are gathered at once, beside the shards.
+        gathered_trained: The part of `gathered` that gets gradients.
     """
 
     held: int
@@ -31,6 +34,8 @@ class ParameterCounts:
     trained_experts: int = 0
     quantized_bytes: int = 0
     dequantized: int = 0
+    gathered: int = 0
+    gathered_trained: int = 0
 
     def with_frozen(self, frozen: "ParameterCounts") -> "ParameterCounts":
         """Returns the counts with a frozen model, such as a teacher, added on the same rank."""
@@ -39,11 +44,14 @@ class ParameterCounts:
             held=self.held + frozen.held,
             quantized_bytes=self.quantized_bytes + frozen.quantized_bytes,
             dequantized=max(self.dequantized, frozen.dequantized),
+            gathered=max(self.gathered, frozen.gathered),
         )
 
 
 def stage_parameters(config: RunConfig, chunks: list[Chunk]) -> list[ParameterCounts]:
     """Returns the counts for one rank of each stage. A custom connector is not counted."""
+    if config.is_fully_sharded:
+        return [_sharded_parameters(config)]
     strategy, in_full = config.strategy, config.trained_in_full
     num_stages, num_ranks = (
         strategy.pipeline_model_parallel_size,
@@ -64,7 +72,7 @@ def stage_parameters(config: RunConfig, chunks: list[Chunk]) -> list[ParameterCo
             shape[0] //= strategy.expert_model_parallel_size
         count = prod(shape)
         trains = name in adapters or (path[0] in in_full and not weight.is_constant)
-        for index in _chunks_holding(path, chunks, tied):
+        for index in _chunks_holding(path, chunks, tied) if len(chunks) > 1 else [0]:
             if weight.is_linear and (kind := config.quantized_parts.get(cast(Part, path[0]))):
                 products[index % num_stages][(*path[:-2], axis, width)] += count
                 quantized_bytes[index % num_stages] += _quantized_bytes(kind, shape, width)
@@ -83,6 +91,31 @@ def stage_parameters(config: RunConfig, chunks: list[Chunk]) -> list[ParameterCo
     ]
 
 
+def _sharded_parameters(config: RunConfig) -> ParameterCounts:
+    """Returns the counts for one rank of FSDP.
+
+    It gathers whatever is outside the decoder's layers for a whole pack. Of those layers it holds
+    two: the one that runs, and the next.
+    """
+    adapters = adapter_weights(config.model, config.peft) if config.peft else {}
+    held = trained = 0
+    units: dict[str, Counter[bool]] = defaultdict(Counter)  # by layer, then by whether it trains
+    for name, weight in (model_weights(config.model) | adapters).items():
+        in_full = name.partition(".")[0] in config.trained_in_full and not weight.is_constant
+        trains, (rows, *rest) = in_full or name in adapters, weight.shape
+        count = ceil(rows / config.trainer.world_size) * prod(rest)
+        held += count * (1 + (trains and config.reference == "weights"))
+        trained += count * trains
+        layer = re.match(r"decoder\..*?\.\d+\.", name)
+        units[layer[0] if layer else ""][trains] += prod(weight.shape)
+    outside = units.pop("")
+    largest = max(units.values(), key=Counter.total)
+    gathered = outside.total() + 2 * largest.total()
+    return ParameterCounts(
+        held, trained, gathered=gathered, gathered_trained=outside[True] + largest[True]
+    )
+
+
 def _quantized_bytes(kind: Quantization | None, shape: list[int], width: int) -> int:
     """Returns the bytes of a quantized shard and its fp32 scales. `width` is unsharded."""
     rows, columns = prod(shape[:-1]), shape[-1]
@@ -94,7 +127,7 @@ def _quantized_bytes(kind: Quantization | None, shape: list[int], width: int) ->
 def replicated_parameters(config: RunConfig, counts: ParameterCounts) -> list[tuple[int, int]]:
     """Returns `(parameters, ranks with a copy)` for the trained dense and expert weights."""
     strategy = config.strategy
-    copies = config.data_parallel_size * strategy.context_parallel_size
+    copies = 1 if strategy.fsdp else config.data_parallel_size * strategy.context_parallel_size
     in_stage = copies * strategy.tensor_model_parallel_size
     return [
         (counts.trained - counts.trained_experts, copies),

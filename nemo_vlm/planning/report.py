@@ -28,6 +28,7 @@ def describe_layout(estimate: LayoutEstimate, planner: Planner, given: RunConfig
         "expert": strategy.expert_model_parallel_size,
         "sequence_parallel": strategy.sequence_parallel,
         "distributed_optimizer": strategy.use_distributed_optimizer,
+        "fsdp": strategy.fsdp,
         "recompute": {
             part: stack.recompute_granularity for part, stack in config.model.stacks.items()
         },
@@ -69,7 +70,8 @@ def as_text(report: PlanReport) -> Iterator[str]:
         return
     yield f"\n{len(layouts)} layout(s) fit. The fastest first:"
     splits_experts = any(layout["expert"] > 1 for layout in layouts)
-    sizes = (*_PARALLEL_SIZES, "expert") if splits_experts else _PARALLEL_SIZES
+    sizes: Sequence[str] = (*_PARALLEL_SIZES, "expert") if splits_experts else _PARALLEL_SIZES
+    sizes = ("data", "fsdp") if any(layout["fsdp"] for layout in layouts) else sizes
     yield from _table(
         (*sizes, "recompute", "GB", "s/step"),
         [
@@ -94,7 +96,9 @@ def as_text(report: PlanReport) -> Iterator[str]:
 def _details(layout: PlanReport) -> Iterator[str]:
     """Yields one layout's description and its table of memory per stage."""
     pack = layout["fullest_pack"]
-    switches = [key for key in ("sequence_parallel", "distributed_optimizer") if layout[key]]
+    switches = [
+        key for key in ("sequence_parallel", "distributed_optimizer", "fsdp") if layout[key]
+    ]
     if layout["expert"] > 1:
         switches.insert(0, f"experts split {layout['expert']} ways")
     words = [" × ".join(f"{size} {layout[size]}" for size in _PARALLEL_SIZES), *switches]

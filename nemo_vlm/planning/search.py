@@ -19,7 +19,10 @@ from nemo_vlm.planning.stages import Chunk, plan_stages
 from nemo_vlm.planning.step_time import HardwareSpeeds, StepTimer
 
 MAX_STAGES = 16
-_RECOMPUTE = (None, "selective", "full")
+_NO_MODEL_PARALLELISM: dict[str, Any] = {
+    f"{kind}_parallel_size": 1
+    for kind in ("tensor_model", "pipeline_model", "context", "expert_model")
+}
 
 
 @dataclass(frozen=True)
@@ -157,6 +160,13 @@ def _parallel_layouts(config: RunConfig) -> Iterator[RunConfig]:
     are on wherever they apply. Tensor-parallel ranks stay within one node.
     """
     model, gpus = config.model, config.trainer.world_size
+    if model.uses_transformers:  # data parallelism, in one form or the other
+        plain = replace(config.strategy, **_NO_MODEL_PARALLELISM, fsdp=False)
+        yield replace(config, strategy=replace(plain, use_distributed_optimizer=gpus > 1))
+        if gpus > 1 and not model.quantize:
+            sharded = replace(plain, use_distributed_optimizer=False, fsdp=True)
+            yield replace(config, strategy=sharded)
+        return
     num_heads = min(stack.num_attention_heads for stack in model.stacks.values())
     splits_context = all(spec.supports_context_parallel for spec in model.sublayers)
     for tensor_size, num_stages, context_size in product(
@@ -199,10 +209,10 @@ def _recompute_variants(config: RunConfig) -> Iterator[RunConfig]:
         """Returns a part's config with `mode` as its only recompute setting."""
         return replace(part, **vars(PartConfig(recompute_granularity=mode)))
 
-    model = config.model
+    model, modes = config.model, config.model.recompute_modes
     connector = replace(model.connector, distribute_saved_activations=False)
     for vision, decoder in product(
-        _RECOMPUTE if has_gradient(config.trained_parts, "vision") else [None], _RECOMPUTE
+        modes if has_gradient(config.trained_parts, "vision") else [None], modes
     ):
         parts = with_mode(model.vision, vision), with_mode(model.decoder, decoder)
         yield replace(

@@ -117,7 +117,11 @@ class StepTimer:
 
         The distributed optimizer all-gathers weights. The plain one all-gathers fp32 gradients.
         """
-        strategy = config.strategy
+        strategy, ranks = config.strategy, config.trainer.world_size
+        if strategy.fsdp:  # each pack gathers the weights twice, and reduces its gradients
+            size = 2 * counts.held * element_bytes(config.trainer.precision, "cuda")
+            size = (size + 4 * counts.trained) * ranks * self.sample_sizes.usual_packs(config)
+            return self._transfer_seconds(config.trainer, size, ranks, 1)
         gathered = (
             element_bytes(config.trainer.precision, "cuda")
             if strategy.use_distributed_optimizer

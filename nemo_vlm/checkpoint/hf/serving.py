@@ -143,7 +143,9 @@ def _resize_command(folder: Path, model: ModelConfig) -> list[str]:
 def _why_vllm_fails(adapter: dict[str, Any], rank: int, architecture: Architecture) -> str | None:
     """Returns why vLLM cannot serve the adapter, as words to follow "vLLM", or None."""
     experts = {name.rpartition(".")[2] for name in adapter.get("target_parameters", ())}
-    decoder = architecture.module_roots["text"]
+    decoder = architecture.module_roots.get("text")
+    if decoder is None:
+        return "supports adapters only for some architectures"
     if adapter["modules_to_save"]:
         return "does not support an adapter with parts that were trained in full"
     if adapter.get("trainable_token_indices"):
