@@ -6,7 +6,7 @@ endif
 ifneq ($(filter test-lmms,$(MAKECMDGOALS)),)
 VENV ?= .venv-lmms
 endif
-ifneq ($(filter test-cuda,$(MAKECMDGOALS)),)
+ifneq ($(filter test-cuda test-architectures,$(MAKECMDGOALS)),)
 VENV ?= .venv-cuda
 endif
 PYTHON ?= python3
@@ -14,7 +14,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2
 
-.PHONY: train test test-quick test-all test-current test-lmms test-cuda lint bench gpu-check install install-current
+.PHONY: train test test-quick test-all test-current test-lmms test-cuda test-architectures lint bench gpu-check install install-current
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py $(ARGS)
@@ -42,6 +42,11 @@ test-lmms: $(VENV)/.installed-lmms
 test-cuda: $(VENV)/.installed-cuda
 	$(PYTEST) -m "not exhaustive" tests/cuda/fake $(ARGS)
 	$(PYTEST) tests/cuda/interpreted $(ARGS)
+	$(PYTEST) -m "torchvision and not exhaustive" tests/models/transformers $(ARGS)
+
+# The transformers backend on every architecture. Many of their processors need torchvision.
+test-architectures: $(VENV)/.installed-cuda
+	$(PYTEST) tests/models/transformers/test_architectures.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -122,6 +122,7 @@ def single_process_config(config: RunConfig) -> RunConfig:
             expert_model_parallel_size=1,
             sequence_parallel=False,
             tp_comm_overlap=False,
+            fsdp=False,
             use_distributed_optimizer=False,
             pipeline_num_layers=PipelineLayers(vision=None, decoder=None),
         ),

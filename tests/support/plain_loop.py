@@ -105,7 +105,8 @@ class PlainLoop:
 
     def __init__(self, model_type, folder, **options):
         self.architecture = ARCHITECTURES[model_type]
-        self.processor = AutoProcessor.from_pretrained(folder)
+        trust = options.get("trust_remote_code", False)
+        self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=trust)
         self.model, self.loading = AutoModelForImageTextToText.from_pretrained(
             folder, output_loading_info=True, **options
         )
@@ -114,7 +115,7 @@ class PlainLoop:
         """Returns the processor's output for the question, and with a chat template its answer."""
         processor, architecture = self.processor, self.architecture
         if sample.images:
-            options["images"] = [list(sample.images)]
+            options["images"] = [list(sample.images)] if sample.images[1:] else list(sample.images)
         if sample.video is not None:
             metadata = {
                 "total_num_frames": 4,
@@ -185,6 +186,9 @@ class PlainLoop:
     def train(self, model_type, steps=STEPS):
         """Takes AdamW steps, and returns each one's loss and gradient norm."""
         weights = [weight for weight in self.model.train().parameters() if weight.requires_grad]
+        for module in self.model.modules():  # these would depend on what shares their batch
+            if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+                module.eval()
         optimizer, rows = torch.optim.AdamW(weights, LR, eps=1e-6, weight_decay=0), []
         for step in range(steps):
             optimizer.zero_grad()

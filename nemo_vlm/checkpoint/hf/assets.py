@@ -116,7 +116,13 @@ def copy_assets(checkpoint: Path, config: RunConfig, folder: Path) -> None:
 
 
 def copy_files(source: Path, folder: Path, names: Iterable[str]) -> None:
-    """Copies the files with these `names` from `source` into `folder`, and skips missing ones."""
+    """Copies the files with these `names` from `source` into `folder`, and skips missing ones.
+
+    A config.json that names the model's own code takes that code along.
+    """
+    names = set(names)
+    if "config.json" in names and read_json(source / "config.json").get("auto_map"):
+        names.update(file.name for kind in ("*.py", "*.model") for file in source.glob(kind))
     for name in names:
         if (source / name).is_file():
             shutil.copyfile(source / name, folder / name)

@@ -27,7 +27,7 @@ from nemo_vlm.data.conversation import Image, SampleError, Video
 from nemo_vlm.data.encoding.sample import VisionInput
 from nemo_vlm.data.media.decode import read_frames, read_image
 from nemo_vlm.models.media.sampling import count_frames, pick_frames
-from nemo_vlm.models.transformers.spec import PROCESSOR_KINDS, processor_settings
+from nemo_vlm.models.transformers.spec import NEEDS_TRUST, PROCESSOR_KINDS, processor_settings
 
 INSTALL_TORCHVISION = 'pip install ".[torchvision]"'
 _REMEMBERED_SIZES = 512
@@ -65,6 +65,7 @@ class Processor:
             self.config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
             self.hf = AutoProcessor.from_pretrained(folder, trust_remote_code=trust)
         except Exception as error:  # a processor's constructor can raise anything
+            require("trust_remote_code" not in str(error), NEEDS_TRUST)
             if "torchvision" in str(error).lower():
                 raise UserError(
                     f"The processor of {model.pretrained} needs torchvision. In nemo-vlm's "

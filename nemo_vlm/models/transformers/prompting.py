@@ -18,7 +18,7 @@ from nemo_vlm.models.media.placement import VisionTransform
 from nemo_vlm.models.transformers.processor import Processor
 from nemo_vlm.models.transformers.spec import ProcessorRules
 
-# For a model that has no chat template, such as PaliGemma: the question, and then the answer. The
+# For a model that has no chat template, such as Florence-2: the question, and then the answer. The
 # comment tells an export's template from a checkpoint's own.
 _PLAIN_MARK = "{#- The processor writes the prompt's media and special tokens. #}"
 _PLAIN = """\

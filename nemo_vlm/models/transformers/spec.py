@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from nemo_vlm.config.model import ModelConfig
     from nemo_vlm.config.run import DataConfig, RunConfig
 
+NEEDS_TRUST = (
+    "This model needs its own code, which never runs unless you allow it. Read the .py files in "
+    "its folder, and if you trust them, add model.trust_remote_code=true."
+)
 PROCESSOR_KINDS = ("image_processor", "video_processor")
 _TEXT = re.compile(r"(^|\.)(language_model|text_model|text_decoder|lm_head)(\.|$)")
 _ENCODER = re.compile(r"vision|visual|image_|video_|audio|vqmodel|patch_|^(model\.)?encoder(\.|$)")

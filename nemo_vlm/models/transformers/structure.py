@@ -11,11 +11,11 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedModel
 
 from nemo_vlm.checkpoint.pretrained.sources import locate_model_files
-from nemo_vlm.config.errors import UserError, first_line
+from nemo_vlm.config.errors import UserError, first_line, require
 from nemo_vlm.config.layers import Weight, Weights
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.models.architecture import holds_experts
-from nemo_vlm.models.transformers.spec import part_of_module, weight_name
+from nemo_vlm.models.transformers.spec import NEEDS_TRUST, part_of_module, weight_name
 
 
 class Slot(NamedTuple):
@@ -53,6 +53,7 @@ def build_empty(folder: Path, trust_remote_code: bool, dtype: torch.dtype) -> An
         with torch.random.fork_rng(devices=[]):
             return AutoModelForImageTextToText.from_config(config, dtype=dtype, **trust).eval()
     except Exception as error:  # a model's constructor can raise anything
+        require("trust_remote_code" not in str(error), NEEDS_TRUST)
         raise UserError(
             f"transformers cannot build {folder} as an image-text-to-text model "
             f"({first_line(error)}). Name a vision-language model, or install or upgrade what "
