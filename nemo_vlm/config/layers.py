@@ -27,6 +27,7 @@ class Weight(NamedTuple):
     is_linear: bool = False  # the matrix of a `ColumnLinear` or `RowLinear`, which LoRA can adapt
     expert_parallel: bool = False  # its first axis counts experts, which expert parallelism splits
     is_constant: bool = False  # it is loaded and exported, but never trained
+    is_transposed: bool = False  # it stacks experts as `[experts, inputs, outputs]`
 
 
 Weights = dict[str, Weight]

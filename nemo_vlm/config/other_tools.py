@@ -85,7 +85,8 @@ _TABLE = {
     "torch_dtype mixed_precision": "Use trainer.precision.",
     "nproc_per_node num_processes num_gpus gpus": "Use trainer.devices.",
     "deepspeed fsdp": (
-        "Use strategy.use_distributed_optimizer=true to shard the optimizer's state. "
+        "Use strategy.use_distributed_optimizer=true to shard the optimizer's state, or with "
+        "the transformers backend strategy.fsdp=true. "
         "nemo-vlm-plan finds a layout that fits."
     ),
     "output_dir default_root_dir": "Use run_dir. nemo-vlm-export writes to out.",

@@ -14,7 +14,7 @@ from nemo_vlm.building import with_pack_length
 from nemo_vlm.config.run import GenerationConfig
 from nemo_vlm.data.batching.pack import Pack, shard_rows
 from nemo_vlm.data.batching.packing import pack, shares_prefixes
-from nemo_vlm.data.batching.pixels import decode_pictures, list_media
+from nemo_vlm.data.batching.pixels import list_media
 from nemo_vlm.data.columns import RecordColumns
 from nemo_vlm.data.conversation import BadSample, Conversation, Image, SampleError
 from nemo_vlm.data.dataset import Dataset
@@ -239,7 +239,9 @@ class ToolUse:
                     actor = self._actors[index, copy]
                     episode.environment = actor.environment
                     episode.start_reward = partial(toolbox.start_reward, actor)
-        return self._packs(samples, shares_prefixes(self._runner.model.run, training=False))
+        model = self._runner.model
+        share = shares_prefixes(model.run, training=False) and model.capabilities.shared_prefixes
+        return self._packs(samples, share)
 
     def _reset(self, toolbox: Toolbox, index: int, copies: int) -> list[Parts] | SampleError:
         """Resets a record's environments in order, so that seeded random numbers repeat."""
@@ -275,7 +277,7 @@ class ToolUse:
             if shard is None:
                 return with_keys(packed)
             sources, rows = list_media(packed, listed), shard_rows(packed.patches, *shard)
-            decoded = decode_pictures(sources, rows, config.model.vision, lambda _: (), hashes)
+            decoded = self._encoder.decode_media(sources, rows, lambda _: (), hashes)
             for number, cause in decoded.causes.items():
                 self.failures[keys[packed.samples[number].index][0]] = cause
             return decoded.attach(with_keys(packed))

@@ -26,6 +26,11 @@ def weight_shapes(model: ModelConfig) -> Shapes:
     return {name: weight.shape for name, weight in model_weights(model).items()}
 
 
+def transposed_weights(model: ModelConfig) -> set[str]:
+    """Returns the names of the stacked experts that are `[experts, inputs, outputs]`."""
+    return {name for name, weight in model_weights(model).items() if weight.is_transposed}
+
+
 def adapter_shapes(model: ModelConfig, lora: LoraConfig) -> Shapes:
     """Returns the full, unsharded shape of each LoRA weight, by name."""
     return {name: weight.shape for name, weight in adapter_weights(model, lora).items()}

@@ -5,19 +5,20 @@ import json
 import random
 import sqlite3
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import PIL.Image
 import transformers
-import trl
 
 from nemo_vlm.generation import loop
 from tests.support.chat_templates import GEMMA_TOKENS
 from tests.support.objectives import write_jsonl
 from tests.support.published import GEMMA_KINDS, tiny_checkpoint
 
-PUBLISHED = Path(trl.__file__).parent / "chat_templates"  # copies of the models' own templates
+# Copies of the models' own templates. The environment with torchvision has no TRL.
+PUBLISHED = (_TRL := find_spec("trl")) and Path(_TRL.origin).parent / "chat_templates"
 _TEMPLATES = {"qwen3_vl": "qwen3_vl", "qwen3_5": "qwen3_5_think", "gemma4": "gemma4_v10"}
 
 

@@ -18,7 +18,7 @@ from nemo_vlm.checkpoint.pretrained.sources import ADAPTER_CONFIG, ADAPTER_FILE
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.models.architecture import holds_experts
 from nemo_vlm.models.registry import architecture_of
-from nemo_vlm.planning.shapes import is_token_table, model_weights, weight_shapes
+from nemo_vlm.planning.shapes import is_token_table, model_weights, transposed_weights, weight_shapes
 
 
 def can_be_adapter(weights: CheckpointWeights) -> bool:
@@ -85,7 +85,7 @@ def write_adapter(
     in_full: dict[str, HFTensor] = {}
     token_ids = sorted({id_ for stage in stages for id_ in stage.token_ids})
     token_rows: dict[str, Tensor] = {}
-    rank = 0
+    rank, transposed = 0, transposed_weights(config.model)
     for name, stored in hf_tensors.items():
         module, part = name.removesuffix(".weight"), part_of(stored.names[0])
         if part in replaced:
@@ -95,7 +95,8 @@ def write_adapter(
             token_rows[module] = _read_rows(weights, stored.names[0], token_ids)
         elif any(layers := [list(_adapters(stages, weight_name)) for weight_name in stored.names]):
             if holds_experts(name):
-                adapters[module] = _concatenate_experts(layers[0], scale)
+                stacks = [a.transposed() if stored.names[0] in transposed else a for a in layers[0]]
+                adapters[module] = _concatenate_experts(stacks, scale)
             else:
                 rows = [shapes[weight_name][0] for weight_name in stored.names]
                 down, up = _concatenate(layers, rows, scale)

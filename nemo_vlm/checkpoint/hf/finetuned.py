@@ -18,7 +18,7 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.parts import PARTS, Part
 from nemo_vlm.models.architecture import holds_experts
-from nemo_vlm.planning.shapes import Shapes, is_token_table
+from nemo_vlm.planning.shapes import Shapes, is_token_table, transposed_weights
 
 
 class WeightReader(Protocol):
@@ -49,6 +49,10 @@ class Adapter(NamedTuple):
         """Returns the adapter of a region of the layer's weight."""
         *experts, rows, columns = region
         return Adapter(self.down[*experts, :, columns], self.up[*experts, rows], self.scale)
+
+    def transposed(self) -> "Adapter":
+        """Returns the adapter of the transposed weight."""
+        return Adapter(self.up.mT, self.down.mT, self.scale)
 
     @classmethod
     def joined(cls, adapters: list["Adapter"]) -> "Adapter":
@@ -182,9 +186,12 @@ class PeftWeights(TunedWeights):
         self.saved, self.adapted, unread = {}, [], set(adapter.shapes)
         hf_tensors = hf_tensor_layout(model, adapter.architecture, adapter.roots, self.shapes)
         self._locations = weight_locations(hf_tensors, self.shapes)
+        self._transposed = transposed_weights(model)
         for hf_name, stored in hf_tensors.items():
             module = hf_name.removesuffix(".weight")
-            if self._adapts(module, stored.shape):
+            experts, *matrix = stored.shape or (1,)
+            is_transposed = stored.names[0] in self._transposed
+            if self._adapts(module, (experts, *matrix[::-1]) if is_transposed else stored.shape):
                 self.adapted += [name.removesuffix(".weight") for name in stored.names]
                 unread -= {module + DOWN, module + UP}
                 # peft also saves the base weight of an adapted output layer, changed or not.
@@ -232,7 +239,8 @@ class PeftWeights(TunedWeights):
         if holds_experts(module):  # peft lists A's rows by expert, and B's columns by rank
             count = self.shapes[f"{layer}.weight"][0]
             down, up = down.unflatten(0, (count, -1)), up.unflatten(1, (-1, count)).permute(2, 0, 1)
-            return Adapter(down, up, self._adapter.scale(module))
+            adapter = Adapter(down, up, self._adapter.scale(module))
+            return adapter.transposed() if f"{layer}.weight" in self._transposed else adapter
         if len(up) > len(up := up[rows]):  # fused layers may each use different LoRA ranks
             used = up.any(dim=0)
             down, up = down[used], up[:, used]

@@ -7,6 +7,7 @@ them to the last, and include any text between.
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -165,6 +166,13 @@ class ProcessorEncoder(SampleEncoder):
                 return tokens
             frames = max(min(frames * room // len(tokens), frames - 1), 2)
 
+    def tool_results(self, results: Sequence[tuple[str, tuple[str | Image, ...]]]) -> Sample:
+        media: list[Media] = [p for _, parts in results for p in parts if isinstance(p, Image)]
+        text = self._chat.results_text(results)
+        self._split_at_media(text, media)  # raises if the template has dropped one
+        members = [self._member(image, place, 0) for place, image in enumerate(media)]
+        return self._build_sample(self._expand(text, members, continues=True), media)
+
     def _member(self, media: Media, place: int, max_frames: int) -> VisionInput:
         """Describes one image or video as the processor gets it: at its full size."""
         _check_overrides(media.settings)
@@ -176,16 +184,28 @@ class ProcessorEncoder(SampleEncoder):
         size = media.width, media.height
         return VisionInput(media, place, VisionTransform((1, 1, 1), 0, (size,), frames=frames))
 
-    def _expand(self, text: str, members: list[VisionInput]) -> _Expanded:
-        """Has the processor expand the placeholders, and finds the answers in its tokens."""
+    def _expand(self, text: str, members: list[VisionInput], continues: bool = False) -> _Expanded:
+        """Has the processor expand the placeholders, and finds the answers in its tokens.
+
+        `continues` says that the text follows earlier tokens, so that it gets no BOS token.
+        """
+        if continues and not members:
+            return _Expanded(*self.tokenizer.encode(text), [])
         prompt, answer = self._prompting.split(text)
         readable = prompt.replace(SUPERVISION, "").replace(ESCAPE, " ")
         processed = self._processor(readable, members, blank=True)
         own = self.tokenizer.encode(readable)[0]
         ids, supervised, origins = self._restore_text(prompt, processed.ids, own)
+        if continues and ids[0] == self._processor.hf.tokenizer.bos_token_id:
+            ids, supervised, origins = ids[1:], supervised[1:], origins[1:]
         placements, start = [], 0
         if members:
             start, stop = self._media_rows(own, processed.ids)
+            for values in processed.per_token.values():  # these must be constant outside the rows
+                changes = np.flatnonzero(
+                    np.diff(values.reshape(len(values), -1), axis=0).any(axis=1)
+                )
+                start, stop = min([start, *(changes + 1)]), max([stop, *(changes + 1)])
             start, stop = origins.searchsorted([start, stop]).tolist()
             call = self._call(readable, members, processed, origins[start:stop])
             placements.append(MediaPlacement("", (), (call,)))

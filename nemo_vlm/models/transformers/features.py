@@ -106,8 +106,9 @@ class Features:
             described = repr((versions, self._model_config, self.encoders.index(encoder)))
             digest = hashlib.sha256(described.encode())
             for tensor in (*encoder.parameters(), *encoder.buffers()):
+                # A copy, because FSDP can no longer free memory that NumPy has seen.
                 values = dequantized_values(tensor).detach()
-                digest.update(values.flatten().contiguous().view(torch.uint8).cpu().numpy().data)
+                digest.update(values.flatten().to("cpu", copy=True).view(torch.uint8).numpy().data)
             self._identities[encoder] = digest.digest()
         return self._identities[encoder]
 

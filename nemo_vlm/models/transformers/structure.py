@@ -77,7 +77,8 @@ def _describe(folder: Path, _contents: bytes, trust_remote_code: bool) -> Descri
         name: Weight(
             tuple(slot.tensor.shape) or (1,),
             is_linear=name in adaptable,
-            is_constant=not slot.tensor.requires_grad,
+            is_constant=not slot.tensor.requires_grad or "audio" in name,  # which is never fed
+            is_transposed=getattr(slot.module, "is_transposed", False),
         )
         for name, slot in parameter_slots(module).items()
     }

@@ -10,6 +10,7 @@ from tests.support.architectures.samples import random_image
 from tests.support.commands import run_command
 from tests.support.objectives import as_feedback, as_pairs, write_jsonl
 from tests.support.plain_loop import Example, examples, write_examples
+from tests.support.tools import call, read_jsonl, script_turns, write_prompts
 
 pytestmark = pytest.mark.slow
 torchvision, exhaustive = pytest.mark.torchvision, pytest.mark.exhaustive
@@ -76,6 +77,46 @@ def test_objectives_match_the_native_model(model_type, settings, layout, tiny, t
     ours = curve(tiny(model_type), file, tmp_path, "transformers", *common, *layout.split())
     assert len(native) == 3 and native[:, 1].all()
     np.testing.assert_allclose(ours, native, rtol=1e-4, atol=1e-6)
+
+
+def turns(index, copy):
+    """Covers an image result, no call, and two rounds with a text and an image."""
+    return [
+        [[call("look", side=64 + 32 * index)], "red"],
+        ["no"],
+        [[call("divide", a=index, b=2)], [call("look", side=96)], [call("look", side=64)], "two"],
+    ][(index + copy) % 3]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layout"),
+    [
+        ("idefics3", ""),
+        pytest.param("idefics3", FSDP, marks=exhaustive),
+        pytest.param("qwen3_vl", "", marks=[exhaustive, torchvision]),
+        pytest.param("qwen3_5", "", marks=[exhaustive, torchvision]),
+        pytest.param("gemma4", "", marks=[exhaustive, torchvision]),
+    ],
+)
+def test_rollouts_with_tools_match_the_native_model(
+    model_type, layout, tiny, tmp_path, monkeypatch
+):
+    data, results = write_prompts(tmp_path, 4), {}
+    settings = (
+        *(*GRPO.split(), "objective.max_completion_length=900", "data.global_batch_size=2"),
+        "objective.tools=[tests.support.tools.look,tests.support.tools.divide]",
+        *("data.chat_template=with_tools", "optim.lr=1e-4"),
+    )
+    for backend, more in ("native", ""), ("transformers", layout):
+        with monkeypatch.context() as patch:
+            script_turns(patch, turns, log := tmp_path / f"{backend}.jsonl")
+            steps = curve(tiny(model_type), data, tmp_path, backend, *settings, *more.split())
+        results[backend] = steps, sorted(value for row in read_jsonl(log) for value in row)
+    np.testing.assert_allclose(
+        results["transformers"][0], results["native"][0], rtol=1e-4, atol=1e-6
+    )
+    # The log-probabilities of the sampled tokens show that each turn went on from the right cache.
+    np.testing.assert_allclose(results["transformers"][1], results["native"][1], rtol=1e-4)
 
 
 @exhaustive

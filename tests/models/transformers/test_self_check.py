@@ -47,6 +47,7 @@ def leaky(tiny, tmp_path, monkeypatch):
         "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
     )
     folder = shutil.copytree(tiny("llava"), tmp_path / "leaky")
+    PlainLoop("llava", folder).model.save_pretrained(folder, save_original_format=False)
     (folder / "leaky.py").write_text(LEAKY)
 
     def with_leak(leak):

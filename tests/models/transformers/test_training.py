@@ -21,8 +21,8 @@ pytestmark = pytest.mark.slow
 torchvision, exhaustive = pytest.mark.torchvision, pytest.mark.exhaustive
 
 
-def fault(name, step, **details):
-    settings = {"_target_": f"tests.support.faults.{name}", "step": step, **details}
+def fault(kind, step, **details):
+    settings = {"_target_": f"tests.support.faults.{kind}", "step": step, **details}
     return [f"+trainer.callbacks.fault.{key}={value}" for key, value in settings.items()]
 
 
@@ -32,7 +32,7 @@ def with_first_adapter(model_type, checkpoint, folder, *settings):
     export(folder / "run/checkpoints/step-1", folder / "adapter", merge=False)
     reference = PlainLoop(model_type, checkpoint)
     reference.model = peft.PeftModel.from_pretrained(
-        reference.model, folder / "adapter", is_trainable=True
+        reference.model, folder / "adapter", is_trainable=True, strict_adapter_check="error"
     )
     return reference
 
@@ -41,7 +41,7 @@ def with_first_adapter(model_type, checkpoint, folder, *settings):
     ("model_type", "settings"),
     [
         ("gemma3", "peft.parts=[vision,decoder] peft.train_in_full=[connector]"),
-        ("deepseek_ocr2", "model.decoder.recompute_granularity=full"),  # it has experts
+        ("aria", "model.decoder.recompute_granularity=full"),  # it has experts
         pytest.param("mllama", "peft.modules=[q,v]", marks=exhaustive),
         pytest.param("florence2", "", marks=exhaustive),
         pytest.param("llava", "peft.parts=[vision] peft.train_in_full=[decoder]", marks=exhaustive),
@@ -60,7 +60,7 @@ def test_lora_matches_peft(model_type, settings, tiny, tmp_path):
 
 
 def test_qlora_matches_peft_on_the_dequantized_weights(tiny, tmp_path):
-    name, library = "deepseek_ocr2", bitsandbytes()
+    name, library = "aria", bitsandbytes()
     settings = ["peft=lora", "model.quantize=nf4", "model.quantize_parts=[decoder]"]
     reference = with_first_adapter(name, tiny(name), tmp_path / "first", *settings)
     adapted = json.loads((tmp_path / "first/adapter/adapter_config.json").read_text())
@@ -141,7 +141,7 @@ def test_running_out_of_memory_changes_no_gradient(tiny, tmp_path):
 @pytest.mark.parametrize("precision", ["32", "bf16-mixed"])
 @pytest.mark.parametrize("source", ["run", "adapter"])
 def test_a_second_stage_starts_where_the_first_ended(source, precision, peft_mode, tiny, tmp_path):
-    name, data = "deepseek_ocr2", tmp_path / "data/train.jsonl"
+    name, data = "aria", tmp_path / "data/train.jsonl"
     settings = (
         f"trainer.precision={precision}",
         f"data.val={data}",
@@ -174,7 +174,9 @@ def test_the_other_commands_take_the_run(tiny, tmp_path):
     out = tmp_path / "answers.jsonl"
     result = run_command("generate", run, f"data.val={data}", f"out={out}", short)
     assert result.code == 0, result.err
-    assert [json.loads(line)["prediction"] for line in out.read_text().splitlines()] == expected
+    assert [
+        json.loads(line)["messages"][-1]["content"] for line in out.read_text().splitlines()
+    ] == expected
     result = run_command(
         "evaluate", run, f"data.val={data}", f"run_dir={tmp_path / 'scores'}", short
     )
