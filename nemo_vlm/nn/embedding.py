@@ -51,9 +51,7 @@ class Lookup(torch.autograd.Function):
 
 def _look_up(table: Tensor, local_ids: Tensor) -> Tensor:
     """Returns the table's rows at `[tokens]` ids."""
-    return (
-        Lookup.apply(table, local_ids) if has_main_grad(table) else F.embedding(local_ids, table)
-    )
+    return Lookup.apply(table, local_ids) if has_main_grad(table) else F.embedding(local_ids, table)
 
 
 class VocabParallelEmbedding(tensor_parallel.VocabParallelEmbedding):

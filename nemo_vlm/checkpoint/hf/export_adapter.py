@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nemo_vlm.checkpoint.hf.finetuned import Adapter, TunedWeights, part_of
-from nemo_vlm.checkpoint.hf.hf_weights import EMBEDDING, OUTPUT, HFTensor, hf_tensor_layout
+from nemo_vlm.checkpoint.hf.hf_weights import HFTensor, hf_tensor_layout, table_names
 from nemo_vlm.checkpoint.hf.safetensors_io import write_json, write_tensors
 from nemo_vlm.checkpoint.hf.weights import CheckpointWeights
 from nemo_vlm.checkpoint.pretrained.adapters import DOWN, PREFIX, TOKEN_ROWS, UP, wrapper_name
@@ -18,7 +18,12 @@ from nemo_vlm.checkpoint.pretrained.sources import ADAPTER_CONFIG, ADAPTER_FILE
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.models.architecture import holds_experts
 from nemo_vlm.models.registry import architecture_of
-from nemo_vlm.planning.shapes import is_token_table, model_weights, transposed_weights, weight_shapes
+from nemo_vlm.planning.shapes import (
+    is_token_table,
+    model_weights,
+    transposed_weights,
+    weight_shapes,
+)
 
 
 def can_be_adapter(weights: CheckpointWeights) -> bool:
@@ -71,7 +76,8 @@ def write_adapter(
     hf_tensors = hf_tensor_layout(config.model, architecture, architecture.module_roots, shapes)
     replaced = {part for stage in stages for part in stage.saved_parts}
     if "decoder" in replaced:  # peft copies modules one by one, which unties them
-        hf_tensors.setdefault(OUTPUT, HFTensor((EMBEDDING,), shapes[EMBEDDING]))
+        embedding, output = table_names(config.model)
+        hf_tensors.setdefault(output, HFTensor((embedding,), shapes[embedding]))
 
     # peft replaces whole modules, so a constant is saved only if it is inside such a module.
     constants = {name for name, weight in model_weights(config.model).items() if weight.is_constant}

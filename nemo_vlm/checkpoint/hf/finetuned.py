@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import torch
 from torch import Tensor
 
-from nemo_vlm.checkpoint.hf.hf_weights import EMBEDDING, OUTPUT, hf_tensor_layout, weight_locations
+from nemo_vlm.checkpoint.hf.hf_weights import hf_tensor_layout, table_names, weight_locations
 from nemo_vlm.checkpoint.hf.safetensors_io import Region, TensorFolder
 from nemo_vlm.checkpoint.hf.token_rows import TokenRows, grown, read_padded, replace_rows
 from nemo_vlm.checkpoint.pretrained.adapters import DOWN, TOKEN_ROWS, UP, AdapterFolder
@@ -206,10 +206,11 @@ class PeftWeights(TunedWeights):
             if adapter.shapes.get(hf_name) == stored.shape:
                 self.saved |= {name: self.shapes[name] for name in stored.names}
                 unread.remove(hf_name)
+        embedding, output = table_names(model)
         # peft saves a tied embedding twice. If the copies differ, they can no longer be tied.
-        if OUTPUT in unread and torch.equal(self._read(OUTPUT), self._stored_embedding()):
-            unread.remove(OUTPUT)
-        elif OUTPUT not in hf_tensors and (OUTPUT in unread or self._changes_embedding()):
+        if output in unread and torch.equal(self._read(output), self._stored_embedding(embedding)):
+            unread.remove(output)
+        elif output not in hf_tensors and (output in unread or self._changes(embedding)):
             raise UserError(
                 f"{source.name} trains the embedding and the output layer separately, but "
                 f"{source.base.name} ties them. Merge it with peft, and load the result."
@@ -251,10 +252,10 @@ class PeftWeights(TunedWeights):
             return None
         return TokenRows(self._adapter.token_ids_of(module), self._read(module + TOKEN_ROWS))
 
-    def _stored_embedding(self) -> Tensor:
+    def _stored_embedding(self, embedding: str) -> Tensor:
         """Returns the embedding in fp32, as a tied copy of it would be saved: without new rows."""
-        has_new_rows = EMBEDDING in self.saved and EMBEDDING in self._token_modules
-        return (self.read_saved if has_new_rows else self.read)(EMBEDDING).float()
+        has_new_rows = embedding in self.saved and embedding in self._token_modules
+        return (self.read_saved if has_new_rows else self.read)(embedding).float()
 
     def _adapts(self, module: str, shape: tuple[int, ...]) -> bool:
         """Returns whether the folder has an A and a B that fit a weight of this shape."""
@@ -264,9 +265,9 @@ class PeftWeights(TunedWeights):
             return (down, up) == ((width, shape[2]), (shape[1], width))
         return bool(down) and down[1:] == shape[1:] and up[:2] == (shape[0], down[0])
 
-    def _changes_embedding(self) -> bool:
-        return EMBEDDING in self.saved and not torch.equal(
-            self.read_saved(EMBEDDING), self.read_base(EMBEDDING).float()
+    def _changes(self, embedding: str) -> bool:
+        return embedding in self.saved and not torch.equal(
+            self.read_saved(embedding), self.read_base(embedding).float()
         )
 
     def _read(self, hf_name: str) -> Tensor:

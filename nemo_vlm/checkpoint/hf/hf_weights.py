@@ -13,6 +13,7 @@ from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.parts import Part
 from nemo_vlm.models.architecture import EXPERT_LAYERS, Architecture, holds_experts
+from nemo_vlm.models.transformers.spec import transformers_tables
 from nemo_vlm.planning.shapes import Shapes, weight_shapes
 
 OUTPUT = "lm_head.weight"
@@ -48,6 +49,11 @@ class HFTensor:
         return (
             whole[self.expert_rows] if self.expert_rows else whole.mT if self.transposed else whole
         )
+
+
+def table_names(model: ModelConfig) -> tuple[str, str]:
+    """Returns our name of the token embedding, and transformers' name of the output layer."""
+    return transformers_tables(model) if model.uses_transformers else (EMBEDDING, OUTPUT)
 
 
 def hf_tensor_layout(

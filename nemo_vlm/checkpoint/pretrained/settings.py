@@ -78,7 +78,9 @@ def read_model_settings(source: PretrainedModel, backend: str = "native") -> Set
     elif source.base:
         settings = read_model_settings(source.base, backend)
         if decoder := settings["model"].get("decoder"):  # the adapter may have added tokens
-            decoder["vocab_size"] = max(decoder["vocab_size"], AdapterFolder(source, backend).vocab_size)
+            decoder["vocab_size"] = max(
+                decoder["vocab_size"], AdapterFolder(source, backend).vocab_size
+            )
     else:
         settings = _describe_folder(source.folder, backend)
     settings["data"] |= inherited_data_settings(source, settings["model"].get("family"))

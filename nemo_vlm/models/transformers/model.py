@@ -17,6 +17,7 @@ from transformers import GenerationConfig
 
 from nemo_vlm.checkpoint.pretrained.sources import locate_model_files, read_json
 from nemo_vlm.config.errors import UserError, first_line
+from nemo_vlm.config.parts import PARTS
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.batching.pack import DUMMY_PACK, Ints, Pack
 from nemo_vlm.data.conversation import Conversation
@@ -330,7 +331,9 @@ class TransformersModel(VisionLanguageModel):
         return self.forward_pass.hf.config.get_text_config().vocab_size
 
     def current_buffers(self) -> Iterator[ShardedParameter]:
-        return self._weights.buffers()
+        # They never change in evaluation mode, so those of a frozen part stay in a base model.
+        parts = self.run.trained_in_full if self.run.saves_only_trained else PARTS
+        return (each for each in self._weights.buffers() if vars(each.parameter)["part"] in parts)
 
     def set_frozen_adapters(self, rank: Callable[[str], int | None]) -> set[str]:
         ranks = {layer: rank(layer) for layer in self._weights.adaptable_layers}

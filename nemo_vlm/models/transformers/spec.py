@@ -67,6 +67,17 @@ def transformers_weights(model: ModelConfig) -> Weights:
     return describe(model).weights
 
 
+def transformers_tables(model: ModelConfig) -> tuple[str, str]:
+    """Returns our name of the token embedding, and transformers' name of the output layer."""
+    from nemo_vlm.models.transformers.structure import describe
+
+    module = describe(model).module
+    paths = {child: path for path, child in module.named_modules()}
+    embedding = module.get_input_embeddings().weight
+    name = next(name for name, weight in module.named_parameters() if weight is embedding)
+    return weight_name(name), f"{paths.get(module.get_output_embeddings(), 'lm_head')}.weight"
+
+
 def processor_encoder(config: RunConfig) -> Any:
     """Returns the run's `ProcessorEncoder`. This imports torch, as processors need it."""
     from nemo_vlm.models.transformers.encoder import ProcessorEncoder
