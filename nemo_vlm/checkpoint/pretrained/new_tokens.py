@@ -53,7 +53,7 @@ def continued_tokens(name: str) -> list[str]:
     source = locate(name, weights=False)
     if source.is_checkpoint:
         return list(read_config(source.folder / "config.yaml").model.add_tokens)
-    ids = AdapterFolder(source).token_ids
+    ids = AdapterFolder(source, "auto").token_ids
     added = _read_tokenizer_file(source.assets).get_added_tokens_decoder() if ids else {}
     return [added[id_].content for id_ in ids if id_ in added]
 
