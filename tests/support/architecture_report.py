@@ -84,7 +84,7 @@ def main(model_types):
                 rows[model_type] = verify(model_type, Path(folder))
                 print(rows[model_type], end="", flush=True)
             except Exception:
-                print(f"{model_type} FAILED: {traceback.format_exc()[-520:]}", flush=True)
+                print(f"{model_type} FAILED: {traceback.format_exc()[-1500:]}", flush=True)
     before, rule, after = _ROW.sub("", PAGE.read_text()).partition(
         "|---|---|---|---|---|---|---|\n"
     )
