@@ -72,9 +72,10 @@ def server_commands(name: str, folder: Path, model: ModelConfig, data: DataConfi
 
     kwargs = _json_flag("--chat-template-kwargs", frames)
     stored = read_json(folder / "config.json")
+    if model.family == "composed" and stored.get("auto_map"):
+        return "\n".join([*_remote_code_advice(name), *_request_advice(data)])
     if model.family == "composed" and (reason := _why_only_transformers(stored)):
-        flags = ["--trust-remote-code"] if stored.get("auto_map") else []
-        line = command("transformers serve", dtype, "--max-model-len", flags)
+        line = command("transformers serve", dtype, "--max-model-len", [])
         lines = ["To serve it as it was trained, run:", line, f"vLLM and SGLang {reason}."]
         return "\n".join([*lines, *_request_advice(data)])
     lines = [
@@ -90,11 +91,21 @@ def server_commands(name: str, folder: Path, model: ModelConfig, data: DataConfi
     return "\n".join([*lines, *_request_advice(data)])
 
 
+def _remote_code_advice(name: str) -> list[str]:
+    """Returns how to load a model with its own code. `transformers serve` cannot load one."""
+    arguments = f"({name!r}, trust_remote_code=True)"
+    return [
+        "Load it in Python, where it needs only transformers:",
+        f"  model = transformers.AutoModelForImageTextToText.from_pretrained{arguments}",
+        f"  processor = transformers.AutoProcessor.from_pretrained{arguments}",
+    ]
+
+
 def _why_only_transformers(config: dict[str, Any]) -> str | None:
-    """Returns why other servers cannot serve a composed model, as words to follow their names."""
+    """Returns why other servers cannot serve a composed LLaVA, as words to follow their names."""
     vision = config.get("vision_config", {})
-    if config.get("auto_map") or vision.get("model_type") not in _LLAVA_ENCODERS_OF_SERVERS:
-        return "do not have this architecture"
+    if vision.get("model_type") not in _LLAVA_ENCODERS_OF_SERVERS:
+        return "do not support this vision encoder in a LLaVA"
     if vision.get("tie_last_hidden_states"):
         return (
             "may skip the vision encoder's final norm, and answer wrongly. To use them, train "

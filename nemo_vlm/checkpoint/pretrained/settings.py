@@ -15,9 +15,10 @@ from nemo_vlm.config.parts import PARTS, PartConfig
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.config.spellings import section
 from nemo_vlm.models.architecture import Settings
+from nemo_vlm.models.composed.architecture import is_composed_export
 from nemo_vlm.models.hf_config import HFConfig
 from nemo_vlm.models.image_processor import image_processor
-from nemo_vlm.models.registry import COMPOSED_TYPE, architecture_of, choose_architecture
+from nemo_vlm.models.registry import ARCHITECTURES, COMPOSED_TYPE, choose_architecture
 from nemo_vlm.models.transformers.spec import four_bit_kind
 
 _PIXEL_BUDGETS = ("min_pixels", "max_pixels", "video_max_pixels")
@@ -182,8 +183,9 @@ def _whole_model_settings(name: str, user_connector: dict[str, Any], backend: st
 
 def _may_hold_part(source: PretrainedModel) -> bool:
     """Returns False if the source's `model_type` is one that no native model implements."""
-    model_type = HFConfig.read(source.model_files / "config.json").get("model_type")
-    return model_type in (None, COMPOSED_TYPE) or bool(architecture_of(source.model_files))
+    config = HFConfig.read(source.model_files / "config.json")
+    is_native = config.get("model_type") in (None, COMPOSED_TYPE, *ARCHITECTURES)
+    return is_native or is_composed_export(config)
 
 
 def _composed_settings(names: dict[str, str], user_image_size: int | None) -> Settings:

@@ -1,6 +1,8 @@
 """A composed model's export, loaded by transformers and again by nemo-vlm."""
 
+import base64
 import json
+import shlex
 import sys
 
 import pytest
@@ -27,6 +29,7 @@ from tests.support.reference import (
     write_examples,
     write_records,
 )
+from tests.support.serving import serving
 
 pytestmark = pytest.mark.slow
 
@@ -134,6 +137,7 @@ def case(*values, in_ci=False):
         case("llava", "siglip2", "mlp", "llama", "", in_ci=True),
         case("remote", "naflex", "merger", "qwen3", "vision.spatial_merge_size=2", in_ci=True),
         case("llava", "clip", "mlp", "qwen2", PENULTIMATE),
+        case("llava", "clip_vision", "mlp", "llama", "add_tokens=[Compare]"),
         case("llava", "vit", "mlp", "qwen3", ""),
         case("llava", "dinov2", "mlp", "llama", PENULTIMATE),
         case("remote", "dinov2", "mlp", "qwen2", ""),
@@ -171,6 +175,7 @@ def test_transformers_computes_what_training_did(
         }
         file.write_text("raise SystemExit('nemo-vlm ran the code of an export')")
     config = make_config(tmp_path, "model=auto", f"model.pretrained={out}")
+    assert config.model.family == "composed"
     assert run_settings(config)["model"] == run_settings(trained.config)["model"]
     tokenizer = load_tokenizer(config.model, config.data)
     assert "joined" not in tokenizer.template.source
@@ -184,7 +189,7 @@ def test_a_lora_run_answers_alike_in_both_programs_and_after_another_export(tmp_
     examples, _ = trained_and_exported(tmp_path, *model, *lora, "data.system=Be brief.")
     first, out = tmp_path / "out", tmp_path / "again"
     result = run_command("export", f"model.pretrained={first}", f"out={out}")
-    assert "--trust-remote-code" in result.out and "vllm serve" not in result.out, result.err
+    assert "trust_remote_code=True" in result.out and " serve " not in result.out, result.err
     assert_identical(read_tensors(out), read_tensors(first))
 
     shipped = load_model(out, trust_remote_code=True)
@@ -201,6 +206,26 @@ def test_a_lora_run_answers_alike_in_both_programs_and_after_another_export(tmp_
         )
         assert result.out.strip() == processor.decode(ids, skip_special_tokens=True).strip()
         assert result.out.strip(), result.err
+
+
+@pytest.mark.exhaustive
+def test_the_printed_command_serves_a_llava(tmp_path):
+    import openai
+
+    model = parts(tmp_path, "siglip2", "mlp", "llama")
+    examples, _ = trained_and_exported(tmp_path, *model)
+    image, question = examples[0].turns[0][1]
+    config = make_config(tmp_path, "model=auto", f"model.pretrained={tmp_path}/out")
+    advice = server_commands("out", tmp_path / "out", config.model, config.data)
+    url = f"data:image/png;base64,{base64.b64encode(image.read_bytes()).decode()}"
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
+    with serving(shlex.split(advice.splitlines()[1]), tmp_path) as address:
+        served = openai.OpenAI(base_url=address, api_key="none").chat.completions.create(
+            model="out", messages=[{"role": "user", "content": content}], max_tokens=6
+        )
+    ask = f"model.pretrained={tmp_path}/out", f"image={image}", f"prompt={question}"
+    ours = run_command("generate", *ask, "generation.max_new_tokens=6").out.strip()
+    assert ours and served.choices[0].message.content.strip() == ours
 
 
 @pytest.mark.exhaustive
