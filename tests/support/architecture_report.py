@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from nemo_vlm.data.batching.packing import pack
 from nemo_vlm.data.dataset import open_datasets
 from nemo_vlm.generation.loop import generate
+from nemo_vlm.generation.sampling import SamplingOptions
 from nemo_vlm.generation.session import Session
 from nemo_vlm.resolve import load_config
 from tests.support import plain_loop
@@ -54,7 +55,11 @@ def verify(model_type, folder):
     config = load_config(plain_loop.arguments(model_type, export, folder))
     ((answers, is_batched),) = run_ranks(config, _answers)
     for answer, sample in zip(answers, samples, strict=True):
-        assert answer == exported.answer(sample, TOKENS)[: len(answer)]
+        tokens, probabilities = (
+            each[: len(answer.tokens)] for each in exported.answer(sample, TOKENS)
+        )
+        assert answer.tokens == tokens
+        np.testing.assert_allclose(answer.probabilities[: len(tokens)], probabilities, rtol=1e-4)
 
     turned_on = re.search(r"The self-check turned on (.*?)\.", output)
     marks = [bool(turned_on) and name in turned_on[1] for name in SHORTCUTS]
@@ -63,16 +68,16 @@ def verify(model_type, folder):
 
 
 def _answers(config):
-    """Returns the greedy tokens for the first step's questions, and whether they were batched."""
+    """Returns the greedy answers to the first step's questions, and whether they were batched."""
     session = Session(config)
     dataset, encoder = open_datasets(config, session.encoder)[0], session.encoder
     prompts = [encoder.prompt(dataset[index]) for index in range(config.data.global_batch_size)]
     packs, settings = pack(prompts, config.data), config.generation
     loaded = (encoder.with_media(each, prompts) for each in packs)
     settings = type(settings)(**vars(settings) | {"max_new_tokens": TOKENS})
-    continuations = generate(session.model, packs, loaded, encoder.tokenizer.stop_ids, settings)
-    by_index = sorted(continuations, key=lambda each: each.index)
-    return [each.tokens for each in by_index], session.model._joins_answers
+    stops, options = encoder.tokenizer.stop_ids, SamplingOptions(probabilities=True)
+    continuations = generate(session.model, packs, loaded, stops, settings, options)
+    return sorted(continuations, key=lambda each: each.index), session.model._joins_answers
 
 
 def main(model_types):

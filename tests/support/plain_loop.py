@@ -199,7 +199,7 @@ class PlainLoop:
         return np.array(rows)
 
     def answer(self, sample, tokens):
-        """Returns the tokens of a greedy answer."""
+        """Returns the tokens of a greedy answer, and their probabilities."""
         inputs = self.prompt(sample)
         scores = self.model.generate(
             **inputs,
@@ -208,4 +208,5 @@ class PlainLoop:
             output_logits=True,
             return_dict_in_generate=True,
         ).logits
-        return [int(step.argmax()) for step in scores]
+        best = torch.cat(scores).float().softmax(dim=-1).max(dim=-1)
+        return best.indices.tolist(), best.values.tolist()

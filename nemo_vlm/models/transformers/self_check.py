@@ -3,7 +3,7 @@
 import io
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,14 +16,14 @@ from transformers.cache_utils import DynamicCache, DynamicCompressedLayer
 
 from nemo_vlm.config.errors import UserError, first_line, require
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.data.batching.pack import Pack
+from nemo_vlm.data.batching.pack import Ints, Pack
 from nemo_vlm.data.batching.packing import pack
 from nemo_vlm.data.conversation import Conversation, Image, SampleError, Turn
 from nemo_vlm.data.encoding.branches import Branch, with_branches
 from nemo_vlm.data.encoding.encoder import SampleEncoder
 from nemo_vlm.data.encoding.sample import Sample
 from nemo_vlm.models.transformers.decoding import State
-from nemo_vlm.models.transformers.forward import Forward, Shortcuts
+from nemo_vlm.models.transformers.forward import Forward, Shortcuts, replaced_forward
 from nemo_vlm.models.transformers.head import FusedTable
 from nemo_vlm.models.transformers.inputs import Segment, boundaries_of
 
@@ -117,7 +117,7 @@ class SelfCheck:
 
         def reuses_features() -> bool:
             forward.features.round_trip(forward.setup.device)
-            return bool(forward.features.encoders) and matches(Shortcuts(reused_features=True))
+            return matches(Shortcuts(reused_features=True)) and self._encoders_ignore_text(plain)
 
         base = Shortcuts(reused_features=_passes(reuses_features))
         forward.shortcuts = base
@@ -139,6 +139,27 @@ class SelfCheck:
     def _run(self, packed: Pack, shortcuts: Shortcuts, cuts: Sequence[int] = ()) -> Tensor:
         self._forward.shortcuts = shortcuts
         return self._forward(packed, cuts)
+
+    def _encoders_ignore_text(self, packed: Pack) -> bool:
+        """Returns whether the vision encoders run, on inputs that do not depend on the question."""
+
+        def inputs_for(tokens: Ints) -> list[Any]:
+            calls: list[Any] = []
+
+            def record(encode: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+                calls.extend([*arguments, *keywords.values()])
+                return encode(*arguments, **keywords)
+
+            with ExitStack() as stack:
+                for encoder in self._forward.features.encoders:
+                    stack.enter_context(replaced_forward(encoder, partial(record, encoder.forward)))
+                self._run(replace(packed, tokens=tokens), Shortcuts(reused_features=True))
+            return [value for value in calls if isinstance(value, Tensor)]
+
+        special = [*self._encoder.tokenizer.control_ids, *self._encoder.placeholder_ids]
+        other = np.where(np.isin(packed.tokens, special), packed.tokens, self._answer[0])
+        first, second = inputs_for(packed.tokens), inputs_for(other)
+        return bool(first) and len(first) == len(second) and all(map(torch.equal, first, second))
 
     def _keeps_samples_apart(self, packed: Pack) -> bool:
         """Returns whether NaNs in one sample stay out of the next. This is exact in any dtype."""

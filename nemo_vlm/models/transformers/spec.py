@@ -28,7 +28,7 @@ NEEDS_TRUST = (
 )
 PROCESSOR_KINDS = ("image_processor", "video_processor")
 _TEXT = re.compile(r"(^|\.)(language_model|text_model|text_decoder|lm_head)(\.|$)")
-_ENCODER = re.compile(r"vision|visual|image_|video_|audio|vqmodel|patch_|^(model\.)?encoder(\.|$)")
+_ENCODER = re.compile(r"vision|visual|image_|video_|audio|vqmodel|patch_")
 _CONNECTOR = re.compile(
     r"projector|projection|_proj$|connector|merger|resampler|aligner|adapter|downsampl|qformer|"
     r"query_tokens|newline|separator|visual_embeddings_table"
@@ -41,7 +41,7 @@ def part_of_module(hf_name: str) -> Part:
     if _TEXT.search(hf_name):
         return "decoder"
     # Only the outermost modules count, since an encoder's layers have projections too.
-    outer = hf_name.removeprefix("model.").split(".")[:2]
+    outer = hf_name.removeprefix("model.").removeprefix("encoder.").split(".")[:2]
     is_encoder = bool(_ENCODER.search(hf_name))
     if any(map(_CONNECTOR.search, outer if is_encoder else outer[:1])):
         return "connector"

@@ -1,9 +1,11 @@
 """A model that has a native family trains alike through both backends."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
+from transformers import AutoImageProcessor
 
 from tests.support import plain_loop
 from tests.support.architectures.samples import random_image
@@ -19,6 +21,13 @@ GRPO = (
     "objective.beta=0.1 objective.rewards={own:{_target_:tests.support.objectives.by_tokens}}"
 )
 FSDP = "strategy.fsdp=true trainer.devices=3 strategy.timeout_minutes=1"
+
+
+@pytest.fixture(autouse=True)
+def _resize_with_pillow(monkeypatch):
+    """Gives both backends the same pixels. torchvision's resizing rounds a few differently."""
+    load = partial(AutoImageProcessor.from_pretrained, backend="pil")
+    monkeypatch.setattr(AutoImageProcessor, "from_pretrained", load)
 
 
 def curve(checkpoint, data, folder, backend, *settings):

@@ -14,7 +14,8 @@ from tests.support.plain_loop import PlainLoop
 
 pytestmark = pytest.mark.slow
 
-# A LLaVA whose first decoder layer adds a little of each token to the next one.
+# A LLaVA whose first decoder layer adds a little of each token to the next one. It can also
+# make its vision encoder's input depend on the text.
 LEAKY = """
 import os
 from pathlib import Path
@@ -37,6 +38,13 @@ class Leaky(LlavaForConditionalGeneration):
         self.model.language_model.layers[0].mlp.register_forward_hook(
             lambda _, __, rows: rows + config.leak * F.pad(rows, (0, 0, 1, -1))
         )
+        if config.reads_question:
+            self.model.register_forward_pre_hook(self.tint_by_question, with_kwargs=True)
+
+    def tint_by_question(self, _, arguments, inputs):
+        if inputs.get("pixel_values") is not None:
+            tint = inputs["input_ids"].float().mean() / 100
+            return arguments, inputs | {"pixel_values": inputs["pixel_values"] + tint}
 """
 
 
@@ -50,10 +58,11 @@ def leaky(tiny, tmp_path, monkeypatch):
     PlainLoop("llava", folder).model.save_pretrained(folder, save_original_format=False)
     (folder / "leaky.py").write_text(LEAKY)
 
-    def with_leak(leak):
+    def with_leak(leak, reads_question=False):
         classes = {"AutoConfig": "leaky.LeakyConfig", "AutoModelForImageTextToText": "leaky.Leaky"}
         config = json.loads((folder / "config.json").read_text())
         config |= {"model_type": "leaky", "auto_map": classes, "leak": leak}
+        config["reads_question"] = reads_question
         (folder / "config.json").write_text(json.dumps(config))
         return folder
 
@@ -84,6 +93,15 @@ def test_a_leak_that_rounding_would_hide_is_caught_in_bf16(leaky, tmp_path):
     settings = "model.trust_remote_code=true", "trainer.precision=bf16-mixed"
     output, _ = plain_loop.train("llava", leaky(1e-3), tmp_path, *settings, steps=1)
     assert "plain forward pass: sequence packing, shared prefixes." in output
+
+
+def test_features_that_depend_on_the_question_are_not_reused(leaky, tmp_path):
+    checkpoint = leaky(0.0, reads_question=True)
+    trust = "model.trust_remote_code=true"
+    output, ours = plain_loop.train("llava", checkpoint, tmp_path, trust, steps=1)
+    assert "reused image features" in output.partition("plain forward pass:")[2]
+    expected = PlainLoop("llava", checkpoint, trust_remote_code=True).train("llava", steps=1)
+    np.testing.assert_allclose(ours, expected, rtol=1e-4)
 
 
 def test_a_checkpoints_code_does_not_run_by_default(leaky, tmp_path):

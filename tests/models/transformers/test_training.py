@@ -169,7 +169,9 @@ def test_the_other_commands_take_the_run(tiny, tmp_path):
     short, samples = "generation.max_new_tokens=4", examples("llava", 0)
     reference = PlainLoop("llava", tmp_path / "run/hf")
     decode = reference.processor.tokenizer.decode
-    expected = [decode(reference.answer(s, 4), skip_special_tokens=True).strip() for s in samples]
+    expected = [
+        decode(reference.answer(s, 4)[0], skip_special_tokens=True).strip() for s in samples
+    ]
 
     out = tmp_path / "answers.jsonl"
     result = run_command("generate", run, f"data.val={data}", f"out={out}", short)

@@ -360,7 +360,7 @@ DENSE = {
         processor={"image_seq_len": 4},
     ),
     "idefics3": _IDEFICS3.but(pixels=_SPLIT),
-    "smolvlm": _IDEFICS3.but(video="<video>", pixels=_SPLIT, package="num2words"),
+    "smolvlm": _IDEFICS3.but(pixels=_SPLIT, package="num2words"),
     "janus": _DEEPSEEK_VL.but(
         named={"boi_token": "<begin_of_image>", "eoi_token": "<end_of_image>"},
         config={
