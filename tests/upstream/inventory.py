@@ -18,7 +18,7 @@ _NEEDS = {"nemo_vlm.evaluation.lmms": "lmms_eval", "nemo_vlm.nn.decode_kernels":
 
 # These look private or patched, but Python documents them or they are the package's own.
 _PUBLIC = {"os._exit", "sys.argv", "__getattr__", "_asdict", "_fields", "_make", "_replace"}
-_PUBLIC |= {"_real", "part", "quantized"}
+_PUBLIC |= {"_real", "part", "quantized", "is_adapter", "is_recomputed", "pack_mask"}
 
 
 def relies_on(owner, *names):

@@ -906,6 +906,50 @@ def test_transformers_renders_a_template_without_a_tokenizer():
     assert texts == ["<abTrue"]
 
 
+def tiny_llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 16}
+    return LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, eos_token_id=None, **sizes)).eval()
+
+
+@relies_on("transformers.PreTrainedConfig", "_attn_implementation", "_attn_implementation_internal")
+def test_transformers_looks_up_the_attention_function_in_each_call():
+    """The transformers backend switches only the decoder to packed attention, for one call."""
+    model = tiny_llama()
+    model.config._attn_implementation_internal = "eager"
+    assert model.config._attn_implementation == "eager"
+    assert model(torch.tensor([[1, 2]]), output_attentions=True).attentions[0].shape == (1, 2, 2, 2)
+
+
+@relies_on("transformers.GenerationMixin", "_prefill", "_update_model_kwargs_for_generation")
+def test_transformers_lets_a_custom_loop_prefill_and_step():
+    """Our generation loop takes over from `generate`, once that has prepared the model's inputs."""
+
+    def loop(model, input_ids, logits_processor, stopping_criteria, generation_config, **inputs):
+        outputs = model._prefill(input_ids, generation_config, inputs)
+        return model._update_model_kwargs_for_generation(outputs, inputs, False)
+
+    inputs = tiny_llama().generate(torch.tensor([[1, 2]]), custom_generate=loop, max_new_tokens=1)
+    assert inputs["cache"].get_seq_length() == 2 and inputs["position_ids"].tolist() == [[0, 1, 2]]
+
+
+@relies_on("transformers.PreTrainedModel", "_get_dtype_plan")
+def test_transformers_names_the_modules_that_stay_in_float32():
+    """We allocate a model's weights ourselves, in the dtypes that `from_pretrained` would use."""
+    model = tiny_llama()
+    model._keep_in_fp32_modules_strict = {"norm"}
+    assert model._get_dtype_plan(torch.bfloat16) == {"norm": torch.float32}
+
+
+@relies_on("torch.nn.Module", "forward")
+def test_a_module_calls_the_forward_in_its_own_dict():
+    """That gives one layer of a transformers model an adapter, and keeps its class and names."""
+    layer = torch.nn.Linear(1, 1)
+    vars(layer)["forward"] = lambda _: "replaced"
+    assert layer(None) == "replaced"
+
+
 @pytest.mark.parametrize(
     ("module", "limit"),
     [

@@ -25,7 +25,7 @@ _CALL_FORMATS = (
         },
         "transform": _NAMED,
     },
-    {  # Gemma 4
+    {  # like JSON, with bare keys and a token for the quotation mark
         "open_pattern": r"<\|tool_call>call:(?P<name>\w+)",
         "close_pattern": r"<tool_call\|>\s*",
         "content": "json",

@@ -52,7 +52,7 @@ def adapter_slot(weight: Slot, kind: str) -> Slot:
 
 def _adapters(weight: Slot) -> list[Adapter]:
     slots = (adapter_slot(weight, kind) for kind in (FROZEN, TRAINED))
-    return [adapter for slot in slots if (adapter := slot.module._modules.get(slot.attribute))]  # type: ignore[misc]
+    return [adapter for slot in slots if (adapter := getattr(*slot, None))]
 
 
 def take_over_layers(model: nn.Module, stacked: list[Slot]) -> None:

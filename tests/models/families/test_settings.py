@@ -122,7 +122,6 @@ def test_yarn_fields_give_transformers_attention_factor(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "llava"}, "model_type=llava"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
         ({"auto_map": {"AutoModel": "model.Mine"}}, "auto_map"),
         ({"text_config": {"hidden_act": "mish"}}, "text_config.hidden_act"),
@@ -143,6 +142,13 @@ def test_unsupported_settings_are_named_in_the_error(tmp_path, changes, named):
     edit_json(source / "config.json", **changes)
     with pytest.raises(UserError, match=named):
         auto(tmp_path, source)
+
+
+def test_the_native_backend_names_a_model_type_that_it_lacks(tmp_path):
+    source = tiny_checkpoint("qwen2_5_vl", tmp_path / "source")
+    edit_json(source / "config.json", model_type="llava")
+    with pytest.raises(UserError, match="model_type=llava"):
+        make_config(tmp_path, "model=auto", f"model.pretrained={source}", "model.backend=native")
 
 
 def test_a_part_is_rejected_as_a_whole_model_or_as_the_other_part(tmp_path):
