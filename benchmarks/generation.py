@@ -32,7 +32,7 @@ Answers = list[list[int]]  # tokens, without the one that ended each
 def ask_ours(session: Any, questions: list[Conversation], new_tokens: int) -> Answers:
     tokenizer = session.encoder.tokenizer
     settings = replace(session.config.generation, max_new_tokens=new_tokens, temperature=0.0)
-    with patch.object(tokenizer, "decode", wraps=tokenizer.decode) as decode:  # ask gives text
+    with patch.object(tokenizer, "decode_answer", wraps=tokenizer.decode_answer) as decode:
         session.ask(questions, settings)
     return [list(call.args[0]) for call in decode.call_args_list[-len(questions) :]]
 

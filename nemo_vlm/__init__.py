@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nemo_vlm.cli.api import load_config, train
+    from nemo_vlm.cli.api import evaluate, load_config, train
     from nemo_vlm.config.errors import UserError
     from nemo_vlm.config.parts import VisionConfig
     from nemo_vlm.generation.api import load
@@ -29,6 +29,7 @@ __all__ = [
     "VLMModule",
     "VisionConfig",
     "VisionEncoder",
+    "evaluate",
     "load",
     "load_config",
     "train",
@@ -78,6 +79,10 @@ def __getattr__(name: str) -> Any:
             from nemo_vlm.config.errors import UserError
 
             return UserError
+        case "evaluate":
+            from nemo_vlm.cli.api import evaluate
+
+            return evaluate
         case "load":
             from nemo_vlm.generation.api import load
 

@@ -6,7 +6,7 @@ import pytest
 
 PUBLIC = {
     "nemo_vlm": "Float16Module MegatronStrategy Objective Perceiver PerceiverConfig UserError "
-    "VLMDataModule VLMModule VisionConfig VisionEncoder load load_config train",
+    "VLMDataModule VLMModule VisionConfig VisionEncoder evaluate load load_config train",
     "nemo_vlm.checkpoint.tensors": "Reader",
     "nemo_vlm.config.errors": "require",
     "nemo_vlm.config.layers": "FeedForwardSpec MemoryUsage MixerSpec Weight linear",

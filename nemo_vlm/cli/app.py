@@ -32,7 +32,8 @@ def command(name: str, extras_type: type | None = None) -> Callable[[CommandFunc
     Args:
         name: The command's name. Its config groups come from `conf/<name>.yaml`.
         extras_type: A dataclass of the keys that only this command has. Its `str` and `Path`
-            fields, and tuples of them, receive text exactly as it was typed.
+            fields, and tuples of them, receive text exactly as it was typed. If it has a method
+            `complete`, that may add to the other settings before they are resolved.
     """
     return lambda run: Command(name, run, extras_type)
 
@@ -63,26 +64,28 @@ class Command:
         if options.multirun:
             from nemo_vlm.cli.sweep import run_sweep
 
-            return run_sweep(composer, overrides, self._build_arguments, self.run)
+            return run_sweep(composer, overrides, self.build_arguments, self.run)
         if any(re.match(_SWEEP_ONLY_OVERRIDE, item) for item in overrides):
             raise UserError(
                 "A launcher, a sweeper and optimized_metric work only with --multirun. Add it."
             )
-        arguments = self._build_arguments(composer, overrides)
+        arguments = self.build_arguments(composer, overrides)
         if options.cfg:
             print(to_yaml(arguments[0]), end="")
             return 0
         return self.run(*arguments)
 
-    def _build_arguments(self, composer: Composer, overrides: Sequence[str]) -> tuple[Any, ...]:
+    def build_arguments(self, composer: Composer, overrides: Sequence[str]) -> tuple[Any, ...]:
         """Returns the arguments for `run`: the config, and the command's extras if it has any."""
         settings = composer.settings(overrides)
         if not self.extras_type:
             return (resolve(settings, self.name),)
         names = [field.name for field in fields(self.extras_type)]
         check_names(settings, [*names, *(field.name for field in fields(RunConfig))])
-        extras = {name: settings.pop(name, None) for name in names}
-        return resolve(settings, self.name), build(self.extras_type, extras)
+        extras: Any = build(self.extras_type, {name: settings.pop(name, None) for name in names})
+        if hasattr(extras, "complete"):
+            extras.complete(settings)
+        return resolve(settings, self.name), extras
 
     def _build_parser(self) -> argparse.ArgumentParser:
         composer = Composer(self.name)

@@ -11,12 +11,17 @@ from nemo_vlm.checkpoint.pretrained.sources import locate
 from nemo_vlm.cli.app import command
 from nemo_vlm.cli.held_out import check_split_settings
 from nemo_vlm.cli.launcher.launch import launch
+from nemo_vlm.cli.launcher.rank import Job
+from nemo_vlm.config.compose import Composer
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.files import as_dict, read_config
 from nemo_vlm.config.hub import pinned_path
 from nemo_vlm.config.overrides import quote
 from nemo_vlm.config.parts import PARTS
 from nemo_vlm.config.run import AnsweringConfig, DataConfig, DataSource, RunConfig
+from nemo_vlm.config.schema import Settings
+from nemo_vlm.config.spellings import section
+from nemo_vlm.evaluation.endpoint.settings import EndpointOptions
 from nemo_vlm.resolve import resolve
 
 _TRAINING_RUN_FILES = ("run.json", "config.yaml", "checkpoints", ".lock")
@@ -28,10 +33,29 @@ _MODEL_SPECIFIC_DATA_KEYS = (
 
 
 @dataclass(frozen=True)
-class EvaluateOptions:
+class EvaluateOptions(EndpointOptions):
     """The keys that only `nemo-vlm-evaluate` has."""
 
     baseline: str | None = None  # a second model, to compare with
+
+    def complete(self, settings: Settings) -> None:
+        """Gives an evaluation of a server a model, whose settings say how to read the records.
+
+        That is the baseline, so that both get its prompt. With none it is a tiny model that has
+        room for any record. The model is never built.
+        """
+        model = settings["model"]
+        if self.endpoint is None or model.get("pretrained") or model.get("family"):
+            return
+        if self.baseline:
+            model["pretrained"] = self.baseline
+            return
+        require(
+            (data := section(settings, "data")).get("val") or data.get("val_fraction"),
+            "There is nothing to evaluate on. Add data.val=.",
+        )
+        model |= Composer("evaluate").settings(["model=perceiver_tiny"])["model"]
+        data["seq_length"] = data.get("seq_length") or 2**20
 
 
 @command("evaluate", EvaluateOptions)
@@ -43,8 +67,26 @@ def main(config: RunConfig, options: EvaluateOptions = EvaluateOptions()) -> int
       nemo-vlm-evaluate model.pretrained=runs/mine/checkpoints/best data.val=val.jsonl
       nemo-vlm-evaluate model.pretrained=runs/mine data.train=all.jsonl data.val_fraction=0.1
       nemo-vlm-evaluate model.pretrained=runs/mine baseline=runs/earlier data.val=val.jsonl
+      nemo-vlm-evaluate endpoint=http://localhost:8000/v1 baseline=runs/mine data.val=val.jsonl
       nemo-vlm-evaluate --multirun model.pretrained=runs/a,runs/b data.val=val.jsonl
     """
+    return launch(*prepare(config, options))
+
+
+def prepare(config: RunConfig, options: EvaluateOptions) -> tuple[RunConfig, Job]:
+    """Validates an evaluation's settings, and returns its config and the job for its ranks."""
+    if server := None if options.endpoint is None else options:
+        server.check()
+        require(
+            not config.tools,
+            "A server's tool calls are not run, so endpoint= cannot be used with generation.tools "
+            "or generation.environment. Leave them out.",
+        )
+    else:
+        require(
+            options == EvaluateOptions(baseline=options.baseline),
+            "The endpoint_* settings do nothing without a server. Add endpoint=URL.",
+        )
     config = AnsweringConfig(**vars(config))
     _require_validation_data(config.data, config.model.pretrained)
     _check_output_folder(Path(config.run_dir))
@@ -52,7 +94,7 @@ def main(config: RunConfig, options: EvaluateOptions = EvaluateOptions()) -> int
     check_split_settings(config.model, config.data)
     if baseline:
         check_split_settings(baseline.model, baseline.data)
-    return launch(config, partial(_evaluate, baseline))
+    return config, partial(_evaluate, baseline, server)
 
 
 def baseline_config(config: RunConfig, model_name: str) -> RunConfig:
@@ -173,8 +215,10 @@ def _check_output_folder(folder: Path) -> None:
         )
 
 
-def _evaluate(baseline: RunConfig | None, config: RunConfig) -> None:
+def _evaluate(
+    baseline: RunConfig | None, server: EndpointOptions | None, config: RunConfig
+) -> None:
     """Imports and runs the evaluation on one rank."""
     from nemo_vlm.cli.evaluate_job import evaluate  # late, as importing torch takes seconds
 
-    evaluate(config, baseline)
+    evaluate(config, baseline, server)

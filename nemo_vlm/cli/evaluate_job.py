@@ -10,6 +10,7 @@ from math import isnan
 from pathlib import Path
 
 from nemo_vlm.building import make_loader
+from nemo_vlm.cli.endpoint_job import UNFINISHED, ask_endpoint
 from nemo_vlm.cli.held_out import check_split_fingerprint
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.files import as_dict
@@ -18,7 +19,6 @@ from nemo_vlm.config.run import DataConfig, RunConfig
 from nemo_vlm.data.conversation import BadSample
 from nemo_vlm.data.dataset import Dataset, open_datasets, open_validation
 from nemo_vlm.data.encoding.encoder import open_encoder
-from nemo_vlm.data.faults import format_bad_samples
 from nemo_vlm.evaluation.answers import Answer
 from nemo_vlm.evaluation.confidence import (
     accuracy_by_confidence,
@@ -27,6 +27,7 @@ from nemo_vlm.evaluation.confidence import (
     cutoff_table,
     fields_right,
 )
+from nemo_vlm.evaluation.endpoint.settings import EndpointOptions
 from nemo_vlm.evaluation.examples import ScoredExample
 from nemo_vlm.evaluation.metrics import MetricTerms, aggregate_scores, partial_credit
 from nemo_vlm.evaluation.page import answers_page, comparison_page
@@ -34,6 +35,7 @@ from nemo_vlm.evaluation.scoring import (
     CONFIDENCE,
     Difference,
     UserMetric,
+    check_bad_fraction,
     differences,
     record_location,
     score_examples,
@@ -65,39 +67,48 @@ class ModelResults:
     """One model's loss and generated answers on the validation set."""
 
     dataset: Dataset
-    loss: float
+    loss: float | None  # a server gives none
     answers: list[Answer]
     bad_samples: list[BadSample]  # those that could not be decoded or answered
 
 
-def evaluate(config: RunConfig, baseline: RunConfig | None = None) -> None:
-    """Evaluates the model, and the baseline if there is one. Rank 0 writes the results."""
+def evaluate(
+    config: RunConfig, baseline: RunConfig | None = None, server: EndpointOptions | None = None
+) -> None:
+    """Evaluates the model or the `server`, and any baseline. Rank 0 writes the results."""
     initialize_model_parallel(config.strategy)
     metrics: list[UserMetric] = []
     on_rank_zero(lambda: metrics.extend(user_metrics(config.metrics)))
     dataset = rank_zero_first(lambda: _open_dataset(config))
     # Fail early if the folder cannot be made.
     on_rank_zero(lambda: _make_folder(Path(config.run_dir)))
-    baseline_answered = None
     if baseline:
         baseline_dataset = rank_zero_first(lambda: _open_dataset(baseline))
         dataset, baseline_dataset = (
             dataset.intersection(baseline_dataset),
             baseline_dataset.intersection(dataset),
         )
-        _check_bad_fraction(config.data, dataset, [])
+        check_bad_fraction(config.data, dataset, [])
         require(
             len(dataset),
             "No record of data.val is valid for both models. Evaluate them separately.",
         )
+    answered = baseline_answered = None
+    names = [run.model.pretrained or "A new model" for run in (config, baseline) if run]
+    if server:  # first, as it is the more likely to fail
+        answers, bad_samples = on_rank_zero(lambda: ask_endpoint(config, server, dataset))
+        answered, names[0] = ModelResults(dataset, None, answers, bad_samples), server.base_url
+    if baseline:
         log.info("The baseline, %s:", baseline.model.pretrained)
         baseline_answered = _run_model(baseline, baseline_dataset)
         gc.collect()  # keep only one model in memory at a time
-        log.info("The model, %s:", config.model.pretrained)
-    answered = _run_model(config, dataset)
-    names = [run.model.pretrained or "A new model" for run in (config, baseline) if run]
+        if not server:
+            log.info("The model, %s:", config.model.pretrained)
+    results = answered or _run_model(config, dataset)
     subject = f"{' against '.join(names)} on {_describe_data(config.data)}."
-    on_rank_zero(lambda: write_report(config, subject, answered, baseline_answered, metrics))
+    on_rank_zero(lambda: write_report(config, subject, results, baseline_answered, metrics))
+    if server:
+        on_rank_zero(lambda: Path(config.run_dir, UNFINISHED).unlink(missing_ok=True))
 
 
 def _open_dataset(config: RunConfig) -> Dataset:
@@ -120,21 +131,10 @@ def _run_model(config: RunConfig, dataset: Dataset) -> ModelResults:
     session = Session(config)
     log.info("Computing the loss of %s samples.", f"{len(dataset):,}")
     loss, undecodable = _mean_loss(session, dataset)
-    _check_bad_fraction(config.data, dataset, undecodable)
+    check_bad_fraction(config.data, dataset, undecodable)
     log.info("Generating their answers.")
     answers, unanswered = session.answer(dataset, config.generation)
     return ModelResults(dataset, loss, answers, [*undecodable, *unanswered])
-
-
-def _check_bad_fraction(data: DataConfig, dataset: Dataset, undecodable: list[BadSample]) -> None:
-    """Raises a `UserError` if the share of bad records is above `data.max_bad_fraction`."""
-    bad_samples = [*dataset.bad_samples, *undecodable]
-    require(
-        len(bad_samples) / dataset.records <= data.max_bad_fraction,
-        f"{len(bad_samples):,} of the {dataset.records:,} records of data.val are bad, more than "
-        f"data.max_bad_fraction={data.max_bad_fraction:g}:\n{format_bad_samples(bad_samples)}\n"
-        "Fix them, or raise data.max_bad_fraction.",
-    )
 
 
 def write_report(
@@ -237,7 +237,7 @@ def _summarize(
 ) -> dict[str, float]:
     """Returns one model's loss, metric scores and sample counts."""
     return {
-        "loss": model.loss,
+        **({} if model.loss is None else {"loss": model.loss}),
         **aggregate_scores(answer_terms),
         "samples": len(examples),
         "cut_off": sum(example.answer.cut_off for example in examples),

@@ -52,6 +52,11 @@ _RUNTIME_KEYS = [
     *_keys_in("model", "image_processor video_processor"),
     *_keys_in("model", "quantize quantize_parts int8_parts"),
 ]
+_LOCAL_MODEL_KEYS = [
+    *("strategy", "trainer", "objective", "feature_cache", "data.global_batch_size"),
+    *_keys_in("model", "compile attention_backend merge_adapters"),
+    *_keys_in("model", "quantize quantize_parts int8_parts"),
+]
 # For each command: the keys and sections that it ignores, and the reason for the message.
 _IGNORED_KEYS = {
     "evaluate": (_TRAINING_KEYS, "trains nothing"),
@@ -84,6 +89,8 @@ def check_no_ignored_keys(command: str, typed: Mapping[str, object]) -> None:
     if command == "generate" and "out" in typed:
         ignored, reason = _TRAINING_KEYS + _SCORING_KEYS, "only answers the records of data.val"
     known = key_types(RunConfig)
+    if command == "evaluate" and typed.get("endpoint") is not None and not typed.get("baseline"):
+        ignored, reason = [*ignored, *_LOCAL_MODEL_KEYS], "with endpoint= alone runs no model"
     for key, value in typed.items():
         if key.removeprefix("objective.") in TOOL_KEYS:  # it stands for a key of `generation`
             key = key.replace("objective.", "generation.")

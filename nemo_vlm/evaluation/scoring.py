@@ -14,8 +14,11 @@ from scipy.special import stdtrit
 
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.progress import progress
+from nemo_vlm.config.run import DataConfig
 from nemo_vlm.config.user_code import as_score, import_target, user_code_errors
+from nemo_vlm.data.conversation import BadSample
 from nemo_vlm.data.dataset import Dataset
+from nemo_vlm.data.faults import format_bad_samples
 from nemo_vlm.evaluation.answers import Answer
 from nemo_vlm.evaluation.examples import ScoredExample
 from nemo_vlm.evaluation.final_answer import final_answer
@@ -73,6 +76,17 @@ def user_metrics(settings: MetricSettings) -> list[UserMetric]:
             signature(function).bind("", [])
         metrics.append(UserMetric(name, function))
     return metrics
+
+
+def check_bad_fraction(data: DataConfig, dataset: Dataset, undecodable: list[BadSample]) -> None:
+    """Raises a `UserError` if the share of bad records is above `data.max_bad_fraction`."""
+    bad_samples = [*dataset.bad_samples, *undecodable]
+    require(
+        len(bad_samples) / dataset.records <= data.max_bad_fraction,
+        f"{len(bad_samples):,} of the {dataset.records:,} records of data.val are bad, more than "
+        f"data.max_bad_fraction={data.max_bad_fraction:g}:\n{format_bad_samples(bad_samples)}\n"
+        "Fix them, or raise data.max_bad_fraction.",
+    )
 
 
 def record_location(dataset: Dataset, answer: Answer) -> str:

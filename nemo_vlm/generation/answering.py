@@ -28,6 +28,11 @@ def default_max_new_tokens(tokenizer: Tokenizer) -> int:
     return _REASONING_LIMIT if tokenizer.template.may_reason else _DEFAULT_LIMIT
 
 
+def scored_max_new_tokens(longest: int, tokenizer: Tokenizer) -> int:
+    """Returns the default limit for a scored answer, given the `longest` ground truth in tokens."""
+    return 2 * longest + max(default_max_new_tokens(tokenizer), _SCORED_MARGIN)
+
+
 def answer_all(
     model: VisionLanguageModel,
     prompts: StepLoader,
@@ -46,7 +51,7 @@ def answer_all(
     options = SamplingOptions()
     if settings.max_new_tokens is None:
         longest = _longest_ground_truth(prompts, tokenizer)
-        limit = 2 * longest + max(default_max_new_tokens(tokenizer), _SCORED_MARGIN)
+        limit = scored_max_new_tokens(longest, tokenizer)
         settings = replace(settings, max_new_tokens=min(limit, model.run.data.seq_length))
         options = SamplingOptions(cut_repetition_after=2 * longest)
     with progress("Answering", prompts.samples, "answers") as advance:

@@ -8,7 +8,6 @@ from functools import lru_cache, partial
 import numpy as np
 import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -65,7 +64,6 @@ class SchemaGuide:
     """
 
     def __init__(self, schema: str, tokenizer: Tokenizer) -> None:
-        self._vocabulary_size = _guidance_tokenizer(tokenizer).vocab_size
         self._initial = _initial_matcher(schema, tokenizer)
         self._matchers: dict[int, LLMatcher] = {}
         self._has_warned = False
@@ -75,11 +73,10 @@ class SchemaGuide:
 
     def mask(self, logits: Tensor, slots: Ints) -> None:
         # A GPU is still running the forward pass while the host computes this.
-        bits = allocate_token_bitmask(len(slots), self._vocabulary_size)
-        for row, slot in enumerate(slots.tolist()):
-            fill_next_token_bitmask(self._matchers[slot], bits, row)
+        masks = b"".join([self._matchers[slot].compute_bitmask() for slot in slots.tolist()])
+        bits = np.frombuffer(masks, dtype=np.uint8).reshape(len(slots), -1)
         # `count` pads with zeros, which rules out the logits that have no token.
-        allowed = np.unpackbits(bits.view(np.uint8), 1, logits.shape[1], bitorder="little")
+        allowed = np.unpackbits(bits, axis=1, count=logits.shape[1], bitorder="little")
         logits.masked_fill_(to_device(allowed == 0, logits.device), -torch.inf)
 
     def advance(self, slots: Ints, tokens: Ints) -> NDArray[np.bool_]:

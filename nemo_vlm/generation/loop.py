@@ -227,7 +227,7 @@ class _Sampler:
         if options.guide:
             options.guide.mask(logits, running)
         tokens = choose_tokens(logits, self.settings, self.to_device(slots.next_uniforms(running)))
-        if options.guide and self.settings.temperature:
+        if options.guide and self.settings.temperature and logits.is_cuda:
             # Rounding in a GPU's parallel cumulative sum can select a token of probability 0.
             is_allowed = logits.gather(1, tokens[:, None])[:, 0] > -torch.inf
             tokens = tokens.where(is_allowed, logits.argmax(dim=-1))

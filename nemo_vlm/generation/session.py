@@ -20,6 +20,7 @@ from nemo_vlm.generation.answering import answer_all, default_max_new_tokens
 from nemo_vlm.generation.loop import generate
 from nemo_vlm.generation.reading import answer_options, read_answer
 from nemo_vlm.generation.tool_use import ToolRunner
+from nemo_vlm.models.interface import VisionLanguageModel
 from nemo_vlm.parallel.groups import initialize_model_parallel
 
 
@@ -27,16 +28,23 @@ class Session:
     """A frozen model and its encoder, for generating answers.
 
     In a parallel layout, every rank must build one and call the same methods.
+
+    Args:
+        config: The settings.
+        model: A model that is already built, to use in place of loading one.
     """
 
-    def __init__(self, config: RunConfig) -> None:
-        check_weights(config.model)
+    def __init__(self, config: RunConfig, model: VisionLanguageModel | None = None) -> None:
+        if model is None:
+            check_weights(config.model)
         frozen = replace(config.model, freeze=("vision", "connector", "decoder"))
         self.config = replace(config, model=frozen, peft=None)
         self.encoder = open_encoder(self.config)
-        self.model = load_model(self.config, encoder=self.encoder).eval()
+        self.model = (
+            load_model(self.config, encoder=self.encoder).eval() if model is None else model
+        )
         self.tools = ToolRunner.for_run(self.model, self.encoder)
-        if not self.tools:
+        if not self.tools and model is None:
             _warn_of_missing_tools(config.model.pretrained)
 
     def answer(
@@ -50,15 +58,19 @@ class Session:
             return answer_all(self.model, prompts, self.encoder.tokenizer, generation, tools)
 
     def ask(
-        self, conversations: Sequence[Conversation], generation: GenerationConfig
+        self, conversations: Sequence[Conversation], generation: GenerationConfig, start: int = 0
     ) -> list[Answer]:
-        """Answers the conversations, in order. Raises `SampleError` if one cannot be read."""
+        """Answers the conversations, in order. Raises `SampleError` if one cannot be read.
+
+        They are numbered from `start`. With the seed, its number determines a sampled answer.
+        """
         config, tokenizer = self.config, self.encoder.tokenizer
         initialize_model_parallel(
             config.strategy
         )  # a Trainer in this process may have used other groups
         shard = self.model.groups.pixel_shard
-        samples = [self.encoder.prompt(conversation) for conversation in conversations]
+        numbered = dict(enumerate(conversations, start))
+        samples = {number: self.encoder.prompt(each) for number, each in numbered.items()}
         packs = pack(
             samples,
             config.data,
@@ -72,7 +84,7 @@ class Session:
         options = answer_options(settings, tokenizer)
         stop_ids = tokenizer.stop_ids
         if self.tools:
-            tools, batches = self.tools.on(conversations), [(packs, loaded)]
+            tools, batches = self.tools.on(numbered), [(packs, loaded)]
             continuations = list(
                 tools.generate_all(self.model, batches, stop_ids, settings, len(samples), options)
             )

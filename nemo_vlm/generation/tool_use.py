@@ -1,7 +1,7 @@
 """Generates answers that call tools: each call pauses its answer, and the results continue it."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import cache, lru_cache, partial
@@ -32,7 +32,7 @@ from nemo_vlm.tools.toolbox import Actor, Toolbox
 
 T = TypeVar("T")
 Key = tuple[int, int]  # an answer's `index` and `copy`
-Records = Dataset | Sequence[Conversation]
+Records = Dataset | Mapping[int, Conversation]
 
 _OPENING_TOKENS = 16  # enough of the end of a reply to show whether it opens the reasoning
 

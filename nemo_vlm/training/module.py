@@ -28,6 +28,7 @@ from nemo_vlm.objectives.runtime.loss import LossInputs, LossTotals, step_loss
 from nemo_vlm.objectives.runtime.runner import ObjectiveRunner, PreparedStep
 from nemo_vlm.parallel.collectives import on_rank_zero
 from nemo_vlm.reporting.reports import StepReport
+from nemo_vlm.training.asking import Asker
 from nemo_vlm.training.data_module import VLMDataModule
 from nemo_vlm.training.health_checks import HealthChecks
 from nemo_vlm.training.oom_recovery import OOMRecovery
@@ -63,6 +64,7 @@ class VLMModule(LightningModule):
     report: StepReport
     interrupted = False
     _batch_size: int | None = None
+    _asker: Asker | None = None
 
     def __init__(self, config: RunConfig, data: VLMDataModule | None = None) -> None:
         super().__init__()
@@ -77,6 +79,19 @@ class VLMModule(LightningModule):
             "Each rank reads its own share of a checkpoint. Pass ckpt_path= to the Trainer, set "
             "model.pretrained to start from its weights, or ask it questions with nemo_vlm.load."
         )
+
+    def ask(self, *arguments: Any, **keywords: Any) -> Any:
+        """Answers with the current weights, as the `ask` of a model from `nemo_vlm.load` does.
+
+        In a parallel layout, every rank must ask the same questions.
+        """
+        require(
+            hasattr(self, "model"),
+            "This module has no weights until a Trainer has run fit or validate on it. To ask a "
+            "saved model, use nemo_vlm.load.",
+        )
+        self._asker = self._asker or Asker(self.model)
+        return self._asker(*arguments, **keywords)
 
     @property
     def _strategy(self) -> MegatronStrategy:

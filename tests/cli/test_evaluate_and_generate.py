@@ -352,7 +352,7 @@ def test_the_python_api_answers_and_validates_its_arguments(folder):
             model.ask("Why?", system="long " * 500)
         assert model.ask(image=folder / "red.png", system="Be brief.") == "red"
         for wrong, cause in (
-            ({"prompt": ["Why?", "How?"]}, "prompt must be a string, not list"),
+            ({"prompt": {"role": "user"}}, "prompt must be a string, not dict"),
             ({"prompt": Image.new("RGB", (8, 8))}, "as image="),
             ({"system": ["Be brief."]}, "system must be a string"),
             ({"image": np.zeros((8, 8, 3))}, "not ndarray"),

@@ -414,7 +414,10 @@ class SampleEncoder:
         return decode_pictures(sources, rows, self._model.vision, read_media, hashes)
 
     def with_media(
-        self, pack: Pack, samples: Sequence[Sample], shard: tuple[int, int] = (0, 1)
+        self,
+        pack: Pack,
+        samples: Sequence[Sample] | Mapping[int, Sample],
+        shard: tuple[int, int] = (0, 1),
     ) -> Pack:
         """Returns a pack of `samples` with its media, decoded in this process.
 

@@ -72,27 +72,27 @@ def _json_lines(records: Records) -> Iterator[bytes]:
         try:
             if not isinstance(record, Mapping):
                 raise TypeError(f"it is a {type(record).__name__}, not a dict")
-            yield json.dumps(_to_json_types(record)).encode() + b"\n"
+            yield json.dumps(to_json_types(record)).encode() + b"\n"
         except (TypeError, OSError) as error:
             raise UserError(f"Record {number} cannot be used: {error}.") from None
 
 
-def _to_json_types(value: Any) -> Any:
+def to_json_types(value: Any) -> Any:
     """Converts a value to JSON's types. PIL images and bytes become data URIs."""
     if isinstance(value, Image):
-        return _data_uri("image/png", image_bytes(value))
+        return data_uri("image/png", image_bytes(value))
     if isinstance(value, bytes):
-        return _data_uri("image/*" if value.startswith(JPEG_PNG_MAGIC) else "*/*", value)
+        return data_uri("image/*" if value.startswith(JPEG_PNG_MAGIC) else "*/*", value)
     if isinstance(value, Mapping):
         if isinstance(value.get("bytes"), bytes):  # how Hugging Face datasets stores a file
-            return _to_json_types(value["bytes"])
-        return {key: _to_json_types(item) for key, item in value.items()}
+            return to_json_types(value["bytes"])
+        return {key: to_json_types(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_to_json_types(item) for item in value]
+        return [to_json_types(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "tolist") and value.ndim < 2:  # NumPy's and torch's numbers and vectors
-        return _to_json_types(value.tolist())
+        return to_json_types(value.tolist())
     if value is None or isinstance(value, str | int | float):
         return value
     raise TypeError(
@@ -101,5 +101,6 @@ def _to_json_types(value: Any) -> Any:
     )
 
 
-def _data_uri(kind: str, contents: bytes) -> str:
+def data_uri(kind: str, contents: bytes) -> str:
+    """Returns a file's contents as a URI, with the media type `kind`."""
     return f"data:{kind};base64,{base64.b64encode(contents).decode()}"
