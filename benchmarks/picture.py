@@ -14,6 +14,11 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
+from nemo_vlm.config.run import DataLimits
+from nemo_vlm.data.media.decode import read_image
+from nemo_vlm.data.media.headers import read_pages
+
+LIMITS = DataLimits(image_megapixels=250, record_mb=256, nesting=64)
 WIDTH, HEIGHT, MARGIN = 1200, 560, 24
 TEXT_LEFT = HEIGHT + 8  # the image is a square on the left
 LINE_HEIGHT, LINE_CHARACTERS, MAX_LINES = 28, 56, 5
@@ -42,7 +47,8 @@ def draw(record: dict[str, Any], metrics: dict[str, float]) -> Image.Image:
     """Returns the picture for one row of predictions.jsonl and the row of metrics.jsonl."""
     picture = Image.new("RGB", (WIDTH, HEIGHT), "white")
     side = HEIGHT - 2 * MARGIN
-    picture.paste(Image.open(record["images"][0]).resize((side, side)), (MARGIN, MARGIN))
+    receipt, *_ = read_pages(Path(record["images"][0]), LIMITS)
+    picture.paste(read_image(receipt).resize((side, side)), (MARGIN, MARGIN))
 
     pen = ImageDraw.Draw(picture)
     top = draw_answer(pen, MARGIN, "Before fine-tuning", record["baseline_prediction"], GREY)

@@ -1,14 +1,16 @@
 """Draws receipts of invented shops, and lists each one's vendor, date and total in a CSV file.
 
-    python examples/draw_receipts.py receipts
+    python examples/draw_receipts.py receipts [--pdf]
 
-writes receipts/images/, receipts/train.csv and receipts/held_out.csv. No shop is in both files.
+writes receipts/images/ (or receipts/pdfs/), receipts/train.csv and receipts/held_out.csv. No shop
+is in both files. receipts/schema.json is the JSON Schema of an answer.
 """
 
 import argparse
 import csv
 import datetime
 import itertools
+import json
 import random
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +30,18 @@ TRADES = {
     "Hardware": ["Screws", "Hammer", "Paint", "Tape", "Hinge"],
 }
 DATE_FORMATS = ["%Y-%m-%d", "%d/%m/%Y", "%d.%m.%Y", "%d %b %Y", "%b %d, %Y"]
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "vendor": {"type": "string", "maxLength": 40},
+        "date": {"type": "string", "maxLength": 20},
+        "total": {"type": "string", "pattern": "^[0-9]{1,6}[.][0-9]{2}$"},
+    },
+    "required": ["vendor", "date", "total"],
+    "additionalProperties": False,
+}
+# A scanner's PDF holds the same JPEG. Without dates, one seed gives the same bytes.
+SAVE_OPTIONS = {"quality": 90, "resolution": 144, "creationDate": None, "modDate": None}
 
 Line = tuple[str, str]  # the text on the left and on the right
 
@@ -96,15 +110,17 @@ def _shade(rng: random.Random, darkest: int, lightest: int) -> tuple[int, ...]:
     return tuple(rng.randint(darkest, lightest) for _ in range(3))
 
 
-def write(folder: Path, name: str, count: int, places: list[str], rng: random.Random) -> None:
-    with (folder / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
+def write(table_file: Path, count: int, places: list[str], rng: random.Random, pdf: bool) -> None:
+    column, suffix = ("pdf", "pdf") if pdf else ("image", "jpg")
+    (table_file.parent / f"{column}s").mkdir(parents=True, exist_ok=True)
+    with table_file.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file)
-        table.writerow(["image", "vendor", "date", "total"])
+        table.writerow([column, "vendor", "date", "total"])
         for number in range(count):
             receipt = invent(rng.choice(places), rng)
-            image = f"images/{name}_{number:04}.jpg"
-            draw(receipt, rng).save(folder / image, quality=90)
-            table.writerow([image, receipt.vendor, receipt.date, receipt.total])
+            name = f"{column}s/{table_file.stem}_{number:04}.{suffix}"
+            draw(receipt, rng).save(table_file.parent / name, **SAVE_OPTIONS)
+            table.writerow([name, receipt.vendor, receipt.date, receipt.total])
 
 
 def main() -> None:
@@ -113,15 +129,17 @@ def main() -> None:
     parser.add_argument("--train", type=int, default=200, help="receipts to train on")
     parser.add_argument("--held-out", type=int, default=40, help="receipts to score on")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--pdf", action="store_true", help="save PDFs instead of JPEGs")
     args = parser.parse_args()
 
     places = ["".join(halves) for halves in itertools.product(FIRST_HALVES, SECOND_HALVES)]
     random.Random(args.seed).shuffle(places)
     cut = len(places) // 5
-    (args.folder / "images").mkdir(parents=True, exist_ok=True)
     # Each file has its own generator, so that the size of one does not change the other.
-    write(args.folder, "train", args.train, places[cut:], random.Random(f"train {args.seed}"))
-    write(args.folder, "held_out", args.held_out, places[:cut], random.Random(f"held {args.seed}"))
+    train_rng, held_out_rng = (random.Random(f"{name} {args.seed}") for name in ("train", "held"))
+    write(args.folder / "train.csv", args.train, places[cut:], train_rng, args.pdf)
+    write(args.folder / "held_out.csv", args.held_out, places[:cut], held_out_rng, args.pdf)
+    (args.folder / "schema.json").write_text(json.dumps(SCHEMA, indent=2) + "\n")
     print(f"Drew {args.train} + {args.held_out} receipts in {args.folder}")
 
 

@@ -1,12 +1,14 @@
 """Runs what docs/tutorial.md tells its reader to type, with a tiny model and a few receipts."""
 
 import csv
+import json
 import re
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import jsonschema
 import pytest
 from PIL import Image
 
@@ -45,21 +47,27 @@ def test_the_tutorial_runs_from_drawing_receipts_to_serving(tmp_path):
     environment = {"XDG_CACHE_HOME": tmp_path / "cache"}
     base = tiny_checkpoint("smolvlm", tmp_path / "base")
     edit_json(base / "config.json", text_config={"max_position_embeddings": 8192})
-    *commands, serve = typed_commands(base)
+    commands = typed_commands(base)
+    (serve,) = (command for command in commands if command[0] == "transformers")
+    commands.remove(serve)
     printed = {}
     for program, *arguments in commands:
         if program == "python":
             draw_receipts(tmp_path, *arguments)
             continue
         name = program.removeprefix("nemo-vlm-")
-        if name == "check-data" and "answers.jsonl" in "".join(arguments):
-            arguments.append("data.ignore=[cut_off]")  # a random model never ends its answers
         result = run_command(name, *arguments, cwd=tmp_path, env=environment)
         assert result.code == 0, result.err
         printed.setdefault(name, result.out)
     assert set(printed) == {"check-data", "evaluate", "train", "generate", "export"}
     assert (tmp_path / "receipts/train.csv").read_text().startswith(code_blocks("text")[0])
-    assert (tmp_path / "inbox/answers.jsonl").read_text().count("\n") == 5
+    rows = [*map(json.loads, (tmp_path / "inbox/answers.jsonl").read_text().splitlines())]
+    schema = json.loads((tmp_path / "receipts/schema.json").read_text())
+    shown = json.loads(code_blocks("json")[0])
+    assert len(rows) == 5 and rows[0]["messages"][0] == shown["messages"][0]
+    for row in (*rows, shown):
+        jsonschema.validate(json.loads(row["messages"][-1]["content"]), schema)
+        assert list(row["field_confidence"]) == schema["required"]
 
     (scores,) = read_metrics(tmp_path / "scores/receipts")
     assert scores["val/loss"] < scores["baseline/loss"]
@@ -84,7 +92,7 @@ def test_the_tutorial_runs_from_drawing_receipts_to_serving(tmp_path):
 @pytest.mark.slow
 def test_receipts_are_seeded_and_the_held_out_shops_are_new(tmp_path):
     for name in ("a", "b"):
-        draw_receipts(tmp_path, "examples/draw_receipts.py", name)
+        draw_receipts(tmp_path, "examples/draw_receipts.py", name, "--pdf")
     for file in (tmp_path / "a").rglob("*.*"):
         assert file.read_bytes() == (tmp_path / "b" / file.relative_to(tmp_path / "a")).read_bytes()
     train, held_out = (
