@@ -33,12 +33,14 @@ class Capabilities:
 
     Attributes:
         generation: It can decode with a KV cache.
+        branches: A sample may have several answers after one prompt, as rollouts do.
         shared_prefixes: Samples that begin alike can store that prefix once in a pack.
         feature_cache: Its vision encoder's outputs can be cached and reused exactly.
         gradient_checkpointing: `recompute_fully` lowers its activation memory.
     """
 
     generation: bool
+    branches: bool
     shared_prefixes: bool
     feature_cache: bool
     gradient_checkpointing: bool

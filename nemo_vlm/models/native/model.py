@@ -80,6 +80,7 @@ class NativeModel(VisionLanguageModel):
         decoder = self.run.model.decoder
         return Capabilities(
             generation=decoder.can_generate,
+            branches=decoder.can_share_prefix,
             shared_prefixes=decoder.can_share_prefix,
             # One rank must hold the whole vision encoder and see whole images.
             feature_cache=self.plan[0].has_connector and self.groups.tensor_and_context.size() == 1,

@@ -166,6 +166,7 @@ class TransformersModel(VisionLanguageModel):
         shortcuts, encoders = self.forward_pass.shortcuts, self._features.encoders
         return Capabilities(
             generation=True,
+            branches=True,  # without shared prefixes, each is computed as a sequence of its own
             shared_prefixes=shortcuts.packing and shortcuts.splitting,
             feature_cache=shortcuts.reused_features and any(map(is_frozen, encoders)),
             gradient_checkpointing=not all(

@@ -65,7 +65,7 @@ class ObjectiveRunner:
         self.tools = ToolRunner.for_run(model, encoder)  # validation's answers use them too
         if self.needs.rollouts:
             require(
-                model.capabilities.generation and model.capabilities.shared_prefixes,
+                model.capabilities.generation and model.capabilities.branches,
                 "This objective samples, so it needs a model that generates and shares prefixes.",
             )
             teacher = self.teacher.model if self.teacher else None

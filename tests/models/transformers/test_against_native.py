@@ -55,15 +55,15 @@ def curve(checkpoint, data, folder, backend, *settings):
         pytest.param("qwen3_vl", "objective=kto", "", marks=exhaustive),
         pytest.param("qwen3_vl", "objective=orpo", "", marks=exhaustive),
         pytest.param(
-            "qwen3_vl", "objective=distillation objective.teacher=TEACHER", "", marks=exhaustive
+            "qwen3_vl", "objective=distill objective.teacher=TEACHER", "", marks=exhaustive
         ),
         pytest.param(
-            "qwen3_vl", "objective=distillation objective.teacher=TEACHER", FSDP, marks=exhaustive
+            "qwen3_vl", "objective=distill objective.teacher=TEACHER", FSDP, marks=exhaustive
         ),
         pytest.param("qwen3_vl", GRPO, FSDP, marks=exhaustive),
         pytest.param("qwen3_5", "objective=dpo", FSDP, marks=exhaustive),
         pytest.param("qwen3_5", GRPO, "", marks=exhaustive),
-        pytest.param("gemma4", GRPO, "", marks=exhaustive),
+        pytest.param("gemma4", "objective=dpo", "", marks=exhaustive),
     ],
 )
 def test_objectives_match_the_native_model(model_type, settings, layout, tiny, tmp_path):

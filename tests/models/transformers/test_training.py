@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import nemo_vlm
 from nemo_vlm.checkpoint.hf.export import export
+from nemo_vlm.generation import loop
 from nemo_vlm.nn.quantized import bitsandbytes
 from tests.support import plain_loop
 from tests.support.commands import read_metrics, run_command
@@ -190,3 +191,30 @@ def test_the_other_commands_take_the_run(tiny, tmp_path):
     assert (tmp_path / "page.html").read_text().count("<img") == 5
     model = nemo_vlm.load(tmp_path / "run", short)
     assert model.ask(samples[0].question, image=samples[0].images[0]) == expected[0]
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    ["mllama", *(pytest.param(t, marks=exhaustive) for t in ("florence2", "paligemma", "blip-2"))],
+)
+def test_grpo_without_shared_prefixes_trains_on_the_probabilities_that_it_sampled_from(
+    model_type, tiny, tmp_path, monkeypatch
+):
+    pick, log = loop._Sampler._pick, tmp_path / "log_probs"
+
+    def picking(self, logits, slots, running):
+        log_probs = logits.float().log_softmax(dim=1)
+        tokens = pick(self, logits, slots, running)
+        with log.open("a") as file:
+            np.savetxt(file, log_probs.gather(1, tokens[:, None]))
+        return tokens
+
+    monkeypatch.setattr(loop._Sampler, "_pick", picking)
+    settings = (
+        *("objective=grpo", "objective.num_generations=3", "objective.max_completion_length=4"),
+        "objective.rewards={own:{_target_:tests.support.objectives.by_tokens}}",
+    )
+    plain_loop.train(model_type, tiny(model_type), tmp_path, *settings, steps=1)
+    (row,) = read_metrics(tmp_path / "run")
+    assert row["train/grad_norm"] > 0
+    assert row["train/entropy"] == pytest.approx(-np.loadtxt(log).mean(), rel=1e-4)
