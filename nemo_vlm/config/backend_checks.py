@@ -59,6 +59,10 @@ def _check_transformers_model(model: ModelConfig) -> None:
         raise UserError(
             f"model.{key} {_NATIVE} Use its processor's model.image_processor.* instead."
         )
+    require(
+        not model.connector.recompute_granularity,
+        f"model.connector.recompute_granularity {_NATIVE} Remove it.",
+    )
     for part, stack in model.stacks.items():
         for key in _changed(stack, _NATIVE_PART_KEYS):
             raise UserError(f"model.{part}.{key} {_NATIVE} Remove it.")

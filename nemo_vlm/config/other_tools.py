@@ -28,7 +28,7 @@ _TABLE = {
     ),
     "attn_implementation attn_impl flash_attn flash_attention": "Use model.attention_backend.",
     "torch_compile": "Use model.compile.",
-    "trust_remote_code": "Leave it out: a checkpoint's own code is never run.",
+    "trust_remote_code": "Use model.trust_remote_code.",
     # LoRA.
     "finetuning_type train_type tuner_type use_peft use_lora lora adapter": (
         "Use peft=lora, or leave it out to train every weight."

@@ -11,6 +11,7 @@ from nemo_vlm.planning.search import LayoutEstimate, Planner
 _MAX_LAYOUTS_SHOWN = 8
 _MEMORY_KINDS = ("weights", "gradients", "optimizer", "vision", "decoder", "working", "total")
 _JSON_ONLY_KINDS = ("activations", "offloaded")
+_SHARDING = ("data", "distributed_optimizer", "fsdp")  # all that the transformers backend has
 _PARALLEL_SIZES = ("tensor", "pipeline", "context", "data")
 
 PlanReport = dict[str, Any]
@@ -71,7 +72,7 @@ def as_text(report: PlanReport) -> Iterator[str]:
     yield f"\n{len(layouts)} layout(s) fit. The fastest first:"
     splits_experts = any(layout["expert"] > 1 for layout in layouts)
     sizes: Sequence[str] = (*_PARALLEL_SIZES, "expert") if splits_experts else _PARALLEL_SIZES
-    sizes = ("data", "fsdp") if any(layout["fsdp"] for layout in layouts) else sizes
+    sizes = _SHARDING if any(layout["fsdp"] for layout in layouts) else sizes
     yield from _table(
         (*sizes, "recompute", "GB", "s/step"),
         [

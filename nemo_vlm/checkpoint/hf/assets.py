@@ -30,7 +30,8 @@ from nemo_vlm.models.architecture import Architecture, Files, HFConfigWriter
 from nemo_vlm.models.hf_config import HFConfig
 from nemo_vlm.models.image_processor import PROCESSOR_FILES
 from nemo_vlm.models.registry import COMPOSED_TYPE, architecture_of, family_architecture
-from nemo_vlm.models.transformers.spec import processor_settings
+from nemo_vlm.models.transformers.spec import processor_settings, text_section
+from nemo_vlm.models.transformers.tying import stores_two_tables
 
 MODEL_FILES = (
     "config.json",
@@ -81,6 +82,8 @@ def write_assets(
     if source:
         copy_files(source.model_files, folder, MODEL_FILES)
         write_vocab_size(config.model, folder)
+        if config.model.uses_transformers:
+            _write_untied(source.model_files, folder)
     else:
         for name, content in _generate_config_files(config, tokenizer).items():
             saved = read_json(folder / name) if name in TOKENIZER_FILES else {}
@@ -126,6 +129,14 @@ def copy_files(source: Path, folder: Path, names: Iterable[str]) -> None:
     for name in names:
         if (source / name).is_file():
             shutil.copyfile(source / name, folder / name)
+
+
+def _write_untied(source: Path, folder: Path) -> None:
+    """Makes config.json say what only the source's weights did: that its two tables differ."""
+    if stores_two_tables(source):
+        config = read_json(folder / "config.json")
+        config["tie_word_embeddings"] = text_section(config)["tie_word_embeddings"] = False
+        write_json(folder / "config.json", config)
 
 
 def _write_template(template: str, folder: Path) -> None:

@@ -130,6 +130,16 @@ class FileLayout:
 
         return read
 
+    def check_tied_copies(self, files: TensorFolder) -> None:
+        """Raises a `UserError` if a weight is stored twice, with different values."""
+        for first, *others in self._renamed.values():
+            for other in others:
+                require(
+                    files.read(first).float().equal(files.read(other).float()),
+                    f"{files.folder} has different values in {first} and {other}, which its "
+                    "config.json ties. Set tie_word_embeddings to false there.",
+                )
+
     def tensors_to_write(self) -> dict[str, HFTensor]:
         """Returns each stored tensor that is made from the model's weights."""
         tensors = {
@@ -175,6 +185,7 @@ class ConvertedWeights:
 
     def __init__(self, files: TensorFolder, model: ModelConfig) -> None:
         layout = FileLayout(model, files.shapes)
+        layout.check_tied_copies(files)
         self.shapes, self._read = layout.shapes, layout.reader(files)
         expected = describe(model).weights
         for name, stored in layout.tensors_to_write().items():

@@ -50,7 +50,8 @@ class _Tracer(StepCallback):
         self.module, self.advance, self.fixed_routing = module, advance, fixed_routing
 
     def on_train_start(self, *_: Any) -> None:
-        for chunk in self.module.model.chunks if self.fixed_routing else ():
+        is_native = not self.module.config.model.uses_transformers
+        for chunk in self.module.model.chunks if self.fixed_routing and is_native else ():
             chunk.register_forward_pre_hook(use_fixed_routing)
 
     def on_step_end(self, trainer: Trainer, report: StepReport) -> None:

@@ -41,8 +41,8 @@ class TypedBox(NamedTuple):
     match: re.Match[str]
 
 
-def box_format(rules: MediaRules) -> str:
-    """Returns `data.box_format`, or else the model's default: "json" or "markup"."""
+def box_format(rules: MediaRules) -> str | None:
+    """Returns `data.box_format`, or else the model's default: "json", "markup" or None."""
     return rules.data.box_format or rules.box_format
 
 
@@ -52,6 +52,11 @@ def write(part: Box | BoxLabel, rules: MediaRules, in_string: bool = False) -> s
     `in_string` says that the part is inside a JSON string, so a label must be escaped.
     """
     is_json = box_format(rules) == "json"
+    if not box_format(rules) and not getattr(part, "notation", None):
+        raise SampleError(
+            "this model has no known notation for boxes; set data.box_format to json or markup, "
+            "for coordinates from 0 to 1000, or type the boxes in its own notation"
+        )
     if isinstance(part, BoxLabel):
         if not is_json:
             return rules.format_object_name(part.text)

@@ -210,6 +210,11 @@ class SampleEncoder:
                 raise SampleError(f"the objective cannot read {name}: {error}") from None
         return fields
 
+    @property
+    def rewrites_earlier_turns(self) -> bool:
+        """Whether a prompt and its answer get other tokens once a later turn follows them."""
+        return self.tokenizer.template.omits_empty_reasoning
+
     def samples_of(self, conversation: Conversation) -> list[int]:
         """Returns the argument of `Conversation.sample` for each sample of a record.
 
@@ -222,7 +227,7 @@ class SampleEncoder:
         if split == "auto":
             has_later_turns = bool(ends) and ends != [len(conversation.turns)]
             split = has_later_turns and (
-                self.tokenizer.template.omits_empty_reasoning
+                self.rewrites_earlier_turns
                 or any(
                     span.warning == DROPS_EARLIER_REASONING
                     for span in self.reasoning_spans(conversation)

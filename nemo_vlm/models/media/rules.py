@@ -44,7 +44,7 @@ class MediaRules:
     opening = closing = ""  # the tokens that chat templates put around a placeholder
     required_tokens: tuple[str, ...] = ()  # a tokenizer without these is not this family's
     optional_tokens: tuple[str, ...] = ()  # ordinary text where the tokenizer lacks them
-    box_format = "markup"  # what the family was trained on; the default of `data.box_format`
+    box_format: str | None = "markup"  # what the family was trained on, as `data.box_format`
     has_video_processor = False  # whether transformers has one, which `data.video_sampling` follows
     video_is_text = False  # a video's text begins with words, so templates must treat it as text
 

@@ -28,6 +28,7 @@ from nemo_vlm.models.media.placement import MediaPlacement, VisionTransform
 from nemo_vlm.models.media.rules import MediaRules
 from nemo_vlm.models.transformers.processor import Processed, Processor
 from nemo_vlm.models.transformers.prompting import Prompting
+from nemo_vlm.models.transformers.spec import position_limit
 
 _EDGE = 2  # this many tokens beside a placeholder may merge with the text that replaces it
 _SIZE_STEP = 1.1  # the index measures an image as if its sides were the next powers of this
@@ -58,6 +59,11 @@ class _Expanded(Tokenized):
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def calls(self) -> list[VisionTransform]:
+        """Its one vision input, or none."""
+        return [placement.transforms[0] for placement in self.placements]
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,11 @@ class ProcessorEncoder(SampleEncoder):
             "data.fps does nothing while this model's processor chooses the frames. Set "
             "model.video_processor.fps instead, or add data.video_sampling=fill.",
         )
+        limit = position_limit(self._processor.config.get_text_config().to_dict())
+        require(
+            config.data.seq_length <= (limit or math.inf),
+            f"This model has positions for {limit} tokens. Set data.seq_length={limit} or less.",
+        )
         return self._prompting.rules, self._prompting.tokenizer
 
     @cached_property
@@ -110,6 +121,15 @@ class ProcessorEncoder(SampleEncoder):
     @property
     def placeholder_ids(self) -> set[int]:
         return self._prompting.placeholder_ids | super().placeholder_ids
+
+    @property
+    def _learns_one_answer(self) -> bool:
+        """Whether the prompt gets a treatment of its own, which only its last turn can end."""
+        return self._prompting.is_plain or self._processor.config.is_encoder_decoder
+
+    @property
+    def rewrites_earlier_turns(self) -> bool:
+        return self._learns_one_answer or super().rewrites_earlier_turns
 
     def decode_media(
         self, sources: list[MediaToDecode], rows: range, read_media: ReadMedia, hashes: bool
@@ -163,8 +183,13 @@ class ProcessorEncoder(SampleEncoder):
             frames = max((len(member.transform.frames) for member in members), default=0)
             room = self._data.seq_length - reserved
             if len(tokens) <= room or frames <= 2:
-                return tokens
+                break
             frames = max(min(frames * room // len(tokens), frames - 1), 2)
+        media_end = tokens.start + sum(call.tokens for call in tokens.calls)
+        if truncate and len(media) > 1 and media_end > room:
+            # They are one vision input, which truncation could only drop as a whole.
+            return self._tokenize(text[: text.rindex(slots[-1])], media[:-1], truncate, reserved)
+        return tokens
 
     def tool_results(self, results: Sequence[tuple[str, tuple[str | Image, ...]]]) -> Sample:
         media: list[Media] = [p for _, parts in results for p in parts if isinstance(p, Image)]
@@ -283,10 +308,10 @@ class ProcessorEncoder(SampleEncoder):
         )
 
     def _build_sample(self, tokens: Any, media: list[Media]) -> Sample:
-        calls = [placement.transforms[0] for placement in tokens.placements]
+        calls = tokens.calls
         label_rows = tokens.supervised[1:].nonzero()[0]
-        if self._processor.config.is_encoder_decoder and (np.diff(label_rows) > 1).any():
-            raise SampleError("an encoder-decoder learns one answer; set data.split_turns=true")
+        if self._learns_one_answer and (np.diff(label_rows) > 1).any():
+            raise SampleError("this model learns one answer a sample; set data.split_turns=auto")
         return Sample(
             tokens=tokens.ids,
             positions=np.tile(np.arange(len(tokens)), (3, 1)),  # the model computes the real ones

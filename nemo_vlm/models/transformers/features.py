@@ -37,6 +37,7 @@ class Features:
     def __init__(self, model: Any) -> None:
         self.encoders, self.hits = list(find_encoders(model)), list[list[int]]()
         self._model_config = model.config.to_json_string()
+        self._used_layers = _feature_layers(model.config)
         self.store: Store | None = None
         self.recurring: NDArray[np.bool_] | None = None
         self._input: tuple[Pack, int] | None = None  # the vision input that the model is given
@@ -123,6 +124,10 @@ class Features:
                 return type(value)(map(plain, value))
             return value.detach().clone() if isinstance(value, Tensor) else value
 
+        if self._used_layers and (states := getattr(output, "hidden_states", None)):
+            kept = {layer % len(states) for layer in self._used_layers}
+            output = copy.copy(output)
+            output["hidden_states"] = tuple(s if i in kept else None for i, s in enumerate(states))
         torch.save(plain(output), file := io.BytesIO())
         return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
 
@@ -134,6 +139,12 @@ class Features:
             return type(value)(map(rebuilt, value)) if isinstance(value, list | tuple) else value
 
         return rebuilt(torch.load(io.BytesIO(stored.numpy().data), device, weights_only=True))
+
+
+def _feature_layers(config: Any) -> list[int]:
+    """Returns the encoder layers whose outputs a LLaVA reads. It asks for all, which are large."""
+    layers = getattr(config, "vision_feature_layer", getattr(config, "vision_feature_layers", None))
+    return [layers] if isinstance(layers, int) else list(layers or ())
 
 
 def is_frozen(module: nn.Module) -> bool:

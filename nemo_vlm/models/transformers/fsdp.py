@@ -10,6 +10,7 @@ checkpoints are the same as without FSDP.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -41,11 +42,12 @@ class Sharded:
     Args:
         model: transformers' model, with its parameters on the meta device.
         device: This rank's device.
+        timeout: How long a collective may wait for the other ranks.
     """
 
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, device: torch.device, timeout: timedelta) -> None:
         self._model, self._device, self.root = model, device, _Root(model)
-        self.group = dist.new_group(backend=dist.get_backend())
+        self.group = dist.new_group(backend=dist.get_backend(), timeout=timeout)
         self._is_dummy_pass = False
         self._shards: dict[
             nn.Parameter, Tensor

@@ -104,7 +104,21 @@ class Processor:
                 + (f"Did you mean {close}? " if close and "pixels" not in key else "")
                 + f"Remove it, or set one of these under model.{kind}: {names}."
             )
-        setattr(self.hf, kind, type(inner).from_dict(overlay(stored, changes)))
+        section = kind.replace("_processor", "s_kwargs")
+        defaults = getattr(self.hf.valid_processor_kwargs, "_defaults", {}).get(section, {})
+        fixed = getattr(self.hf, section, {}) | defaults
+        for key in changes.keys() & fixed.keys():
+            require(
+                changes[key] == fixed[key],
+                f"model.{kind}.{key} does nothing, as transformers' {type(self.hf).__name__} "
+                f"always passes {fixed[key]!r}. Remove it.",
+            )
+        try:
+            setattr(self.hf, kind, type(inner).from_dict(overlay(stored, changes)))
+        except Exception as error:  # a processor's constructor can raise anything
+            raise UserError(
+                f"This model's {kind} rejects {changes} ({first_line(error)}). Correct it."
+            ) from None
 
     @property
     def takes_video(self) -> bool:

@@ -1,5 +1,6 @@
 """Finds how a checkpoint's chat template and processor write images and videos in a prompt."""
 
+import re
 import secrets
 from os.path import commonprefix
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from nemo_vlm.checkpoint.pretrained.sources import locate_model_files, read_json
+from nemo_vlm.config.errors import require
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.data.conversation import Image, SampleError
@@ -44,6 +46,7 @@ _END_AFTER_EACH_ANSWER = """\
 {%- set messages = ended.messages %}
 """
 _UNWRITTEN = f"\uf8ff{secrets.token_hex(6)}"  # stands for an image that the processor places itself
+_MEDIA_TOKEN = re.compile(r"\w*(image|img|video|vision|boi|eoi)\w*_token")  # delimiters too
 _MEDIA_ID_KEYS = ("image_token_id", "video_token_id", "audio_token_id")
 
 
@@ -54,6 +57,8 @@ class Prompting:
         rules: The placeholders, and the text that the template writes around one.
         tokenizer: The processor's tokenizer, with the run's chat template.
         placeholder_ids: The tokens that stand for features, which must never be sampled.
+        is_plain: Whether the checkpoint has no chat template, so that its processor completes the
+            prompt.
     """
 
     def __init__(self, processor: Processor, model: ModelConfig, data: DataConfig) -> None:
@@ -63,14 +68,16 @@ class Prompting:
         image, video = (getattr(hf, f"{kind}_token", None) for kind in ("image", "video"))
         rules.image_token = str(image or _UNWRITTEN)
         source = chosen_template(folder, hf.tokenizer, data)
-        self._is_plain = not source or _PLAIN_MARK in source
-        if self._is_plain and not self._takes_placeholder():
+        self.is_plain = not source or _PLAIN_MARK in source
+        if self.is_plain and not self._takes_placeholder():
             rules.image_token = _UNWRITTEN
         ids = (
             getattr(each, key, None) for each in (hf, processor.config) for key in _MEDIA_ID_KEYS
         )
         self.placeholder_ids = {id_ for id_ in ids if isinstance(id_, int)}
         media = [*filter(None, hf.tokenizer.convert_ids_to_tokens(sorted(self.placeholder_ids)))]
+        named = (hf.tokenizer.special_tokens_map | vars(hf)).items()
+        media += [str(token) for name, token in named if token and _MEDIA_TOKEN.fullmatch(name)]
         media += [str(token) for token in (image, video) if token]
         hf.tokenizer.add_tokens(
             [token for token in media if token in hf.tokenizer.get_added_vocab()],
@@ -80,10 +87,14 @@ class Prompting:
         self.tokenizer = wrap_tokenizer(hf.tokenizer, folder, source, media, data)
         if written := self._written_for("image"):
             if rules.image_token not in written:  # the processor replaces another token
-                first_id = next(
-                    i for i in self.tokenizer.encode(written)[0] if i in self.tokenizer.control_ids
+                controls = self.tokenizer.control_ids
+                ids_written = [i for i in self.tokenizer.encode(written)[0] if i in controls]
+                require(
+                    ids_written,
+                    f"The chat template writes {written!r} for an image, where the model's "
+                    f"processor expects {rules.image_token}. Correct it with data.chat_template.",
                 )
-                rules.image_token = self.tokenizer.decode([first_id], control_tokens=True)
+                rules.image_token = self.tokenizer.decode(ids_written[:1], control_tokens=True)
             rules.opening, _, rules.closing = written.partition(rules.image_token)
         rules.video_token = str(video) if processor.takes_video else rules.image_token
 
@@ -94,9 +105,9 @@ class Prompting:
         """
         text = text.replace(_UNWRITTEN, "")
         prompt, marker, answer = text.partition(SUPERVISION)
-        if self._is_plain and self.rules.image_token in answer:
+        if self.is_plain and self.rules.image_token in answer:
             raise SampleError("this model takes images only before its first answer")
-        return (prompt, marker + answer) if self._is_plain else (text, "")
+        return (prompt, marker + answer) if self.is_plain else (text, "")
 
     def _takes_placeholder(self) -> bool:
         """Returns whether the processor expects the image token in its text."""
@@ -168,5 +179,8 @@ class Prompting:
         token = self.rules.image_token
         start = len(commonprefix([without, with_media]))  # noqa: RUF071
         start = min(start, with_media.index(token)) if token in with_media else start
-        written = with_media[start : start + len(with_media) - len(without)]
+        stop = start + len(with_media) - len(without)
+        if token in with_media:  # SmolVLM's template leaves out a space before an image
+            stop = max(stop, with_media.index(token) + len(token))
+        written = with_media[start:stop]
         return "" if "'type'" in written else written.strip()  # it printed the list of parts

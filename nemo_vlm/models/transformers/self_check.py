@@ -26,6 +26,7 @@ from nemo_vlm.models.transformers.decoding import State
 from nemo_vlm.models.transformers.forward import Forward, Shortcuts, replaced_forward
 from nemo_vlm.models.transformers.head import FusedTable
 from nemo_vlm.models.transformers.inputs import Segment, boundaries_of
+from nemo_vlm.models.transformers.spec import processor_settings
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +97,12 @@ class SelfCheck:
         except (TypeError, ValueError, IndexError, AttributeError) as error:
             raise UserError(
                 f"transformers cannot run {self._config.model.pretrained} on its processor's "
-                f"output ({first_line(error)}). Try another model, or a newer transformers."
+                f"output ({first_line(error)}). "
+                + (
+                    "Check your changes to the processor's settings."
+                    if processor_settings(self._config.model, self._config.data)
+                    else "Try another model, or a newer transformers."
+                )
             ) from None
         require(
             not self._config.model.quantize or all(each.isfinite().all() for each in expected),

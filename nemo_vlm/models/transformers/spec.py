@@ -7,7 +7,7 @@ A weight's name is its part, then its name in the loaded transformers model, as 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,7 @@ _CONNECTOR = re.compile(
     r"projector|projection|_proj$|connector|merger|resampler|aligner|adapter|downsampl|qformer|"
     r"query_tokens|newline|separator|visual_embeddings_table"
 )
+_USUAL_SEQ_LENGTH = 8192  # the default of `data.seq_length`
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "decoder")
 
 
@@ -93,6 +94,11 @@ def processor_tokenizer(model: ModelConfig, data: DataConfig) -> Any:
     return Prompting(Processor(model, data), model, data).tokenizer
 
 
+def text_section(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the part of a config.json that describes the decoder, which may be all of it."""
+    return next((config[key] for key in _TEXT_SECTIONS if config.get(key)), config)
+
+
 def processor_settings(model: ModelConfig, data: DataConfig) -> dict[str, dict[str, Any]]:
     """Returns the run's changes to the settings of the `image_processor` and `video_processor`."""
     limits = {key: getattr(data, key) for key in ("min_pixels", "max_pixels") if getattr(data, key)}
@@ -128,7 +134,15 @@ def read_settings(config: HFConfig, _: HFConfig) -> Settings:
     encoder = _stack_sizes(vision, layers=24, width=1024, heads=16)
     encoder |= {"patch_size": _size(vision, 14, "patch_size"), "image_size": 0}
     parts = {"vision": encoder, "connector": {"type": "mlp"}, "decoder": decoder}
-    return {"model": {"family": "transformers", **parts}, "data": {}}
+    limit = position_limit(text.values)
+    data = {"seq_length": limit} if limit and limit < _USUAL_SEQ_LENGTH else {}
+    return {"model": {"family": "transformers", **parts}, "data": data}
+
+
+def position_limit(decoder: Mapping[str, Any]) -> int | None:
+    """Returns the longest sequence of a decoder config that has no rotary positions, or None."""
+    is_rotary = any("rope" in key or "rotary" in key for key in decoder)
+    return None if is_rotary else decoder.get("max_position_embeddings")
 
 
 def four_bit_kind(config: HFConfig) -> str | None:
@@ -158,6 +172,8 @@ def _size(config: HFConfig, default: int | None, *keys: str) -> Any:
 
 class ProcessorRules(MediaRules):
     """The media rules of a model whose processor resizes the media, so that few rules are left."""
+
+    box_format = None  # nothing in a checkpoint says which notation it was trained on
 
     def __init__(self, model: ModelConfig, data: DataConfig, count_tokens: Any = None) -> None:
         super().__init__(model, replace(data, video_sampling=None), count_tokens)

@@ -16,6 +16,7 @@ from nemo_vlm.config.layers import Weight, Weights
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.models.architecture import holds_experts
 from nemo_vlm.models.transformers.spec import NEEDS_TRUST, part_of_module, weight_name
+from nemo_vlm.models.transformers.tying import stores_two_tables
 
 
 class Slot(NamedTuple):
@@ -50,6 +51,8 @@ def build_empty(folder: Path, trust_remote_code: bool, dtype: torch.dtype) -> An
     try:
         config = AutoConfig.from_pretrained(folder, **trust)
         vars(config).pop("quantization_config", None)
+        if stores_two_tables(folder):
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         with torch.random.fork_rng(devices=[]):
             return AutoModelForImageTextToText.from_config(config, dtype=dtype, **trust).eval()
     except Exception as error:  # a model's constructor can raise anything
@@ -66,11 +69,15 @@ def build_empty(folder: Path, trust_remote_code: bool, dtype: torch.dtype) -> An
 def describe(model: ModelConfig) -> Description:
     """Returns the description of `model.pretrained`, which callers must not change."""
     folder = locate_model_files(model)
-    return _describe(folder, (folder / "config.json").read_bytes(), model.trust_remote_code)
+    return _describe(
+        folder,
+        ((folder / "config.json").read_bytes(), stores_two_tables(folder)),
+        model.trust_remote_code,
+    )
 
 
 @lru_cache(maxsize=4)
-def _describe(folder: Path, _contents: bytes, trust_remote_code: bool) -> Description:
+def _describe(folder: Path, _contents: object, trust_remote_code: bool) -> Description:
     module = build_empty(folder, trust_remote_code, torch.float32)
     adaptable = adaptable_weights(module)
     weights = {

@@ -1,6 +1,7 @@
 """Allocates a transformers model's weights and adapters, and describes them to the framework."""
 
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -46,7 +47,8 @@ class Weights:
                 if name.endswith("_a"):
                     layer = name.rpartition(".")[0]
                     slots |= self._add_adapter(layer, AdapterSettings.trained(lora))
-        self.sharded = Sharded(model, setup.device) if config.is_fully_sharded else None
+        timeout = timedelta(minutes=config.strategy.timeout_minutes)
+        self.sharded = Sharded(model, setup.device, timeout) if config.is_fully_sharded else None
         if not self.sharded:
             self._allocate(model, slots, config)
         self._parameters = dict(self._describe(slots, self.sharded))

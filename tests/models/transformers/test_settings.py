@@ -10,7 +10,7 @@ from transformers.video_utils import load_video
 
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.batching.packing import pack
-from nemo_vlm.data.conversation import Conversation, Turn
+from nemo_vlm.data.conversation import Box, Conversation, SampleError, Turn
 from nemo_vlm.data.dataset import open_datasets
 from nemo_vlm.data.encoding.encoder import open_encoder
 from tests.support import plain_loop
@@ -41,6 +41,7 @@ def test_auto_prefers_a_native_family(tiny, tmp_path):
         ("llava", "model.decoder.fp8=true", "fp8 needs a native"),
         ("llava", "model.decoder.hidden_dropout=0.1", "hidden_dropout needs a native"),
         ("llava", "model.decoder.recompute_granularity=selective", "Use full"),
+        ("llava", "model.connector.recompute_granularity=full", "needs a native"),
         ("llava", "model.decoder.num_layers=1", "the checkpoint has"),
         ("llava", "model.do_image_splitting=false", "model.image_processor"),
         ("llava", "model.tokenizer=bytes", "model.tokenizer needs a native"),
@@ -56,10 +57,84 @@ def test_a_setting_of_the_other_backend_is_an_error(model_type, settings, messag
         config_of(tiny(model_type), tmp_path, *settings.split())
 
 
-@pytest.mark.parametrize("setting", ["data.max_pixels=1024", "+model.image_processor.crop_siez=3"])
-def test_a_setting_that_the_processor_lacks_is_an_error(setting, tiny, tmp_path):
-    with pytest.raises(UserError, match="image_processor has no setting"):
-        open_encoder(config_of(tiny("llava"), tmp_path, setting))
+@pytest.mark.parametrize(
+    ("model_type", "setting", "message"),
+    [
+        ("llava", "data.max_pixels=1024", "image_processor has no setting"),
+        ("llava", "+model.image_processor.crop_siez=3", "Did you mean crop_size"),
+        ("llava", "+model.image_processor.size=abc", "image_processor rejects"),
+        ("gemma3", "+model.image_processor.do_pan_and_scan=true", "always passes False"),
+        ("florence2", "data.seq_length=4096", "Set data.seq_length=1024 or less"),
+    ],
+)
+def test_a_setting_that_cannot_take_effect_is_an_error(
+    model_type, setting, message, tiny, tmp_path
+):
+    with pytest.raises(UserError, match=message):
+        open_encoder(config_of(tiny(model_type), tmp_path, setting))
+
+
+def chat(*texts):
+    """Returns a conversation in which the user and the assistant take turns."""
+    turns = (
+        Turn("assistant" if i % 2 else "user", text if type(text) is tuple else (text,), i % 2 == 1)
+        for i, text in enumerate(texts)
+    )
+    return Conversation(tuple(turns))
+
+
+def test_a_sample_beyond_a_learned_position_table_is_a_bad_sample(tiny, tmp_path):
+    encoder = open_encoder(config_of(tiny("florence2"), tmp_path))
+    with pytest.raises(SampleError, match=r"more than data.seq_length=1024"):
+        encoder.measure(chat((noise(40, 30), "Read it."), "xq zj " * 400))
+
+
+@pytest.mark.parametrize("model_type", ["paligemma", "florence2"])
+def test_without_a_template_each_answer_follows_the_prompt_of_inference(model_type, tiny, tmp_path):
+    encoder = open_encoder(config_of(tiny(model_type), tmp_path))
+    record = chat((noise(40, 30), "One?"), "Red.", "Two?", "Blue.")
+    first, second = (record.sample(end) for end in encoder.samples_of(record))
+    for conversation in first, second:
+        sample, prompt = encoder.encode(conversation), encoder.prompt(conversation)
+        assert sample.tokens[: sample.label_rows[0] + 1].tolist() == prompt.tokens.tolist()
+
+
+def test_truncation_drops_only_the_images_that_do_not_fit(tiny, tmp_path):
+    settings = "data.truncate=true", "data.seq_length=70"
+    encoder = open_encoder(config_of(tiny("llava"), tmp_path, *settings))
+    begins = (noise(40, 30), "One?"), "Red.", "zq " * 60, "Two."
+    sample = encoder.encode(chat(*begins, (noise(64, 40), "Three?"), "Blue."))
+    assert sample.tokens.tolist() == encoder.encode(chat(*begins)).tokens.tolist()
+    assert len(sample.targets) and len(sample.vision_inputs) == 1
+
+
+def test_boxes_need_a_notation(tiny, tmp_path):
+    image = noise(40, 30)
+    record = chat((image, "Where?"), (Box(image, (4, 3, 20, 15)),))
+    with pytest.raises(SampleError, match=r"set data\.box_format"):
+        open_encoder(config_of(tiny("llava"), tmp_path)).encode(record)
+    encoder = open_encoder(config_of(tiny("llava"), tmp_path, "data.box_format=json"))
+    assert "[100, 100, 500, 500]" in whole_text(encoder, encoder.encode(record))
+
+
+def test_a_template_may_drop_a_space_before_an_image(tiny, tmp_path):
+    """Those of Idefics and SmolVLM do."""
+    (template := tmp_path / "template.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}{{ ':' if m.content[0].type == 'image' else ': ' }}"
+        "{% for part in m.content %}{{ part.text or '<image>' }}{% endfor %}<end_of_utterance>\n"
+        "{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+    settings = "model.backend=transformers", f"data.chat_template={template}"
+    encoder = open_encoder(config_of(tiny("idefics3"), tmp_path, *settings))
+    sample = encoder.encode(chat((noise(40, 30), "One?"), "Red."))
+    assert "user:<fake_token_around_image>" in whole_text(encoder, sample)
+
+
+def test_a_typed_image_delimiter_stays_text(tiny, tmp_path):
+    encoder = open_encoder(config_of(tiny("gemma3"), tmp_path))
+    delimiter = encoder.tokenizer.vocabulary()["<end_of_image>"]
+    sample = encoder.encode(chat((noise(40, 30), "a <end_of_image> b"), "Red."))
+    assert (sample.tokens == delimiter).sum() == 1
 
 
 @pytest.mark.skipif(is_torchvision_available(), reason="torchvision is installed")

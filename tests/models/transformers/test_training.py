@@ -218,3 +218,30 @@ def test_grpo_without_shared_prefixes_trains_on_the_probabilities_that_it_sample
     (row,) = read_metrics(tmp_path / "run")
     assert row["train/grad_norm"] > 0
     assert row["train/entropy"] == pytest.approx(-np.loadtxt(log).mean(), rel=1e-4)
+
+
+def test_an_output_layer_that_the_config_wrongly_ties_stays_separate(tiny, tmp_path):
+    """InternVL's and Mistral 3's config classes tie it, unless config.json says otherwise."""
+    checkpoint = shutil.copytree(tiny("llava"), tmp_path / "tied")
+    config = json.loads((checkpoint / "config.json").read_text())
+    config["tie_word_embeddings"] = config["text_config"]["tie_word_embeddings"] = True
+    (checkpoint / "config.json").write_text(json.dumps(config))
+    _, ours = plain_loop.train("llava", checkpoint, tmp_path, steps=2)
+    reference = PlainLoop("llava", checkpoint)
+    np.testing.assert_allclose(ours, reference.train("llava", steps=2), rtol=1e-4)
+
+    export(tmp_path / "run/checkpoints/step-2", tmp_path / "again")  # from the checkpoint alone
+    for folder in tmp_path / "run/hf", tmp_path / "again":
+        model = PlainLoop("llava", folder).model
+        assert not model.config.tie_word_embeddings
+        torch.testing.assert_close(model.lm_head.weight, reference.model.lm_head.weight)
+
+
+@exhaustive
+def test_verify_compares_fsdp_with_one_process(tiny, tmp_path):
+    result = run_command(
+        *("verify", "model=auto", f"model.pretrained={tiny('llava')}", f"cache_dir={tmp_path}"),
+        *("trainer.devices=2", "strategy.fsdp=true"),
+    )
+    assert result.code == 0, result.out + result.err
+    assert "OK: this layout agrees" in result.out
