@@ -45,6 +45,7 @@ from nemo_vlm.config.schema import Settings, build, check_partial
 from nemo_vlm.config.spellings import normalize, section
 from nemo_vlm.config.tools import apply_tool_defaults
 from nemo_vlm.models.registry import RULES, media_rules
+from nemo_vlm.models.transformers.spec import processor_prompting
 from nemo_vlm.planning.shapes import check_adapters
 from nemo_vlm.planning.stages import plan_stages
 
@@ -215,6 +216,8 @@ def _check_teacher(config: RunConfig, runs_model: bool) -> None:
     """Raises unless the teacher gets the same visual tokens as the student, and fits its layout."""
 
     def tokenization(run: RunConfig) -> tuple[Any, ...]:
+        if run.model.uses_transformers:
+            return (processor_prompting(run.model, config.data).processed_example(),)
         rules, vision = media_rules(run.model, config.data), run.model.vision
         sizes = vision.patch_size, vision.temporal_patch_size, run.model.tokens_per_second
         return type(rules), rules.place_image((640, 480)), sizes

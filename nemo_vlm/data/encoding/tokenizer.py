@@ -27,7 +27,7 @@ from nemo_vlm.data.encoding.template import (
 from nemo_vlm.data.encoding.vocabulary import MARKUP, append_tokens, byte_backend, media_tokens
 from nemo_vlm.models.media.rules import MediaRules
 from nemo_vlm.models.registry import RULES
-from nemo_vlm.models.transformers.spec import processor_tokenizer
+from nemo_vlm.models.transformers.spec import processor_prompting
 
 _CONTROL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
@@ -206,7 +206,7 @@ def any_of(texts: Iterable[str]) -> str:
 def load_tokenizer(model: ModelConfig, data: DataConfig) -> Tokenizer:
     """Loads `model.tokenizer` with the run's chat template, and checks that it fits the decoder."""
     if model.uses_transformers:
-        return processor_tokenizer(model, data)
+        return processor_prompting(model, data).tokenizer
     rules = RULES[model.family]
     if model.tokenizer == "bytes":
         tokenizer = _byte_tokenizer(rules, data, model.add_tokens)

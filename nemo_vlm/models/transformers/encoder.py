@@ -26,6 +26,7 @@ from nemo_vlm.data.encoding.sample import Sample, VisionInput
 from nemo_vlm.data.encoding.tokenizer import ESCAPE, SUPERVISION, Tokenizer
 from nemo_vlm.models.media.placement import MediaPlacement, VisionTransform
 from nemo_vlm.models.media.rules import MediaRules
+from nemo_vlm.models.transformers.inputs import digest_of
 from nemo_vlm.models.transformers.processor import Processed, Processor
 from nemo_vlm.models.transformers.prompting import Prompting
 from nemo_vlm.models.transformers.spec import position_limit
@@ -145,7 +146,7 @@ class ProcessorEncoder(SampleEncoder):
             except SampleError as error:
                 causes = dict.fromkeys(source.samples, str(error)) | causes
                 processed = self._processor(call.text, call.members, blank=True)
-            inputs.append((call, processed.media, _digest(processed.media)))
+            inputs.append((call, processed.media, digest_of(processed.media)))
         return DecodedInputs(inputs, causes)
 
     def _measure_image(
@@ -346,15 +347,3 @@ def _find_last(part: Ints, ids: Ints) -> int | None:
     """Returns where `part` last begins in `ids`, or None if it is empty or not there."""
     start = "".join(map(chr, ids.tolist())).rfind("".join(map(chr, part.tolist())))
     return start if len(part) and start >= 0 else None
-
-
-def _digest(value: Any) -> bytes:
-    """Hashes a processor's outputs, to name their features in the cache."""
-    if isinstance(value, np.ndarray):
-        digest = hashlib.sha256(repr((value.shape, value.dtype)).encode())
-        digest.update(np.ascontiguousarray(value).data)
-        return digest.digest()
-    if isinstance(value, dict | list):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        value = [(key, _digest(item)) for key, item in items]
-    return hashlib.sha256(repr(value).encode()).digest()

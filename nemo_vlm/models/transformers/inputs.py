@@ -1,5 +1,6 @@
 """Cuts a pack into the sequences and segments that a transformers model is called on."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -101,3 +102,15 @@ def model_inputs(
         arrays |= {name: values[entries][None] for name, values in media.per_token.items()}
         arrays |= media.arrays
     return {name: to_tensors(value) for name, value in arrays.items()}
+
+
+def digest_of(value: Any) -> bytes:
+    """Hashes a processor's outputs, to name their features in the cache."""
+    if isinstance(value, np.ndarray):
+        digest = hashlib.sha256(repr((value.shape, value.dtype)).encode())
+        digest.update(np.ascontiguousarray(value).data)
+        return digest.digest()
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        value = [(key, digest_of(item)) for key, item in items]
+    return hashlib.sha256(repr(value).encode()).digest()

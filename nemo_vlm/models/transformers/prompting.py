@@ -1,11 +1,14 @@
 """Finds how a checkpoint's chat template and processor write images and videos in a prompt."""
 
+import io
 import re
 import secrets
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import PIL.Image
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from nemo_vlm.checkpoint.pretrained.sources import locate_model_files, read_json
@@ -17,6 +20,7 @@ from nemo_vlm.data.encoding.sample import VisionInput
 from nemo_vlm.data.encoding.template import TemplateFailure
 from nemo_vlm.data.encoding.tokenizer import SUPERVISION, chosen_template, wrap_tokenizer
 from nemo_vlm.models.media.placement import VisionTransform
+from nemo_vlm.models.transformers.inputs import digest_of
 from nemo_vlm.models.transformers.processor import Processor
 from nemo_vlm.models.transformers.spec import ProcessorRules
 
@@ -109,6 +113,13 @@ class Prompting:
             raise SampleError("this model takes images only before its first answer")
         return (prompt, marker + answer) if self.is_plain else (text, "")
 
+    def processed_example(self) -> bytes:
+        """Returns a hash of the model's inputs for one image, to compare two processors."""
+        image = VisionInput(made_up_image(), 0, VisionTransform((1, 1, 1), 0, ((128, 96),)))
+        text = self.rules.opening + self.rules.image_token + self.rules.closing + "a"
+        processed = self._processor(self.split(text)[0], [image])
+        return digest_of([processed.ids, processed.media])
+
     def _takes_placeholder(self) -> bool:
         """Returns whether the processor expects the image token in its text."""
         image = VisionInput(Image(b"", 64, 64), 0, VisionTransform((1, 1, 1), 0, ((64, 64),)))
@@ -184,3 +195,10 @@ class Prompting:
             stop = max(stop, with_media.index(token) + len(token))
         written = with_media[start:stop]
         return "" if "'type'" in written else written.strip()  # it printed the list of parts
+
+
+def made_up_image() -> Image:
+    """Returns a small picture of noise, which is the same every time."""
+    pixels = np.random.default_rng(0).integers(256, size=(96, 128, 3), dtype=np.uint8)
+    PIL.Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return Image(file.getvalue(), 128, 96)

@@ -1,6 +1,5 @@
 """Compares each shortcut with the model's plain forward pass, so that only exact ones are used."""
 
-import io
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -9,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import PIL.Image
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicCompressedLayer
@@ -18,7 +16,7 @@ from nemo_vlm.config.errors import UserError, first_line, require
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.batching.pack import Ints, Pack
 from nemo_vlm.data.batching.packing import pack
-from nemo_vlm.data.conversation import Conversation, Image, SampleError, Turn
+from nemo_vlm.data.conversation import Conversation, SampleError, Turn
 from nemo_vlm.data.encoding.branches import Branch, with_branches
 from nemo_vlm.data.encoding.encoder import SampleEncoder
 from nemo_vlm.data.encoding.sample import Sample
@@ -26,6 +24,7 @@ from nemo_vlm.models.transformers.decoding import State
 from nemo_vlm.models.transformers.forward import Forward, Shortcuts, replaced_forward
 from nemo_vlm.models.transformers.head import FusedTable
 from nemo_vlm.models.transformers.inputs import Segment, boundaries_of
+from nemo_vlm.models.transformers.prompting import made_up_image
 from nemo_vlm.models.transformers.spec import processor_settings
 
 logger = logging.getLogger(__name__)
@@ -267,6 +266,4 @@ def _by_sample(packed: Pack, values: Tensor) -> list[Tensor]:
 
 
 def _made_up_question() -> Conversation:
-    pixels = np.random.default_rng(0).integers(256, size=(96, 128, 3), dtype=np.uint8)
-    PIL.Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
-    return Conversation((Turn("user", (Image(file.getvalue(), 128, 96), "What is this?")),))
+    return Conversation((Turn("user", (made_up_image(), "What is this?")),))

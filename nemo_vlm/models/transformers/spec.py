@@ -86,12 +86,12 @@ def processor_encoder(config: RunConfig) -> Any:
     return ProcessorEncoder(config)
 
 
-def processor_tokenizer(model: ModelConfig, data: DataConfig) -> Any:
-    """Returns the `Tokenizer` of the model's processor. This imports torch too."""
+def processor_prompting(model: ModelConfig, data: DataConfig) -> Any:
+    """Returns the `Prompting` of the model's processor. This imports torch too."""
     from nemo_vlm.models.transformers.processor import Processor
     from nemo_vlm.models.transformers.prompting import Prompting
 
-    return Prompting(Processor(model, data), model, data).tokenizer
+    return Prompting(Processor(model, data), model, data)
 
 
 def text_section(config: dict[str, Any]) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from tests.support.architecture_report import PAGE, documented_rows, verify
 from tests.support.architectures import ARCHITECTURES, MODEL_TYPES, UNSUPPORTED, needs_torchvision
 
 # One of each structure: dense, two-way attention over images, a prefix that sees ahead,
-# cross-attention, an encoder-decoder, experts, and 3-D positions. None needs torchvision.
-IN_CI = {"llava", "gemma3", "paligemma", "mllama", "florence2", "aria", "paddleocr_vl"}
+# cross-attention, an encoder-decoder, experts, 3-D positions with video, and recurrent layers.
+IN_CI = {"llava", "gemma3", "paligemma", "mllama", "florence2", "aria", "glm4v", "lfm2_vl"}
 
 
 def case(name):
@@ -22,15 +22,7 @@ def test_architecture_matches_transformers_and_its_row_in_the_docs(model_type, t
     assert verify(model_type, tmp_path) == documented_rows()[model_type]
 
 
-@pytest.mark.slow
-def test_a_decoder_with_recurrent_layers_trains_unpacked(tmp_path, monkeypatch):
-    """The real architectures of this structure all need torchvision, which CI lacks."""
-    text = {"model_type": "lfm2", **ARCHITECTURES["lfm2_vl"].text}
-    monkeypatch.setitem(ARCHITECTURES, "llava", ARCHITECTURES["llava"].but(text=text))
-    assert verify("llava", tmp_path) == "| `llava` | no | no | yes | yes | yes | no |\n"
-
-
 def test_the_docs_account_for_every_architecture():
-    assert documented_rows().keys() >= IN_CI and not any(map(needs_torchvision, IN_CI))
+    assert documented_rows().keys() >= IN_CI
     page = PAGE.read_text()
     assert [name for name in (*ARCHITECTURES, *UNSUPPORTED) if f"`{name}`" not in page] == []

@@ -1,6 +1,7 @@
 """Choosing the backend, the settings that it lacks, and how it encodes users' text and media."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -206,3 +207,14 @@ def test_a_video_file_gets_the_processors_frames_and_timestamps(tiny, tmp_path):
     np.testing.assert_allclose(
         media.arrays["pixel_values_videos"], expected["pixel_values_videos"], atol=1e-6
     )
+
+
+def test_a_teacher_must_process_images_as_its_student_does(tiny, tmp_path):
+    teacher = shutil.copytree(tiny("llava"), tmp_path / "teacher")
+    settings = "objective=distill", f"objective.teacher={teacher}"
+    config_of(tiny("llava"), tmp_path, *settings)
+    stored = json.loads((file := teacher / "processor_config.json").read_text())
+    stored["image_processor"]["image_mean"] = [0.1, 0.2, 0.3]
+    file.write_text(json.dumps(stored))
+    with pytest.raises(UserError, match=r"objective\.teacher: It cuts images"):
+        config_of(tiny("llava"), tmp_path, *settings)
