@@ -16,6 +16,7 @@ the first step of a new run that the same version started from those weights.
 | `version-1-second-stage` | QLoRA on an earlier LoRA run, whose adapter it merged and rounded |
 | `version-2` | All weights trained in bf16, beneath an earlier run's frozen adapter |
 | `version-3` | DPO on all weights of Qwen3-VL with experts |
+| `version-3-transformers` | Gemma 3 on the transformers backend, with LoRA and a trained connector |
 """
 
 import json
@@ -96,7 +97,7 @@ def from_config(folder):
 
 
 @slow
-@pytest.mark.parametrize("name", [*RUNS, "version-3"])
+@pytest.mark.parametrize("name", [*RUNS, "version-3", "version-3-transformers"])
 def test_a_stored_run_resumes_with_its_first_command(tmp_path, name):
     assert_resumes(unpack(name, tmp_path), *first_command(tmp_path))
     assert (tmp_path / "run/hf/config.json").is_file()
