@@ -474,6 +474,21 @@ def test_a_tensor_counts_in_place_changes():
     assert loss.mul_(2)._version != before
 
 
+@relies_on(
+    "torch.autograd.graph.Node",
+    *("_saved_self", "_saved_other", "_saved_approximate", "_raw_saved_self", "_raw_saved_other"),
+)
+def test_an_autograd_node_exposes_what_it_has_saved():
+    """The transformers backend computes cheap activations again from their nodes' inputs."""
+    x, y = (torch.tensor(value, requires_grad=True) for value in (2.0, 3.0))
+    with torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.clone):
+        product, gelu = (x * y).grad_fn, torch.nn.functional.gelu(x, approximate="tanh").grad_fn
+    assert (product._saved_self, product._saved_other, gelu._saved_approximate) == (2, 3, "tanh")
+    assert (
+        product._raw_saved_self.unpack_hook is product._raw_saved_other.unpack_hook is torch.clone
+    )
+
+
 @relies_on("torch.nn.Module", "_forward_hooks", "_forward_pre_hooks")
 def test_a_module_exposes_its_hook_dictionaries():
     """A layer with a user's hook inside must not run the graph that all layers share."""

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from nemo_vlm.data.batching.pack import Boundaries, Ints, Pack
+from nemo_vlm.models.transformers.activations import lean_activations
 from nemo_vlm.models.transformers.attention import MaskRule, PackMask, packed_attention
 from nemo_vlm.models.transformers.features import Features
 from nemo_vlm.models.transformers.inputs import (
@@ -82,6 +83,7 @@ class Forward:
         self.shortcuts = Shortcuts()
         self._pack_limit = _longest_safe_pack(hf.config.get_text_config())
 
+    @lean_activations()
     def __call__(self, pack: Pack, cuts: Sequence[int] = ()) -> Tensor:
         """Returns `[labels, width]` for a fused loss, and otherwise `[labels, vocabulary]` logits.
 
