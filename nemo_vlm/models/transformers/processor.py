@@ -5,6 +5,7 @@ import inspect
 import os
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -85,6 +86,7 @@ class Processor:
             self._change(kind, changes)
         self._blank_outputs: OrderedDict[Hashable, Any] = OrderedDict()
         self._blank_sizes: Hashable = None  # set during a call on blank media
+        self._takes_meta = True  # until the image processor has failed on meta tensors
         self._media_keys: set[str] = set()  # the outputs of the image and video processors
         for kind in PROCESSOR_KINDS:
             if inner := getattr(self.hf, kind, None):
@@ -206,7 +208,8 @@ class Processor:
         """Runs the image or video processor. Its output for blank images is remembered by size."""
         key = self._blank_sizes, next(self._calls)
         if self._blank_sizes is None or key not in self._blank_outputs:
-            output = preprocess(*arguments, **settings)
+            output = self._blank_sizes and self._only_shapes(preprocess, arguments, settings)
+            output = output or preprocess(*arguments, **settings)
             self._media_keys.update(getattr(output, "keys", tuple)())
             if self._blank_sizes is None or isinstance(output, Tensor):
                 return output
@@ -216,6 +219,19 @@ class Processor:
                 self._blank_outputs.popitem(last=False)
         self._blank_outputs.move_to_end(key)
         return copy.copy(self._blank_outputs[key])
+
+    def _only_shapes(self, preprocess: Any, arguments: Any, settings: dict[str, Any]) -> Any:
+        """Runs the image processor on the meta device, where resizing costs nothing.
+
+        Returns None for a processor that needs real pixels, or that computes more from them.
+        """
+        if self._takes_meta:
+            with suppress(Exception):  # a processor can raise anything
+                output = preprocess(*_on_meta(arguments), **_on_meta(settings))
+                output.update({name: _off_meta(name, value) for name, value in output.items()})
+                return output
+        self._takes_meta = False
+        return None
 
 
 def _picture(image: Image, blank: bool) -> PIL.Image.Image:
@@ -239,6 +255,26 @@ def _sampled_metadata(item: VisionInput) -> VideoMetadata:
 def _metadata(video: Video, chosen: list[int] | None, frames: int, seconds: float) -> VideoMetadata:
     fps = frames / seconds
     return VideoMetadata(frames, fps, video.width, video.height, seconds, frames_indices=chosen)
+
+
+def _on_meta(value: Any) -> Any:
+    """Replaces the pictures in a call's arguments by meta tensors of the same size."""
+    if isinstance(value, PIL.Image.Image):
+        return torch.empty(3, value.height, value.width, dtype=torch.uint8, device="meta")
+    if isinstance(value, dict):
+        return {name: _on_meta(item) for name, item in value.items()}
+    return type(value)(map(_on_meta, value)) if type(value) in (list, tuple) else value
+
+
+def _off_meta(name: str, value: Any) -> Any:
+    """Fills an output's meta tensors with ones, as some models take zeros for padding."""
+    if type(value) in (list, tuple):
+        return type(value)(_off_meta(name, item) for item in value)
+    if not getattr(value, "is_meta", False):
+        return value
+    if not name.startswith("pixel_values"):
+        raise ValueError(f"The values of {name} may matter.")
+    return torch.ones((), dtype=value.dtype).expand(value.shape)
 
 
 def _without_pixels(value: Any) -> Any:
