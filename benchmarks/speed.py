@@ -35,6 +35,7 @@ from contest.watch import ROOT, Failed, race, train_command, watch
 from contest.workloads import COMMON, WORKLOADS, Workload, prepare
 
 from nemo_vlm.config.errors import UserError
+from nemo_vlm.models.transformers.processor import INSTALL_TORCHVISION
 from nemo_vlm.parallel.device.meters import matmul_flops
 from nemo_vlm.resolve import load_config
 
@@ -70,8 +71,12 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     options.micro_batches = options.micro_batches or ([2, 4, 8] if HAS_GPU else [1, 2])
     if options.workloads is None:
         options.workloads = [
-            name for name, w in WORKLOADS.items() if options.videos or not w.videos
+            name
+            for name, w in WORKLOADS.items()
+            if (options.videos or not w.videos) and not w.lacks_torchvision
         ]
+    if any(WORKLOADS[name].lacks_torchvision for name in options.workloads):
+        parser.error(f"InternVL's processor needs torchvision: {INSTALL_TORCHVISION}")
     if min(options.steps, options.repeats, options.threads) < 1:
         parser.error("--steps, --repeats and --threads must be at least 1")
     if options.workloads and not options.data:

@@ -75,15 +75,21 @@ def test_a_trainer_is_not_charged_for_the_others_turns(report):
 
 
 @pytest.mark.exhaustive
-def test_the_contest_runs_and_agrees_with_transformers(tmp_path):
+@pytest.mark.parametrize("workload", ["full", "internvl-full"])
+def test_the_contest_runs_and_agrees_with_transformers(workload, report, tmp_path):
+    if report.WORKLOADS[workload].lacks_torchvision:
+        pytest.skip("it needs torchvision")
     records = []
     for number in range(8):
-        Image.effect_noise((56, 84), 10 + number).save(image := tmp_path / f"{number}.png")
+        Image.effect_noise((112, 140), 10 + number).save(image := tmp_path / f"{number}.png")
         turns = [("user", f"<image>Is it {number}?"), ("assistant", "Noise.")]
         messages = [{"role": role, "content": text} for role, text in turns]
         records.append(json.dumps({"messages": messages, "images": [str(image)]}) + "\n")
     (data := tmp_path / "train.jsonl").write_text("".join(records))
-    options = "--size toy --workloads full --trainers nemo-vlm transformers --micro-batches 2"
+    options = (
+        f"--size toy --workloads {workload} --trainers nemo-vlm transformers --micro-batches 2"
+    )
+    options += " --steps 1 --set data.global_batch_size=2" * (workload != "full")
     command = [sys.executable, BENCHMARKS / "speed.py", *options.split(), "--repeats", "1"]
     subprocess.run([*command, "--data", data, "--out", tmp_path / "out"], check=True)
     ours, peer = json.loads((tmp_path / "out/trials.json").read_text())

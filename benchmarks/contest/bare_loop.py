@@ -21,7 +21,7 @@ def load_model(job: dict[str, Any], liger: bool) -> Any:
     dtype = torch.bfloat16 if job["bf16"] and job["lora"] else torch.float32
     model = load_peer(job["model"], dtype, job["bf16"], liger)
     if job["freeze_vision"]:
-        for name, parameter in model.model.visual.named_parameters():
+        for name, parameter in model.get_encoder("image").named_parameters():
             parameter.requires_grad = "merger" in name
     if job["lora"]:
         import peft

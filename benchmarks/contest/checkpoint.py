@@ -71,6 +71,13 @@ SIZES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
         | {"rope_parameters": {"rope_theta": 1e7, "mrope_section": [11, 11, 10]}},
         _SMALL_QWEN3_VISION,
     ),
+    "internvl3-2b-quarter": (
+        "InternVL",
+        {"num_hidden_layers": 7, "hidden_size": 384, "intermediate_size": 2240, "vocab_size": 8192}
+        | {"num_attention_heads": 3, "num_key_value_heads": 1},
+        {"num_hidden_layers": 6, "hidden_size": 256, "intermediate_size": 1024}
+        | {"num_attention_heads": 4, "attention_bias": True},
+    ),
     "toy": (  # only to see that the benchmarks run
         "Qwen2_5_VL",
         {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 1024}
@@ -88,10 +95,40 @@ def default_size() -> str:
 
 def make_checkpoint(size: str, data: Iterable[Path], folder: Path) -> Path:
     """Write the model, with a tokenizer trained on these JSON Lines files, unless it is there."""
-    if (folder / "preprocessor_config.json").exists():  # the last file to be written
-        return folder
-    prefix, text, vision = SIZES[size]
-    tokenizer = _train_tokenizer(data, text["vocab_size"])
+    if not (folder / "preprocessor_config.json").exists():  # the last file to be written
+        prefix, text, _ = SIZES[size]
+        write = _write_internvl if prefix == "InternVL" else _write_qwen
+        torch.manual_seed(0)
+        write(*SIZES[size], _train_tokenizer(data, text["vocab_size"]), folder)
+    return folder
+
+
+def _write_internvl(_: str, text: dict, vision: dict, tokenizer: Any, folder: Path) -> None:
+    """Its processor writes the delimiters of an image itself, and knows its tokens by name."""
+    tokenizer.chat_template = _CHATML.replace("<|vision_start|>", "").replace(
+        "<|vision_end|>", "\\n"
+    )
+    names = {"start_image": "vision_start", "end_image": "vision_end"}
+    names |= {"context_image": "image_pad", "video": "video_pad"}
+    tokenizer.init_kwargs |= {f"{name}_token": f"<|{token}|>" for name, token in names.items()}
+    tokenizer.save_pretrained(folder)
+    config = transformers.InternVLConfig(
+        text_config=text | {"model_type": "qwen2", "eos_token_id": tokenizer.eos_token_id},
+        vision_config=vision,
+        image_token_id=tokenizer.convert_tokens_to_ids("<|image_pad|>"),
+    )
+    transformers.InternVLForConditionalGeneration(config).save_pretrained(folder)
+    processor = {
+        "processor_class": "InternVLProcessor",
+        "image_processor_type": "GotOcr2ImageProcessor",
+        "size": {"height": 448, "width": 448},
+        "crop_to_patches": True,
+        "max_patches": 2,  # 401,408 pixels, as for the other models
+    }
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor, indent=2))
+
+
+def _write_qwen(prefix: str, text: dict, vision: dict, tokenizer: Any, folder: Path) -> None:
     tokenizer.chat_template = _CHATML if prefix.startswith("Qwen3") else _DEFAULT_SYSTEM + _CHATML
     tokenizer.save_pretrained(folder)
 
@@ -108,7 +145,6 @@ def make_checkpoint(size: str, data: Iterable[Path], folder: Path) -> Path:
         vision_start_token_id=token("vision_start"),
         vision_end_token_id=token("vision_end"),
     )
-    torch.manual_seed(0)
     dtype = torch.bfloat16 if prefix == "Qwen3VL" else torch.float32
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # a CPU takes a minute
         model_class(config).to(dtype).save_pretrained(folder)
@@ -127,7 +163,6 @@ def make_checkpoint(size: str, data: Iterable[Path], folder: Path) -> Path:
         processor["processor_class"] = "Qwen3VLProcessor"
         processor |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor, indent=2))
-    return folder
 
 
 def _train_tokenizer(data: Iterable[Path], vocab_size: int) -> Any:

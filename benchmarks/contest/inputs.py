@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoImageProcessor
 
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.batching.packing import pack
 from nemo_vlm.data.batching.pixels import with_pixels
 from nemo_vlm.data.conversation import Video
 from nemo_vlm.data.encoding.sample import Sample, VisionInput
+from nemo_vlm.data.media.decode import read_image
 
 IGNORED = -100
 
@@ -29,6 +31,11 @@ def batch(samples: Sequence[Sample], config: RunConfig, prompts: bool = False) -
     }
     if not prompts:
         inputs["labels"] = padded([_labels(sample) for sample in samples], IGNORED)
+    if config.model.uses_transformers:
+        processor = AutoImageProcessor.from_pretrained(config.model.pretrained)
+        members = (m for sample in samples for t in sample.transforms for m in t.members)
+        pictures = [read_image(member.media) for member in members]
+        return inputs | {"pixel_values": processor(pictures, return_tensors="pt").pixel_values}
     vision_inputs = [_vision_inputs(sample, config) for sample in samples]
     if config.model.family == "smolvlm":
         tiles = [torch.stack([_tile(patches) for _, patches in own]) for own in vision_inputs]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from contest.inputs import batch
+from transformers.utils import is_torchvision_available
 
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.data.batching.loader import worker_count
@@ -15,7 +16,7 @@ from nemo_vlm.data.batching.packing import pack
 from nemo_vlm.data.batching.steps import StepSampler
 from nemo_vlm.data.conversation import Conversation
 from nemo_vlm.data.dataset import open_datasets
-from nemo_vlm.data.encoding.encoder import SampleEncoder
+from nemo_vlm.data.encoding.encoder import open_encoder
 from nemo_vlm.data.encoding.sample import Sample
 from nemo_vlm.planning.flops import FlopCounter, training_flops
 
@@ -24,6 +25,7 @@ COMMON = (
     *("optim.schedule=constant", "optim.warmup_steps=0"),
 )
 _IMAGES = "data.max_pixels=401408"
+_INTERNVL = "internvl3-2b-quarter"  # it has no native family
 _READ_AHEAD = 4  # steps beyond the last, so that a peer's workers stay as busy as ours
 
 
@@ -38,8 +40,13 @@ class Workload:
 
     @property
     def suits_swift(self) -> bool:
-        """It picks a video's frames in its own way, lacks SmolVLM, and has no LoRA loop here."""
-        return not self.videos and self.model is None and "peft=lora" not in self.overrides
+        """It picks a video's frames in its own way, and here it only trains Qwen, without LoRA."""
+        is_qwen = self.model is None and self.size != _INTERNVL
+        return is_qwen and not self.videos and "peft=lora" not in self.overrides
+
+    @property
+    def lacks_torchvision(self) -> bool:
+        return self.size == _INTERNVL and not is_torchvision_available()
 
 
 WORKLOADS = {
@@ -53,6 +60,16 @@ WORKLOADS = {
     "video": Workload("Video", ("data.video_max_tokens=512",), videos=True),
     "experts": Workload("Qwen3-VL with experts", (_IMAGES,), size="qwen3-vl-30b-a3b-quarter"),
     "linear": Workload("Qwen3.5", (_IMAGES,), size="qwen3.5-4b-quarter"),
+    "internvl-full": Workload("InternVL, full fine-tune", (), size=_INTERNVL),
+    "internvl-frozen": Workload(
+        "InternVL, vision encoder frozen, features cached",
+        ("model.freeze=[vision]",),
+        size=_INTERNVL,
+        warm_cache=True,
+    ),
+    "internvl-grouped": Workload(
+        "InternVL, questions grouped by image", ("data.group_by_media=true",), size=_INTERNVL
+    ),
     "qwen-lora": Workload(
         "LoRA, vision encoder frozen, no feature cache",
         (_IMAGES, "peft=lora", "feature_cache.enabled=false"),
@@ -69,7 +86,7 @@ def prepare(
     config: RunConfig, steps: int, micro_batches: Sequence[int], folder: Path
 ) -> dict[str, list[int]]:
     """Writes the peers' `job.json` and what it names. Gives each step's tokens and FLOPs."""
-    encoder = SampleEncoder(config)
+    encoder = open_encoder(config)
     dataset, _ = open_datasets(config, encoder)
     order = StepSampler(dataset, config, shuffle=config.data.shuffle, ranks=1)
     conversations = [
