@@ -15,6 +15,7 @@ import nemo_vlm.training.run
 from nemo_vlm import UserError
 from tests.support.commands import RunningCommand
 from tests.support.config import make_config
+from tests.support.layouts import layout
 from tests.support.published import tiny_checkpoint
 from tests.support.ranks import run_ranks
 from tests.support.reference import Inputs, load_model
@@ -41,9 +42,10 @@ def checkpoint(tmp_path_factory):
     return tiny_checkpoint("smolvlm", tmp_path_factory.mktemp("api") / "model")
 
 
-def test_a_batch_gets_the_answers_of_its_questions_one_by_one(checkpoint):
+@pytest.mark.parametrize("backend", ["native", "transformers"])
+def test_a_batch_gets_the_answers_of_its_questions_one_by_one(checkpoint, backend):
     def ask():
-        model = nemo_vlm.load(checkpoint, "generation.max_new_tokens=6")
+        model = nemo_vlm.load(checkpoint, "generation.max_new_tokens=6", f"model.backend={backend}")
         images = [record["image"] for record in RECORDS]
         prompts, files = ["a?", "Why b?", "c?"], [images[0], None, images[1:]]
         alone = [model.ask(p, image=file) for p, file in zip(prompts, files, strict=True)]
@@ -111,13 +113,20 @@ def _fit(config, asks_between_steps):
     return module.ask(questions, max_new_tokens=5, details=True)
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "parallelism",
+    [
+        "dp=1",
+        pytest.param("pp=2", marks=pytest.mark.exhaustive),
+        pytest.param("dp=2 model.backend=transformers strategy.fsdp", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_module_answers_as_its_checkpoint_does_and_trains_on_unchanged(
-    checkpoint, tmp_path, devices
+    checkpoint, tmp_path, parallelism
 ):
     settings = "model=auto", f"model.pretrained={checkpoint}", "peft=lora", "peft.dropout=0.3"
     settings += "trainer.max_steps=3", "optim.lr=2e-2", "data.num_workers=0", "optim.warmup_steps=0"
-    settings += f"trainer.devices={devices}", f"strategy.pipeline_model_parallel_size={devices}"
+    settings += tuple(layout(parallelism))
     asked, *others = run_ranks(make_config(tmp_path / "a", *settings), lambda c: _fit(c, True))
     plain, *_ = run_ranks(make_config(tmp_path / "b", *settings), lambda c: _fit(c, False))
     assert all(other == asked for other in (*others, plain))

@@ -19,7 +19,7 @@ from nemo_vlm.generation.session import Session
 from nemo_vlm.generation.slots import Continuation
 from nemo_vlm.models.registry import RULES
 from tests.support import chat_templates
-from tests.support.answers import GREEDY, SAMPLED
+from tests.support.answers import GREEDY
 from tests.support.config import make_config
 from tests.support.layouts import examples_of, tiny_config
 from tests.support.ranks import run_ranks
@@ -63,6 +63,7 @@ def answers(config, *all_settings):
                 ("qwen2_5_vl", "dp=2 pp=2 vpp=2 data.global_batch_size=9"),
                 ("qwen3_vl", "tp=2 sp cp=2 data.global_batch_size=9"),
                 ("qwen3_vl_moe", "dp=2 ep=2 data.global_batch_size=3"),
+                ("smolvlm", "model.backend=transformers dp=2 data.global_batch_size=9"),
                 ("qwen3_5", "data.global_batch_size=2"),
                 ("gemma4_small", "pp=2"),
                 ("perceiver", "data.global_batch_size=1"),
@@ -71,7 +72,8 @@ def answers(config, *all_settings):
     ],
 )
 def test_a_random_model_follows_the_schema_alike_in_every_layout(tmp_path, family, layout):
-    settings = replace(SAMPLED, max_new_tokens=70, json_schema=json.dumps(SCHEMA))
+    # At a lower temperature, some random models use up their tokens on whitespace.
+    settings = replace(GREEDY, temperature=8.0, max_new_tokens=70, json_schema=json.dumps(SCHEMA))
     (parallel,) = answers(tiny_config(tmp_path, family, layout), settings)
     (alone,) = answers(tiny_config(tmp_path, family, "data.global_batch_size=9"), settings)
     assert [answer.prediction for answer in parallel] == [answer.prediction for answer in alone]
