@@ -124,7 +124,7 @@ def test_confidence_and_stop_strings_match_transformers(tmp_path):
 def tokenizers(tmp_path_factory):
     """Byte tokenizers with an added tag, by how their chat template lets the model reason."""
     data = make_config(tmp_path_factory.mktemp("config")).data
-    plain = _byte_tokenizer(RULES["composed"], data)
+    plain = _byte_tokenizer(RULES["composed"], data, ())
     backend = plain._backend
     backend.add_tokens(["<loc_7>"])
     backend.add_special_tokens(chat_templates.GEMMA_TOKENS)

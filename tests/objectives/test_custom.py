@@ -9,7 +9,7 @@ import torch
 from nemo_vlm.building import load_model, make_loader
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.dataset import open_datasets
-from nemo_vlm.data.encoding.encoder import SampleEncoder
+from nemo_vlm.data.encoding.encoder import SampleEncoder, open_encoder
 from nemo_vlm.models.native.model import NativeModel
 from nemo_vlm.nn import embedding
 from nemo_vlm.nn.setup import ModelSetup
@@ -229,7 +229,8 @@ class WithWeights(SFT):
 def test_an_objective_may_hold_only_frozen_weights(tmp_path, name):
     def built(*overrides):
         config = make_config(tmp_path, target("WithWeights"), *overrides)
-        return ObjectiveRunner(NativeModel(config, ProcessGroups()), None, None).objective
+        model = NativeModel(config, ProcessGroups())
+        return ObjectiveRunner(model, open_encoder(config), None).objective
 
     assert isinstance(built(), WithWeights)
     with pytest.raises(UserError, match="neither trained nor saved"):

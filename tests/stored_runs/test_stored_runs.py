@@ -16,7 +16,7 @@ the first step of a new run that the same version started from those weights.
 | `version-1-second-stage` | QLoRA on an earlier LoRA run, whose adapter it merged and rounded |
 | `version-2` | All weights trained in bf16, beneath an earlier run's frozen adapter |
 | `version-3` | DPO on all weights of Qwen3-VL with experts |
-| `version-3-transformers` | Gemma 3 on the transformers backend, with LoRA and a trained connector |
+| `version-3-transformers` | Gemma 3 on the transformers backend, with LoRA |
 """
 
 import json
