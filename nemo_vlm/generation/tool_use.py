@@ -26,7 +26,7 @@ from nemo_vlm.generation.loop import Prompts, generate_all
 from nemo_vlm.generation.sampling import SamplingOptions
 from nemo_vlm.generation.slots import Continuation, Pause
 from nemo_vlm.models.interface import VisionLanguageModel
-from nemo_vlm.tools.episode import Episode, SampledTurn
+from nemo_vlm.tools.episode import Episode, SampledTurn, with_observation
 from nemo_vlm.tools.results import TOO_LONG, Parts, ToolResult
 from nemo_vlm.tools.toolbox import Actor, Toolbox
 
@@ -256,10 +256,7 @@ class ToolUse:
 
     def _prompt(self, index: int, observation: Parts) -> Sample:
         """Encodes a record's prompt, with an observation appended to its last message."""
-        conversation = self._read(index)
-        turns, last = list(conversation.turns), len(conversation.question.turns) - 1
-        turns[last] = replace(turns[last], parts=(*turns[last].parts, *observation))
-        return self._encoder.prompt(replace(conversation, turns=tuple(turns)))
+        return self._encoder.prompt(with_observation(self._read(index), observation))
 
     def _packs(self, samples: dict[Key, Sample], share: bool) -> Prompts:
         """Packs samples that each belong to one answer, and decodes their media in this process."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nemo_vlm.data.batching.pack import Ints
-from nemo_vlm.data.conversation import Image
+from nemo_vlm.data.conversation import Conversation, Image
 from nemo_vlm.data.encoding.branches import extended, text_sample
 from nemo_vlm.data.encoding.sample import Sample
 from nemo_vlm.data.encoding.template import Message
@@ -115,6 +115,13 @@ class Episode:
             yield text_sample(turn.tokens), True
             if turn.reply:
                 yield turn.reply, False
+
+
+def with_observation(conversation: Conversation, observation: Parts) -> Conversation:
+    """Returns a record with an environment's observation appended to its prompt's last message."""
+    turns, last = list(conversation.turns), len(conversation.question.turns) - 1
+    turns[last] = replace(turns[last], parts=(*turns[last].parts, *observation))
+    return replace(conversation, turns=tuple(turns))
 
 
 def _describe(image: Image) -> str:

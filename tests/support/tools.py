@@ -101,10 +101,11 @@ def call(name, **arguments):
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def turn_text(template, turn):
+def turn_text(template, turn, preceding=None):
     """Returns what a model writes for a text, or for a list of calls, through its stop token."""
     question = template.message("user", "QUESTION")
-    closing = template.reasoning_tags[1] * template.opens_reasoning
+    opening, closing = template.reasoning_tags
+    closing *= (preceding or template.generation_prompt).rstrip().endswith(opening.rstrip())
     if isinstance(turn, str):
         return closing + turn + template.end_of_turn
     text = template.render([question, template.message("assistant", "") | {"tool_calls": turn}])
@@ -121,17 +122,21 @@ def script_turns(monkeypatch, say, log=None):
     pick = loop._Sampler._pick
 
     @cache
-    def scripted(tokenizer, index, copy, number):
-        turn = [*say(index, copy), None][number]
-        return [] if turn is None else tokenizer.encode(turn_text(tokenizer.template, turn))[0]
+    def scripted(tokenizer, index, copy, number, reply):
+        if (turn := [*say(index, copy), None][number]) is None:
+            return []
+        preceding = reply and tokenizer.decode(reply.tokens, control_tokens=True)
+        return tokenizer.encode(turn_text(tokenizer.template, turn, preceding))[0]
 
     def picking(self, logits, slots, running):
         log_probs, tool_use = logits.float().log_softmax(dim=1), self._pauses.__self__
         tokens = pick(self, logits, slots, running)
         for row, slot in enumerate(running):
             key = int(slots._samples[slot]), int(slots._copies[slot])
-            episode = tool_use._episodes.get(key)
-            ids = scripted(tool_use._tokenizer, *key, len(episode.turns) if episode else 0)
+            turns = getattr(tool_use._episodes.get(key), "turns", [])
+            ids = scripted(
+                tool_use._tokenizer, *key, len(turns), turns[-1].reply if turns else None
+            )
             if len(ids):
                 tokens[row] = int(ids[slots._counts[slot]])
         if log:

@@ -1,5 +1,8 @@
 """Validation, evaluation and generation call tools too."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from tests.support.commands import read_metrics, run_command
@@ -72,3 +75,18 @@ def test_an_environment_that_does_not_start_makes_a_bad_sample(tmp_path, monkeyp
     assert skipped["line"] == 2 and "did not start: ZeroDivisionError" in skipped["cause"]
     assert [row["reward"] for row in read_jsonl(run.path / "sampled.jsonl")] == [-1, 0, 1, 2]
     assert run.column("train/grad_norm")[0] > 0
+
+
+def test_the_environment_in_the_docs_runs_on_records_with_no_prompt(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/tools.md").read_text()
+    source = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    (tmp_path / "docs_tools.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    script_turns(monkeypatch, lambda _, copy: [[call("add", amount=copy)], "a"])
+    targets = write_jsonl([{"target": 1}, {"target": 2}], tmp_path / "targets.jsonl")
+    run = Run(tmp_path, "objective=grpo", "objective.environment=docs_tools.Counter", dropout=False)
+    run.finish(
+        *(f"data.train={targets}", "data.val=[]", "trainer.max_steps=1", "data.prompt=Go."),
+        *("objective.num_generations=3", "objective.tools=docs_tools.read_text"),
+    )
+    assert [row["reward"] for row in read_jsonl(run.path / "sampled.jsonl")] == [0, 1, 0, 0, 0, 1]

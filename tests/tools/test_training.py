@@ -137,8 +137,9 @@ def by_messages(completions, **_):
     ]
 
 
-def totals(environments, **_):
-    return [environment.total / 3 for environment in environments]
+def totals(environments, prompts, **_):
+    lengths = (sum(len(part.get("text") or "") for part in p[-1]["content"]) for p in prompts)
+    return [each.total / length for each, length in zip(environments, lengths, strict=True)]
 
 
 def test_image_results_match_trl_in_fp32_and_bf16(tmp_path, monkeypatch, sampled):
@@ -235,6 +236,7 @@ def both(index, copy):
         exhaustive_case("dp=3 zero"),
         exhaustive_case("tp=2 sp cp=2"),
         exhaustive_case("pp=2 vpp=2"),
+        exhaustive_case("dp=2 ep=2"),
     ],
 )
 def test_a_layout_matches_one_process_and_runs_each_call_once(tmp_path, monkeypatch, settings):
@@ -243,7 +245,8 @@ def test_a_layout_matches_one_process_and_runs_each_call_once(tmp_path, monkeypa
             print(os.getpid(), file=file)
         return result(self, actor, tools, call, max_tokens)
 
-    source, result = tool_checkpoint("qwen3_vl", tmp_path / "source"), Toolbox._result
+    family = "qwen3_vl_moe" if "ep" in settings else "qwen3_vl"
+    source, result = tool_checkpoint(family, tmp_path / "source"), Toolbox._result
     script_turns(monkeypatch, both)
     common = [f"objective.environment={HERE}.Tally", "objective.tools=zoom"]
     common += ["peft=lora"] * ("lora" in settings)

@@ -1,12 +1,14 @@
 """Builds the arguments of a user's reward function, as TRL would."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import PIL.Image
 
 from nemo_vlm.data.conversation import Image, Media, Turn
 from nemo_vlm.objectives.rollout import Rollout
+from nemo_vlm.tools.episode import with_observation
 
 # How prompts and completions are passed. `data` follows each record's own form, as TRL does.
 Form = Literal["data", "messages", "text"]
@@ -42,6 +44,10 @@ def reward_arguments(
             return [list(ids) for ids in rollout.token_ids]
         if name == "environments" and has_environments(rollout):
             return [episode.environment for episode in rollout.episodes]
+        if name == "prompts" and any(episode.observation for episode in rollout.episodes):
+            unstored = replace(rollout.conversation, record={})  # that lacks the observation
+            prompts = (with_observation(unstored, each.observation) for each in rollout.episodes)
+            return [_prompt(replace(rollout, conversation=each), form) for each in prompts]
         if name == "completions" and rollout.episodes and form != "text":
             return [_Messages(episode.messages()) for episode in rollout.episodes]
         if name == "completions" and _is_text(rollout, form):
