@@ -9,6 +9,8 @@ import PIL.ImageOps
 import pytest
 
 import nemo_vlm.training.run  # noqa: F401 (imported once here, and not in every fork)
+from tests.support.architectures import make_checkpoint
+from tests.support.commands import read_metrics, run_command
 from tests.support.layouts import assert_like_one_process, tiny_config
 from tests.support.objectives import as_pairs, write_jsonl
 from tests.support.runs import Run, exhaustive_case
@@ -52,6 +54,31 @@ def test_training_equals_training_on_changed_files_and_validation_is_unchanged(t
     for name in "train/loss", "val/loss":
         assert augmented.column(name) == changed.column(name)
     assert augmented.column("train/loss") != Run(tmp_path / "plain").column("train/loss")
+
+
+def test_the_transformers_backend_augments_a_pdfs_pages(tmp_path, tmp_path_factory):
+    checkpoint = make_checkpoint("idefics3", tmp_path_factory.mktemp("model"))
+    first, second = pages = [PIL.Image.new("L", (50, 25), grey) for grey in (0, 80)]
+    first.save(tmp_path / "a.pdf", save_all=True, append_images=[second], dpi=(300, 300))
+    for number, page in enumerate(pages):
+        invert(page).save(tmp_path / f"{number}.png")
+
+    def losses(name, image, *settings):
+        record = {"image": image, "question": "Which?", "answer": "That."}
+        result = run_command(
+            "train",
+            *("model=auto", f"model.pretrained={checkpoint}", "model.backend=transformers"),
+            *(f"data.train={write_jsonl([record], tmp_path / f'{name}.jsonl')}", "logger=none"),
+            *(f"run_dir={tmp_path / name}", f"cache_dir={tmp_path / 'cache'}", *settings),
+        )
+        assert result.code == 0, result.err
+        return [
+            (row["train/loss"], row["train/grad_norm"]) for row in read_metrics(tmp_path / name)
+        ]
+
+    expected = losses("images", ["0.png", "1.png"])
+    assert losses("augmented", "a.pdf", f"data.augment={__name__}.invert") == expected
+    assert losses("plain", "a.pdf") != expected
 
 
 def test_a_resumed_run_is_identical_and_keeps_its_augmentation(tmp_path):
