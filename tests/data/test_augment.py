@@ -16,6 +16,7 @@ from nemo_vlm.data.augment.presets import PRESETS
 from nemo_vlm.data.batching.loader import StepLoader
 from nemo_vlm.data.conversation import Box, Conversation, Image, SampleError, Turn
 from nemo_vlm.data.dataset import open_datasets
+from nemo_vlm.data.encoding.boxes import with_units
 from nemo_vlm.data.media.decode import read_image
 from tests.support import records as r
 from tests.support.config import make_config
@@ -164,6 +165,10 @@ def test_an_image_stays_as_it_is_if_a_box_would_be_lost():
         '{"x": 45, "y": 25}',
         "<loc0085><loc0128>",
         "<point>45 25</point>",
+        "total 20 10 70 40",
+        "20,10,70,40",
+        '{"bbox": "125,183,437,333"}',
+        '{"center_x": 45, "center_y": 25}',
     ],
 )
 def test_nothing_moves_if_the_text_has_coordinates_of_unknown_units(text):
@@ -173,6 +178,16 @@ def test_nothing_moves_if_the_text_has_coordinates_of_unknown_units(text):
         np.testing.assert_allclose(find_mark(augmented.media[0]), CORNERS, atol=1.5)
     assert len({pixels(augmented)[0] for augmented in draws}) > 3
     assert augmenter("mirror")(sample, 0, 0) == sample
+
+
+def test_nothing_moves_if_a_typed_box_may_be_on_any_of_several_pages():
+    first, second = marked(mark=(90, 70, 140, 100)), marked()
+    answer = with_units(Turn("assistant", (f"Page 2: {list(CORNERS)}",)), [first, second], "pixels")
+    sample = Conversation((Turn("user", (first, second, "Where?")), answer))
+    for epoch in range(6):
+        augmented = augmenter("document")(sample, epoch, 0)
+        box = augmented.turns[1].parts[1]
+        np.testing.assert_allclose(box.coordinates, find_mark(augmented.media[1]), atol=2)
 
 
 def test_amounts_and_dates_are_not_taken_for_coordinates():

@@ -19,7 +19,10 @@ _NUMBER = r"-?(?:\d{1,6}(?:\.\d+)?|\.\d+)"
 _COORDINATES = re.compile(
     rf"""[\[(]\s*{_NUMBER}\s*,\s*{_NUMBER}\s*(?:[\])]|,\s*{_NUMBER}\s*,\s*{_NUMBER})  # (3, 4)
     | (?<![\d.,]){_NUMBER},\s+{_NUMBER},\s+{_NUMBER},\s+\d  # 1, 2, 3, 4
-    | \b(?:y\d?|y_?min|top)\\?["']?\s*[=:]\s*\\?["']?-?\.?\d  # x=3, y=4
+    | (?<![\d.,:/-]){_NUMBER}(?:\ +{_NUMBER}){{3}}  # 1 2 3 4
+    | (?<![\d.,])(?!\d+(?:,\d{{3}}){{3}}){_NUMBER}(?:,{_NUMBER}){{3}}  # 1,2,3,4, but not an amount
+    | bbox\w{{0,9}}\W{{1,9}}\d
+    | (?<![a-z])(?:c?y\d?|y_?min|top)\\?["']?\s*[=:]\s*\\?["']?-?\.?\d  # x=3, y=4
     | <\|?(?:loc|point|b?box|quad|[xy]_?\d|\d+><\d)  # <loc0012>, <point>""",
     re.IGNORECASE | re.VERBOSE,
 )
@@ -51,11 +54,14 @@ class Augmenter:
         """
         parts = dict.fromkeys(part for turn in _turns(conversation) for part in turn.parts)
         boxes = [part for part in parts if isinstance(part, Box)]
-        is_pinned = self._has_coordinates_as_text(conversation, has_boxes=bool(boxes))
+        images = [part for part in parts if isinstance(part, Image)]
+        # A typed box is attached to the first image, but may be on any of them.
+        is_pinned = len(images) > 1 and any(box.notation for box in boxes)
+        is_pinned |= self._has_coordinates_as_text(conversation, has_boxes=bool(boxes))
         if is_pinned and self._name not in PRESETS:  # nothing says that it moves nothing
             return conversation
         changes: dict[Any, Any] = {}
-        for place, image in enumerate(part for part in parts if isinstance(part, Image)):
+        for place, image in enumerate(images):
             own = [] if is_pinned else [box for box in boxes if box.image == image]
             corners = None if is_pinned else tuple((box.coordinates * 2)[:4] for box in own)
             seed = (self._seed, epoch, sample, place)
