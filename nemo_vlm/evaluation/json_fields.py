@@ -12,7 +12,7 @@ from nemo_vlm.evaluation.text import canonical_text
 FieldCounts = Counter[tuple[str, str]]  # how often each (field, value) occurs
 
 _CODE_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
-_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[{}\[\],]|[^\s{}\[\],:"]+')
+_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[{}\[\],]|[^\s{}\[\],:"]+')
 
 
 def parse_json(text: str) -> dict[str, Any] | list[Any] | None:
@@ -50,7 +50,10 @@ def leaves(value: Any, path: str = "", name: str = "") -> Iterator[tuple[str, st
 
 
 def leaf_spans(text: str) -> Iterator[tuple[str, int, int]]:
-    """Yields the path, start and end of each leaf's value in a text that `parse_json` accepts."""
+    """Yields the path, start and end of each leaf's value in a text that `parse_json` accepts.
+
+    Unlike in `leaves`, an empty list or object within the JSON counts as a leaf.
+    """
     fenced = _CODE_FENCE.fullmatch(text)
     keys: list[str | int | None] = []  # None while an object awaits its next key
     for match in _JSON_TOKEN.finditer(text, *(fenced.span(1) if fenced else ())):
@@ -60,6 +63,8 @@ def leaf_spans(text: str) -> Iterator[tuple[str, int, int]]:
             keys.pop()
         elif match[0] == ",":
             keys[-1] = keys[-1] + 1 if isinstance(keys[-1], int) else None
+        elif not keys:  # the whole JSON is empty
+            return
         elif keys[-1] is None:
             keys[-1] = json.loads(match[0])
         else:

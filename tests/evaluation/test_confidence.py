@@ -1,6 +1,6 @@
 from nemo_vlm.data.conversation import Conversation, Turn
 from nemo_vlm.evaluation.answers import Answer
-from nemo_vlm.evaluation.confidence import accuracy_by_confidence, fields_right
+from nemo_vlm.evaluation.confidence import accuracy_by_confidence, field_confidence, fields_right
 from nemo_vlm.evaluation.examples import ScoredExample
 
 
@@ -36,3 +36,11 @@ def test_accuracy_is_that_of_everything_at_or_above_each_threshold():
     ]
     assert [cutoff.accuracy for cutoff in cutoffs["fields"]] == [0.75, 0.75, 1, 1, 1]
     assert accuracy_by_confidence([example("yes", "yes")]) == {}
+
+
+def test_an_empty_list_has_a_confidence_as_it_may_leave_items_out():
+    text = '{"a": [ ], "b": [1], "c": {}}'
+    probabilities = [{8: 0.3, 17: 0.5, 27: 0.7}.get(place, 0.9) for place in range(len(text))]
+    spans = [(place, place + 1) for place in range(len(text))]
+    assert field_confidence(text, text, spans, probabilities) == {"a": 0.3, "b[0]": 0.5, "c": 0.7}
+    assert field_confidence("[]", "[]", [(0, 2)], [0.5]) == {}

@@ -243,7 +243,12 @@ def test_a_field_has_the_confidence_of_its_least_likely_token(tokenizers):
     tokens, probabilities = map(list, zip(*pairs, strict=True))
     continuation = Continuation(0, 0, tokens, 1, probabilities=[*probabilities, 0.1])
     answer = read_answer(continuation, tokenizer, GREEDY)
-    assert answer.field_confidence == {'é"': 0.5, "items[0].n": 0.7, "items[2]": 0.6}
+    assert answer.field_confidence == {
+        'é"': 0.5,
+        "items[0].n": 0.7,
+        "items[1]": 0.2,
+        "items[2]": 0.6,
+    }
     assert answer.confidence == 0.1  # the stop token counts, and the reasoning does not
 
 
