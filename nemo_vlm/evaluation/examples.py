@@ -50,9 +50,8 @@ class ScoredExample:
     ) -> Self:
         """Builds an example from a function that reads the sample's conversation."""
         conversation = read_conversation()
-        images = [
-            _file_name(media.file) for media in conversation.media if isinstance(media, Image)
-        ]
+        pictures = (media for media in conversation.media if isinstance(media, Image))
+        images = [_file_name(image.file, image.page) for image in pictures]
         clips = (media.file for media in conversation.media if isinstance(media, Video))
         videos = [_file_name(file[0] if isinstance(file, tuple) else file) for file in clips]
         truth = ground_truth_of(conversation, answer.ground_truth)
@@ -107,8 +106,10 @@ def _last_question(conversation: Conversation) -> str:
     return "".join(map(_part_as_text, turn.parts)).strip() if turn else ""
 
 
-def _file_name(file: File) -> str | None:
-    return None if isinstance(file, bytes) else str(file)
+def _file_name(file: File, page: int | None = None) -> str | None:
+    if isinstance(file, bytes):
+        return None
+    return f"{file}#page={page}" if page else str(file)
 
 
 def _part_as_text(part: str | Media | Box | BoxLabel) -> str:
