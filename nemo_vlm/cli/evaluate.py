@@ -121,7 +121,7 @@ def baseline_config(config: RunConfig, model_name: str) -> RunConfig:
         main_source = config.model.pretrained and locate(config.model.pretrained, weights=False)
         if main_source and main_source.folder.resolve() == source.folder.resolve():
             return config
-        baseline_model = read_model_settings(source)["model"]
+        baseline_model = read_model_settings(source, "auto")["model"]
         family = main_model["family"]
         if baseline_model.get("family") != family or inherited_data_settings(source, family):
             settings["data"] = {
@@ -152,7 +152,7 @@ def _default_quantization(pretrained: str | None) -> dict[str, Any]:
     """Returns the quantization settings that a model has if the user sets none."""
     if not pretrained:
         return dict.fromkeys(_QUANTIZATION_KEYS)
-    model = read_model_settings(locate(pretrained, weights=False))["model"]
+    model = read_model_settings(locate(pretrained, weights=False), "auto")["model"]
     parts = list(model.get("quantize_parts", PARTS)) if model.get("quantize") else None
     return {key: model.get(key) for key in _QUANTIZATION_KEYS} | {"quantize_parts": parts}
 
