@@ -114,7 +114,9 @@ def resolve(settings: Settings, command: str) -> RunConfig:
     check_family_and_classes(model, section(implied, "model"))
     if section(given, "peft").get("new_adapter") is False and command not in _INFERENCE_COMMANDS:
         implied["peft"] = lora_settings(model.get("pretrained"), model.get("backend") or "auto")
-        implied["model"]["add_tokens"] = continued_tokens(model["pretrained"])
+        implied["model"]["add_tokens"] = continued_tokens(
+            model["pretrained"], model.get("backend") or "auto"
+        )
     _inherit_quantization(given, implied, command)
     # Only an evaluation of a run's held-out split needs the data rules that the run had.
     if command != "evaluate" or not section(given, "data").get("val_fraction"):

@@ -4,6 +4,7 @@ The names are the same in every parallel layout. Checkpoints, weight tables and 
 them, although the layers store q, k and v, and gate and up, fused and padded.
 """
 
+import re
 from dataclasses import replace
 
 from nemo_vlm.config.errors import require
@@ -16,6 +17,10 @@ from nemo_vlm.models.transformers.spec import transformers_weights
 
 Shapes = dict[str, tuple[int, ...]]
 NEW_ROWS = "new_rows"  # `<table>.new_rows` replaces the rows of `model.add_token_ids` in a table
+_TOKEN_TABLE = re.compile(
+    r"decoder\.(output|(\w+\.)?embedding)\.weight"  # in a native model
+    r"|decoder\.(.+\.)?(embed_tokens|embed_tokens_per_layer|lm_head)\.weight"  # in transformers'
+)
 
 
 def weight_shapes(model: ModelConfig) -> Shapes:
@@ -63,8 +68,7 @@ def adapter_weights(model: ModelConfig, lora: LoraConfig) -> Weights:
 
 def is_token_table(name: str) -> bool:
     """Returns whether the weight has a row for each token: an embedding, or the output layer."""
-    is_embedding = name.startswith("decoder.") and name.endswith(".embedding.weight")
-    return is_embedding or name == "decoder.output.weight"
+    return bool(_TOKEN_TABLE.fullmatch(name))
 
 
 def new_rows_name(table: str) -> str:
@@ -76,7 +80,7 @@ def new_row_weights(model: ModelConfig, count: int) -> Weights:
     """Returns `count` new rows for each table. One tensor-parallel rank may hold them all."""
     return {
         new_rows_name(name): Weight((count, weight.shape[1]))
-        for name, weight in prefixed("decoder", _decoder_weights(model.decoder)).items()
+        for name, weight in model_weights(model).items()
         if is_token_table(name)
     }
 

@@ -29,7 +29,7 @@ from nemo_vlm.config.errors import UserError, first_line, require
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.models.transformers.spec import weight_name
 from nemo_vlm.models.transformers.structure import describe
-from nemo_vlm.planning.shapes import Shapes
+from nemo_vlm.planning.shapes import Shapes, is_token_table
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,8 +142,10 @@ class FileLayout:
 
     def tensors_to_write(self) -> dict[str, HFTensor]:
         """Returns each stored tensor that is made from the model's weights."""
+        # New tokens may have made these longer than they are in the files.
+        tables = {n: self._module_shapes[k] for k, n in self._names.items() if is_token_table(n)}
         tensors = {
-            stored: HFTensor((name,), self._stored[stored])
+            stored: HFTensor((name,), tables.get(name) or self._stored[stored])
             for name, names in self._renamed.items()
             for stored in names
         }

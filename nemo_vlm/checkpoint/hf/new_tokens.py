@@ -10,17 +10,18 @@ from nemo_vlm.checkpoint.hf.finetuned import WeightReader
 from nemo_vlm.checkpoint.hf.safetensors_io import Region, write_json
 from nemo_vlm.checkpoint.hf.token_rows import TokenRows, grown, read_padded, replace_rows
 from nemo_vlm.checkpoint.pretrained.lineage import pretrained_references
-from nemo_vlm.checkpoint.pretrained.new_tokens import read_backend
+from nemo_vlm.checkpoint.pretrained.new_tokens import needed_rows, read_backend, set_vocab_size
 from nemo_vlm.checkpoint.pretrained.settings import stored_vocab_size
 from nemo_vlm.checkpoint.pretrained.sources import PretrainedModel, locate, read_json
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.data.encoding.vocabulary import append_tokens
+from nemo_vlm.models.transformers.spec import processor_vocabulary, text_section
 from nemo_vlm.planning.shapes import is_token_table, new_rows_name
 
 _FALLBACK_ROWS = 1024
 
 
-def initial_pieces(model: ModelConfig, stored_rows: int) -> list[list[int]]:
+def initial_pieces(model: ModelConfig, num_rows: int) -> list[list[int]]:
     """Returns, for each of `model.add_token_ids`, the pretrained rows whose mean it starts as.
 
     Those are the pieces into which the pretrained model split the token's text, so a tag starts out
@@ -28,20 +29,25 @@ def initial_pieces(model: ModelConfig, stored_rows: int) -> list[list[int]]:
 
     Args:
         model: The model, whose decoder is pretrained.
-        stored_rows: The number of rows in the pretrained tables.
+        num_rows: The number of rows in the pretrained tables.
     """
-    name = pretrained_references(model)["decoder"]
-    has_tokenizer = (locate(name, weights=False).assets / "tokenizer.json").is_file()
-    pretrained = read_backend(name if has_tokenizer else model.tokenizer, model.family)
-    current = read_backend(model.tokenizer, model.family)
+    if model.uses_transformers:
+        pretrained, current = (processor_vocabulary(model)[0] for _ in range(2))
+    else:
+        name = pretrained_references(model)["decoder"]
+        has_tokenizer = (locate(name, weights=False).assets / "tokenizer.json").is_file()
+        pretrained = read_backend(name if has_tokenizer else model.tokenizer, model.family)
+        current = read_backend(model.tokenizer, model.family)
     append_tokens(current, model.add_tokens)
+    pretrained.no_padding()
+    pretrained.no_truncation()
 
     def pieces(id_: int) -> list[int]:
         text = current.id_to_token(id_) or ""
         known = pretrained.token_to_id(text) == id_
         ids = [id_] if known else pretrained.encode(text, add_special_tokens=False).ids
-        with_rows = [piece for piece in ids if piece < stored_rows]
-        return with_rows or list(range(min(stored_rows, _FALLBACK_ROWS)))
+        with_rows = [piece for piece in ids if piece < num_rows]
+        return with_rows or list(range(min(num_rows, _FALLBACK_ROWS)))
 
     return [pieces(id_) for id_ in model.add_token_ids]
 
@@ -80,15 +86,21 @@ class GrownTables:
         return TokenRows(self._ids, torch.stack(means))
 
 
+def stored_rows(model: ModelConfig, folder: Path) -> int:
+    """Returns the vocabulary size in the config.json of a folder that `model` can load."""
+    if not model.uses_transformers:
+        return stored_vocab_size(PretrainedModel(str(folder), folder))
+    from transformers import AutoConfig  # the file may leave the size to its class's default
+
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+    return config.get_text_config().vocab_size
+
+
 def write_vocab_size(model: ModelConfig, folder: Path) -> None:
     """Sets the vocabulary size in a Hugging Face model's config.json, if it has grown."""
-    if stored_vocab_size(PretrainedModel(str(folder), folder)) == model.decoder.vocab_size:
-        return
-    config, size = read_json(folder / "config.json"), model.decoder.vocab_size
-    text = config.get("text_config") or config
-    text["vocab_size"] = size
-    if "vocab_size" in config:
-        config["vocab_size"] = size
-    if model.decoder.extra_embedding:
-        text["vocab_size_per_layer_input"] = size
-    write_json(folder / "config.json", config)
+    if (size := needed_rows(model)) and size > stored_rows(model, folder):
+        config = read_json(folder / "config.json")
+        set_vocab_size(config, text := text_section(config), size)
+        if model.decoder.extra_embedding:  # the file may have left this to its default
+            text["vocab_size_per_layer_input"] = size
+        write_json(folder / "config.json", config)

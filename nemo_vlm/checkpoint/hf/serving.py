@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nemo_vlm.checkpoint.hf.new_tokens import stored_rows
 from nemo_vlm.checkpoint.hf.rounding import UpdateRetention
-from nemo_vlm.checkpoint.pretrained.settings import stored_vocab_size
+from nemo_vlm.checkpoint.pretrained.new_tokens import needed_rows
 from nemo_vlm.checkpoint.pretrained.sources import ADAPTER_CONFIG, locate, read_json
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.run import DataConfig
@@ -146,8 +147,9 @@ def adapter_advice(folder: Path, model: ModelConfig, data: DataConfig) -> str:
 
 def _resize_command(folder: Path, model: ModelConfig) -> list[str]:
     """Returns the line that gives the base model rows for new tokens, if it lacks any."""
-    base, size = locate(str(folder), weights=False).base, model.decoder.vocab_size
-    has_grown = base and stored_vocab_size(base) < size
+    base = locate(str(folder), weights=False).base
+    size = needed_rows(replace(model, pretrained=str(folder), add_token_ids=()))
+    has_grown = base and size and size > stored_rows(model, base.folder)
     return [f"  base.resize_token_embeddings({size})"] if has_grown else []
 
 

@@ -93,6 +93,8 @@ def open_source(model: ModelConfig, source: PretrainedModel, parts: list[Part]) 
 
 def _before_growing(model: ModelConfig, source: PretrainedModel) -> ModelConfig:
     """Returns the model with the vocabulary size of `source`, if that is smaller."""
+    if model.uses_transformers:  # its reader takes the shapes from the files
+        return model
     return model.with_vocab_size(min(model.decoder.vocab_size, stored_vocab_size(source)))
 
 
@@ -200,7 +202,7 @@ class CheckpointWeights(TunedWeights):
             if not name.endswith(("lora_a", "lora_b", f".{NEW_ROWS}"))
         }
         self.token_ids = self.config.model.add_token_ids
-        self.shapes = grown(self.shapes, self.config.model.decoder.vocab_size)
+        self.shapes = grown(self.shapes, max(self.token_ids, default=-1) + 1)
 
     @property
     def has_adapters(self) -> bool:

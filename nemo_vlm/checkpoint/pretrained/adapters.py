@@ -94,7 +94,7 @@ class AdapterFolder:
             for module in self.architecture.modules_in(name.removesuffix(".weight"), self.roots)
             if is_token_table(f"{module}.weight")
         ]
-        return max([0, *rows, *(id_ + 1 for id_ in self.token_ids)])
+        return max([min(rows, default=0), *(id_ + 1 for id_ in self.token_ids)])
 
     def scale(self, module: str) -> float:
         """Returns the factor by which peft multiplies this module's `B @ A`."""

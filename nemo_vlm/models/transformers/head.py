@@ -24,7 +24,9 @@ class FusedTable(VocabParallelEmbedding):
     @classmethod
     def of(cls, model: Any) -> "FusedTable":
         softcap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
-        return cls(model.get_output_embeddings().weight, softcap)
+        table = cls((head := model.get_output_embeddings()).weight, softcap)
+        table.new_rows = getattr(head, "new_rows", None)
+        return table
 
 
 class FinishedLogits(FusedTable):

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from nemo_vlm.checkpoint.pretrained.new_tokens import needed_rows
 from nemo_vlm.checkpoint.pretrained.sources import locate_model_files, read_json
 from nemo_vlm.config.errors import UserError, first_line
 from nemo_vlm.config.parts import PARTS
@@ -97,7 +98,7 @@ class TransformersModel(VisionLanguageModel):
         )
         self.megatron_config = setup.megatron_config(calculate_per_token_loss=True)
         folder = locate_model_files(model)
-        hf = build_empty(folder, model.trust_remote_code, self.dtype)
+        hf = build_empty(folder, model.trust_remote_code, self.dtype, needed_rows(model))
         hf.generation_config = _plain_generation(hf.generation_config, folder)
         self._weights = Weights(hf, config, setup)
         self._sharded, self._features = self._weights.sharded, Features(hf)

@@ -18,6 +18,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoProcessor
 from transformers.video_utils import VideoMetadata
 
+from nemo_vlm.checkpoint.pretrained.new_tokens import tokens_added_since
 from nemo_vlm.checkpoint.pretrained.sources import locate_model_files
 from nemo_vlm.config.errors import UserError, first_line, require
 from nemo_vlm.config.files import overlay
@@ -26,6 +27,7 @@ from nemo_vlm.config.run import DataConfig
 from nemo_vlm.config.schema import nearest
 from nemo_vlm.data.conversation import Image, SampleError, Video
 from nemo_vlm.data.encoding.sample import VisionInput
+from nemo_vlm.data.encoding.vocabulary import append_tokens
 from nemo_vlm.data.media.decode import read_frames, read_image
 from nemo_vlm.models.media.sampling import count_frames, pick_frames
 from nemo_vlm.models.transformers.spec import NEEDS_TRUST, PROCESSOR_KINDS, processor_settings
@@ -51,6 +53,35 @@ class Processed:
     media: dict[str, Any]
 
 
+def load_processor(model: ModelConfig) -> tuple[Any, Any]:
+    """Returns transformers' config and processor of `model.pretrained`, as they are stored."""
+    folder, trust = locate_model_files(model), model.trust_remote_code
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+        processor = AutoProcessor.from_pretrained(folder, trust_remote_code=trust)
+    except Exception as error:  # a processor's constructor can raise anything
+        require("trust_remote_code" not in str(error), NEEDS_TRUST)
+        if "torchvision" in str(error).lower():
+            raise UserError(
+                f"The processor of {model.pretrained} needs torchvision. In nemo-vlm's "
+                f"folder, run: {INSTALL_TORCHVISION}"
+            ) from None
+        raise UserError(
+            f"transformers cannot load the processor of {model.pretrained} "
+            f"({first_line(error)}). Name a vision-language model, or install or upgrade what "
+            "that message names."
+        ) from None
+    require(
+        hasattr(processor, "image_processor") and hasattr(processor, "tokenizer"),
+        f"{model.pretrained} has no processor for both images and text. Name a "
+        "vision-language model, or for a part of one use model=composed.",
+    )
+    if (assets := locate_model_files(model, assets=True)) != folder:  # an adapter's own tokenizer
+        backend = processor.tokenizer.backend_tokenizer
+        backend.add_tokens(tokens_added_since(assets, backend))
+    return config, processor
+
+
 class Processor:
     """Wraps the processor of `model.pretrained`, with the run's settings applied.
 
@@ -61,27 +92,9 @@ class Processor:
 
     def __init__(self, model: ModelConfig, data: DataConfig) -> None:
         self._data, self._pid = data, os.getpid()
-        folder, trust = locate_model_files(model), model.trust_remote_code
-        try:
-            self.config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-            self.hf = AutoProcessor.from_pretrained(folder, trust_remote_code=trust)
-        except Exception as error:  # a processor's constructor can raise anything
-            require("trust_remote_code" not in str(error), NEEDS_TRUST)
-            if "torchvision" in str(error).lower():
-                raise UserError(
-                    f"The processor of {model.pretrained} needs torchvision. In nemo-vlm's "
-                    f"folder, run: {INSTALL_TORCHVISION}"
-                ) from None
-            raise UserError(
-                f"transformers cannot load the processor of {model.pretrained} "
-                f"({first_line(error)}). Name a vision-language model, or install or upgrade what "
-                "that message names."
-            ) from None
-        require(
-            hasattr(self.hf, "image_processor") and hasattr(self.hf, "tokenizer"),
-            f"{model.pretrained} has no processor for both images and text. Name a "
-            "vision-language model, or for a part of one use model=composed.",
-        )
+        self.config, self.hf = load_processor(model)
+        if model.add_tokens:
+            append_tokens(self.hf.tokenizer.backend_tokenizer, model.add_tokens)
         for kind, changes in processor_settings(model, data).items():
             self._change(kind, changes)
         self._blank_outputs: OrderedDict[Hashable, Any] = OrderedDict()

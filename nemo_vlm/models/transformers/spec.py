@@ -99,6 +99,13 @@ def text_section(config: dict[str, Any]) -> dict[str, Any]:
     return next((config[key] for key in _TEXT_SECTIONS if config.get(key)), config)
 
 
+def processor_vocabulary(model: ModelConfig) -> tuple[Any, int]:
+    """Returns the result of `read_vocabulary`. This imports torch too."""
+    from nemo_vlm.models.transformers.new_tokens import read_vocabulary
+
+    return read_vocabulary(model)
+
+
 def processor_settings(model: ModelConfig, data: DataConfig) -> dict[str, dict[str, Any]]:
     """Returns the run's changes to the settings of the `image_processor` and `video_processor`."""
     limits = {key: getattr(data, key) for key in ("min_pixels", "max_pixels") if getattr(data, key)}

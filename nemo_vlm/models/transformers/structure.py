@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedModel
 
+from nemo_vlm.checkpoint.pretrained.new_tokens import needed_rows, set_vocab_size
 from nemo_vlm.checkpoint.pretrained.sources import locate_model_files
 from nemo_vlm.config.errors import UserError, first_line, require
 from nemo_vlm.config.layers import Weight, Weights
@@ -38,8 +39,11 @@ class Description:
     weights: Weights
 
 
-def build_empty(folder: Path, trust_remote_code: bool, dtype: torch.dtype) -> Any:
-    """Builds the model of a config.json. Its parameters are on the meta device, its buffers not."""
+def build_empty(folder: Path, trust_remote_code: bool, dtype: torch.dtype, rows: int = 0) -> Any:
+    """Builds the model of a config.json. Its parameters are on the meta device, its buffers not.
+
+    Its vocabulary is enlarged to `rows`, if it is smaller.
+    """
 
     def to_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:  # a tied weight must stay the same object
@@ -53,6 +57,8 @@ def build_empty(folder: Path, trust_remote_code: bool, dtype: torch.dtype) -> An
         vars(config).pop("quantization_config", None)
         if stores_two_tables(folder):
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        if rows and rows > config.get_text_config().vocab_size:
+            set_vocab_size(vars(config), vars(config.get_text_config()), rows)
         with torch.random.fork_rng(devices=[]):
             return AutoModelForImageTextToText.from_config(config, dtype=dtype, **trust).eval()
     except Exception as error:  # a model's constructor can raise anything
@@ -69,16 +75,13 @@ def build_empty(folder: Path, trust_remote_code: bool, dtype: torch.dtype) -> An
 def describe(model: ModelConfig) -> Description:
     """Returns the description of `model.pretrained`, which callers must not change."""
     folder = locate_model_files(model)
-    return _describe(
-        folder,
-        ((folder / "config.json").read_bytes(), stores_two_tables(folder)),
-        model.trust_remote_code,
-    )
+    contents = (folder / "config.json").read_bytes(), stores_two_tables(folder)
+    return _describe(folder, contents, model.trust_remote_code, needed_rows(model))
 
 
 @lru_cache(maxsize=4)
-def _describe(folder: Path, _contents: object, trust_remote_code: bool) -> Description:
-    module = build_empty(folder, trust_remote_code, torch.float32)
+def _describe(folder: Path, _contents: object, trust_remote_code: bool, rows: int) -> Description:
+    module = build_empty(folder, trust_remote_code, torch.float32, rows)
     adaptable = adaptable_weights(module)
     weights = {
         name: Weight(

@@ -10,6 +10,7 @@ from torch import nn
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.models.transformers.fsdp import Sharded
 from nemo_vlm.models.transformers.layers import Adapter, adapter_slot, take_over_layers
+from nemo_vlm.models.transformers.new_tokens import add_new_rows
 from nemo_vlm.models.transformers.structure import (
     Slot,
     buffer_slots,
@@ -47,6 +48,7 @@ class Weights:
                 if name.endswith("_a"):
                     layer = name.rpartition(".")[0]
                     slots |= self._add_adapter(layer, AdapterSettings.trained(lora))
+        slots |= add_new_rows(model, slots, config.new_rows, setup)
         timeout = timedelta(minutes=config.strategy.timeout_minutes)
         self.sharded = Sharded(model, setup.device, timeout) if config.is_fully_sharded else None
         if not self.sharded:
