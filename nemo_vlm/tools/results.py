@@ -17,7 +17,7 @@ from nemo_vlm.data.media.headers import read_image_header
 Parts = tuple[str | Image, ...]
 
 # No model reads more pixels than this, and every rank of a replica gets a copy of the image.
-_MAX_PIXELS = 4096**2
+MAX_PIXELS = 4096**2
 _MAX_IMAGES = 64
 _CHARACTERS_PER_TOKEN = 64  # longer text is rejected without tokenizing it
 _MAX_ERROR_CHARACTERS = 1000
@@ -86,8 +86,8 @@ def _image(source: Any, limits: DataLimits) -> Image:
     pixels = source.width * source.height
     if not 0 < pixels <= limits.image_megapixels * 1e6:
         raise ValueError(f"An image of {source.width}x{source.height} pixels cannot be shown.")
-    if pixels > _MAX_PIXELS:
-        scale = math.sqrt(_MAX_PIXELS / pixels)
+    if pixels > MAX_PIXELS:
+        scale = math.sqrt(MAX_PIXELS / pixels)
         size = math.ceil(source.width * scale), math.ceil(source.height * scale)
         source = source.resize(size, reducing_gap=2)
     upright, contents = PIL.ImageOps.exif_transpose(source), io.BytesIO()

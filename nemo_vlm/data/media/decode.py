@@ -38,6 +38,7 @@ _EXIF_TRANSPOSES = {
     7: Transpose.TRANSVERSE,
     8: Transpose.ROTATE_90,
 }
+_ORIENTATION_KEYS = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")  # in `info`
 _BLANK_LEVELS = 16  # out of 255: the widest range of a channel in a blank picture
 _MAX_WARNINGS = 5
 _BLOCK_PIXELS = 2**29  # a block of Pillow's memory holds at most 2 GiB
@@ -93,6 +94,8 @@ def _decode(
             rgb = picture if picture.mode == "RGB" else picture.convert("RGB")
         else:
             rgb = _to_rgb(picture, file)
+    for key in _ORIENTATION_KEYS:  # or whatever reads them would rotate the picture again
+        rgb.info.pop(key, None)
     return rgb if transpose is None else rgb.transpose(transpose)
 
 

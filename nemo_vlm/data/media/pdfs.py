@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,13 @@ def render_page(page: Image) -> PIL.Image.Image:
     if points != page.points:
         raise file_changed_error(page.file)
     return PIL.Image.frombytes("RGB", (page.width, page.height), pixels)
+
+
+def resized_page(page: Image, max_pixels: int) -> Image:
+    """Returns a PDF's page at the largest size within `max_pixels` and 300 dpi."""
+    assert page.points
+    width, height = _pixel_size(page.points, max_pixels)
+    return replace(page, width=width, height=height)
 
 
 def _pixel_size(points: tuple[float, float], max_pixels: int) -> tuple[int, int]:
