@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from nemo_vlm.building import with_pack_length
 from nemo_vlm.config.run import GenerationConfig
+from nemo_vlm.data.augment.function import seeded_globals
 from nemo_vlm.data.batching.pack import Pack, shard_rows
 from nemo_vlm.data.batching.packing import pack, shares_prefixes
 from nemo_vlm.data.batching.pixels import list_media
@@ -26,6 +27,7 @@ from nemo_vlm.generation.loop import Prompts, generate_all
 from nemo_vlm.generation.sampling import SamplingOptions
 from nemo_vlm.generation.slots import Continuation, Pause
 from nemo_vlm.models.interface import VisionLanguageModel
+from nemo_vlm.nn.weights import derived_seed
 from nemo_vlm.tools.episode import Episode, SampledTurn, with_observation
 from nemo_vlm.tools.results import TOO_LONG, Parts, ToolResult
 from nemo_vlm.tools.toolbox import Actor, Toolbox
@@ -125,7 +127,7 @@ class ToolUse:
     ) -> Iterator[Continuation]:
         """Works like the loop's `generate_all`, and gives each continuation its `episode`."""
         if self._runner.settings.environment:  # each rollout then has a prompt of its own
-            started = (self._start(packs, options.copies) for packs, _ in batches)
+            started = (self._start(packs, options) for packs, _ in batches)
             batches = list(started) if isinstance(batches, list) else started
             loop_options = options._replace(copies=1)
         else:
@@ -218,10 +220,10 @@ class ToolUse:
             media = []
         return [part for part in (*media, *observation) if isinstance(part, Image)]
 
-    def _start(self, packs: Sequence[Pack], copies: int) -> Prompts:
+    def _start(self, packs: Sequence[Pack], options: SamplingOptions) -> Prompts:
         """Resets an environment for each answer, and returns the prompts with the observations."""
         indexes = sorted(sample.index for each in packs for sample in each.samples)
-        reset = partial(self._reset, copies=copies)
+        reset = partial(self._reset, options=options)
         outcomes = self._runner.on_first_rank(lambda tools: [reset(tools, i) for i in indexes])
         samples = {}
         for index, observations in zip(indexes, outcomes, strict=True):
@@ -243,12 +245,19 @@ class ToolUse:
         share = shares_prefixes(model.run, training=False) and model.capabilities.shared_prefixes
         return self._packs(samples, share)
 
-    def _reset(self, toolbox: Toolbox, index: int, copies: int) -> list[Parts] | SampleError:
-        """Resets a record's environments in order, so that seeded random numbers repeat."""
+    def _reset(
+        self, toolbox: Toolbox, index: int, options: SamplingOptions
+    ) -> list[Parts] | SampleError:
+        """Resets a record's environments in order, with random numbers that no layout changes."""
+        seed = derived_seed(self._runner.model.run.seed, "reset", options.step or 0, index) % 2**32
         try:
-            record = RecordColumns(self._read(index), None)
-            actors = {(index, copy): toolbox.acquire() for copy in range(copies)}
-            observations = [toolbox.reset(actor, record) for actor in actors.values()]
+            conversation = self._read(index)
+            record = RecordColumns(conversation, self._encoder.prompt(conversation).ground_truth)
+            actors = {(index, copy): toolbox.acquire() for copy in range(options.copies)}
+            for actor in actors.values():  # first, as only a new actor would draw numbers for this
+                toolbox.build_environment(actor)
+            with seeded_globals((seed,)):
+                observations = [toolbox.reset(actor, record) for actor in actors.values()]
         except SampleError as error:
             return error
         self._actors |= actors

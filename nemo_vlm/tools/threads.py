@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
+_MAX_SECONDS = 1e9  # a lock cannot wait for an infinite time
 _GRACE_SECONDS = 1.0  # for the event loop to show that a cancelled call has not blocked it
 
 
@@ -33,6 +34,7 @@ class CallThread:
 
     def call(self, function: Callable[[], Any], timeout: float) -> Any:
         """Returns the function's result, awaited if it is `async`, or raises `CallFailed`."""
+        timeout = min(timeout, _MAX_SECONDS)
         deadline, future = monotonic() + timeout, Future[Any]()
         self._jobs.put((function, future))
         if not wait([future], timeout).done:

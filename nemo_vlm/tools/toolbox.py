@@ -1,9 +1,11 @@
 """Runs rollouts' tool calls and environments, on the one rank of a replica that does so."""
 
+import copy
 import inspect
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -58,24 +60,27 @@ class Toolbox:
         if not actor.thread.timed_out:
             self._idle.append(actor)
 
+    def build_environment(self, actor: Actor) -> None:
+        """Gives the actor an environment unless it has one, or raises `SampleError`."""
+        assert self._spec.make_environment
+        if actor.environment is None:
+            with _starting():
+                actor.environment = self._call(actor, self._spec.make_environment)
+
     def reset(self, actor: Actor, record: RecordColumns) -> Parts:
         """Starts the actor's environment on a record. Returns its observation.
 
         Raises:
             SampleError: If the environment raises or takes too long.
         """
-        try:
-            if actor.environment is None:
-                assert self._spec.make_environment
-                actor.environment = self._call(actor, self._spec.make_environment)
-            parameters = inspect.signature(actor.environment.reset).parameters
-            takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
-            names = (name for name in record.conversation.record if takes_all or name in parameters)
-            columns = {name: record.column(name) for name in names}
+        parameters = inspect.signature(actor.environment.reset).parameters
+        takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+        names = (name for name in record.conversation.record if takes_all or name in parameters)
+        # Each environment gets a copy, as it may draw on an image or change a list.
+        columns = {name: copy.deepcopy(record.column(name)) for name in names}
+        with _starting():
             observed = self._call(actor, partial(actor.environment.reset, **columns))
             return () if observed is None else self._parts(actor, observed, self._data.seq_length)
-        except CallFailed as failure:
-            raise SampleError(f"the environment did not start: {_describe(failure)}") from None
 
     def start(
         self, actor: Actor, calls: Sequence[Any], images: Sequence[Image], max_tokens: int
@@ -97,14 +102,24 @@ class Toolbox:
         )
 
     def start_reward(self, actor: Actor) -> Future[Any]:
-        """Starts the environment's `get_reward`. Its future raises a `UserError` if that fails."""
+        """Starts the environment's `get_reward`. Its future raises a `UserError` if that fails.
+
+        If an earlier call timed out, which can break an environment, a failure gives None instead.
+        """
+        may_be_broken = actor.thread.timed_out
 
         def reward() -> Any:
             try:
                 return self._call(actor, actor.environment.get_reward)
             except CallFailed as failure:
                 name = type(actor.environment).__name__
-                raise UserError(f"{name}.get_reward failed: {_describe(failure)}") from None
+                message = f"{name}.get_reward failed: {_describe(failure)}"
+                if not may_be_broken:
+                    raise UserError(message) from None
+                if "get_reward" not in self._reported:
+                    self._reported.add("get_reward")
+                    logger.warning("After a call timed out, %r. Such rollouts get None.", message)
+                return None
 
         return self._pool.submit(reward)
 
@@ -132,6 +147,15 @@ class Toolbox:
 
     def _call(self, actor: Actor, function: Callable[[], Any]) -> Any:
         return actor.thread.call(function, self._settings.tool_timeout)
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    """Turns an environment's failure to start into a `SampleError`."""
+    try:
+        yield
+    except CallFailed as failure:
+        raise SampleError(f"the environment did not start: {_describe(failure)}") from None
 
 
 def _describe(failure: CallFailed) -> str:

@@ -176,3 +176,11 @@ def test_an_image_may_be_a_file_and_a_large_one_is_shrunk(tmp_path):
         assert np.array_equal(read_image(image), pixels)
     (image,) = as_parts(PIL.Image.new("1", (9000, 2000)), 10, LIMITS)
     assert (image.width, image.height) == (8689, 1931)
+
+
+def test_the_time_limit_may_be_infinite():
+    async def answer():
+        await asyncio.sleep(0.01)
+        return 1
+
+    assert CallThread().call(answer, math.inf) == 1

@@ -58,7 +58,7 @@ def augment(picture: Picture, augmentation: Augmentation) -> tuple[Picture, Boxe
         "boxes": None if augmentation.boxes is None else boxes.copy(),
         "rng": np.random.default_rng(augmentation.seed),
     }
-    with _seeded_globals(augmentation.seed):
+    with seeded_globals(augmentation.seed):
         try:
             result = function.call(picture, **{key: arguments[key] for key in function.keywords})
         except MemoryError:  # not the sample's fault: another rank may have room for it
@@ -111,8 +111,8 @@ def _resize(picture: Picture, boxes: Boxes, size: Any) -> tuple[Picture, Boxes]:
 
 
 @contextmanager
-def _seeded_globals(seed: tuple[int, ...]) -> Iterator[None]:
-    """Seeds the global generators that image libraries draw from, and restores them afterwards."""
+def seeded_globals(seed: tuple[int, ...]) -> Iterator[None]:
+    """Seeds the global generators that users' code draws from, and restores them afterwards."""
     number = int(np.random.SeedSequence(seed).generate_state(1)[0])
     with ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
