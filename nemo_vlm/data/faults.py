@@ -10,6 +10,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.data.conversation import BadSample
+from nemo_vlm.data.formats.feedback import UNDESIRABLE
 from nemo_vlm.data.formats.flat import ONE_ITEM_LIST
 from nemo_vlm.data.index_cache import FileIndex
 from nemo_vlm.data.media.files import ABSENT, MISSING, stamp
@@ -78,7 +79,22 @@ def validate_indexes(key: str, indexes: Sequence[FileIndex], data: DataConfig) -
 
 def whole_file_error(index: FileIndex, data: DataConfig) -> str | None:
     """Returns an error message if a file's usable records would be misread, or else None."""
-    return unread_media_error(index, data) or one_item_list_error(index, data)
+    return (
+        unread_media_error(index, data)
+        or one_item_list_error(index, data)
+        or class_label_error(index, data)
+    )
+
+
+def class_label_error(index: FileIndex, data: DataConfig) -> str | None:
+    """Returns an error message if `label` holds classes, of which class 0 would be skipped."""
+    skips_some = any(UNDESIRABLE in cause for _, cause in index.bad_records)
+    if not skips_some or "label" not in index.notices.unread or data.has_first_rules:
+        return None
+    return (
+        f"In {index.path}, a label of 0, no or false would mark an answer as one to avoid, but "
+        "label has other values too. If it is a class, add label to data.ignore."
+    )
 
 
 def unread_media_error(index: FileIndex, data: DataConfig) -> str | None:

@@ -40,7 +40,7 @@ ROW = np.dtype(
 # Says that the sample with this `line` and `end` uses the image or video with the id `media`.
 LINK = np.dtype([("line", "u4"), ("end", "u4"), ("media", "i8")])
 
-_INDEX_VERSION = 10  # increase it when a code change alters the index of an unchanged file
+_INDEX_VERSION = 11  # increase it when a code change alters the index of an unchanged file
 _MEDIA_CHECKED = 50_000  # about how many media files of an index are checked at each start
 
 

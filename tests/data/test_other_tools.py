@@ -168,10 +168,20 @@ def test_a_column_named_input_may_hold_the_image(folder):
     assert transcripts(load(path, columns={"image": ("input",)})) == [PLAIN]
 
 
+def test_class_0_is_never_skipped_as_an_undesirable_answer(folder):
+    records = [llava("q", "a", image="a.png", label=n) for n in range(3)]
+    path, old = (write_lines(folder / name, records) for name in ("a.jsonl", "b.jsonl"))
+    with pytest.raises(UserError, match="If it is a class, add label"):
+        load(path, max_bad_fraction=1)
+    assert len(load(path, ignore=("label",))) == len(load(old, rules_version=1)) == 3
+
+
 def test_content_that_would_be_dropped_makes_a_bad_sample(folder):
     bad = {
         "audio is not supported": messages("<audio>q", "a", audios=["a.wav"]),
         "label: false": messages("q", "a", label=False),
+        "label: 0": messages("q", "a", label=0),
+        "kto_tag: no": messages("q", "a", kto_tag="No"),
         "kto_tag: false": choice(kto_tag="False"),
         "loss_scale should be 0 or 1": turns(("user", "q"), ("assistant", "a", {"loss_scale": 2})),
         "only one has a loss": turns(

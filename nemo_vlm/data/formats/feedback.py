@@ -9,10 +9,16 @@ from nemo_vlm.data.formats.pairs import REJECTED
 from nemo_vlm.data.formats.values import RecordFields, is_empty, normalize_key
 
 LABEL_KEYS = ("kto_tag", "label")
+UNDESIRABLE = "marks the answer as one to avoid, which needs objective=kto"
 _LABELS = {
     **dict.fromkeys(("true", "yes", "1", "1.0"), True),
     **dict.fromkeys(("false", "no", "0", "0.0"), False),
 }
+
+
+def as_label(value: Any) -> bool | None:
+    """Returns whether a value marks an answer as desirable, or None if it is no such label."""
+    return _LABELS.get(str(value).strip().lower())
 
 
 def pop_label(record: RecordFields, tracker: KeyTracker) -> bool:
@@ -21,7 +27,7 @@ def pop_label(record: RecordFields, tracker: KeyTracker) -> bool:
     if key is None:
         raise tracker.missing_error("feedback needs true or false in label, or a rejected answer")
     value = record.pop(key)
-    if (label := _LABELS.get(str(value).strip().lower())) is None:
+    if (label := as_label(value)) is None:
         raise SampleError(f"{key} should be true or false, not {value!r:.60}")
     return label
 

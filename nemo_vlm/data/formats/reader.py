@@ -137,7 +137,7 @@ class RecordReader:
         if self._media_keys.isdisjoint(names) and not (members or parts_with_source(messages)):
             images, videos = pop_file_column(record, is_flat, names, tracker)
         validation.check_no_audio(record, self._ignored)
-        validation.check_kto_label(record)
+        validation.check_kto_label(record, record_kind != "prompts" and not data.has_first_rules)
         if record_kind != "prompts":
             validation.check_has_answers(messages)
         if len(videos) > 1 and all(map(is_frame, videos)):

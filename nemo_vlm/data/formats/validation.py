@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from nemo_vlm.data.conversation import SampleError
-from nemo_vlm.data.formats.feedback import LABEL_KEYS
+from nemo_vlm.data.formats.feedback import LABEL_KEYS, UNDESIRABLE, as_label
 from nemo_vlm.data.formats.messages import Message
 from nemo_vlm.data.formats.values import RecordFields, is_empty, normalize_key
 from nemo_vlm.data.formats.writer import CUT_OFF
@@ -32,16 +32,21 @@ def check_no_audio(record: RecordFields, ignored: Collection[str]) -> None:
             )
 
 
-def check_kto_label(record: RecordFields) -> None:
-    """Raises if a KTO label marks the answer as undesirable, and pops a label that is true."""
-    for key in LABEL_KEYS:
-        label = normalize_key(str(record[key])) if key in record else None
-        if label == "false":
+def check_kto_label(record: RecordFields, any_spelling: bool) -> None:
+    """Raises if a KTO label marks the answer as undesirable, and pops one that does not.
+
+    Args:
+        record: The record's unread keys.
+        any_spelling: Whether 0, 1, no and yes are such labels, besides false and true.
+    """
+    for key in filter(record.__contains__, LABEL_KEYS):
+        text = normalize_key(str(record[key]))
+        label = as_label(text) if any_spelling or text in ("true", "false") else None
+        if label is False:
             raise SampleError(
-                f"{key}: false marks the answer as one to avoid, which needs objective=kto; "
-                f"if it means something else, add {key} to data.ignore"
+                f"{key}: {text} {UNDESIRABLE}; if it means something else, add {key} to data.ignore"
             )
-        if label == "true":
+        if label:
             del record[key]
 
 
