@@ -40,6 +40,10 @@ OBJECTIVES = {
     "grpo kl": f"{GRPO} objective.beta=0.2 objective.num_iterations=2 optim.lr=1e-3",
     "grpo dapo": f"{GRPO} objective.max_resample_times=2 objective.scale_rewards=batch "
     "objective.importance_sampling_level=sequence objective.num_iterations=2 optim.lr=1e-3",
+    "grpo cispo": f"{GRPO} objective.loss_type=cispo objective.epsilon_high=1.02 "
+    "objective.num_iterations=2 optim.lr=1e-3",
+    "grpo gspo lora": f"{GRPO} objective.max_resample_times=2 objective.num_iterations=2 "
+    f"objective.importance_sampling_level=sequence optim.lr=1e-3 {LORA}",
     "distill": "objective=distill",
     "distill own": f"objective=distill objective.on_policy=true {SAMPLES}",
 }

@@ -259,6 +259,22 @@ def test_a_layout_matches_one_process_and_runs_each_call_once(tmp_path, monkeypa
     assert read_metrics(tmp_path / "run")[0]["train/tools/call_frequency"] == 1.5
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("settings", ["dp=2 pp=2", "tp=2"])
+def test_cispo_with_masking_and_lora_matches_one_process(tmp_path, monkeypatch, settings):
+    source = tool_checkpoint("qwen3_vl", tmp_path / "source")
+    script_turns(monkeypatch, lambda index, copy: [["red", "no", "yes " * 99][(index + copy) % 3]])
+    common = (
+        *("objective.tools=zoom", "objective.max_completion_length=12", "peft=lora"),
+        *("objective.loss_type=cispo", "objective.mask_truncated_completions=true"),
+        *("objective.num_iterations=2", "objective.max_resample_times=1"),
+    )
+    expected = grpo(tmp_path, source, *common, name="alone")
+    assert_close(grpo(tmp_path, source, *common, *layout(settings)), expected)
+    row = read_metrics(tmp_path / "run")[0]
+    assert 0 < row["train/cut_off_share"] < 1 and row["train/grad_norm"] > 0
+
+
 def test_a_run_with_random_observations_resumes_exactly(tmp_path, monkeypatch):
     source = tool_checkpoint("qwen3_vl", tmp_path / "source")
     script_turns(monkeypatch, both, log=tmp_path / "chosen.jsonl")
