@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from nemo_vlm.models.transformers.spec import position_limit, text_section
 from tests.support.architectures import ARCHITECTURES
 from tests.support.architectures.samples import random_image, random_video
 from tests.support.commands import read_metrics, run_command
@@ -78,6 +80,8 @@ def arguments(model_type, checkpoint, folder, *overrides, steps=STEPS):
     """Returns the command line that trains on `examples`. Later overrides replace earlier ones."""
     by_step = [examples(model_type, step) for step in range(steps)]
     data = write_examples(folder / "data", [sample for step in by_step for sample in step])
+    limit = position_limit(text_section(json.loads(Path(checkpoint, "config.json").read_text())))
+    overrides = (f"data.pack_length={limit}", *overrides) if limit and limit < 2048 else overrides
     words = [
         *(*SETTINGS, f"model.pretrained={checkpoint}", "model.backend=transformers"),
         *(f"data.train={data}", f"data.global_batch_size={len(by_step[0])}"),

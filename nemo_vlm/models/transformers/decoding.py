@@ -186,10 +186,11 @@ class Answers:
 
     Args:
         can_join: Returns whether states may be joined into a batch. It is asked only when needed.
+        length_limit: From this length on, padding would change an answer, so none is joined.
     """
 
-    def __init__(self, can_join: Callable[[], bool]) -> None:
-        self._can_join = can_join
+    def __init__(self, can_join: Callable[[], bool], length_limit: float) -> None:
+        self._can_join, self._length_limit = can_join, length_limit
         self._alone: dict[int, State] = {}  # the slots that are not in the batch
         self._batch: State | None = None
         self._rows: dict[int, int] = {}  # the others' rows in the batch
@@ -209,7 +210,11 @@ class Answers:
 
     def step(self, slots: list[int], tokens: Tensor) -> Tensor:
         """Feeds one token to each slot's answer, and returns `[answers, vocabulary]` logits."""
-        if not self._rows and (len(slots) == 1 or not self._can_join()):
+        states = [self._alone[slot] for slot in slots if slot in self._alone]
+        states += [self._batch] if self._batch and self._rows else []
+        if is_long := max(state.ids.shape[1] for state in states) + 1 >= self._length_limit:
+            self._alone |= {slot: self.take(slot) for slot in list(self._rows)}
+        if not self._rows and (is_long or len(slots) == 1 or not self._can_join()):
             pairs = zip(slots, tokens.split(1), strict=True)
             return torch.cat([self._alone[slot].step(token) for slot, token in pairs])
         if not self._batch or list(self._rows) != slots or len(slots) != len(self._batch.ids):

@@ -75,13 +75,14 @@ class Forward:
         hf: transformers' model.
         decoder: The module that runs the text decoder's layers.
         shortcuts: The faster ways that are in use.
+        length_limit: The length from which packing or padding would change the results.
     """
 
     def __init__(self, hf: Any, setup: ModelSetup, features: Features) -> None:
         self.hf, self.setup, self.features = hf, setup, features
         self.decoder = find_decoder(hf)[0]
         self.shortcuts = Shortcuts()
-        self._pack_limit = _longest_safe_pack(hf.config.get_text_config())
+        self.length_limit = _longest_safe_pack(hf.config.get_text_config())
 
     @lean_activations()
     def __call__(self, pack: Pack, cuts: Sequence[int] = ()) -> Tensor:
@@ -96,7 +97,7 @@ class Forward:
         if not self.shortcuts.splitting:
             segments = [sequence[-1].whole for sequence in sequences]
             sequences = [[segment] for segment in segments]
-        packs = self.shortcuts.packing and sum(len(s.rows) for s in segments) < self._pack_limit
+        packs = self.shortcuts.packing and sum(len(s.rows) for s in segments) < self.length_limit
         embedded: dict[Segment, DecoderInputs] = {}
         outputs, done = [], np.zeros(0, dtype=np.int64)
         for call in [segments] if packs else sequences:

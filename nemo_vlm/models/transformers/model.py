@@ -269,7 +269,7 @@ class TransformersModel(VisionLanguageModel):
 
     def start_generation(self) -> None:
         self.await_weights()
-        self._answers = Answers(lambda: self._joins_answers)
+        self._answers = Answers(lambda: self._joins_answers, self.forward_pass.length_limit)
         if self._sharded:
             self._sharded.root.unshard()  # type: ignore[operator]
 
