@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_vlm.checkpoint.pretrained.settings import inherited_data_settings, read_model_settings
-from nemo_vlm.checkpoint.pretrained.sources import locate
+from nemo_vlm.checkpoint.pretrained.sources import PretrainedModel, locate, read_json
 from nemo_vlm.cli.app import command
 from nemo_vlm.cli.held_out import check_split_settings
 from nemo_vlm.cli.launcher.launch import launch
@@ -22,6 +22,7 @@ from nemo_vlm.config.run import AnsweringConfig, DataConfig, DataSource, RunConf
 from nemo_vlm.config.schema import Settings
 from nemo_vlm.config.spellings import section
 from nemo_vlm.evaluation.endpoint.settings import EndpointOptions
+from nemo_vlm.models.transformers.spec import PROCESSOR_KINDS
 from nemo_vlm.resolve import resolve
 
 _TRAINING_RUN_FILES = ("run.json", "config.yaml", "checkpoints", ".lock")
@@ -123,7 +124,13 @@ def baseline_config(config: RunConfig, model_name: str) -> RunConfig:
             return config
         baseline_model = read_model_settings(source, "auto")["model"]
         family = main_model["family"]
-        if baseline_model.get("family") != family or inherited_data_settings(source, family):
+        is_related = baseline_model.get("family") == family
+        if main_source and is_related and config.model.uses_transformers:
+            is_related = _model_type(source) == _model_type(main_source)
+            settings["model"]["trust_remote_code"] = main_model["trust_remote_code"]
+        if is_related and not inherited_data_settings(source, family):
+            settings["model"] |= {key: main_model[key] for key in PROCESSOR_KINDS}
+        else:
             settings["data"] = {
                 key: value
                 for key, value in settings["data"].items()
@@ -146,6 +153,10 @@ def baseline_config(config: RunConfig, model_name: str) -> RunConfig:
     # The baseline must read the same columns, not those inherited from its training run.
     data = replace(baseline.data, columns=config.data.columns)
     return replace(AnsweringConfig(**vars(baseline)), data=data)
+
+
+def _model_type(source: PretrainedModel) -> str | None:
+    return read_json(source.model_files / "config.json").get("model_type")
 
 
 def _default_quantization(pretrained: str | None) -> dict[str, Any]:

@@ -54,6 +54,7 @@ _RUNTIME_KEYS = [
 ]
 _LOCAL_MODEL_KEYS = [
     *("strategy", "trainer", "objective", "feature_cache", "data.global_batch_size"),
+    "data.chat_template",
     *_keys_in("model", "compile attention_backend merge_adapters"),
     *_keys_in("model", "quantize quantize_parts int8_parts"),
 ]

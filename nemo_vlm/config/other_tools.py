@@ -28,6 +28,7 @@ _TABLE = {
     ),
     "attn_implementation attn_impl flash_attn flash_attention": "Use model.attention_backend.",
     "torch_compile": "Use model.compile.",
+    "api_key endpoint_key": "Put the key in the environment variable NEMO_VLM_API_KEY.",
     "trust_remote_code": "Use model.trust_remote_code.",
     # LoRA.
     "finetuning_type train_type tuner_type use_peft use_lora lora adapter": (

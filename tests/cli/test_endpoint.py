@@ -224,6 +224,8 @@ def test_mistakes_get_short_errors_before_any_record_is_sent(evaluate):
             (http.url.replace("//", "//me:hunter2@"), [], "cannot hold a password"),
             (http.url, ["endpoint_concurrency=0"], "must be above 0"),
             (http.url, ["model.quantize=nf4"], "runs no model"),
+            (http.url, ["data.chat_template=with_tools"], "runs no model"),
+            (http.url, ["api_key=hunter2"], "NEMO_VLM_API_KEY"),
             ("null", ["model=perceiver_tiny", "endpoint_retries=1"], "Add endpoint=URL"),
         ]:
             result = evaluate(url, *overrides)

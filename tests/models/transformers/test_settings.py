@@ -9,6 +9,7 @@ from transformers import AutoProcessor
 from transformers.utils import is_torchvision_available
 from transformers.video_utils import load_video
 
+from nemo_vlm.cli.evaluate import baseline_config
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.data.batching.packing import pack
 from nemo_vlm.data.conversation import Box, Conversation, SampleError, Turn
@@ -218,3 +219,12 @@ def test_a_teacher_must_process_images_as_its_student_does(tiny, tmp_path):
     file.write_text(json.dumps(stored))
     with pytest.raises(UserError, match=r"objective\.teacher: It cuts images"):
         config_of(tiny("llava"), tmp_path, *settings)
+
+
+def test_only_a_baseline_of_the_same_architecture_gets_the_models_settings(tiny, tmp_path):
+    settings = "+model.image_processor.do_normalize=false", "data.box_format=json"
+    config = config_of(tiny("llava"), tmp_path, *settings)
+    same = baseline_config(config, str(shutil.copytree(tiny("llava"), tmp_path / "copy")))
+    other = baseline_config(config, str(tiny("gemma3")))
+    assert (same.model.image_processor, same.data.box_format) == ({"do_normalize": False}, "json")
+    assert (other.model.image_processor, other.data.box_format) == ({}, None)
