@@ -14,7 +14,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2
 
-.PHONY: train test test-quick test-all test-current test-lmms test-cuda test-architectures lint bench gpu-check install install-current
+.PHONY: train test test-quick test-all test-current test-lmms test-cuda test-architectures test-integration lint bench gpu-check install install-current
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py $(ARGS)
@@ -47,6 +47,11 @@ test-cuda: $(VENV)/.installed-cuda
 # The transformers backend on every architecture. Many of their processors need torchvision.
 test-architectures: $(VENV)/.installed-cuda
 	$(PYTEST) tests/models/transformers/test_architectures.py $(ARGS)
+
+# The image, SLURM, two hosts, installed packages and a notebook, all real. It needs root on Debian.
+test-integration: $(VENV)/.installed-integration
+	scripts/install-integration.sh
+	$(BIN)/python -m pytest tests/integration $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -84,6 +89,10 @@ $(VENV)/.installed-dev: pyproject.toml requirements.txt | $(BIN)/python
 	@# On every core, unlike pip. Like pip, it passes over the files meant for other Pythons.
 	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-integration: $(VENV)/.installed-dev
+	scripts/install.sh $(BIN)/python --quiet --editable ".[integration]"
+	touch $@
 
 $(VENV)/.installed-lmms: pyproject.toml requirements.txt | $(BIN)/python
 	scripts/install.sh $(BIN)/python --quiet --editable ".[lmms-eval]" pytest

@@ -55,7 +55,8 @@ def source(tmp_path):
 
 
 def test_every_dependency_is_pinned_within_its_range():
-    needed = map(Requirement, PROJECT["dependencies"] + PROJECT["optional-dependencies"]["dev"])
+    extras = PROJECT["optional-dependencies"]
+    needed = map(Requirement, PROJECT["dependencies"] + extras["dev"] + extras["integration"])
     ranges = {requirement.name: requirement.specifier for requirement in needed}
     pins = [(pin.name, str(pin.specifier).removeprefix("==")) for pin in PINS]
     assert [name for name, version in pins if version not in ranges[name]] == []
