@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from enum import Enum, EnumType
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -40,9 +41,18 @@ class _MetadataUnpickler(pickle.Unpickler):
     """Rejects every class that is not in `_METADATA_TYPES`."""
 
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
         if module.partition(".")[0] != "torch" or name not in _METADATA_TYPES:
             raise pickle.UnpicklingError(f"it refers to {module}.{name}")
         return _METADATA_TYPES[name]
+
+
+def _enum_member(owner: Any, name: str) -> Enum:
+    """Replaces `getattr`, with which some releases of Python, such as 3.11.2, pickle an enum."""
+    if not isinstance(owner, EnumType) or name not in owner.__members__:
+        raise pickle.UnpicklingError(f"it reads the attribute {name}")
+    return owner[name]
 
 
 def load_metadata(file: Path) -> metadata.Metadata:
