@@ -13,7 +13,8 @@ from megatron.core import parallel_state
 from nemo_vlm.config.run import StrategyConfig
 from nemo_vlm.parallel import collectives
 from nemo_vlm.parallel.device.backend import DISTRIBUTED_BACKEND, HAS_GPU
-from nemo_vlm.parallel.environment import set_cuda_queues, set_gloo_interface
+from nemo_vlm.parallel.environment import set_cuda_queues
+from nemo_vlm.parallel.network import set_gloo_interface, tcp_keepalive
 
 ProcessGroup = Any  # a torch.distributed.ProcessGroup, or ALONE
 
@@ -82,20 +83,21 @@ def initialize_model_parallel(strategy: StrategyConfig) -> ProcessGroups:
     """
     timeout = timedelta(minutes=strategy.timeout_minutes)
     set_cuda_queues(strategy)
-    if not dist.is_initialized():
-        _init_process_group(timeout)
-    collectives.connect(timeout)
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=strategy.tensor_model_parallel_size,
-        pipeline_model_parallel_size=strategy.pipeline_model_parallel_size,
-        virtual_pipeline_model_parallel_size=strategy.virtual_pipeline_model_parallel_size,
-        context_parallel_size=strategy.context_parallel_size,
-        expert_model_parallel_size=strategy.expert_model_parallel_size,
-        expert_tensor_parallel_size=1,
-        distributed_timeout_minutes=strategy.timeout_minutes,
-        create_gloo_process_groups=False,
-    )
+    with tcp_keepalive(timeout):
+        if not dist.is_initialized():
+            _init_process_group(timeout)
+        collectives.connect(timeout)
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=strategy.tensor_model_parallel_size,
+            pipeline_model_parallel_size=strategy.pipeline_model_parallel_size,
+            virtual_pipeline_model_parallel_size=strategy.virtual_pipeline_model_parallel_size,
+            context_parallel_size=strategy.context_parallel_size,
+            expert_model_parallel_size=strategy.expert_model_parallel_size,
+            expert_tensor_parallel_size=1,
+            distributed_timeout_minutes=strategy.timeout_minutes,
+            create_gloo_process_groups=False,
+        )
     return ProcessGroups(
         tensor=parallel_state.get_tensor_model_parallel_group(),
         context=parallel_state.get_context_parallel_group(),
@@ -115,12 +117,16 @@ def _init_process_group(timeout: timedelta) -> None:
     if HAS_GPU:
         # Under SLURM, each task may see only its own GPU.
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    store: dist.Store | None = None  # None means a rendezvous at MASTER_ADDR
+    store: dist.Store
     if world_size == 1:
         store = dist.HashStore()
     elif path := os.environ.pop("NEMO_VLM_STORE", None):  # a store file can be used only once
         store = dist.FileStore(path, world_size)
-    set_gloo_interface()
+    else:
+        shared, _, _ = next(dist.rendezvous("env://", rank, world_size, timeout=timeout))
+        store = dist.PrefixStore("default_pg", shared)  # as in torch: torchrun has keys there too
+    store.set_timeout(timeout)
+    set_gloo_interface(store)
     dist.init_process_group(
         DISTRIBUTED_BACKEND, store=store, rank=rank, world_size=world_size, timeout=timeout
     )

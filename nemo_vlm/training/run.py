@@ -3,8 +3,11 @@
 import contextlib
 import dataclasses
 import logging
+import secrets
 import shutil
 import signal
+import socket
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +25,7 @@ from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.files import write_config
 from nemo_vlm.config.parts import Part
 from nemo_vlm.config.run import CheckpointConfig, RunConfig
-from nemo_vlm.parallel.collectives import all_gather_object, on_rank_zero
+from nemo_vlm.parallel.collectives import all_gather_object, all_gather_unique, on_rank_zero
 from nemo_vlm.parallel.groups import initialize_model_parallel
 from nemo_vlm.reporting import terminal
 from nemo_vlm.reporting.loggers import make_loggers
@@ -50,6 +53,7 @@ from nemo_vlm.training.trainer import make_trainer
 
 logger = logging.getLogger(__name__)
 
+_NFS_CACHE_SECONDS = 90  # NFS may take a minute to show a new folder on another node
 _SKIP_EXPORT_ADVICE = "set checkpoint.export=false, and run it again"
 # A config may have these without the user setting them, so they need no validation data.
 _DEFAULT_KEEP_BEST = (None, "val/loss", "val/exact_match", "val/reward")
@@ -76,6 +80,7 @@ def train(config: RunConfig) -> int:
     on_rank_zero(lambda: check_weights(config.model, config.peft))
     on_rank_zero(folder.claim)
     try:
+        _require_shared_folder(config, folder)
         resume_point = find_checkpoint(folder)
         data = OpenedDataModule(config)
         _require_validation(config, data)
@@ -104,6 +109,30 @@ def train(config: RunConfig) -> int:
     finally:
         folder.release()
     return 0
+
+
+def _require_shared_folder(config: RunConfig, folder: RunFolder) -> None:
+    """Raises unless every node sees rank 0's run folder. Otherwise no checkpoint would be whole."""
+    if config.trainer.num_nodes == 1:
+        return
+
+    def write_marker() -> Path:
+        marker = folder.path / f".shared-{secrets.token_hex(8)}"
+        with folder.writing():
+            marker.touch()
+        return marker
+
+    marker = on_rank_zero(write_marker)
+    deadline = time.monotonic() + min(_NFS_CACHE_SECONDS, 30 * config.strategy.timeout_minutes)
+    while not marker.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    missing = all_gather_unique([] if marker.exists() else [socket.gethostname()])
+    on_rank_zero(marker.unlink)
+    require(
+        not missing,
+        f"{folder.path} on {', '.join(missing)} is not the folder that the first node sees. "
+        "Put run_dir on a file system that all nodes share.",
+    )
 
 
 def _checked_record(

@@ -134,6 +134,12 @@ def _under_slurm(trainer: TrainerConfig) -> LocalRanks:
         fix = f"hydra.launcher.nodes={trainer.num_nodes} "
         fix += f"hydra.launcher.tasks_per_node={trainer.devices}"
     _check_task_count(trainer, "SLURM", tasks, nodes, fix)
+    per_node = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")  # such as 8(x2), or 15,1
+    if len(set(re.sub(r"\(x\d+\)", "", per_node).split(","))) > 1:
+        raise UserError(
+            f"SLURM spread the tasks unevenly over the nodes ({per_node}), but each node needs "
+            f"trainer.devices={trainer.devices}. Use {fix}."
+        )
     ranks = {rank: int(os.environ.get("SLURM_LOCALID", rank % trainer.devices))}
     hosts = _first_env_value("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     address = os.environ.get("MASTER_ADDR") or (LOOPBACK if nodes == 1 else first_host(hosts))

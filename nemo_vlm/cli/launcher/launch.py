@@ -10,6 +10,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -87,6 +88,8 @@ def launch(
         )
     if precheck and local.master is None:
         precheck(config)
+    if local.master:
+        _warn_if_unknown(local.master[0])
     if not gpus:
         prefer_huge_pages()
     announce_imports()
@@ -110,6 +113,18 @@ def launch(
         else:
             time.sleep(2)  # exiting may end the whole job before rank 0's launcher has requeued it
     return result.code
+
+
+def _warn_if_unknown(host: str) -> None:
+    """Warns if the first node's name does not resolve. In Kubernetes, it may do so later."""
+    try:
+        socket.getaddrinfo(host, None)
+    except (OSError, UnicodeError):
+        logger.warning(
+            "The host name %s is unknown here. Check MASTER_ADDR. The ranks keep trying it for "
+            "strategy.timeout_minutes.",
+            host,
+        )
 
 
 def _run_with_oom_restarts(

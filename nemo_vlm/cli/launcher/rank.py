@@ -17,7 +17,7 @@ from typing import Literal, NoReturn
 from nemo_vlm.cli.launcher.console import configure_console
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.parallel.environment import set_cuda_queues, set_gloo_interface
+from nemo_vlm.parallel.environment import set_cuda_queues
 from nemo_vlm.processes import end_with_parent
 from nemo_vlm.training.interruptions import STOP_SIGNALS, Stopped, handled_signals
 from nemo_vlm.training.memory_errors import explain_memory_error
@@ -32,6 +32,7 @@ _TIMED_OUT = re.compile(
     r"Timed out (waiting|after)|wait timeout after|client socket has timed out"
     r"|collective operation timeout"
 )
+_LOST_NODE = re.compile(r"gloo.*(Connection timed out|No route to host|Network is unreachable)")
 _WRONG_INTERFACE = re.compile(r"connectFullMesh failed|Unable to find address for")
 
 
@@ -67,7 +68,6 @@ def run_rank(
     os.environ.update(environment)
     configure_console()
     set_cuda_queues(config.strategy)
-    set_gloo_interface()
     if torch := sys.modules.get("torch"):  # torch was imported before OMP_NUM_THREADS was set
         torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
     try:
@@ -103,14 +103,26 @@ def _result_from_exception(error: BaseException, config: RunConfig, rank: str) -
             "that the other nodes can reach. `ip -brief address` lists them."
         )
         return RankResult("failed", 1, message)
+    if _LOST_NODE.search(str(error)):
+        message = (
+            f"Error: Rank {rank} lost its connection to another node. That node or the network is "
+            "down. Once it is back, run the same command again on every node."
+        )
+        return RankResult("failed", 1, message)
+    if isinstance(error, RuntimeError) and "EADDRINUSE" in str(error):
+        message = (
+            f"Error: Port {os.environ.get('MASTER_PORT')} is in use on the first node. "
+            "Set MASTER_PORT to a free one on every node."
+        )
+        return RankResult("failed", 1, message)
     if _LOST_PEER.search(str(error)):
         message = f"Rank {rank} lost another rank, whose output has the cause."
         return RankResult("lost peer", 1, message)
     if config.trainer.world_size > 1 and _TIMED_OUT.search(str(error)):
         message = (
-            f"Rank {rank} timed out waiting for another rank, which is stuck or never started. "
-            "If that rank is only slow, raise strategy.timeout_minutes "
-            f"(now {config.strategy.timeout_minutes})."
+            f"Rank {rank} timed out waiting for another rank, which is stuck, unreachable or never "
+            "started. If that rank is only slow, raise strategy.timeout_minutes "
+            f"(now {config.strategy.timeout_minutes:g})."
         )
         return RankResult("lost peer", 1, message)
     heading = f"Rank {rank} failed:\n" if config.trainer.world_size > 1 else ""

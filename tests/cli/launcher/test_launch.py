@@ -5,7 +5,6 @@ import os
 import pty
 import signal
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from nemo_vlm.cli.launcher.launch import launch
 from nemo_vlm.config.errors import UserError
 from nemo_vlm.config.paths import default_run_dir
 from nemo_vlm.parallel import environment as variables
+from nemo_vlm.parallel.network import set_gloo_interface
 from tests.support.commands import RunningCommand
 from tests.support.config import make_config
 
@@ -47,6 +47,7 @@ def start(tmp_path, devices, job, env=None):
 def join_process_group():
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     store = dist.FileStore(os.environ["NEMO_VLM_STORE"], ranks)
+    set_gloo_interface(store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
     dist.barrier()
     return rank
@@ -57,6 +58,7 @@ def join_process_group():
     [
         (NODES, {2: 0, 3: 1}, ("127.0.0.1", "29500")),
         (SLURM, {3: 1}, ("gpu07", "18456")),
+        (SLURM | {"SLURM_STEP_TASKS_PER_NODE": "2(x2)"}, {3: 1}, ("gpu07", "18456")),
         *(
             (SLURM | {"SLURM_JOB_NAME": name, "SLURM_STEP_ID": 0}, {3: 1}, ("gpu07", "18456"))
             for name in ("bash", "interactive")  # srun inside salloc
@@ -119,6 +121,7 @@ def test_each_run_from_a_shell_gets_its_own_folder(monkeypatch, job, same):
         (NODES | {"NODE_RANK": 2}, "from 0 to 1"),
         (TORCHRUN, "4 task.* on 1 node.*--nnodes=2 --nproc-per-node=2"),
         (SLURM | {"SLURM_NTASKS": 2}, "2 task.*4 rank.*--ntasks-per-node=2"),
+        (SLURM | {"SLURM_STEP_TASKS_PER_NODE": "3,1"}, "unevenly.*--ntasks-per-node=2"),
         ({"SUBMITIT_LOCAL_NTASKS": 3}, "hydra.launcher.tasks_per_node=2"),
     ],
 )
@@ -221,6 +224,21 @@ def test_an_abort_among_several_ranks_is_explained(tmp_path):
     assert "NCCL" in result.err and "strategy.timeout_minutes (now 30)" in result.err
 
 
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        ("[gloo/transport/tcp/pair.cc] Read error: Connection timed out", "lost its connection"),
+        ("The server socket has failed to listen. name: EADDRINUSE", "Set MASTER_PORT"),
+    ],
+)
+def test_a_network_error_is_explained(tmp_path, error, message):
+    def job(config):
+        raise RuntimeError(error)
+
+    result = start(tmp_path, 1, job).wait()
+    assert result.code == 1 and message in result.err and "Traceback" not in result.err
+
+
 def test_an_interface_that_does_not_exist_is_explained(tmp_path):
     result = start(
         tmp_path, 2, lambda _: join_process_group(), env={"GLOO_SOCKET_IFNAME": "absent0"}
@@ -253,29 +271,3 @@ def test_setting_cuda_device_max_connections_too_late_warns_once(tmp_path, monke
     for _ in range(2):
         variables.set_cuda_queues(config.strategy)
     assert len(caplog.messages) == 1 and "before you start Python" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("ranks", "own_address", "interface"),
-    [
-        ({}, "10.1.0.2", "ib0"),
-        ({}, "127.0.1.1", "eth0"),  # the first node, whose own name points at loopback
-        ({"MASTER_ADDR": "127.0.0.1"}, "127.0.0.1", "lo"),
-        ({"LOCAL_WORLD_SIZE": "4"}, "10.1.0.2", "lo"),
-        ({"GLOO_SOCKET_IFNAME": "mine0"}, "10.1.0.2", "mine0"),
-    ],
-)
-def test_gloo_uses_the_interface_that_reaches_the_first_node(
-    tmp_path, monkeypatch, ranks, own_address, interface
-):
-    node = {"lo": "127.0.0.1", "eth0": "192.168.0.2", "ib0": "10.1.0.2"}
-    listing = {name: [SimpleNamespace(address=address)] for name, address in node.items()}
-    (tmp_path / "route").write_text("Iface Destination\nib0 0000010A\neth0 00000000\n")
-    monkeypatch.setattr("sys.platform", "linux")
-    monkeypatch.setattr("psutil.net_if_addrs", lambda: listing)
-    monkeypatch.setattr(variables, "_ROUTES", tmp_path / "route")
-    monkeypatch.setattr(variables, "_local_address", lambda _: own_address)
-    two_nodes = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "node0"}
-    monkeypatch.setattr("os.environ", two_nodes | ranks)
-    variables.set_gloo_interface()
-    assert os.environ["GLOO_SOCKET_IFNAME"] == interface
