@@ -33,13 +33,15 @@ export XDG_CACHE_HOME="$caches"
 if [[ -d $HF_HOME ]]; then
     mounts+=",$HF_HOME:$HF_HOME"
 fi
+# A container seldom has scontrol, so a run that wants to be requeued creates this file instead.
+export NEMO_VLM_REQUEUE_FILE="$PWD/.requeue-$SLURM_JOB_ID"
 
 if [[ $IMAGE == *.sif ]]; then
     container=(apptainer exec --nv --bind "$mounts" --pwd "$PWD" "$IMAGE")
 else
     container=(
         --container-image="$IMAGE" --container-mounts="$mounts" --container-workdir="$PWD"
-        "--container-env=XDG_CACHE_HOME,HF_HOME,HF_HUB_CACHE,HF_XET_CACHE"
+        "--container-env=XDG_CACHE_HOME,HF_HOME,HF_HUB_CACHE,HF_XET_CACHE,NEMO_VLM_REQUEUE_FILE"
     )
 fi
 
@@ -48,8 +50,19 @@ srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" "${container[@]}"
     trainer.devices="$SLURM_NTASKS_PER_NODE" "$@"
 status=$?
 
-# A run requeues itself where it can reach scontrol, which a container seldom can.
-if ((status == 128 + $(kill -l USR1) || status == 128 + $(kill -l USR2))); then
-    scontrol requeue "$SLURM_JOB_ID"
+# One task of an array has the array's own id, which would requeue all of them.
+job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+job=${job:-$SLURM_JOB_ID}
+# The status alone is not enough: it is 143 or 137 if srun has killed a task that was still exiting.
+was_warned() {
+    rm "$NEMO_VLM_REQUEUE_FILE" 2>/dev/null ||
+        ((status == 128 + $(kill -l USR1) || status == 128 + $(kill -l USR2)))
+}
+was_preempted() {
+    ((status != 0)) && scontrol show job "$job" | grep -q 'PreemptTime=[0-9]'
+}
+if was_warned || was_preempted; then
+    echo "Requeueing job $job." >&2
+    scontrol requeue "$job"
 fi
 exit "$status"

@@ -116,7 +116,12 @@ class _CheckingLauncher:
             logger.info("Submitting %d job(s). Their output is in %s", len(jobs), output)
         HydraConfig.instance().set_config(settings)
         launcher = Plugins.instance().instantiate_launcher(context, _Task(self.run, jobs), settings)
-        statuses = [result.return_value for result in launcher.launch(batch, start)]
+        try:
+            statuses = [result.return_value for result in launcher.launch(batch, start)]
+        except KeyboardInterrupt:
+            if _is_slurm(settings.hydra.launcher):
+                logger.warning("The jobs continue. squeue lists them, and scancel stops them.")
+            raise
         for job, status in zip(jobs.values(), statuses, strict=True):
             outcome = "done" if not status else "stopped" if status > 128 else f"FAILED ({status})"
             logger.info("%s: %s, %s", job.config.run_dir, job.label, outcome)
@@ -266,7 +271,7 @@ def _configure_submitit(launcher: DictConfig, jobs: list[_Job], overrides: list[
             f"Set only trainer.{trainer_key}.",
         )
         launcher[launcher_key] = count
-    if "max_num_timeout" not in launcher:  # only the SLURM launcher has this key
+    if not _is_slurm(launcher):
         require(
             launcher.nodes == 1,
             "hydra/launcher=submitit_local has one node. Set trainer.num_nodes=1, or use "
@@ -280,6 +285,10 @@ def _configure_submitit(launcher: DictConfig, jobs: list[_Job], overrides: list[
         logger.warning(
             "The jobs request no GPUs from SLURM. To get some, set hydra.launcher.gpus_per_node."
         )
+
+
+def _is_slurm(launcher: DictConfig) -> bool:
+    return "max_num_timeout" in launcher  # only the SLURM launcher has this key
 
 
 def _request_cpus(launcher: DictConfig) -> None:

@@ -15,6 +15,7 @@ DEPENDENCIES = (
     "lightning",
     "lightning_utilities",
     "megatron",
+    "submitit",
     "torch",
     "transformer_engine",
     "transformers",

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+from pathlib import Path
 from typing import Any
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ def requeue_if_preempted(signals: set[int], submitit_handler: Any) -> None:
     try:
         if "SUBMITIT_EXECUTOR" in os.environ and callable(submitit_handler):
             submitit_handler(signal.SIGUSR2, None)
+        elif request := os.environ.get("NEMO_VLM_REQUEUE_FILE"):  # from scripts/train.sbatch
+            Path(request).touch()
         elif job:
             _scontrol("requeue", job)
             logger.warning("SLURM job %s is back in the queue.", job)

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,8 @@ SCRIPT = Path(__file__).parents[3] / "scripts/train.sbatch"
 
 
 def submit(folder, image, status, **variables):
-    for name, code in (("srun", status), ("scontrol", 0)):
-        script = f'#!/bin/sh\nenv > {name}.env\nprintf "%s\\n" {name} "$@"\nexit {code}\n'
+    for name, ending in (("srun", f"exit {status}"), ("scontrol", "echo PreemptTime=$PREEMPTED")):
+        script = f'#!/bin/sh\nenv > {name}.env\nprintf "%s\\n" {name} "$@"\n{ending}\n'
         (folder / name).write_text(script)
         (folder / name).chmod(0o755)
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_NTASKS_PER_NODE": "4"}
@@ -35,11 +36,26 @@ def test_the_job_gets_the_allocations_size_and_the_users_arguments(tmp_path, ima
 
 
 @pytest.mark.parametrize(
-    ("status", "requeued"),
-    [(128 + signal.SIGUSR1, True), (128 + signal.SIGTERM, False), (1, False)],
+    ("status", "variables", "requeued"),
+    [
+        (128 + signal.SIGUSR1, {}, "7"),
+        (128 + signal.SIGUSR1, {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "3"}, "7_3"),
+        (128 + signal.SIGTERM, {"PREEMPTED": "2026-01-01T00:00:00"}, "7"),
+        (128 + signal.SIGTERM, {"PREEMPTED": "None"}, None),
+        (0, {"PREEMPTED": "2026-01-01T00:00:00"}, None),
+        (1, {}, None),
+    ],
 )
-def test_only_a_job_that_was_warned_is_requeued(tmp_path, status, requeued):
-    assert (submit(tmp_path, "a.sif", status)[-3:] == ["scontrol", "requeue", "7"]) == requeued
+def test_only_a_warned_or_preempted_job_is_requeued(tmp_path, status, variables, requeued):
+    words = submit(tmp_path, "a.sif", status, **variables)
+    assert dict(pairwise(words)).get("requeue") == requeued
+
+
+def test_a_run_that_asks_is_requeued_even_if_srun_killed_a_task(tmp_path):
+    request = tmp_path / ".requeue-7"
+    request.touch()
+    assert "requeue" in submit(tmp_path, "a.sif", 128 + signal.SIGKILL) and not request.exists()
+    assert f"NEMO_VLM_REQUEUE_FILE={request}\n" in (tmp_path / "srun.env").read_text()
 
 
 @pytest.mark.parametrize(

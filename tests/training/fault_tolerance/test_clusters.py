@@ -1,7 +1,8 @@
-"""Runs under external launchers: torchrun, SLURM (through its variables), submitit and sweeps."""
+"""Runs under external launchers on one machine. tests/integration has real nodes and SLURM."""
 
 import os
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
@@ -9,7 +10,11 @@ from pathlib import Path
 import pytest
 
 from nemo_vlm.cli.train import main
-from tests.support.commands import RunningCommand, read_metrics, start_command
+from nemo_vlm.config.errors import UserError
+from nemo_vlm.run_folder.folder import RunFolder
+from nemo_vlm.training.run import _require_shared_folder
+from tests.support.commands import RunningCommand, read_metrics
+from tests.support.config import make_config
 from tests.support.runs import (
     STEPS,
     Run,
@@ -38,21 +43,6 @@ def assert_matches_one_process(run, uninterrupted):
 
 
 @pytest.mark.exhaustive
-def test_two_torchrun_nodes_match_one_process(tmp_path, uninterrupted):
-    run = Run(tmp_path, "trainer.num_nodes=2", dropout=False)
-    rendezvous = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
-    # The second node's run_dir is ignored.
-    nodes = [
-        torchrun(run, *rendezvous, "--node-rank=0"),
-        torchrun(run, *rendezvous, "--node-rank=1", overrides=[f"run_dir={tmp_path / 'other'}"]),
-    ]
-    for result in [wait_for_command(node) for node in nodes]:
-        assert result.code == 0, result.err
-    assert_matches_one_process(run, uninterrupted)
-    assert not (tmp_path / "other").exists()
-
-
-@pytest.mark.exhaustive
 def test_torchrun_prints_only_the_first_error(tmp_path):
     rendezvous = ("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
     result = wait_for_command(
@@ -74,59 +64,13 @@ def test_two_nodes_started_by_hand_match_one_process(tmp_path, uninterrupted):
     assert_matches_one_process(run, uninterrupted)
 
 
-class Slurm:
-    """Starts tasks as srun would, with a fake `scontrol` that records its arguments."""
-
-    def __init__(self, folder, preempt_time="None"):
-        self.folder = folder
-        script = f'#!/bin/sh\necho "$@" >> "{folder}/asked"\necho PreemptTime={preempt_time}\n'
-        (folder / "scontrol").write_text(script)
-        (folder / "scontrol").chmod(0o755)
-        (folder / "asked").touch()
-
-    def srun(self, tasks, arguments, name="tune"):
-        job = {"SLURM_JOB_ID": 77, "SLURM_JOB_NAME": name, "SLURM_STEP_ID": 0, "SLURM_NNODES": 1}
-        job |= {"SLURM_NTASKS": tasks, "MASTER_PORT": free_port(), "TMPDIR": self.folder}
-        job["PATH"] = f"{self.folder}{os.pathsep}{os.environ['PATH']}"
-        environments = [
-            job | {"SLURM_PROCID": task, "SLURM_LOCALID": task} for task in range(tasks)
-        ]
-        started = [
-            start_command("train", *arguments, cwd=self.folder, env=env) for env in environments
-        ]
-        return [wait_for_command(task) for task in started]
-
-    @property
-    def requeues(self):
-        return (self.folder / "asked").read_text().splitlines().count("requeue 77")
-
-
-def test_a_preempted_job_requeues_itself_and_resumes(tmp_path, uninterrupted):
-    run, slurm = Run(tmp_path, devices=2), Slurm(tmp_path)
-    arguments = [word for word in run.arguments() if not word.startswith("run_dir=")]
-    first, second = slurm.srun(
-        2, [*arguments, inject_fault("Signal", step=3, name="SIGUSR1", to="all")]
-    )
-    assert first.code == second.code == 128 + signal.SIGUSR1 and slurm.requeues == 1
-    assert "To resume" in first.err.splitlines()[-1] and second.err == ""
-    assert [task.code for task in slurm.srun(2, arguments)] == [0, 0] and slurm.requeues == 1
-    run.path = tmp_path / "runs/tune-77"
-    assert run.outcome() == uninterrupted(2).outcome()
-
-
-def test_srun_inside_salloc_starts_one_training(tmp_path, uninterrupted):
-    run = Run(tmp_path, devices=2)
-    arguments = [word for word in run.arguments() if not word.startswith("run_dir=")]
-    assert [task.code for task in Slurm(tmp_path).srun(2, arguments, "interactive")] == [0, 0]
-    (run.path,) = (tmp_path / "runs").iterdir()
-    assert run.outcome() == uninterrupted(2).outcome()
-
-
-@pytest.mark.parametrize(("preempt_time", "requeues"), [("None", 0), ("2026-01-01T00:00:00", 1)])
-def test_sigterm_requeues_a_preempted_job_but_not_a_cancelled_one(tmp_path, preempt_time, requeues):
-    run, slurm = Run(tmp_path), Slurm(tmp_path, preempt_time)
-    (task,) = slurm.srun(1, run.arguments(inject_fault("Signal", step=1, name="SIGTERM", to="all")))
-    assert task.code == 143 and run.checkpoint(1).exists() and slurm.requeues == requeues
+def test_a_node_that_does_not_see_the_run_folder_is_named(tmp_path, monkeypatch):
+    config = make_config(tmp_path, "trainer.num_nodes=2", "strategy.timeout_minutes=0.001")
+    (tmp_path / "mine").mkdir()
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=socket.gethostname()):
+        patch.setattr(Path, "exists", lambda _: False)
+        _require_shared_folder(config, RunFolder(tmp_path / "mine"))
+    assert not list((tmp_path / "mine").iterdir())
 
 
 @pytest.mark.parametrize(
@@ -137,7 +81,11 @@ def test_sigterm_requeues_a_preempted_job_but_not_a_cancelled_one(tmp_path, pree
     ],
 )
 def test_slurm_tasks_of_one_node_print_the_error_once(tmp_path, fault, cause):
-    tasks = Slurm(tmp_path).srun(2, Run(tmp_path, fault, devices=2).arguments())
+    run = Run(tmp_path, fault, devices=2)
+    step = {"SLURM_JOB_ID": 77, "SLURM_STEP_ID": 0, "SLURM_NNODES": 1, "SLURM_NTASKS": 2}
+    step |= {"MASTER_PORT": free_port(), "TMPDIR": tmp_path}
+    started = [run.start(env=step | {"SLURM_PROCID": n, "SLURM_LOCALID": n}) for n in (0, 1)]
+    tasks = [wait_for_command(task) for task in started]
     quiet, loud = sorted((task.err for task in tasks), key=len)
     assert [task.code for task in tasks] == [1, 1] and cause in loud and quiet == ""
 
