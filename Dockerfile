@@ -3,19 +3,28 @@
 ARG BASE=nvcr.io/nvidia/pytorch:26.04-py3
 FROM ${BASE}
 
-# Where torch comes from if the base has none.
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-COPY pyproject.toml requirements.txt /opt/nemo-vlm/
-COPY scripts/install.sh /opt/nemo-vlm/scripts/
-COPY conf /opt/nemo-vlm/conf
-COPY nemo_vlm /opt/nemo-vlm/nemo_vlm
-RUN PIP_NO_CACHE_DIR=1 /opt/nemo-vlm/scripts/install.sh python3 '/opt/nemo-vlm[quantize]'
-
 # Open to every user, so that `docker run --user` can match the owner of a mounted folder.
 RUN useradd --uid 10001 --home-dir /workspace --no-create-home trainer \
     && install -d -m 1777 /workspace /workspace/runs /workspace/.cache
+
+# The dependencies come before the source, so that a change to it does not install them again.
+WORKDIR /opt/nemo-vlm
+COPY pyproject.toml requirements.txt ./
+COPY scripts/install.sh scripts/list_dependencies.py scripts/
+# Where torch and torchvision come from if the base has no torch.
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+ARG EXTRAS=optuna,quantize,torchvision
+RUN export PIP_NO_CACHE_DIR=1 \
+    && python3 scripts/list_dependencies.py "$EXTRAS" > dependencies.txt \
+    && xargs -a dependencies.txt -d '\n' scripts/install.sh python3
+
+COPY conf conf
+COPY nemo_vlm nemo_vlm
+RUN python3 -m pip install --no-cache-dir --no-index --no-build-isolation --no-deps .
+
+COPY scripts/entrypoint.sh scripts/
 ENV HOME=/workspace USER=trainer
 USER 10001
 WORKDIR /workspace
 VOLUME ["/workspace/runs", "/workspace/.cache"]
-ENTRYPOINT ["nemo-vlm-train"]
+ENTRYPOINT ["/opt/nemo-vlm/scripts/entrypoint.sh"]

@@ -1,57 +1,31 @@
-"""The package as it is installed: its wheel, its pins, and the image's recipe."""
+"""The package as it is installed: its wheel, its pins, and the script that installs it."""
 
 import ast
 import importlib.metadata
-import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
-import sysconfig
 import tomllib
-import venv
+import zipfile
 from pathlib import Path
 
 import pytest
-from dockerfile_parse import DockerfileParser
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.support.commands import read_metrics
-
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-DOCKERFILE = DockerfileParser(fileobj=(ROOT / "Dockerfile").open("rb")).structure
 PINS = [
     Requirement(line) for line in re.findall(r"(?m)^\w.*", (ROOT / "requirements.txt").read_text())
 ]
-
-
-def instructions(name):
-    return [line["value"] for line in DOCKERFILE if line["instruction"] == name]
 
 
 def run(*command, **options):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
-
-
-@pytest.fixture
-def source(tmp_path):
-    """What the Dockerfile copies, and nothing else of the checkout."""
-    folder = tmp_path / "source"
-    for *names, target in map(shlex.split, instructions("COPY")):
-        target = folder / Path(target).relative_to("/opt/nemo-vlm")
-        for name in names:
-            if (ROOT / name).is_dir():
-                shutil.copytree(ROOT / name, target, ignore=shutil.ignore_patterns("__pycache__"))
-            else:
-                target.mkdir(parents=True, exist_ok=True)
-                shutil.copy(ROOT / name, target)
-    return folder
 
 
 def test_every_dependency_is_pinned_within_its_range():
@@ -86,81 +60,68 @@ def test_every_import_is_a_dependency():
     } == set()
 
 
-def test_the_dockerfile_fits_the_package_and_does_not_run_as_root():
-    assert int(instructions("USER")[-1]) > 0
-    (entry_point,) = json.loads(instructions("ENTRYPOINT")[0])  # a list, so that signals reach it
-    assert PROJECT["scripts"][entry_point] == "nemo_vlm.cli.train:main"
-    for script in instructions("RUN"):
-        run("sh", "-n", "-c", script)
-    copied = {name for line in instructions("COPY") for name in line.split()[:-1]}
-    assert copied == set(re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
+def install(folder, *arguments, own=(), index=""):
+    """Runs install.sh on a bare Python that sees only `folder`, where pip prints its arguments."""
+    (folder / "pip.py").write_text("import sys; print(*sys.argv[2:])")
+    for name in own:
+        (metadata := folder / f"{name}-0.dist-info").mkdir()
+        (metadata / "METADATA").write_text(f"Name: {name}\nVersion: 2.0a0+nv\n")
+    python = folder / "python"
+    python.write_text(f'#!/bin/sh\nexec {shlex.quote(sys._base_executable)} -S "$@"\n')
+    python.chmod(0o755)
+    env = os.environ | {"PYTHONPATH": str(folder), "TORCH_INDEX": index}
+    command = [ROOT / "scripts/install.sh", python, *arguments]
+    return subprocess.run(command, env=env, capture_output=True, text=True)
+
+
+PINNED = "--constraint requirements.txt"
 
 
 @pytest.mark.parametrize(
-    ("own_torch", "index", "expected"),
+    ("package", "own", "index", "expected"),
     [
-        ("2.12.0a0+nv", "index", ["torch==2.12.0a0+nv ."]),
-        ("", "", ["--constraint requirements.txt ."]),
+        (".", ["torch"], "cpu", ["torch==2.0a0+nv ."]),
+        (".", ["torch", "torchvision"], "cpu", ["torch==2.0a0+nv torchvision==2.0a0+nv ."]),
+        (".", [], "", [f"{PINNED} ."]),
+        (".", [], "cpu", [f"{PINNED} --index-url cpu torch", f"{PINNED} ."]),
         (
-            "",
-            "index",
-            [
-                "--constraint requirements.txt --index-url index torch",
-                "--constraint requirements.txt .",
-            ],
+            ".[torchvision]",
+            [],
+            "cpu",
+            [f"{PINNED} --index-url cpu torch torchvision", f"{PINNED} .[torchvision]"],
         ),
     ],
 )
-def test_the_install_step_keeps_an_images_own_torch(tmp_path, own_torch, index, expected):
-    """A bare Python that sees only `tmp_path`, where a stand-in for pip prints its arguments."""
-    (tmp_path / "pip.py").write_text("import sys; print(*sys.argv[2:])")
-    if own_torch:
-        (tmp_path / "torch-0.dist-info").mkdir()
-        (tmp_path / "torch-0.dist-info/METADATA").write_text(f"Name: torch\nVersion: {own_torch}\n")
-    python = tmp_path / "python"
-    python.write_text(f'#!/bin/sh\nexec {shlex.quote(sys._base_executable)} -S "$@"\n')
-    python.chmod(0o755)
-    env = os.environ | {"PYTHONPATH": str(tmp_path), "TORCH_INDEX": index}
-    assert run(ROOT / "scripts/install.sh", python, ".", env=env).splitlines() == expected
+def test_torch_and_torchvision_come_from_one_place(tmp_path, package, own, index, expected):
+    (tmp_path / "torchvision.py").touch()
+    result = install(tmp_path, package, own=own, index=index)
+    assert (result.returncode, result.stdout.splitlines()) == (0, expected)
+
+
+def test_a_torchvision_that_does_not_import_fails_the_installation(tmp_path):
+    (tmp_path / "torchvision.py").write_text("raise RuntimeError('torchvision::nms is missing')")
+    result = install(tmp_path, ".[torchvision]")
+    assert result.returncode == 1
+    assert result.stderr.startswith("Error: torchvision does not import")
+
+
+def test_an_unknown_extra_is_an_error_that_names_the_others():
+    command = [sys.executable, ROOT / "scripts/list_dependencies.py", "quantize,quantise"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert re.fullmatch(r"Error: .* named quantise\. Choose from: .*quantize.*\n", result.stderr)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("origin", "trains"),
-    [
-        ("wheel", True),
-        pytest.param("git", False, marks=pytest.mark.exhaustive),
-        pytest.param("git", True, marks=pytest.mark.exhaustive),
-    ],
-)
-def test_installed_outside_the_checkout(tmp_path, source, origin, trains):
-    pip = [sys.executable, "-m", "pip"]
-    alone = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
-    if origin == "wheel":
-        run(*pip, "wheel", *alone, "--wheel-dir", tmp_path, source)
-        (package,) = tmp_path.glob("*.whl")
-    else:
-        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
-        for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
-            run(*git, *step)
-        package = f"git+{source.as_uri()}"
-
-    # A new environment that borrows our dependencies, but not the paths that lead to the checkout.
-    env = tmp_path / "env"
-    venv.create(env, symlinks=True)
-    (site,) = env.glob("lib/*/site-packages")
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    run(env / "bin/python", *pip[1:], "install", "--ignore-installed", *alone, package)
-    shutil.rmtree(source)
-
-    elsewhere = tmp_path / "elsewhere"
-    elsewhere.mkdir()
-    options = {"cwd": elsewhere, "env": os.environ | {"PYTHONPATH": ""}}
-    assert str(site / "nemo_vlm/conf") in run(env / "bin/nemo-vlm-train", "--help", **options)
-    assert "type: perceiver" in run(env / "bin/nemo-vlm-train", "--cfg", "job", **options)
-    if not trains:
-        return
-    run(env / "bin/nemo-vlm-train", "experiment=debug", **options)
-    (run_dir,) = (elsewhere / "runs").iterdir()
-    assert read_metrics(run_dir)[-1]["step"] == 3
-    assert (run_dir / "checkpoints/step-3").is_dir()
+def test_the_wheel_has_every_file_of_the_package_and_its_configs(tmp_path):
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    run(sys.executable, "-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    expected = {
+        f"{target}/{file.relative_to(ROOT / source)}"
+        for source, target in (("nemo_vlm", "nemo_vlm"), ("conf", "nemo_vlm/conf"))
+        for file in (ROOT / source).rglob("*")
+        if file.is_file() and file.suffix != ".pyc"
+    }
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected

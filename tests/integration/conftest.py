@@ -2,8 +2,12 @@
 
 import os
 import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="session")
@@ -17,6 +21,22 @@ def require():
             pytest.fail(f"Not installed: {missing}. Run `make test-integration`.", pytrace=False)
 
     return check
+
+
+@pytest.fixture(scope="session")
+def copy_checkout(tmp_path_factory):
+    """`copy_checkout()` returns a new copy of the checkout, without what git ignores."""
+
+    def copy():
+        folder = tmp_path_factory.mktemp("checkout")
+        git = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+        for name in subprocess.check_output(git, cwd=ROOT, text=True).split("\0"):
+            if (ROOT / name).is_file():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(ROOT / name, folder / name)
+        return folder
+
+    return copy
 
 
 def _fail_if_skipped(report):
