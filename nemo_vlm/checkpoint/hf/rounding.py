@@ -22,7 +22,7 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 SAFETENSORS_CODES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
 _MIN_FRACTION_KEPT = 0.999
 _HALF_DTYPES = ("bfloat16", "float16")
-_CHUNK_SIZE = 2**22  # values compared at once
+_CHUNK_SIZE = 2**17  # values compared at once, which is as many as stay in the cache
 
 
 @dataclass(frozen=True)
@@ -75,10 +75,11 @@ def measure_retention(
                     start = _with_new_rows_of(weight, start, new_ids)
                 pairs = (t.flatten().split(_CHUNK_SIZE) for t in (weight, start.expand_as(weight)))
                 for trained, initial in zip(*pairs, strict=True):
-                    updates[part] += _squared_distance(trained, initial)
+                    exact = trained.float()
+                    updates[part] += _squared_distance(exact, initial)
                     for dtype in _HALF_DTYPES:
-                        rounded = trained.to(getattr(torch, dtype))
-                        errors[part, dtype] += _squared_distance(trained, rounded)
+                        if (rounded := trained.to(getattr(torch, dtype))) is not trained:
+                            errors[part, dtype] += _squared_distance(exact, rounded)
             advance(1)
 
     def fraction(part: Part, dtype: str) -> float | None:
@@ -114,4 +115,5 @@ def _with_new_rows_of(trained: Tensor, start: Tensor, new_ids: Sequence[int]) ->
 
 
 def _squared_distance(first: Tensor, second: Tensor) -> float:
-    return torch.dist(first.float(), second.float()).item() ** 2
+    difference = first - second.float()
+    return torch.dot(difference, difference).item()
