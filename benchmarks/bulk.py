@@ -35,7 +35,7 @@ def ours(session: Any, config: Any) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         out, config = Path(folder, "answers.jsonl"), replace(config, cache_dir=folder)
 
-        def loaded(config: Any) -> Any:
+        def loaded(config: Any, **_: Any) -> Any:
             session.config = replace(session.config, data=config.data, cache_dir=folder)
             session.model.run = session.config
             session.model.bare_chunks[0].feature_cache = None

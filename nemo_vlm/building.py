@@ -19,7 +19,7 @@ from nemo_vlm.data.dataset import Dataset
 from nemo_vlm.data.encoding.encoder import SampleEncoder
 from nemo_vlm.models.interface import VisionLanguageModel
 from nemo_vlm.models.native.model import NativeModel
-from nemo_vlm.nn.lora import FROZEN, is_adapter
+from nemo_vlm.nn.lora import is_adapter
 from nemo_vlm.nn.quantized import quantized
 from nemo_vlm.nn.weights import initialize, is_buffer
 from nemo_vlm.parallel import collectives
@@ -27,7 +27,7 @@ from nemo_vlm.parallel.device.allocator import reuse_freed_memory
 from nemo_vlm.parallel.device.backend import HAS_GPU
 from nemo_vlm.parallel.groups import ProcessGroups, initialize_model_parallel
 from nemo_vlm.parallel.sharding import ShardedParameter
-from nemo_vlm.planning.shapes import Shapes
+from nemo_vlm.planning.shapes import FROZEN, Shapes
 from nemo_vlm.planning.stages import Workload
 
 

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,6 +41,13 @@ def ignore_write_errors(stream: TextIO) -> Iterator[None]:
         stream.flush()
     except OSError:
         _redirect_to_null(stream)
+
+
+def print_rank_zero(text: str = "") -> None:
+    """Prints `text` on rank 0 only, with control codes escaped. A failure to print is ignored."""
+    if int(os.environ.get("RANK", 0)) == 0:
+        with ignore_write_errors(sys.stdout):
+            print(encodable(printable(text), sys.stdout))
 
 
 class PipeSafeStream:

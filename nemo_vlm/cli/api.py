@@ -22,6 +22,7 @@ from nemo_vlm.config.compose import Composer
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.paths import absolute, default_cache_dir
 from nemo_vlm.config.run import DataSource, RunConfig
+from nemo_vlm.imports import importing_megatron
 from nemo_vlm.parallel.spawning import make_picklable, spawn
 from nemo_vlm.run_folder.jsonl import JsonLines
 from nemo_vlm.training.interruptions import STOP_SIGNALS
@@ -203,8 +204,9 @@ def _launch(
 
 def _train(result_file: Path, config: RunConfig) -> None:
     """Trains on one rank, and writes the run folder and the last metrics to `result_file`."""
-    from nemo_vlm.cli.stages import train_stages
-    from nemo_vlm.parallel.collectives import on_rank_zero
+    with importing_megatron():
+        from nemo_vlm.cli.stages import train_stages
+        from nemo_vlm.parallel.collectives import on_rank_zero
 
     def summarize() -> str:
         """Returns the run's folder and its last row of metrics, as JSON."""

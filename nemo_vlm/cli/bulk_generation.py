@@ -15,15 +15,14 @@ from nemo_vlm.config.progress import progress
 from nemo_vlm.config.run import DataSource, QuestionsConfig, RunConfig
 from nemo_vlm.config.tools import LIMIT_KEYS, TOOL_KEYS
 from nemo_vlm.data.dataset import Dataset, open_cache, open_validation
-from nemo_vlm.data.encoding.encoder import open_encoder
-from nemo_vlm.data.encoding.tokenizer import load_tokenizer
+from nemo_vlm.data.encoding.encoder import SampleEncoder, open_encoder
 from nemo_vlm.data.readers.in_memory import write_records
 from nemo_vlm.data.readers.sources import media_records
 from nemo_vlm.generation.answering import answer_steps, default_max_new_tokens
 from nemo_vlm.generation.session import Session
 from nemo_vlm.parallel.collectives import any_rank, on_rank_zero, rank_zero_first
 from nemo_vlm.parallel.groups import initialize_model_parallel
-from nemo_vlm.reporting.terminal import print_rank_zero
+from nemo_vlm.printable import print_rank_zero
 from nemo_vlm.run_folder.answer_file import AnswerFile, is_answer_file
 
 log = logging.getLogger(__name__)
@@ -42,21 +41,17 @@ _PROMPT_DATA_KEYS = (
 def generate_answers(config: RunConfig, out: Path) -> None:
     """Writes an answer for every record of `data.val` to `out`, resuming a partly written file."""
     initialize_model_parallel(config.strategy)
-    max_new_tokens = config.generation.max_new_tokens or default_max_new_tokens(
-        load_tokenizer(config.model, config.data)
-    )
-    config = replace(
-        config,
-        data=replace(QuestionsConfig(**vars(config.data)), split_turns=False),
-        generation=replace(config.generation, max_new_tokens=max_new_tokens),
-    )
-    dataset = rank_zero_first(partial(_open_dataset, config, out))
+    config = replace(config, data=replace(QuestionsConfig(**vars(config.data)), split_turns=False))
+    encoder = rank_zero_first(partial(open_encoder, config))
+    max_new_tokens = config.generation.max_new_tokens or default_max_new_tokens(encoder.tokenizer)
+    config = replace(config, generation=replace(config.generation, max_new_tokens=max_new_tokens))
+    dataset = rank_zero_first(partial(_open_dataset, config, encoder, out))
     with closing(AnswerFile(out, dataset)) as file:
         num_done = on_rank_zero(lambda: file.open(_job_identity(config, dataset)))
         if num_done < len(dataset):
             if num_done:
                 log.info("Resuming after the %s answers in %s.", f"{file.rows:,}", out)
-            _answer_remaining(config, dataset, file, num_done)
+            _answer_remaining(Session(config, encoder=encoder), dataset, file, num_done)
     print_rank_zero(f"{out} has {file.rows:,} answers, of {dataset.records:,} records.")
     if file.cut_off:
         log.warning(
@@ -67,7 +62,7 @@ def generate_answers(config: RunConfig, out: Path) -> None:
         print_rank_zero(f"{file.skipped} lists the bad samples.")
 
 
-def _open_dataset(config: RunConfig, out: Path) -> Dataset:
+def _open_dataset(config: RunConfig, encoder: SampleEncoder, out: Path) -> Dataset:
     """Opens `data.val`. In a folder or glob of images and videos, each file becomes a record."""
 
     def as_records(source: DataSource) -> DataSource:
@@ -79,7 +74,7 @@ def _open_dataset(config: RunConfig, out: Path) -> Dataset:
         )
 
     data = replace(config.data, val=tuple(map(as_records, config.data.val)))
-    return open_validation(replace(config, data=data), open_encoder(config), leave_out=[out])
+    return open_validation(replace(config, data=data), encoder, leave_out=[out])
 
 
 def _job_identity(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
@@ -108,11 +103,11 @@ def _job_identity(config: RunConfig, dataset: Dataset) -> dict[str, Any]:
     }
 
 
-def _answer_remaining(config: RunConfig, dataset: Dataset, file: AnswerFile, num_done: int) -> None:
+def _answer_remaining(session: Session, dataset: Dataset, file: AnswerFile, num_done: int) -> None:
     """Answers the samples after the first `num_done`, and appends them to `file` in rounds."""
-    session = Session(config)
+    config = session.config
     session.model.use_feature_cache(dataset.recurring)
-    prompts = make_loader(dataset, session.encoder, session.config, prompts=True)
+    prompts = make_loader(dataset, session.encoder, config, prompts=True)
     batch_size, tokenizer = config.data.global_batch_size, session.encoder.tokenizer
     tools = session.tools.on(dataset) if session.tools else None
     next_step, round_steps = num_done // batch_size, 1

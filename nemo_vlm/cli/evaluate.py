@@ -22,6 +22,7 @@ from nemo_vlm.config.run import AnsweringConfig, DataConfig, DataSource, RunConf
 from nemo_vlm.config.schema import Settings
 from nemo_vlm.config.spellings import section
 from nemo_vlm.evaluation.endpoint.settings import EndpointOptions
+from nemo_vlm.imports import importing_megatron
 from nemo_vlm.models.transformers.spec import PROCESSOR_KINDS
 from nemo_vlm.resolve import resolve
 
@@ -230,6 +231,7 @@ def _evaluate(
     baseline: RunConfig | None, server: EndpointOptions | None, config: RunConfig
 ) -> None:
     """Imports and runs the evaluation on one rank."""
-    from nemo_vlm.cli.evaluate_job import evaluate  # late, as importing torch takes seconds
+    with importing_megatron():
+        from nemo_vlm.cli.evaluate_job import evaluate
 
     evaluate(config, baseline, server)

@@ -18,7 +18,7 @@ from nemo_vlm.config.progress import progress
 from nemo_vlm.config.run import DataConfig, RunConfig
 from nemo_vlm.data.conversation import BadSample
 from nemo_vlm.data.dataset import Dataset, open_datasets, open_validation
-from nemo_vlm.data.encoding.encoder import open_encoder
+from nemo_vlm.data.encoding.encoder import SampleEncoder, open_encoder
 from nemo_vlm.evaluation.answers import Answer
 from nemo_vlm.evaluation.confidence import (
     accuracy_by_confidence,
@@ -45,10 +45,8 @@ from nemo_vlm.generation.session import Session
 from nemo_vlm.objectives.runtime.loss import LossInputs, LossTotals, step_loss
 from nemo_vlm.parallel.collectives import on_rank_zero, rank_zero_first
 from nemo_vlm.parallel.groups import initialize_model_parallel
-from nemo_vlm.reporting.answers import TABLE_ROWS
-from nemo_vlm.reporting.loggers import make_loggers
-from nemo_vlm.reporting.terminal import print_rank_zero, print_wandb_sync_hint
-from nemo_vlm.reporting.wandb_logger import SafeWandbLogger
+from nemo_vlm.printable import print_rank_zero
+from nemo_vlm.reporting.wandb_sync import print_wandb_sync_hint
 from nemo_vlm.run_folder.jsonl import (
     JsonLines,
     SkippedSamples,
@@ -79,11 +77,13 @@ def evaluate(
     initialize_model_parallel(config.strategy)
     metrics: list[UserMetric] = []
     on_rank_zero(lambda: metrics.extend(user_metrics(config.metrics)))
-    dataset = rank_zero_first(lambda: _open_dataset(config))
+    encoder = rank_zero_first(lambda: open_encoder(config))
+    dataset = rank_zero_first(lambda: _open_dataset(config, encoder))
     # Fail early if the folder cannot be made.
     on_rank_zero(lambda: _make_folder(Path(config.run_dir)))
     if baseline:
-        baseline_dataset = rank_zero_first(lambda: _open_dataset(baseline))
+        baseline_encoder = rank_zero_first(lambda: open_encoder(baseline))
+        baseline_dataset = rank_zero_first(lambda: _open_dataset(baseline, baseline_encoder))
         dataset, baseline_dataset = (
             dataset.intersection(baseline_dataset),
             baseline_dataset.intersection(dataset),
@@ -100,20 +100,19 @@ def evaluate(
         answered, names[0] = ModelResults(dataset, None, answers, bad_samples), server.base_url
     if baseline:
         log.info("The baseline, %s:", baseline.model.pretrained)
-        baseline_answered = _run_model(baseline, baseline_dataset)
+        baseline_answered = _run_model(baseline, baseline_encoder, baseline_dataset)
         gc.collect()  # keep only one model in memory at a time
         if not server:
             log.info("The model, %s:", config.model.pretrained)
-    results = answered or _run_model(config, dataset)
+    results = answered or _run_model(config, encoder, dataset)
     subject = f"{' against '.join(names)} on {_describe_data(config.data)}."
     on_rank_zero(lambda: write_report(config, subject, results, baseline_answered, metrics))
     if server:
         on_rank_zero(lambda: Path(config.run_dir, UNFINISHED).unlink(missing_ok=True))
 
 
-def _open_dataset(config: RunConfig) -> Dataset:
+def _open_dataset(config: RunConfig, encoder: SampleEncoder) -> Dataset:
     """Opens `data.val`, or the part of `data.train` that `data.val_fraction` holds out."""
-    encoder = open_encoder(config)
     held_out = open_datasets(config, encoder)[1] if config.data.val_fraction else None
     if held_out is None:
         return open_validation(config, encoder)
@@ -126,9 +125,9 @@ def _make_folder(folder: Path) -> None:
         folder.mkdir(exist_ok=True)
 
 
-def _run_model(config: RunConfig, dataset: Dataset) -> ModelResults:
+def _run_model(config: RunConfig, encoder: SampleEncoder, dataset: Dataset) -> ModelResults:
     """Loads the model, computes its loss on the dataset and generates its answers."""
-    session = Session(config)
+    session = Session(config, encoder=encoder)
     log.info("Computing the loss of %s samples.", f"{len(dataset):,}")
     loss, undecodable = _mean_loss(session, dataset)
     check_bad_fraction(config.data, dataset, undecodable)
@@ -327,6 +326,12 @@ def _send_to_loggers(
     config: RunConfig, row: dict[str, float], examples: Sequence[ScoredExample]
 ) -> None:
     """Logs the config and the scores. W&B also gets some examples, the wrong ones first."""
+    if config.logger.type == "none":
+        return  # without importing Lightning, which takes over a second
+    from nemo_vlm.reporting.answers import TABLE_ROWS
+    from nemo_vlm.reporting.loggers import make_loggers
+    from nemo_vlm.reporting.wandb_logger import SafeWandbLogger
+
     for logger in make_loggers(config):
         logger.log_hyperparams(as_dict(without_secrets(config)))
         logger.log_metrics(row, 0)

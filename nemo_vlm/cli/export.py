@@ -13,6 +13,7 @@ from nemo_vlm.cli.app import command
 from nemo_vlm.cli.launcher.console import announce_imports
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.imports import without_garbage_collection
 from nemo_vlm.models.registry import architecture_of
 from nemo_vlm.printable import printable
 from nemo_vlm.run_folder.jsonl import JsonLines, reporting_write_errors
@@ -74,10 +75,9 @@ def main(config: RunConfig, options: ExportOptions) -> None:
 
 def _export(config: RunConfig, options: ExportOptions, source: PretrainedModel, out: Path) -> None:
     """Writes the model to `out`, uploads it if asked to, and prints how to serve it."""
-    from nemo_vlm.checkpoint.hf.export import export, export_folder
-    from nemo_vlm.checkpoint.hf.model_card import model_card
-    from nemo_vlm.checkpoint.hf.serving import adapter_advice, server_commands, video_advice
-    from nemo_vlm.checkpoint.hf.upload import upload
+    with without_garbage_collection():
+        from nemo_vlm.checkpoint.hf.export import export, export_folder
+        from nemo_vlm.checkpoint.hf.serving import adapter_advice, server_commands, video_advice
 
     def serving_commands(name: str) -> str:
         return server_commands(name, out, config.model, config.data) if architecture_of(out) else ""
@@ -89,6 +89,9 @@ def _export(config: RunConfig, options: ExportOptions, source: PretrainedModel, 
     if options.out:
         print(f"Exported {source.address} to {out}")
     if repo_id := options.push_to_hub:
+        from nemo_vlm.checkpoint.hf.model_card import model_card
+        from nemo_vlm.checkpoint.hf.upload import upload
+
         card = model_card(
             repo_id, out, source, _validation_scores(source), serving_commands(repo_id)
         )

@@ -11,6 +11,7 @@ from nemo_vlm.cli.launcher.launch import launch
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.paths import absolute
 from nemo_vlm.config.run import AnsweringConfig, RunConfig
+from nemo_vlm.imports import importing_megatron
 from nemo_vlm.printable import PipeSafeStream, printable
 
 
@@ -66,9 +67,8 @@ def _launch_bulk_generation(config: RunConfig, options: GenerateOptions, out: Pa
 
 
 def _generate_in_bulk(out: Path, config: RunConfig) -> None:
-    from nemo_vlm.cli.bulk_generation import (
-        generate_answers,
-    )  # late, as importing torch takes seconds
+    with importing_megatron():
+        from nemo_vlm.cli.bulk_generation import generate_answers
 
     generate_answers(config, out)
 

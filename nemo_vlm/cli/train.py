@@ -3,6 +3,7 @@
 from nemo_vlm.cli.app import command
 from nemo_vlm.cli.launcher.training import launch_training
 from nemo_vlm.config.run import RunConfig
+from nemo_vlm.imports import importing_megatron
 
 
 @command("train")
@@ -21,6 +22,7 @@ def main(config: RunConfig) -> int:
 
 def _train(config: RunConfig) -> int:
     """Imports and runs the training on one rank, and returns the exit status."""
-    from nemo_vlm.cli.stages import train_stages  # late, as importing torch takes seconds
+    with importing_megatron():
+        from nemo_vlm.cli.stages import train_stages
 
     return train_stages(config)

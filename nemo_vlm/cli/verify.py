@@ -16,6 +16,7 @@ from nemo_vlm.cli.verification.comparison import Comparison, compare
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.parts import PARTS, PartConfig
 from nemo_vlm.config.run import MemoryConfig, PipelineLayers, RunConfig
+from nemo_vlm.imports import importing_megatron
 from nemo_vlm.planning.scale_down import scaled_down
 from nemo_vlm.planning.shapes import weight_shapes
 
@@ -197,7 +198,8 @@ def _with_fewer_replicas(config: RunConfig) -> RunConfig:
 
 def _trace(config: RunConfig) -> None:
     """Imports and runs the traced training on one rank, with fixed expert routing."""
-    from nemo_vlm.cli.verification.tracing import trace  # late, as importing torch takes seconds
+    with importing_megatron():
+        from nemo_vlm.cli.verification.tracing import trace
 
     trace(config, fixed_routing=True)
 

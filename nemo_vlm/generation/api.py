@@ -24,6 +24,7 @@ from nemo_vlm.data.media.files import MediaFiles
 from nemo_vlm.data.media.images import image_bytes
 from nemo_vlm.evaluation.answers import Answer
 from nemo_vlm.generation.history import with_history
+from nemo_vlm.imports import importing_megatron
 from nemo_vlm.parallel.environment import set_cuda_queues
 from nemo_vlm.resolve import load_config
 
@@ -72,7 +73,8 @@ class LoadedModel:
 
     def __init__(self, config: RunConfig, model: "VisionLanguageModel | None" = None) -> None:
         set_cuda_queues(config.strategy)
-        with warnings.catch_warnings(action="ignore"):  # megatron-core lists its missing extras
+        # megatron-core warns of its missing extras.
+        with warnings.catch_warnings(action="ignore"), importing_megatron():
             from nemo_vlm.generation.session import Session
 
         self.config = config

@@ -14,7 +14,7 @@ from nemo_vlm.config.run import GenerationConfig, RunConfig
 from nemo_vlm.data.batching.packing import pack, shares_prefixes
 from nemo_vlm.data.conversation import BadSample, Conversation, SampleError
 from nemo_vlm.data.dataset import Dataset
-from nemo_vlm.data.encoding.encoder import open_encoder
+from nemo_vlm.data.encoding.encoder import SampleEncoder, open_encoder
 from nemo_vlm.evaluation.answers import Answer
 from nemo_vlm.generation.answering import answer_all, default_max_new_tokens
 from nemo_vlm.generation.loop import generate
@@ -32,14 +32,20 @@ class Session:
     Args:
         config: The settings.
         model: A model that is already built, to use in place of loading one.
+        encoder: The config's encoder, if one is open already.
     """
 
-    def __init__(self, config: RunConfig, model: VisionLanguageModel | None = None) -> None:
+    def __init__(
+        self,
+        config: RunConfig,
+        model: VisionLanguageModel | None = None,
+        encoder: SampleEncoder | None = None,
+    ) -> None:
         if model is None:
             check_weights(config.model)
         frozen = replace(config.model, freeze=("vision", "connector", "decoder"))
         self.config = replace(config, model=frozen, peft=None)
-        self.encoder = open_encoder(self.config)
+        self.encoder = encoder or open_encoder(config)
         self.model = (
             load_model(self.config, encoder=self.encoder).eval() if model is None else model
         )

@@ -14,8 +14,7 @@ from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.nn.tensor_region import TensorParallelRegion
 from nemo_vlm.parallel.groups import ALONE
 from nemo_vlm.parallel.sharding import ShardedParameter
-
-TRAINED, FROZEN = "lora", "frozen_lora"  # an adapter's tensors are `<layer>.<kind>_a` and `_b`
+from nemo_vlm.planning.shapes import FROZEN, TRAINED
 
 
 class AdapterSettings(NamedTuple):

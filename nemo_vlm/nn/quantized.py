@@ -5,7 +5,6 @@ parallel layout therefore computes with the same values as one process, and as t
 """
 
 import math
-import sys
 from collections.abc import Callable, Iterator
 from functools import cache
 from importlib.util import find_spec
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.model import NF4_BLOCK, Quantization, nf4_blocks
+from nemo_vlm.imports import hiding
 from nemo_vlm.parallel.sharding import Block, ShardedParameter
 
 Read = Callable[[str, tuple[slice, ...]], Tensor]  # reads a region of the named unsharded weight
@@ -30,14 +30,8 @@ def bitsandbytes() -> Any:
         find_spec("bitsandbytes"),
         "Quantized weights need bitsandbytes. Run: pip install bitsandbytes",
     )
-    # Hide the `kernels` package: with it, importing bitsandbytes downloads an unused CPU kernel.
-    kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
-    try:
+    with hiding("kernels"):  # with it, importing bitsandbytes downloads an unused CPU kernel
         from bitsandbytes import functional
-    finally:
-        del sys.modules["kernels"]
-        if kernels:
-            sys.modules["kernels"] = kernels
     return functional
 
 

@@ -16,6 +16,7 @@ from nemo_vlm.models.native.vision.spec import position_spec
 from nemo_vlm.models.transformers.spec import transformers_weights
 
 Shapes = dict[str, tuple[int, ...]]
+TRAINED, FROZEN = "lora", "frozen_lora"  # an adapter's tensors are `<layer>.<kind>_a` and `_b`
 NEW_ROWS = "new_rows"  # `<table>.new_rows` replaces the rows of `model.add_token_ids` in a table
 _TOKEN_TABLE = re.compile(
     r"decoder\.(output|(\w+\.)?embedding)\.weight"  # in a native model

@@ -1,6 +1,5 @@
 """Prints a run's overview, progress and validation results to the terminal."""
 
-import os
 import shlex
 import sys
 import time
@@ -19,12 +18,12 @@ from nemo_vlm.config.run import RunConfig
 from nemo_vlm.evaluation.answers import Answer
 from nemo_vlm.evaluation.metrics import STRUCTURED_METRICS
 from nemo_vlm.models.registry import architecture_of
-from nemo_vlm.printable import encodable, ignore_write_errors, one_line, printable
+from nemo_vlm.printable import one_line, print_rank_zero
 from nemo_vlm.reporting.answers import select_examples
 from nemo_vlm.reporting.overview import overview
 from nemo_vlm.reporting.reports import StepCallback, StepReport, initial_validation
 from nemo_vlm.reporting.run_report.page import REPORT_FILE
-from nemo_vlm.reporting.wandb_logger import sync_command
+from nemo_vlm.reporting.wandb_sync import print_wandb_sync_hint
 
 if TYPE_CHECKING:
     from nemo_vlm.training.module import VLMModule
@@ -41,13 +40,6 @@ _VALIDATION_FORMATS = {
     "val/number": "right number {:.1%}",
     "val/exact_match": "exact match {:.1%}",
 }
-
-
-def print_rank_zero(text: str = "") -> None:
-    """Prints `text` on rank 0 only, with control codes escaped. A failure to print is ignored."""
-    if int(os.environ.get("RANK", 0)) == 0:
-        with ignore_write_errors(sys.stdout):
-            print(encodable(printable(text), sys.stdout))
 
 
 def print_final_summary(
@@ -85,12 +77,6 @@ def print_final_summary(
     source = shlex.quote(f"model.pretrained={model}")
     print_rank_zero(f"To ask it something: nemo-vlm-generate {source} image=FILE prompt=TEXT")
     print_wandb_sync_hint(config.run_dir)
-
-
-def print_wandb_sync_hint(run_dir: str) -> None:
-    """Prints the command that uploads the run's offline W&B logs, if it has any."""
-    if command := sync_command(Path(run_dir)):
-        print_rank_zero(f"To upload the offline Weights & Biases run: {command}")
 
 
 class ProgressLines:

@@ -3,7 +3,6 @@
 import logging
 import os
 import secrets
-import shlex
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,12 +23,6 @@ log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 60  # how long to wait for the server, at the start and at the end
 THUMBNAIL_SIDE = 512
-
-
-def sync_command(run_dir: Path) -> str | None:
-    """Returns the command that uploads a run's offline logs. Each restart adds a folder to them."""
-    folders = sorted((run_dir / "wandb").glob("offline-run-*"))
-    return shlex.join(["wandb", "sync", *map(str, folders)]) if folders else None
 
 
 class SafeWandbLogger(WandbLogger):

@@ -29,6 +29,7 @@ from nemo_vlm.parallel.collectives import all_gather_object, all_gather_unique, 
 from nemo_vlm.parallel.groups import initialize_model_parallel
 from nemo_vlm.reporting import terminal
 from nemo_vlm.reporting.loggers import make_loggers
+from nemo_vlm.reporting.wandb_sync import print_wandb_sync_hint
 from nemo_vlm.run_folder.folder import RunFolder
 from nemo_vlm.run_folder.identity import BASE_WEIGHTS
 from nemo_vlm.run_folder.secrets import check_nothing_is_hidden, without_callback_secrets
@@ -267,7 +268,7 @@ def _fit(
     on_rank_zero(lambda: folders.remove_leftovers(folder.checkpoints))
     signals = all_gather_object(checkpointing.stopped_by or checkpointing.request.signal)
     if signal_number := next(filter(None, signals), 0):
-        on_rank_zero(lambda: terminal.print_wandb_sync_hint(config.run_dir))
+        on_rank_zero(lambda: print_wandb_sync_hint(config.run_dir))
         summary = (
             f"Stopped by {signal.Signals(signal_number).name} after step {checkpointing.saved_step}"
         )

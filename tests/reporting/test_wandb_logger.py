@@ -7,7 +7,8 @@ import time
 import psutil
 import pytest
 
-from nemo_vlm.reporting.wandb_logger import SafeWandbLogger, sync_command
+from nemo_vlm.reporting.wandb_logger import SafeWandbLogger
+from nemo_vlm.reporting.wandb_sync import sync_command
 from tests.support.commands import RunningCommand
 from tests.support.config import make_config
 from tests.support.logged import offline_runs

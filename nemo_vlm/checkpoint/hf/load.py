@@ -18,10 +18,16 @@ from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.parts import Part
 from nemo_vlm.config.progress import progress
 from nemo_vlm.config.run import LoraConfig
-from nemo_vlm.nn.lora import FROZEN
 from nemo_vlm.nn.quantized import unquantize
 from nemo_vlm.parallel.sharding import Shard, ShardedParameter
-from nemo_vlm.planning.shapes import NEW_ROWS, Shapes, adapter_shapes, check_adapters, weight_shapes
+from nemo_vlm.planning.shapes import (
+    FROZEN,
+    NEW_ROWS,
+    Shapes,
+    adapter_shapes,
+    check_adapters,
+    weight_shapes,
+)
 
 
 def open_pretrained(model: ModelConfig) -> dict[Part, WeightReader]:

@@ -45,8 +45,7 @@ from nemo_vlm.config.parts import PARTS, Part
 from nemo_vlm.config.progress import progress
 from nemo_vlm.models.hf_config import HFConfig
 from nemo_vlm.models.registry import COMPOSED_TYPE, find_architecture
-from nemo_vlm.nn.lora import FROZEN
-from nemo_vlm.planning.shapes import NEW_ROWS, new_rows_name
+from nemo_vlm.planning.shapes import FROZEN, NEW_ROWS, new_rows_name
 
 _MASTER_PREFIX = "optimizer.master."
 

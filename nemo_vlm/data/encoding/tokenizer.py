@@ -25,6 +25,7 @@ from nemo_vlm.data.encoding.template import (
     with_tools,
 )
 from nemo_vlm.data.encoding.vocabulary import MARKUP, append_tokens, byte_backend, media_tokens
+from nemo_vlm.imports import without_garbage_collection
 from nemo_vlm.models.media.rules import MediaRules
 from nemo_vlm.models.registry import RULES
 from nemo_vlm.models.transformers.spec import processor_prompting
@@ -263,7 +264,8 @@ def _published_tokenizer(
     model_name: str, rules: type[MediaRules], data: DataConfig, new_tokens: Sequence[str]
 ) -> Tokenizer:
     """Loads the tokenizer of a Hugging Face model from a folder or from the Hub."""
-    from transformers import AutoTokenizer
+    with without_garbage_collection():
+        from transformers import AutoTokenizer
 
     folder = Path(locate(model_name, weights=False).assets)
     try:

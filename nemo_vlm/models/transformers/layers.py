@@ -15,10 +15,11 @@ from torch.utils.checkpoint import checkpoint
 from nemo_vlm.models.transformers.attention import attention_implementations
 from nemo_vlm.models.transformers.structure import Slot, is_plain_linear
 from nemo_vlm.nn.embedding import Lookup
-from nemo_vlm.nn.lora import FROZEN, TRAINED, AdapterSettings
+from nemo_vlm.nn.lora import AdapterSettings
 from nemo_vlm.nn.matmul import has_main_grad, linear
 from nemo_vlm.nn.quantized import QuantizedLinear, dequantized_values, quantized
 from nemo_vlm.nn.setup import ModelSetup
+from nemo_vlm.planning.shapes import FROZEN, TRAINED
 
 
 class Adapter(nn.Module):

@@ -16,11 +16,11 @@ from nemo_vlm.models.transformers.structure import (
     buffer_slots,
     parameter_slots,
 )
-from nemo_vlm.nn.lora import FROZEN, TRAINED, AdapterSettings
+from nemo_vlm.nn.lora import AdapterSettings
 from nemo_vlm.nn.quantized import quantize
 from nemo_vlm.nn.setup import ModelSetup
 from nemo_vlm.parallel.sharding import ShardedParameter
-from nemo_vlm.planning.shapes import adapter_shapes, model_weights
+from nemo_vlm.planning.shapes import FROZEN, TRAINED, adapter_shapes, model_weights
 
 
 class Weights:
