@@ -13,6 +13,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2
+# The tests start many interpreters, and each would otherwise compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test test-quick test-all test-current test-lmms test-cuda test-architectures test-integration lint bench gpu-check install install-current
 
