@@ -11,7 +11,7 @@ from nemo_vlm.imports import hiding, without_garbage_collection
 
 SCRIPT = """
 import sys
-from nemo_vlm.imports import importing_megatron
+from nemo_vlm.parallel.importing import importing_megatron
 
 def imported():
     print(*sorted({"lightning", "megatron", "wandb"} & set(sys.modules)))

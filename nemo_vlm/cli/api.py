@@ -22,7 +22,7 @@ from nemo_vlm.config.compose import Composer
 from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.paths import absolute, default_cache_dir
 from nemo_vlm.config.run import DataSource, RunConfig
-from nemo_vlm.imports import importing_megatron
+from nemo_vlm.parallel.importing import importing_megatron
 from nemo_vlm.parallel.spawning import make_picklable, spawn
 from nemo_vlm.run_folder.jsonl import JsonLines
 from nemo_vlm.training.interruptions import STOP_SIGNALS

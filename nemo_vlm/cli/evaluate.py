@@ -22,8 +22,8 @@ from nemo_vlm.config.run import AnsweringConfig, DataConfig, DataSource, RunConf
 from nemo_vlm.config.schema import Settings
 from nemo_vlm.config.spellings import section
 from nemo_vlm.evaluation.endpoint.settings import EndpointOptions
-from nemo_vlm.imports import importing_megatron
 from nemo_vlm.models.transformers.spec import PROCESSOR_KINDS
+from nemo_vlm.parallel.importing import importing_megatron
 from nemo_vlm.resolve import resolve
 
 _TRAINING_RUN_FILES = ("run.json", "config.yaml", "checkpoints", ".lock")

@@ -11,7 +11,7 @@ from nemo_vlm.cli.launcher.launch import launch
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.paths import absolute
 from nemo_vlm.config.run import AnsweringConfig, RunConfig
-from nemo_vlm.imports import importing_megatron
+from nemo_vlm.parallel.importing import importing_megatron
 from nemo_vlm.printable import PipeSafeStream, printable
 
 

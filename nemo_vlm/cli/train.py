@@ -3,7 +3,7 @@
 from nemo_vlm.cli.app import command
 from nemo_vlm.cli.launcher.training import launch_training
 from nemo_vlm.config.run import RunConfig
-from nemo_vlm.imports import importing_megatron
+from nemo_vlm.parallel.importing import importing_megatron
 
 
 @command("train")

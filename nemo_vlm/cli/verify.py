@@ -16,7 +16,7 @@ from nemo_vlm.cli.verification.comparison import Comparison, compare
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.parts import PARTS, PartConfig
 from nemo_vlm.config.run import MemoryConfig, PipelineLayers, RunConfig
-from nemo_vlm.imports import importing_megatron
+from nemo_vlm.parallel.importing import importing_megatron
 from nemo_vlm.planning.scale_down import scaled_down
 from nemo_vlm.planning.shapes import weight_shapes
 

@@ -24,8 +24,8 @@ from nemo_vlm.data.media.files import MediaFiles
 from nemo_vlm.data.media.images import image_bytes
 from nemo_vlm.evaluation.answers import Answer
 from nemo_vlm.generation.history import with_history
-from nemo_vlm.imports import importing_megatron
 from nemo_vlm.parallel.environment import set_cuda_queues
+from nemo_vlm.parallel.importing import importing_megatron
 from nemo_vlm.resolve import load_config
 
 if TYPE_CHECKING:
