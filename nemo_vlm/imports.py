@@ -16,9 +16,8 @@ def without_garbage_collection() -> Iterator[None]:
     try:
         yield
     finally:
-        had_frozen_objects = gc.get_freeze_count()
-        gc.freeze()
-        if not had_frozen_objects:
+        if not gc.get_freeze_count():  # what others have frozen must stay so
+            gc.freeze()
             gc.unfreeze()  # into the oldest generation, which is seldom collected
         gc.enable()
 

@@ -38,13 +38,14 @@ def test_a_hidden_package_is_the_same_module_afterwards():
     assert sys.modules["weakref"] is weakref
 
 
-def test_a_users_garbage_is_still_collected_after_an_import():
+@pytest.mark.parametrize("prepare", [gc.unfreeze, gc.freeze])  # Python 3.12 starts with a freeze
+def test_a_users_garbage_is_still_collected_after_an_import(prepare):
     class Cycle:
         pass
 
+    prepare()
     cycle = Cycle()
     cycle.itself, reference = cycle, weakref.ref(cycle)
-    gc.unfreeze()  # as in a user's process
     try:
         with pytest.raises(ImportError), without_garbage_collection():
             assert not gc.isenabled()
