@@ -54,11 +54,18 @@ def tcp_keepalive(timeout: timedelta) -> Iterator[None]:
     # Half, because the kernel starts counting again if a rank sends data during the silence.
     milliseconds = min(timeout // timedelta(milliseconds=2), 2**31 - 1)
     for descriptor, _ in _tcp_connections() - before:
-        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_SECONDS)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        with contextlib.suppress(OSError):
+            _set_keepalive(descriptor, milliseconds)
+
+
+def _set_keepalive(descriptor: int, milliseconds: int) -> None:
+    is_blocking = os.get_blocking(descriptor)
+    with socket.socket(fileno=os.dup(descriptor)) as connection:
+        os.set_blocking(descriptor, is_blocking)  # `socket.setdefaulttimeout` would change that
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 
 
 def _has_several_nodes() -> bool:

@@ -49,3 +49,15 @@ def test_only_connections_opened_in_the_block_get_keepalive(monkeypatch):
             assert not earlier.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
             assert inside.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
             assert inside.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 30_000
+
+
+def test_keepalive_leaves_a_connection_blocking_in_a_script_with_a_default_timeout(monkeypatch):
+    monkeypatch.setattr("os.environ", TWO_NODES)
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.socket() as connection:
+        socket.setdefaulttimeout(10)
+        try:
+            with network.tcp_keepalive(timedelta(minutes=1)):
+                connection.connect(server.getsockname())
+        finally:
+            socket.setdefaulttimeout(None)
+        assert os.get_blocking(connection.fileno())

@@ -23,6 +23,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from nemo_vlm.models.transformers.layers import WithGradients
 from nemo_vlm.models.transformers.structure import find_decoder
 from nemo_vlm.parallel import collectives
+from nemo_vlm.parallel.network import tcp_keepalive
 
 
 class _Root(nn.Module):
@@ -47,11 +48,11 @@ class Sharded:
 
     def __init__(self, model: Any, device: torch.device, timeout: timedelta) -> None:
         self._model, self._device, self.root = model, device, _Root(model)
-        self.group = dist.new_group(backend=dist.get_backend(), timeout=timeout)
+        with tcp_keepalive(timeout):
+            self.group = dist.new_group(backend=dist.get_backend(), timeout=timeout)
         self._is_dummy_pass = False
-        self._shards: dict[
-            nn.Parameter, Tensor
-        ] = {}  # each stand-in, and the memory that FSDP reads
+        # Each stand-in, and the memory that FSDP reads.
+        self._shards: dict[nn.Parameter, Tensor] = {}
         for weight in model.parameters():
             if not weight.ndim:  # FSDP has no scalars
                 weight.data = weight.data.view(1)
