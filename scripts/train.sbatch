@@ -35,6 +35,7 @@ if [[ -d $HF_HOME ]]; then
 fi
 # A container seldom has scontrol, so a run that wants to be requeued creates this file instead.
 export NEMO_VLM_REQUEUE_FILE="$PWD/.requeue-$SLURM_JOB_ID"
+rm -f "$NEMO_VLM_REQUEUE_FILE" # an earlier attempt may have been killed before it removed its own
 
 if [[ $IMAGE == *.sif ]]; then
     container=(apptainer exec --nv --bind "$mounts" --pwd "$PWD" "$IMAGE")

@@ -13,7 +13,8 @@ SCRIPT = Path(__file__).parents[3] / "scripts/train.sbatch"
 
 
 def submit(folder, image, status, **variables):
-    for name, ending in (("srun", f"exit {status}"), ("scontrol", "echo PreemptTime=$PREEMPTED")):
+    srun = f'[ -z "$ASKS" ] || touch "$NEMO_VLM_REQUEUE_FILE"; exit {status}'
+    for name, ending in (("srun", srun), ("scontrol", "echo PreemptTime=$PREEMPTED")):
         script = f'#!/bin/sh\nenv > {name}.env\nprintf "%s\\n" {name} "$@"\n{ending}\n'
         (folder / name).write_text(script)
         (folder / name).chmod(0o755)
@@ -52,10 +53,13 @@ def test_only_a_warned_or_preempted_job_is_requeued(tmp_path, status, variables,
 
 
 def test_a_run_that_asks_is_requeued_even_if_srun_killed_a_task(tmp_path):
-    request = tmp_path / ".requeue-7"
-    request.touch()
-    assert "requeue" in submit(tmp_path, "a.sif", 128 + signal.SIGKILL) and not request.exists()
-    assert f"NEMO_VLM_REQUEUE_FILE={request}\n" in (tmp_path / "srun.env").read_text()
+    assert "requeue" in submit(tmp_path, "a.sif", 128 + signal.SIGKILL, ASKS="yes")
+    assert not list(tmp_path.glob(".requeue*"))
+
+
+def test_an_earlier_attempts_request_does_not_requeue_a_finished_job(tmp_path):
+    (tmp_path / ".requeue-7").touch()
+    assert "requeue" not in submit(tmp_path, "a.sif", 0)
 
 
 @pytest.mark.parametrize(
