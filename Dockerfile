@@ -20,9 +20,11 @@ RUN export PIP_NO_CACHE_DIR=1 \
 
 COPY conf conf
 COPY nemo_vlm nemo_vlm
-RUN python3 -m pip install --no-cache-dir --no-index --no-build-isolation --no-deps .
-
 COPY scripts/entrypoint.sh scripts/
+# COPY keeps the checkout's permissions, which a strict umask limits to the owner.
+RUN chmod 755 scripts scripts/entrypoint.sh \
+    && python3 -m pip install --no-cache-dir --no-index --no-build-isolation --no-deps .
+
 ENV HOME=/workspace USER=trainer
 USER 10001
 WORKDIR /workspace

@@ -25,7 +25,7 @@ def require():
 
 @pytest.fixture(scope="session")
 def copy_checkout(tmp_path_factory):
-    """`copy_checkout()` returns a new copy of the checkout, without what git ignores."""
+    """`copy_checkout()` returns the files that git does not ignore, as cloned with umask 077."""
 
     def copy():
         folder = tmp_path_factory.mktemp("checkout")
@@ -34,6 +34,7 @@ def copy_checkout(tmp_path_factory):
             if (ROOT / name).is_file():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(ROOT / name, folder / name)
+        subprocess.run(["chmod", "-R", "go=", folder], check=True)
         return folder
 
     return copy
