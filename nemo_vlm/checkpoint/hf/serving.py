@@ -119,10 +119,11 @@ def adapter_advice(folder: Path, model: ModelConfig, data: DataConfig) -> str:
     """Returns how to load the adapter in `folder`, and how to serve it if vLLM supports it."""
     config, path = read_json(folder / ADAPTER_CONFIG), repr(str(folder))
     base = config["base_model_name_or_path"]
+    may_have_grown = config["modules_to_save"] or config.get("trainable_token_indices")
     lines = [
         "Load it in Python:",
         f"  base = transformers.AutoModelForImageTextToText.from_pretrained({base!r})",
-        *_resize_command(folder, model),
+        *(_resize_command(folder, model) if may_have_grown else ()),
         f"  base.generation_config = transformers.GenerationConfig.from_pretrained({path})",
         f"  model = peft.PeftModel.from_pretrained(base, {path})",
         f"  processor = transformers.AutoProcessor.from_pretrained({path})",
