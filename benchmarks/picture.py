@@ -17,6 +17,7 @@ from PIL import Image, ImageDraw, ImageFont
 from nemo_vlm.config.run import DataLimits
 from nemo_vlm.data.media.decode import read_image
 from nemo_vlm.data.media.headers import read_pages
+from nemo_vlm.data.media.pages import split_fragment
 
 LIMITS = DataLimits(image_megapixels=250, record_mb=256, nesting=64)
 WIDTH, HEIGHT, MARGIN = 1200, 560, 24
@@ -47,7 +48,8 @@ def draw(record: dict[str, Any], metrics: dict[str, float]) -> Image.Image:
     """Returns the picture for one row of predictions.jsonl and the row of metrics.jsonl."""
     picture = Image.new("RGB", (WIDTH, HEIGHT), "white")
     side = HEIGHT - 2 * MARGIN
-    receipt, *_ = read_pages(Path(record["images"][0]), LIMITS)
+    file, pages = split_fragment(record["images"][0])
+    receipt, *_ = read_pages(Path(file), LIMITS, pages)
     picture.paste(read_image(receipt).resize((side, side)), (MARGIN, MARGIN))
 
     pen = ImageDraw.Draw(picture)
