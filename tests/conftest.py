@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,16 @@ def _private_cache(tmp_path_factory):
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _no_process_group():
+    """Fails a test that leaves a process group here. Every later fork would hang in it."""
+    yield
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_initialized() and dist.get_backend() == "gloo":
+        dist.destroy_process_group()
+        pytest.fail("Run code that starts torch.distributed in a fork, as `run_ranks` does.")
 
 
 @pytest.fixture(scope="session")

@@ -98,6 +98,7 @@ def test_compiled_answers_equal_transformers(tmp_path, model):
 def test_layers_share_one_graph_and_no_new_length_compiles_again(tmp_path, fp8):
     def graphs_after_each_pack(config):
         prepare_compiler(compiled_cache())
+        counters.clear()  # an earlier test may have compiled something in the parent
         decoder, graph_counts = replace(config.model.decoder, ffn_hidden_size=96), []
         layers = [
             Layer(decoder, index, ModelSetup(use_compile=True, fp8=fp8)) for index in range(3)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from nemo_vlm.checkpoint.pretrained.sources import read_json
 from nemo_vlm.models.transformers.spec import position_limit, text_section
 from tests.support.architectures import ARCHITECTURES
 from tests.support.architectures.samples import random_image, random_video
@@ -80,7 +81,7 @@ def arguments(model_type, checkpoint, folder, *overrides, steps=STEPS):
     """Returns the command line that trains on `examples`. Later overrides replace earlier ones."""
     by_step = [examples(model_type, step) for step in range(steps)]
     data = write_examples(folder / "data", [sample for step in by_step for sample in step])
-    limit = position_limit(text_section(json.loads(Path(checkpoint, "config.json").read_text())))
+    limit = position_limit(text_section(read_json(Path(checkpoint, "config.json"))))
     overrides = (f"data.pack_length={limit}", *overrides) if limit and limit < 2048 else overrides
     words = [
         *(*SETTINGS, f"model.pretrained={checkpoint}", "model.backend=transformers"),

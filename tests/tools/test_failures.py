@@ -33,7 +33,7 @@ def act(how: str):
     return {
         "hang": threading.Event().wait,
         "exit": lambda: sys.exit(3),
-        "huge": lambda: PIL.Image.new("1", (20_000, 20_000)),
+        "huge": lambda: PIL.Image.new("1", (20_000, 20_000), color=None),  # instant: not filled
         "long": lambda: "word " * 200,
         "endless": lambda: "x" * 10**7,
         "control": lambda: CONTROL,

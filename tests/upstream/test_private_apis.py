@@ -588,7 +588,7 @@ def test_the_overlapped_matmuls_have_fallbacks(tmp_path):
 
 
 @relies_on("torch._dynamo", "mark_dynamic", "config.recompile_limit", "exc.TorchDynamoException")
-def test_dynamo_compiles_once_for_any_rows_and_raises_its_own_errors(monkeypatch):
+def test_dynamo_compiles_once_for_any_rows_and_raises_its_own_errors():
     """Packs differ in length, stacks need many graphs, and a failure must become one message."""
     hints = []
 
@@ -601,8 +601,10 @@ def test_dynamo_compiles_once_for_any_rows_and_raises_its_own_errors(monkeypatch
         torch._dynamo.mark_dynamic(tensor := torch.ones(rows), 0, hint_override=64)
         compiled(tensor)
     assert hints == [64]
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)
-    with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):
+    with (
+        torch._dynamo.config.patch(recompile_limit=1),
+        pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit),
+    ):
         compiled(torch.ones(2, 2))
     with pytest.raises(torch._dynamo.exc.TorchDynamoException):
         torch.compile(lambda x: x - 1, backend=lambda *_: 1 / 0)(tensor)
@@ -919,6 +921,18 @@ def test_transformers_renders_a_template_without_a_tokenizer():
     settings = {"chat_template": template, "add_generation_prompt": True, "bos": "<"}
     texts, _ = render_jinja_template([[{"content": "a"}]], tools=[{"name": "b"}], **settings)
     assert texts == ["<abTrue"]
+
+
+@relies_on("transformers.processing_utils.ProcessingKwargs", "_defaults")
+def test_a_processor_has_defaults_that_override_its_parts_settings():
+    """A checkpoint's own processor may. A user's setting that one would override is an error."""
+    from transformers.processing_utils import ProcessingKwargs, ProcessorMixin
+
+    class OwnKwargs(ProcessingKwargs, total=False):
+        _defaults = {"images_kwargs": {"do_resize": False}}  # noqa: RUF012
+
+    merged = object.__new__(ProcessorMixin)._merge_kwargs(OwnKwargs)
+    assert merged["images_kwargs"]["do_resize"] is False
 
 
 def tiny_llama():
