@@ -81,12 +81,11 @@ class Prompting:
         self.placeholder_ids = {id_ for id_ in ids if isinstance(id_, int)}
         media = [*filter(None, hf.tokenizer.convert_ids_to_tokens(sorted(self.placeholder_ids)))]
         named = (hf.tokenizer.special_tokens_map | vars(hf)).items()
-        media += [str(token) for name, token in named if token and _MEDIA_TOKEN.fullmatch(name)]
+        media += [str(token) for name, token in named if _MEDIA_TOKEN.fullmatch(name) and token]
         media += [str(token) for token in (image, video) if token]
-        hf.tokenizer.add_tokens(
-            [token for token in media if token in hf.tokenizer.get_added_vocab()],
-            special_tokens=True,
-        )
+        # The tokens themselves, as their text alone would lose their handling of spaces.
+        added = [t for t in hf.tokenizer.added_tokens_decoder.values() if t.content in media]
+        hf.tokenizer.add_tokens(added, special_tokens=True)
         source = self._with_end_of_turn(source, folder) if source else self._plain_template()
         self.tokenizer = wrap_tokenizer(hf.tokenizer, folder, source, media, data)
         if written := self._written_for("image"):
