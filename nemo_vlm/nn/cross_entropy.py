@@ -8,6 +8,7 @@ from torch import Tensor
 from nemo_vlm.nn.compiled import call_on_rows
 from nemo_vlm.nn.matmul import has_main_grad, weight_gradient
 from nemo_vlm.nn.new_rows import LocalRows
+from nemo_vlm.parallel.device import onednn
 from nemo_vlm.parallel.device.kernels import add_matmul
 from nemo_vlm.parallel.groups import ProcessGroup
 from nemo_vlm.parallel.mappings import gather_rows
@@ -29,7 +30,7 @@ class Softmax(NamedTuple):
 
     def logits(self, rows: Tensor, weight: Tensor, new: LocalRows | None = None) -> Tensor:
         """Projects `[labels, width]` to this rank's `[labels, vocab_size]` soft-capped logits."""
-        logits = rows @ weight[: self.vocab_size].T
+        logits = onednn.linear(rows, weight[: self.vocab_size])
         return apply_softcap(new.replace_logits(logits, rows) if new else logits, self.softcap)
 
     def backward(

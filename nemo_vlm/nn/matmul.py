@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_vlm.nn.opaque import define_operator, resolve
+from nemo_vlm.parallel.device import onednn
 from nemo_vlm.parallel.device.kernels import add_matmul
 
 _FEW_ROWS = 8
@@ -32,11 +33,11 @@ def linear(
         if accumulates and torch.is_grad_enabled():
             return _AccumulatingInGraph.apply(rows, weight, bias, layer)
         return F.linear(rows, weight, bias)
-    if torch.is_grad_enabled() and has_main_grad(weight):
-        return _Accumulating.apply(rows, weight, bias)
-    is_plain = rows.is_cuda or rows.dtype != torch.float32 or torch.is_grad_enabled()
-    if is_plain or not 0 < len(rows) <= _FEW_ROWS:
-        return F.linear(rows, weight, bias)
+    if torch.is_grad_enabled():
+        is_custom = has_main_grad(weight) or onednn.suits(rows, weight)
+        return _Linear.apply(rows, weight, bias) if is_custom else F.linear(rows, weight, bias)
+    if rows.is_cuda or rows.dtype != torch.float32 or not 0 < len(rows) <= _FEW_ROWS:
+        return onednn.linear(rows, weight, bias)
     blocks = math.gcd(torch.get_num_threads(), len(weight))
     columns = torch.bmm(weight.unflatten(0, (blocks, -1)), rows.T.expand(blocks, -1, -1))
     result = columns.flatten(0, 1).T.clone(memory_format=torch.contiguous_format)
@@ -60,35 +61,36 @@ def weight_gradient(weight: Tensor, gradient: Tensor, inputs: Tensor) -> Tensor 
         The gradient, or None if it was accumulated into `weight.main_grad`.
     """
     if not has_main_grad(weight):
-        return F.pad(gradient.T @ inputs, (0, 0, 0, len(weight) - gradient.shape[1]))
+        product = onednn.linear(gradient.T, inputs.T)
+        return F.pad(product, (0, 0, 0, len(weight) - gradient.shape[1]))
     add_matmul(vars(weight)["main_grad"][: gradient.shape[1]], gradient.T, inputs)
     return None
 
 
-class _Accumulating(torch.autograd.Function):
-    """Accumulates a linear layer's weight gradient into DDP's buffer.
+class _Linear(torch.autograd.Function):
+    """A linear layer that may use oneDNN, and accumulates its weight gradient into DDP's buffer.
 
     Unlike megatron-core's version, it adds the bias inside the matmul.
     """
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(rows)
+        ctx.save_for_backward(rows if weight.requires_grad else None)
         ctx.weight = weight  # a saved-tensor hook would return it without `main_grad`
-        return F.linear(rows, weight, bias)
+        return onednn.linear(rows, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (rows,), (needs_input, _, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        (rows,), (needs_input, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
         return (
-            gradient @ ctx.weight if needs_input else None,
-            weight_gradient(ctx.weight, gradient, rows),
+            onednn.linear(gradient, ctx.weight.T) if needs_input else None,
+            weight_gradient(ctx.weight, gradient, rows) if needs_weight else None,
             gradient.sum(dim=0) if needs_bias else None,
         )
 
 
 class _AccumulatingInGraph(torch.autograd.Function):
-    """Accumulates the weight gradient as `_Accumulating` does, inside a compiled graph.
+    """Accumulates the weight gradient as `_Linear` does, inside a compiled graph.
 
     DDP's buffers are views of one tensor, which a graph cannot mutate. So a custom operator adds
     the weight's gradient. It also returns the input's gradient, so that the compiler cannot remove

@@ -17,6 +17,7 @@ from torch import Tensor
 from nemo_vlm.config.errors import require
 from nemo_vlm.config.model import NF4_BLOCK, Quantization, nf4_blocks
 from nemo_vlm.imports import hiding
+from nemo_vlm.parallel.device import onednn
 from nemo_vlm.parallel.sharding import Block, ShardedParameter
 
 Read = Callable[[str, tuple[slice, ...]], Tensor]  # reads a region of the named unsharded weight
@@ -161,9 +162,10 @@ class QuantizedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
         ctx.weight = weight
-        return F.linear(rows, weight.dequantize(), bias)
+        return onednn.linear(rows, weight.dequantize(), bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         needs_input = ctx.needs_input_grad[0]
-        return gradient @ ctx.weight.dequantize() if needs_input else None, None, None
+        grad_input = onednn.linear(gradient, ctx.weight.dequantize().T) if needs_input else None
+        return grad_input, None, None

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from nemo_vlm.nn.matmul import linear
+from nemo_vlm.parallel.device import onednn
 
 
 @pytest.mark.parametrize("count", [1, 3, 9])
@@ -24,3 +25,36 @@ def test_weight_gradient_goes_to_main_grad_unless_the_weight_is_hooked(is_hooked
     linear(rows, weight).sum().backward()
     torch.testing.assert_close(seen[0] if is_hooked else weight.main_grad, rows.sum(0).expand(7, 5))
     assert (weight.grad is None) == bool(weight.main_grad.any()) == (not is_hooked)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+@pytest.mark.parametrize("weight_is", ["frozen", "trained", "in DDP"])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_onednn_gives_the_results_and_gradients_of_float64(monkeypatch, weight_is, has_bias):
+    monkeypatch.setattr(onednn, "is_faster", lambda: True)
+    torch.manual_seed(0)
+    ours = [torch.randn(shape) for shape in [(301, 259), (263, 259), (263,)][: 2 + has_bias]]
+    exact = [tensor.double().requires_grad_() for tensor in ours]
+    weight, gradient = ours[1], torch.randn(301, 526)[:, ::2]
+    for tensor in ours:
+        tensor.requires_grad_(tensor is not weight or weight_is != "frozen")
+    if weight_is == "in DDP":
+        weight.main_grad = torch.ones_like(weight)
+    with torch.profiler.profile() as profile:
+        (result := linear(*ours)).backward(gradient)
+    (expected := F.linear(*exact)).backward(gradient.double())
+
+    calls = sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events())
+    assert calls == (2 if weight_is == "frozen" else 3)
+    if weight_is == "in DDP":
+        weight.grad = weight.main_grad - 1
+    pairs = [(a.grad, b.grad) for a, b in zip(ours, exact, strict=True) if a.requires_grad]
+    for actual, wanted in [(result, expected), *pairs]:
+        assert (actual - wanted).norm() < 1e-6 * wanted.norm()
+
+
+@torch.no_grad()
+def test_onednn_leaves_autocast_to_torch(monkeypatch):
+    monkeypatch.setattr(onednn, "is_faster", lambda: True)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert linear(torch.ones(16, 512), torch.ones(512, 512)).dtype == torch.bfloat16

@@ -935,6 +935,14 @@ def test_a_processor_has_defaults_that_override_its_parts_settings():
     assert merged["images_kwargs"]["do_resize"] is False
 
 
+@relies_on("torch.ops.mkldnn", "_linear_pointwise")
+def test_onednn_multiplies_plain_tensors():
+    """torch's public functions send fp32 products to MKL, which is slow on AMD's processors."""
+    rows, weight = torch.randn(3, 5), torch.randn(5, 7)
+    product = torch.ops.mkldnn._linear_pointwise(rows, weight.T, None, "none", [], "")
+    torch.testing.assert_close(product, rows @ weight)
+
+
 def tiny_llama():
     from transformers import LlamaConfig, LlamaForCausalLM
 

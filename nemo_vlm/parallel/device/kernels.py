@@ -7,7 +7,10 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
+from nemo_vlm.parallel.device import onednn
 from nemo_vlm.parallel.device.backend import current_device
+
+_MAX_TEMPORARY = 2**24  # values; oneDNN returns its product, where MKL can add it in place
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,9 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
 
     On a GPU, the product of half-precision inputs is neither stored nor rounded.
     """
-    if left.dtype == total.dtype:
+    if onednn.suits(left, right.T) and total.numel() <= _MAX_TEMPORARY:
+        total.add_(onednn.linear(left, right.T))
+    elif left.dtype == total.dtype:
         total.addmm_(left, right)
     elif total.is_cuda:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from nemo_vlm.parallel.device import onednn
 from nemo_vlm.parallel.device.backend import HAS_GPU, current_device
 
 
@@ -44,16 +45,17 @@ def memory_budget(local_ranks: int) -> tuple[float, float]:
     return min(limits), usage.rss
 
 
+@torch.no_grad()
 def matmul_flops(dtype: torch.dtype, seconds: float = 0.05) -> float:
     """Returns the best FLOP/s that this process reaches on square matmuls within `seconds`."""
     # CPUs without half-precision units emulate them a hundred times more slowly.
     side = 8192 if HAS_GPU else 768 if dtype == torch.float32 else 192
     matrix = torch.ones(side, side, dtype=dtype, device=current_device())
-    product = matrix @ matrix
+    product = onednn.linear(matrix, matrix)
     best, deadline = float("inf"), time.perf_counter() + seconds
     while best == float("inf") or time.perf_counter() < deadline:
         product[0, 0].item()  # waits for a GPU
         start = time.perf_counter()
-        torch.mm(matrix, matrix, out=product)[0, 0].item()
+        onednn.linear(matrix, matrix)[0, 0].item()
         best = min(best, time.perf_counter() - start)
     return 2 * side**3 / best
