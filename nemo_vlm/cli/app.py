@@ -1,6 +1,8 @@
 """Turns a function that takes a config into a console script."""
 
 import argparse
+import atexit
+import gc
 import inspect
 import re
 import sys
@@ -48,6 +50,7 @@ class Command:
 
     def __call__(self, argv: Sequence[str] | None = None) -> NoReturn:
         configure_console()
+        atexit.register(gc.freeze)  # collecting torch's objects would delay the exit by a second
         args = list(sys.argv[1:] if argv is None else argv)
         options, unknown = self._build_parser().parse_known_intermixed_args(args)
         if unknown:  # such as --learning_rate, for which the override parser suggests our key

@@ -15,6 +15,7 @@ from nemo_vlm.config.errors import UserError, require
 from nemo_vlm.config.run import RunConfig
 from nemo_vlm.imports import without_garbage_collection
 from nemo_vlm.models.registry import architecture_of
+from nemo_vlm.parallel.device.allocator import reuse_freed_memory
 from nemo_vlm.printable import printable
 from nemo_vlm.run_folder.jsonl import JsonLines, reporting_write_errors
 
@@ -78,6 +79,7 @@ def _export(config: RunConfig, options: ExportOptions, source: PretrainedModel, 
     with without_garbage_collection():
         from nemo_vlm.checkpoint.hf.export import export, export_folder
         from nemo_vlm.checkpoint.hf.serving import adapter_advice, server_commands, video_advice
+    reuse_freed_memory()
 
     def serving_commands(name: str) -> str:
         return server_commands(name, out, config.model, config.data) if architecture_of(out) else ""
