@@ -46,7 +46,9 @@ def cases(model: str, inputs: Path, scale: int) -> list[Case]:
     answer = "transformers", _peer("answer", model, few, NEW_TOKENS)
     train = "TRL", _peer("train", model, few, "merge")
     fit = "TRL", _peer("train", model, few, "adapter")
-    merge = "peft", _peer("merge", f"{run}-adapter")
+    # This update is too small for 16 bits, so by default we keep it in float32, and peft loses it.
+    merge = "peft, in float32", _peer("merge", f"{run}-adapter", "float32")
+    rounding_merge = "peft", _peer("merge", f"{run}-adapter", "auto")
     check = "datasets", _peer("check", model, many)
 
     load_and_ask = (
@@ -69,6 +71,12 @@ def cases(model: str, inputs: Path, scale: int) -> list[Case]:
         Case("train()", few_records, _python(f"nemo_vlm.train(*{training})"), *train),
         Case("Trainer.fit", few_records, _python(own_trainer), *fit),
         Case("export", weights, _ours("export", *exporting), *merge),
+        Case(
+            "export dtype=bfloat16",
+            weights,
+            _ours("export", *exporting, "dtype=bfloat16"),
+            *rounding_merge,
+        ),
         Case("export merge=false", weights, _ours("export", *exporting, "merge=false")),
         Case("check-data", many_records, _ours("check-data", *reading), *check),
         Case("plan", many_records, _ours("plan", *reading, "plan.gpus=8", "plan.gpu_memory_gb=80")),
