@@ -1,4 +1,4 @@
-# `make train ARGS="trainer.devices=2"` passes ARGS on; so do the test targets, `bench` and `gpu-check`.
+# `make train ARGS="trainer.devices=2"` passes ARGS on; so do the test targets and the benchmarks.
 ifneq ($(filter test-current install-current,$(MAKECMDGOALS)),)
 PYTHON ?= python3.12
 VENV ?= .venv-current
@@ -12,11 +12,11 @@ endif
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -n 2
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 # The tests start many interpreters, and each would otherwise compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-quick test-all test-current test-lmms test-cuda test-architectures test-integration lint bench gpu-check install install-current
+.PHONY: train test test-quick test-all test-current test-lmms test-cuda test-architectures test-integration lint bench bench-commands gpu-check install install-current
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py $(ARGS)
@@ -63,6 +63,9 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/speed.py $(if $(DATA),--data "$(DATA)") $(if $(VIDEOS),--videos "$(VIDEOS)") $(ARGS)
+
+bench-commands: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.commands $(ARGS)
 
 gpu-check: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/gpu_check.py $(ARGS)

@@ -150,6 +150,7 @@ def test_twenty_packs_compile_nothing_after_the_second(tmp_path):
     assert len(compiled) == 20 and compiled[1] == compiled[-1] > 0
 
 
+@pytest.mark.exhaustive
 def test_qwen3_vl_2b_depth_runs_at_most_130_graphs_and_synchronizes_once(tmp_path):
     config = compiling(tmp_path, "qwen3_vl", one_pack_a_step(tmp_path, 4))
     vision = replace(config.model.vision, num_layers=24, pretrained=None)
