@@ -131,7 +131,7 @@ def test_transformers_gets_the_same_results_from_torchs_flash_operator(
     assert calls
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_decoding_benchmark_runs_the_current_loop():
     command = [sys.executable, BENCHMARKS / "host.py", "--workloads", "decode"]
     result = subprocess.run(command, capture_output=True, text=True)

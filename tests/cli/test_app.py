@@ -79,7 +79,7 @@ def test_a_launcher_needs_multirun():
     assert "only with --multirun" in result.err
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "arguments", "code"),
     [

@@ -183,6 +183,7 @@ def test_a_file_saved_as_utf_16_can_be_resumed(half_done):
     assert out.stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("ending", ["", "\n"])
 def test_a_correction_with_invalid_json_is_reported_and_kept(half_done, ending):
     job, out = half_done
@@ -192,6 +193,7 @@ def test_a_correction_with_invalid_json_is_reported_and_kept(half_done, ending):
     assert out.read_text() == edited
 
 
+@pytest.mark.exhaustive
 def test_one_file_never_mixes_two_jobs(half_done, tmp_path):
     job, out = half_done
     before = out.read_bytes()

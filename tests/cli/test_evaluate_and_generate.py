@@ -152,6 +152,7 @@ def test_each_phase_of_an_evaluation_reports_completion_once(
         assert result.err.count(f"{end}  0:00:00 left") == 1, result.err
 
 
+@pytest.mark.exhaustive
 def test_evaluate_counts_what_was_cut_off_or_skipped(folder, tmp_path):
     records = [(f"{name}.png", name, {}) for name in ("torn", "yellow", "absent", "red")]
     write_records(folder / "bad.jsonl", records)
@@ -179,6 +180,7 @@ def test_evaluate_counts_what_was_cut_off_or_skipped(folder, tmp_path):
     assert not (tmp_path / "skipped.jsonl").exists()
 
 
+@pytest.mark.exhaustive
 def test_evaluate_without_data_suggests_the_runs_validation_data(folder, tmp_path):
     def advice(run):
         result = run_command("evaluate", f"model.pretrained={run}", cwd=tmp_path)

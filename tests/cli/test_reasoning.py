@@ -41,6 +41,7 @@ def test_evaluate_allows_tokens_for_reasoning_and_scores_only_the_answer(
     assert metrics["val/cut_off"] == 1 - score
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("limit", "reward"), [(200, 1), (30, 0)])
 def test_rewards_include_the_prompts_think_tag_and_reject_unfinished_reasoning(
     run, tmp_path, limit, reward

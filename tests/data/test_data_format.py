@@ -190,7 +190,7 @@ def test_a_record_in_another_format_than_the_named_one_is_bad(folder, name, reco
         load(write_lines(folder / "a.jsonl", [record]), format=name)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_command_uses_the_function_and_no_stored_run_imports_it(folder):
     def run(command, *settings):
         result = run_command(command, *settings, f"cache_dir={folder / 'cache'}")

@@ -196,6 +196,7 @@ def test_a_hub_run_matches_local_losses_and_resumes_at_its_commit(hub, tmp_path,
             answer(address)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("address", "cause"),
     [

@@ -137,6 +137,7 @@ def model(folder, family):
     return "model=auto", f"model.pretrained={source}", "objective=grpo", "data.max_pixels=40000"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("key", ["solution", "answer"])
 @pytest.mark.parametrize(
     ("family", "expected"),

@@ -260,6 +260,7 @@ def test_a_layer_rejects_wrong_weights_and_unsupported_generation(tmp_path):
         Layer(replace(decoder, mixer={"_target_": f"{__name__}.Misdescribed"}), 0, ModelSetup())
 
 
+@pytest.mark.exhaustive
 def test_a_model_with_a_custom_mixer_resumes_and_exports_in_native_format(tmp_path):
     sizes = "hidden_size=32 ffn_hidden_size=32 num_attention_heads=2 num_layers=1"
     small = [f"model.{part}.{size}" for part in ("vision", "decoder") for size in sizes.split()]

@@ -36,6 +36,7 @@ def test_a_demonstration_has_the_tokens_and_pixels_of_a_rollout(tmp_path):
     assert tokens[end - len(reply) : end] == reply
 
 
+@pytest.mark.exhaustive
 def test_the_recipes_run_one_after_the_other(tmp_path):
     first = written(tmp_path, tiny_digits.lesson), f"run_dir={tmp_path / 'sft'}"
     second = written(tmp_path, tiny_digits.question), f"run_dir={tmp_path / 'grpo'}"

@@ -140,6 +140,7 @@ def test_a_module_answers_as_its_checkpoint_does_and_trains_on_unchanged(
     in_a_fork(ask_the_checkpoint)
 
 
+@pytest.mark.exhaustive
 def test_records_in_memory_are_trained_on_validated_and_evaluated(tmp_path):
     schema = f"generation.json_schema={json.dumps(Colour.model_json_schema())}"
     records = [record | {"answer": json.dumps({"name": record["answer"]})} for record in RECORDS]

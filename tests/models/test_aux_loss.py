@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
 EXPERTS, TOPK, COEFF = 4, 2, 0.7
 
 
+@pytest.mark.exhaustive
 def test_the_aux_loss_matches_a_plain_loop_and_is_logged_separately(tmp_path):
     source = tiny_checkpoint("qwen3_vl_moe", tmp_path / "source")
     examples, data = write_examples(tmp_path / "data", "qwen3_vl_moe")

@@ -39,6 +39,7 @@ class NormedSpec(FeedForwardSpec):
 OWN = f"model.vision.feed_forward._target_={__name__}.NormedSpec"
 
 
+@pytest.mark.exhaustive
 def test_resume_and_evaluation_restore_the_buffers(tmp_path):
     whole, broken = (Run(tmp_path / name, OWN, "optim.schedule=constant") for name in "ab")
     whole.finish("trainer.max_steps=4")

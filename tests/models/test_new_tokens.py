@@ -209,8 +209,9 @@ def test_every_layout_has_the_gradients_of_one_process(tmp_path, name, settings,
     assert_like_one_process(make_config(tmp_path, *overrides))
 
 
+@pytest.mark.exhaustive
 @slow
-@pytest.mark.parametrize("settings", [LORA, exhaustive_case(FROZEN), exhaustive_case(("seed=0",))])
+@pytest.mark.parametrize("settings", [LORA, FROZEN, ("seed=0",)])
 def test_dpo_starts_at_its_reference_and_resumes_exactly(tmp_path, settings):
     case = Tagged(tmp_path, "smolvlm")
     pairs = write_jsonl(as_pairs([e.record() for e in case.examples]), tmp_path / "pairs.jsonl")
@@ -228,17 +229,18 @@ def test_dpo_starts_at_its_reference_and_resumes_exactly(tmp_path, settings):
     assert ours == unbroken
 
 
+@pytest.mark.exhaustive
 @slow
 @pytest.mark.parametrize(
     ("first", "start", "second", "trained"),
     [
-        exhaustive_case(LORA, "first", (*LORA, adding(["<more>"])), ["<more>"]),
+        (LORA, "first", (*LORA, adding(["<more>"])), ["<more>"]),
         (LORA, "first-adapter-3", ("peft=continue",), MANY),
-        exhaustive_case(LORA, "first", ("peft=continue",), MANY),
-        exhaustive_case(LORA, "first-adapter-3", LORA, []),
-        exhaustive_case(LORA, "first/hf", (*LORA, adding([*FEW, "<more>"])), [*FEW, "<more>"]),
-        exhaustive_case(FROZEN, "first", (*LORA, adding(["<more>"])), ["<more>"]),
-        exhaustive_case(
+        (LORA, "first", ("peft=continue",), MANY),
+        (LORA, "first-adapter-3", LORA, []),
+        (LORA, "first/hf", (*LORA, adding([*FEW, "<more>"])), [*FEW, "<more>"]),
+        (FROZEN, "first", (*LORA, adding(["<more>"])), ["<more>"]),
+        (
             (*LORA, "peft.parts=[vision]", "peft.train_in_full=[decoder]"),
             *("first-adapter-3", (*LORA, "peft.parts=[vision]"), []),
         ),
@@ -326,6 +328,7 @@ def test_grpo_samples_and_trains_the_new_rows_in_parallel(tmp_path):
     assert [norm for _, norm in parallel] == pytest.approx([norm for _, norm in history], rel=1e-3)
 
 
+@pytest.mark.exhaustive
 @slow
 def test_a_model_learns_to_answer_with_its_new_tags(tmp_path):
     case, answer = Tagged(tmp_path, "smolvlm"), "<cell><loc_79></cell>"

@@ -69,14 +69,8 @@ def test_deleting_gemma_leaves_no_mention_outside_the_migrations(without_gemma):
     assert mentions <= {"nemo_vlm/config/migrations.py"}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "family",
-    [
-        pytest.param(name, marks=() if name == "qwen3_5_moe" else pytest.mark.exhaustive)
-        for name in ("composed", *OTHER_FAMILIES)
-    ],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["composed", *OTHER_FAMILIES])
 def test_other_families_train_after_deleting_gemma(without_gemma, tmp_path, family):
     model = []
     if family != "composed":

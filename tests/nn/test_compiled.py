@@ -144,6 +144,7 @@ def one_pack_a_step(tmp_path, steps):
     return f"data.train={data} data.global_batch_size=1 trainer.max_steps={steps - 1}"
 
 
+@pytest.mark.exhaustive
 def test_twenty_packs_compile_nothing_after_the_second(tmp_path):
     config = compiling(tmp_path, "qwen3_vl", one_pack_a_step(tmp_path, 21))
     [compiled] = run_ranks(config, lambda config: fit(config, Graphs()).compiled)

@@ -162,7 +162,7 @@ def test_a_student_never_samples_padding_that_its_teacher_lacks(tmp_path):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_resume_reports_a_changed_reward_file(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     for steps, value in enumerate((1, 1, 22), start=1):
@@ -173,7 +173,7 @@ def test_resume_reports_a_changed_reward_file(tmp_path, monkeypatch):
         assert result.code == 0 and ("the file of mine.f" in result.err) == (value == 22)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_passes_that_read_cached_features_never_make_the_flops_negative(tmp_path):
     common = f"{GRPO} peft=lora objective.rewards={__name__}.length objective.num_iterations=6"
     for name in "cold", "warm":

@@ -47,7 +47,7 @@ def length_if_useful(completion_ids, useful):
     return [len(ids) * is_useful for ids, is_useful in zip(completion_ids, useful, strict=True)]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("more", ["", "objective.loss_type=grpo objective.beta=0.1"])
 def test_dynamic_sampling_trains_as_if_the_step_had_only_the_prompts_with_signal(
     tmp_path, monkeypatch, more
@@ -69,7 +69,7 @@ def test_dynamic_sampling_trains_as_if_the_step_had_only_the_prompts_with_signal
     )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("times", "drawn"), [(1, 4), (9, 5)])
 def test_dynamic_sampling_ends_at_its_limit_or_when_the_data_runs_out(tmp_path, times, drawn):
     row = only_row(tmp_path, f"{SMALL} objective.max_resample_times={times}")

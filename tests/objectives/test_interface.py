@@ -72,7 +72,7 @@ def metrics_of(folder, *overrides, pairs=False):
     return run.outcome()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "target", "settings"),
     [

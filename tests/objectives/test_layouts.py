@@ -107,6 +107,7 @@ def test_a_layout_agrees_with_one_process(tmp_path, folder, objective, model, se
     assert first.numbers["grad_norm"][0] > 1e-3
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("objective", ["dpo", "grpo"])
 def test_a_record_whose_image_fails_to_decode_is_ignored(tmp_path, folder, objective):
     def good(records):

@@ -314,6 +314,7 @@ OF_CONVERSATIONS = OF_ANY_PROMPT | {
 SAID = [r"<think>Half.</think> \boxed{\frac{1}{2}}", r"It is \boxed{0.5} ", "<think>no no no", "3"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("is_plain", [False, True], ids=["conversational", "plain"])
 def test_reward_values_match_trl(tmp_path, source, sampled, monkeypatch, is_plain):
     """With plain prompts TRL takes no images, and its rewards of the text fail."""

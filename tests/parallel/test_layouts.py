@@ -157,13 +157,14 @@ def test_a_rank_whose_experts_get_no_token_agrees(tmp_path):
     assert first.numbers["expert_imbalance"] == (2, 2)  # two experts of four take every token
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "connector",
     [
-        pytest.param("mlp", marks=pytest.mark.exhaustive),
+        "mlp",
         "custom model.connector._target_=tests.support.layouts.Pooling",
-        pytest.param("merger", marks=pytest.mark.exhaustive),
-        pytest.param("pixel_shuffle", marks=pytest.mark.exhaustive),
+        "merger",
+        "pixel_shuffle",
     ],
 )
 def test_the_other_connectors_agree(tmp_path, connector):

@@ -26,7 +26,12 @@ def train(folder, model, settings, steps):
 @pytest.mark.parametrize(
     ("model", "common", "layouts"),
     [
-        ("qwen2_5_vl", "", ["tp=4 sp", "pp=2 vpp=2", "dp=3 zero", "dp=2 cp=2 zero", "dp=1"]),
+        pytest.param(
+            "qwen2_5_vl",
+            "",
+            ["tp=4 sp", "pp=2 vpp=2", "dp=3 zero", "dp=2 cp=2 zero", "dp=1"],
+            marks=pytest.mark.exhaustive,
+        ),
         pytest.param("qwen3_vl", LORA, ["dp=2 tp=2 zero", "pp=2"], marks=pytest.mark.exhaustive),
         ("qwen3_5_moe", AUX, ["dp=2 ep=2 zero", "dp=1", "tp=2 ep=2"]),
         pytest.param(
@@ -56,6 +61,7 @@ def test_a_run_continues_in_any_layout(tmp_path, model, common, layouts):
         assert (actual[name] - tensor).norm() <= 1e-4 * tensor.norm(), name
 
 
+@pytest.mark.exhaustive
 def test_a_checkpoint_holds_each_weight_once_and_no_padding(tmp_path):
     train(tmp_path, "qwen2_5_vl", "tp=4 trainer.precision=bf16-mixed model.freeze=[vision]", 1)
     shapes = weight_shapes(tiny_config(tmp_path, "qwen2_5_vl").model)

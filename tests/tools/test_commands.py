@@ -17,6 +17,7 @@ def zooming(index, copy):
     return [*[[call("zoom", box=[0, 0, 500, 500])]] * ((index + copy + 1) % 3), "a"]
 
 
+@pytest.mark.exhaustive
 def test_a_run_validates_evaluates_and_generates_with_zoom(tmp_path, monkeypatch):
     prompts = write_prompts(tmp_path, 7)
     with monkeypatch.context() as patch:

@@ -228,15 +228,16 @@ def both(index, copy):
     ]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "settings",
     [
         "tp=2 pp=2",
-        exhaustive_case("dp=2 peft=lora"),
-        exhaustive_case("dp=3 zero"),
-        exhaustive_case("tp=2 sp cp=2"),
-        exhaustive_case("pp=2 vpp=2"),
-        exhaustive_case("dp=2 ep=2"),
+        "dp=2 peft=lora",
+        "dp=3 zero",
+        "tp=2 sp cp=2",
+        "pp=2 vpp=2",
+        "dp=2 ep=2",
     ],
 )
 def test_a_layout_matches_one_process_and_runs_each_call_once(tmp_path, monkeypatch, settings):
@@ -275,6 +276,7 @@ def test_cispo_with_masking_and_lora_matches_one_process(tmp_path, monkeypatch, 
     assert 0 < row["train/cut_off_share"] < 1 and row["train/grad_norm"] > 0
 
 
+@pytest.mark.exhaustive
 def test_a_run_with_random_observations_resumes_exactly(tmp_path, monkeypatch):
     source = tool_checkpoint("qwen3_vl", tmp_path / "source")
     script_turns(monkeypatch, both, log=tmp_path / "chosen.jsonl")

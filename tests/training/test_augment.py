@@ -56,6 +56,7 @@ def test_training_equals_training_on_changed_files_and_validation_is_unchanged(t
     assert augmented.column("train/loss") != Run(tmp_path / "plain").column("train/loss")
 
 
+@pytest.mark.exhaustive
 def test_the_transformers_backend_augments_a_pdfs_pages(tmp_path, tmp_path_factory):
     checkpoint = make_checkpoint("idefics3", tmp_path_factory.mktemp("model"))
     first, second = pages = [PIL.Image.new("L", (50, 25), grey) for grey in (0, 80)]

@@ -86,12 +86,14 @@ def test_grpo_clips_in_later_iterations(tmp_path, folder, precision):
     assert row["train/clipped_share"] > 0
 
 
+@pytest.mark.exhaustive
 def test_kto_starts_at_a_kl_and_rewards_of_0(tmp_path, folder, precision):
     first, second, _ = train(tmp_path, f"{settings_of(folder, 'kto', MODEL)} {half(precision)}")
     assert (first["train/loss"], first["train/kl"]) == (0.5, 0)
     assert first["train/reward_chosen"] == 0 != second["train/reward_chosen"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "variant",
     [
@@ -110,6 +112,7 @@ def test_a_later_update_is_within_rounding_of_fp32(tmp_path, folder, monkeypatch
         assert exact[name] != row[name] == pytest.approx(exact[name], rel=TOLERANCES["bf16-mixed"])
 
 
+@pytest.mark.exhaustive
 def test_rounding_alone_never_reaches_gspos_narrow_clipping_range(tmp_path, folder, precision):
     settings = "objective.importance_sampling_level=sequence objective.epsilon=3e-4"
     settings += " objective.num_iterations=2 optim.lr=1e-20 trainer.max_steps=1"
@@ -117,6 +120,7 @@ def test_rounding_alone_never_reaches_gspos_narrow_clipping_range(tmp_path, fold
     assert row["train/clipped_share"] == 0 < row["train/grad_norm"]
 
 
+@pytest.mark.exhaustive
 def test_on_policy_self_distillation_has_zero_loss(tmp_path, precision):
     teacher = model_and_data(MODEL)[1].replace("model.pretrained", "objective.teacher")
     settings = "objective=distill objective.on_policy objective.max_completion_length=5"
@@ -168,6 +172,7 @@ def evaluate(run, out, precision, *overrides):
     return read_metrics(out)[0]["val/loss"]
 
 
+@pytest.mark.exhaustive
 def test_evaluate_reproduces_the_validation_loss(tmp_path, lora_run, precision):
     run, loss = lora_run
     assert evaluate(run, tmp_path / "apart", precision) == pytest.approx(loss, rel=1e-6)
@@ -215,7 +220,8 @@ def test_a_second_stage_preserves_the_first_stages_update(tmp_path, lora_run, pr
     assert largest > 0
 
 
-@pytest.mark.parametrize("order", [("32", "bf16-mixed"), exhaustive_case(("bf16-mixed", "32"))])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("order", [("32", "bf16-mixed"), ("bf16-mixed", "32")])
 def test_a_reference_keeps_its_adapter_when_a_run_resumes_in_another_precision(
     tmp_path, folder, order
 ):

@@ -60,6 +60,7 @@ def recorded_events(folder, *stops):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
+@pytest.mark.exhaustive
 def test_a_callback_sees_epochs_batches_and_validations_also_after_a_resume(tmp_path):
     uninterrupted, resumed = (
         recorded_events(tmp_path / "unbroken", 7),

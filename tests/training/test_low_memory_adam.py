@@ -7,19 +7,19 @@ from nemo_vlm.checkpoint.tensors import Reader
 from nemo_vlm.training import low_memory_adam
 from tests.support.config import make_config
 from tests.support.layouts import assert_like_one_process, layout, tiny_config
-from tests.support.runs import STEPS, Run, exhaustive_case, inject_fault
+from tests.support.runs import STEPS, Run, inject_fault
 
 STOP = inject_fault("Signal", step=3, name="SIGTERM", to="rank")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "settings",
     [
         "trainer.precision=bf16-mixed dp=2 zero strategy.overlap_param_gather=false",
-        exhaustive_case("trainer.precision=32"),
-        exhaustive_case("trainer.precision=16-mixed dp=2 zero"),
-        exhaustive_case("trainer.precision=bf16-mixed pp=2"),
+        "trainer.precision=32",
+        "trainer.precision=16-mixed dp=2 zero",
+        "trainer.precision=bf16-mixed pp=2",
     ],
 )
 def test_toggling_offload_between_resumes_is_bit_exact(tmp_path, settings):

@@ -69,7 +69,7 @@ def install_apex(monkeypatch):
     kernels.cache_clear()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_apex_norms_are_used_if_installed_and_train_like_torch_norms(tmp_path, install_apex):
     settings = (
         "optim.schedule=constant",

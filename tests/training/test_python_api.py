@@ -91,6 +91,7 @@ def with_pil_images(run, split):
     ]
 
 
+@pytest.mark.exhaustive
 def test_the_example_script_matches_the_cli_on_two_processes(tmp_path):
     run = Run(tmp_path, TENSOR_PARALLEL, devices=2)
     run.finish()
@@ -193,6 +194,7 @@ def test_trainer_arguments_apply_and_a_module_can_be_fitted_again(tmp_path):
     in_a_fork(script)
 
 
+@pytest.mark.exhaustive
 def test_launched_ranks_validate_and_fit_twice_like_one_process(tmp_path):
     run = Run(tmp_path, dropout=False)
 

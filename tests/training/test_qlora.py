@@ -109,12 +109,13 @@ def test_quantization_formats_survive_resume_and_evaluation(tmp_path):
     assert kinds() == dict.fromkeys(MIXED, "nf4")
 
 
+@pytest.mark.exhaustive
 @slow
 @pytest.mark.parametrize(
     "options",
     [
         {"bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": ["lm_head", "k_proj", "qkv"]},
-        exhaustive_case({"bnb_4bit_quant_type": "fp4"}),
+        {"bnb_4bit_quant_type": "fp4"},
     ],
 )
 def test_a_checkpoint_published_in_four_bits_trains_and_exports(tmp_path, options):
@@ -147,8 +148,9 @@ def test_a_layout_agrees_with_one_process(tmp_path, model, settings):
     assert_like_one_process(tiny_config(tmp_path, model, f"{QLORA} {settings}"))
 
 
+@pytest.mark.exhaustive
 @slow
-@pytest.mark.parametrize("objective", [exhaustive_case("dpo"), "grpo", exhaustive_case("distill")])
+@pytest.mark.parametrize("objective", ["dpo", "grpo", "distill"])
 def test_each_objective_agrees_with_one_process(tmp_path, objective):
     records = [example.record() for example in examples_of("smolvlm")]
     # A teacher identical to the student would give gradients that are only rounding noise.
@@ -266,6 +268,7 @@ def test_a_quantised_teacher_keeps_its_adapter_unmerged(tmp_path, qlora_run):
     assert read_metrics(tmp_path)[0]["train/loss"] == pytest.approx(0, abs=1e-6)
 
 
+@pytest.mark.exhaustive
 @slow
 def test_a_new_adapter_starts_from_the_earlier_one_unrounded(tmp_path, qlora_run):
     run, common = qlora_run

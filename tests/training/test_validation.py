@@ -68,6 +68,7 @@ def test_the_first_validation_does_not_change_the_training(tmp_path):
     assert validated.column("train/loss") == plain.column("train/loss")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("mode", "best"), [("auto", 2), ("min", 1)])
 def test_the_final_summary_names_the_best_step(tmp_path, mode, best):
     settings = "checkpoint.keep_best=val/mine", f"checkpoint.keep_best_mode={mode}"
@@ -87,7 +88,8 @@ def test_an_unknown_keep_best_metric_fails_before_the_first_step(tmp_path):
     run.finish("checkpoint.keep_best=val/exact_match", "trainer.max_steps=1")
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("devices", [1, 2])
 def test_early_stopping_is_reported_and_exports_the_best_step(tmp_path, devices):
     model = *model_and_data("smolvlm"), f"data.val={model_and_data('smolvlm')[2].split('=')[1]}"
     settings = [
@@ -119,6 +121,7 @@ def test_early_stopping_is_reported_and_exports_the_best_step(tmp_path, devices)
     assert exported_is(7)
 
 
+@pytest.mark.exhaustive
 def test_constant_rewards_save_and_stop_the_run(tmp_path):
     grpo = "objective=grpo", "objective.num_generations=2", "objective.max_completion_length=2"
     run = Run(tmp_path, *grpo, "trainer.max_steps_without_signal=3", dropout=False)

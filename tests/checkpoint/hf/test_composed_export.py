@@ -183,6 +183,7 @@ def test_transformers_computes_what_training_did(
     assert_identical(*({n: each.read(n) for n in trained.shapes} for each in (reader, trained)))
 
 
+@pytest.mark.exhaustive
 def test_a_lora_run_answers_alike_in_both_programs_and_after_another_export(tmp_path):
     model = parts(tmp_path, "dinov2", "perceiver", "llama", PERCEIVER)
     lora = "peft=lora", "peft.parts=[vision,decoder]", "peft.train_in_full=[connector]"

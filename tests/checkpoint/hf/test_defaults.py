@@ -140,13 +140,14 @@ def test_a_float32_lora_export_includes_the_adapter_and_a_vllm_command(tmp_path)
     export(checkpoint, tmp_path / "out")  # it still counts as a replaceable export
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
         ("smolvlm", "peft.train_in_full=[connector]", "trained in full"),
         ("gemma4_moe", "peft.rank=2", "Gemma 4's experts"),
         ("qwen3_vl_moe", "peft.modules=[q,experts_down]", "both of the experts' projections"),
-        exhaustive_case("qwen3_vl", "peft.parts=[vision,decoder]", "outside the decoder"),
+        ("qwen3_vl", "peft.parts=[vision,decoder]", "outside the decoder"),
     ],
 )
 def test_no_vllm_command_is_printed_for_an_unsupported_adapter(tmp_path, family, settings, reason):
@@ -167,6 +168,7 @@ def test_no_server_is_given_float32_for_gated_delta_net(tmp_path, family, dtype)
     assert [words[words.index("--dtype") + 1] for words in commands] == ["float32", dtype, dtype]
 
 
+@pytest.mark.exhaustive
 def test_an_export_in_our_own_format_is_not_announced_as_a_transformers_model(tmp_path):
     vision = f"model.vision.pretrained={tiny_checkpoint('siglip', tmp_path / 'vision')}"
     brief = "trainer.max_steps=1", "trainer.val_generate_samples=0", "data.max_samples=2"

@@ -78,6 +78,7 @@ def as_release_0_1_0(run):
         write_manifest(checkpoint, sync_and_hash(checkpoint, files))
 
 
+@pytest.mark.exhaustive
 def test_stage_two_outlives_stage_one(tmp_path):
     stages = Stages(tmp_path)
     first = (*LORA, "peft.rank=4", "peft.parts=[vision,decoder]", "checkpoint.keep_last=1")

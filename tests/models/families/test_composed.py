@@ -98,6 +98,7 @@ def test_composed_parts_match_transformers(tmp_path, decoder, changes):
     assert loss == pytest.approx(reference_loss(tmp_path / "text", example, visual), rel=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_custom_connector_trains_exports_and_must_be_named_again_to_load(tmp_path):
     example, data = one_example(tmp_path / "data")
     tokens = len(

@@ -146,6 +146,7 @@ def examples_in(folder):
     return examples, data
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("changes", [{}, MARGIN], ids=["whole", "margin"])
 def test_three_steps_and_greedy_answers_equal_transformers(tmp_path, processor_of, changes):
     source = tiny_smolvlm2(tmp_path / "source", **changes)

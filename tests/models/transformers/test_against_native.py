@@ -97,14 +97,15 @@ def turns(index, copy):
     ][(index + copy) % 3]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("model_type", "layout"),
     [
         ("idefics3", ""),
-        pytest.param("idefics3", FSDP, marks=exhaustive),
-        pytest.param("qwen3_vl", "", marks=[exhaustive, torchvision]),
-        pytest.param("qwen3_5", "", marks=[exhaustive, torchvision]),
-        pytest.param("gemma4", "", marks=[exhaustive, torchvision]),
+        ("idefics3", FSDP),
+        pytest.param("qwen3_vl", "", marks=torchvision),
+        pytest.param("qwen3_5", "", marks=torchvision),
+        pytest.param("gemma4", "", marks=torchvision),
     ],
 )
 def test_rollouts_with_tools_match_the_native_model(

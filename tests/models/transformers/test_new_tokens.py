@@ -104,9 +104,10 @@ def test_several_ranks_resume_and_export_like_one(tmp_path, settings):
     assert_same_weights(load_model(tmp_path / "run/hf"), load_model(tmp_path / "one/hf"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "settings",
-    [FROZEN, exhaustive_case(("seed=0",)), exhaustive_case((*FROZEN, "trainer.precision=bf16"))],
+    [FROZEN, ("seed=0",), (*FROZEN, "trainer.precision=bf16")],
 )
 def test_both_backends_train_alike(tmp_path, settings):
     case = Tagged(tmp_path, "smolvlm")

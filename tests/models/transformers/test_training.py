@@ -60,6 +60,7 @@ def test_lora_matches_peft(model_type, settings, tiny, tmp_path):
     torch.testing.assert_close(merged.loss(samples), reference.loss(samples), rtol=1e-4, atol=0)
 
 
+@pytest.mark.exhaustive
 def test_qlora_matches_peft_on_the_dequantized_weights(tiny, tmp_path):
     name, library = "aria", bitsandbytes()
     settings = ["peft=lora", "model.quantize=nf4", "model.quantize_parts=[decoder]"]
@@ -75,6 +76,7 @@ def test_qlora_matches_peft_on_the_dequantized_weights(tiny, tmp_path):
     np.testing.assert_allclose(ours, reference.train(name), rtol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_cached_features_hold_while_the_connector_trains(tiny, tmp_path):
     reference = PlainLoop("llava", tiny("llava"))
     reference.model.model.vision_tower.requires_grad_(False)

@@ -39,7 +39,7 @@ def test_an_old_run_resumes_with_markup_boxes(tmp_path):
     assert as_json != pytest.approx(markup[0][0], rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_old_run_with_an_unread_key_resumes_without_data_ignore(tmp_path):
     data = write_lines(tmp_path / "text.jsonl", [llava("Hello?", "Yes.", source="mail")])
     command, confirmed = (f"data.train={data}",), "data.ignore=[source]"

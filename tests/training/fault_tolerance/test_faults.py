@@ -196,6 +196,7 @@ def test_nonfinite_weights_are_never_saved(copy_of, devices):
     assert [name for name in run.checkpoints if "step" in name] == ["step-2"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("devices", [2, 1])
 def test_the_error_names_a_sample_that_never_fits_in_memory(tmp_path, devices):
     run = Run(tmp_path, devices=devices)

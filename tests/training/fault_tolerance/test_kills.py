@@ -102,13 +102,9 @@ def test_a_signal_saves_the_step_and_says_how_to_resume(tmp_path, uninterrupted,
     "settings",
     [
         ("trainer.precision=16-mixed", "strategy.use_distributed_optimizer=true"),
-        exhaustive_case(
-            ("trainer.precision=bf16-mixed", "strategy.pipeline_model_parallel_size=2")
-        ),
-        exhaustive_case(
-            ("strategy.tensor_model_parallel_size=2", "strategy.sequence_parallel=true")
-        ),
-        exhaustive_case(("strategy.context_parallel_size=2", "model.freeze=[vision]")),
+        ("trainer.precision=bf16-mixed", "strategy.pipeline_model_parallel_size=2"),
+        ("strategy.tensor_model_parallel_size=2", "strategy.sequence_parallel=true"),
+        ("strategy.context_parallel_size=2", "model.freeze=[vision]"),
     ],
 )
 def test_other_precisions_and_layouts_resume_bit_for_bit(tmp_path, settings):
@@ -141,7 +137,8 @@ def test_ctrl_c_saves_even_if_the_output_pipe_is_closed(tmp_path):
     assert run.checkpoints == ["step-2", "step-3"]
 
 
-@pytest.mark.parametrize(("devices", "nohup"), [(1, False), (1, True), exhaustive_case(2, False)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("devices", "nohup"), [(1, False), (1, True), (2, False)])
 def test_a_closed_terminal_saves_the_step_unless_under_nohup(
     copy_of, uninterrupted, devices, nohup
 ):

@@ -80,7 +80,8 @@ def test_a_finished_run_reports_that_and_changes_nothing(copy_of, devices):
     assert contents(run.path) == before and not (run.path / "hf").exists()
 
 
-@pytest.mark.parametrize("devices", [1, exhaustive_case(2)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("devices", [1, 2])
 def test_an_interrupted_export_is_completed_on_restart(tmp_path, devices):
     base = tiny_checkpoint("smolvlm", tmp_path / "base")
     run = Run(tmp_path, devices=devices, dropout=False)
@@ -132,7 +133,8 @@ def test_a_full_fine_tune_resumes_without_its_base(tmp_path, uninterrupted, kind
     assert "already finished" in run.finish(*remedy).err
 
 
-@pytest.mark.parametrize("devices", [1, exhaustive_case(2)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("devices", [1, 2])
 def test_callbacks_keep_their_state_and_an_early_stop_is_final(tmp_path, devices):
     # Nothing improves by 100, so the third validation ends the run, provided that the callback's
     # state from the first two is restored.
