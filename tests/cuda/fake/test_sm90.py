@@ -127,7 +127,7 @@ def launches_in(source):
     [
         ("qwen3_vl_2b", "vision", "", 1100),
         ("qwen3_vl_2b", "decoder", "", 1900),
-        ("qwen3_vl_2b", "decoder", "peft=lora", 1800),
+        pytest.param("qwen3_vl_2b", "decoder", "peft=lora", 1800, marks=pytest.mark.exhaustive),
         ("qwen3_vl_2b", "vision", "model.vision.fp8=true", 2200),
         pytest.param("qwen3_5_35b_a3b", "decoder", "", 4200, marks=pytest.mark.exhaustive),
         pytest.param("gemma4_e2b", "decoder", "", 2250, marks=pytest.mark.exhaustive),

@@ -125,9 +125,9 @@ def step(folder, model, settings="", rank=0, samples=2):
         ("qwen2_5_vl_3b", "model.decoder.recompute_granularity=full"),
         ("qwen3_vl_2b", "model.vision.fp8 model.decoder.fp8"),
         ("qwen3_vl_30b_a3b", "peft=lora"),
-        ("qwen3_5_0_8b", ""),
+        pytest.param("qwen3_5_0_8b", "", marks=pytest.mark.exhaustive),
         ("qwen3_5_35b_a3b", "model.freeze=[vision]"),
-        ("gemma4_e2b", ""),
+        pytest.param("gemma4_e2b", "", marks=pytest.mark.exhaustive),
         ("gemma4_26b_a4b", "model.freeze=[vision]"),
         ("smolvlm_256m", ""),
         ("smolvlm2_256m", "peft=lora"),
@@ -167,8 +167,8 @@ def test_each_objective_synchronizes_once_per_step(tmp_path, settings):
     ("model", "settings"),
     [
         ("qwen3_vl_2b", ""),
-        ("qwen3_5_0_8b", "model.freeze=[vision]"),
-        ("gemma4_e2b", "peft=lora"),
+        pytest.param("qwen3_5_0_8b", "model.freeze=[vision]", marks=pytest.mark.exhaustive),
+        pytest.param("gemma4_e2b", "peft=lora", marks=pytest.mark.exhaustive),
         ("smolvlm_256m", "tp=3"),
     ],
 )
