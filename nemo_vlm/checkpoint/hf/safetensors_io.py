@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 import re
 from collections.abc import Callable
 from functools import cache
@@ -115,6 +116,8 @@ def write_tensors(
         for name in names:
             tensor = read(name).to(DTYPES[dtypes[name]]).reshape(math.prod(shapes[name]))
             stream.write(tensor.contiguous().view(torch.uint8).numpy().data)
+            # This starts writing to disk, and frees the page cache of what is already there.
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def write_json(file: Path, content: object) -> None:
