@@ -3,6 +3,7 @@
 Both libraries are part of torch, but MKL uses AVX-512 only on Intel's processors.
 """
 
+import os
 from functools import cache
 from pathlib import Path
 
@@ -23,6 +24,13 @@ def is_faster() -> bool:
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     )
+
+
+if is_faster():
+    # oneDNN and torch each keep the kernels of 1,024 shapes, which take 650 MB. Packs differ in
+    # length, so only the current pack's are used again.
+    for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(_variable, "64")
 
 
 def suits(rows: Tensor, weight: Tensor) -> bool:
