@@ -54,7 +54,9 @@ def test_only_a_warned_or_preempted_job_is_requeued(tmp_path, status, variables,
 
 def test_a_run_that_asks_is_requeued_even_if_srun_killed_a_task(tmp_path):
     assert "requeue" in submit(tmp_path, "a.sif", 128 + signal.SIGKILL, ASKS="yes")
-    assert not list(tmp_path.glob(".requeue*"))
+    request = tmp_path / ".requeue-7"
+    assert not request.exists()
+    assert f"NEMO_VLM_REQUEUE_FILE={request}\n" in (tmp_path / "srun.env").read_text()
 
 
 def test_an_earlier_attempts_request_does_not_requeue_a_finished_job(tmp_path):
