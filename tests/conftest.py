@@ -45,7 +45,7 @@ def _no_process_group():
     dist = sys.modules.get("torch.distributed")
     if dist and dist.is_initialized() and dist.get_backend() == "gloo":
         dist.destroy_process_group()
-        pytest.fail("Run code that starts torch.distributed in a fork, as `run_ranks` does.")
+        pytest.fail("Run code that starts torch.distributed in a fork, with `in_a_fork`.")
 
 
 @pytest.fixture(scope="session")

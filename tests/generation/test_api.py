@@ -13,7 +13,7 @@ import nemo_vlm
 import nemo_vlm.cli.evaluate_job  # imported once, before the tests are forked
 import nemo_vlm.training.run
 from nemo_vlm import UserError
-from tests.support.commands import RunningCommand
+from tests.support.commands import in_a_fork
 from tests.support.config import make_config
 from tests.support.layouts import layout
 from tests.support.published import tiny_checkpoint
@@ -29,12 +29,6 @@ QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": 
 
 class Colour(pydantic.BaseModel, extra="forbid"):
     name: Literal["red", "blue"]
-
-
-def in_a_fork(function):
-    """Runs `function` in a fork, as the test process must never join a process group."""
-    result = RunningCommand(function, []).wait()
-    assert result.code == 0, result.out + result.err
 
 
 @pytest.fixture(scope="module")

@@ -84,6 +84,12 @@ class RunningCommand:
         sys.exit(main())
 
 
+def in_a_fork(function):
+    """Runs `function` in a fork, as the test process must never join a process group."""
+    result = RunningCommand(function, []).wait()
+    assert result.code == 0, result.out + result.err
+
+
 def start_command(name, *overrides, cwd=None, env=None):
     """Starts `nemo-vlm-<name>`, by default in an empty folder. None in `env` unsets a variable."""
     module = importlib.import_module(f"nemo_vlm.cli.{name.replace('-', '_')}")

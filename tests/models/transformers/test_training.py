@@ -14,7 +14,7 @@ from nemo_vlm.checkpoint.hf.export import export
 from nemo_vlm.generation import loop
 from nemo_vlm.nn.quantized import bitsandbytes
 from tests.support import plain_loop
-from tests.support.commands import RunningCommand, read_metrics, run_command
+from tests.support.commands import in_a_fork, read_metrics, run_command
 from tests.support.plain_loop import PlainLoop, examples
 from tests.support.runs import digests
 
@@ -196,8 +196,7 @@ def test_the_other_commands_take_the_run(tiny, tmp_path):
         model = nemo_vlm.load(tmp_path / "run", short)
         assert model.ask(samples[0].question, image=samples[0].images[0]) == expected[0]
 
-    result = RunningCommand(ask, []).wait()
-    assert result.code == 0, result.err
+    in_a_fork(ask)
 
 
 @pytest.mark.parametrize(
