@@ -78,7 +78,7 @@ def _export(config: RunConfig, options: ExportOptions, source: PretrainedModel, 
     """Writes the model to `out`, uploads it if asked to, and prints how to serve it."""
     with without_garbage_collection():
         from nemo_vlm.checkpoint.hf.export import export, export_folder
-        from nemo_vlm.checkpoint.hf.serving import adapter_advice, server_commands, video_advice
+        from nemo_vlm.checkpoint.hf.serving import server_commands, video_advice
     reuse_freed_memory()
 
     def serving_commands(name: str) -> str:
@@ -100,8 +100,8 @@ def _export(config: RunConfig, options: ExportOptions, source: PretrainedModel, 
         visibility = "public" if options.private is False else "private"
         url = upload(repo_id, out, card)
         print(f"Uploaded {source.address} to {url}, which is {visibility}.")
-    if options.out and not options.merge:
-        advice = adapter_advice(out, config.model, config.data)
+    if not options.out and not options.merge:
+        advice = ""  # it names the temporary folder
     is_fine_tuned = bool(inherited_data_settings(source, config.model.family))
     video_note = video_advice(config.model, config.data) if is_fine_tuned else ""
     commands = serving_commands(_served_name(out) if options.out else str(repo_id))

@@ -25,6 +25,7 @@ from nemo_vlm.checkpoint.hf.hf_weights import (
     hf_tensor_layout,
     matching,
     placeholder_tensors,
+    table_names,
     transposed_experts,
     with_expert_layout,
 )
@@ -73,6 +74,15 @@ class _ExportedModel:
     computed_in: set[torch.dtype] = field(default_factory=set)  # a full fine-tune's compute dtypes
 
 
+@dataclass(frozen=True)
+class _AdapterBase:
+    """The model that an exported adapter applies to."""
+
+    address: str
+    fingerprint: str
+    resize_to: int | None = None  # the rows that the adapter needs, if the embedding has fewer
+
+
 def export(checkpoint: Path, out: Path, merge: bool = True, dtype: Dtype = "auto") -> str:
     """Exports a checkpoint as a Hugging Face folder.
 
@@ -90,39 +100,52 @@ def export(checkpoint: Path, out: Path, merge: bool = True, dtype: Dtype = "auto
     step = re.fullmatch(r"step-(\d+)", checkpoint.resolve().name)
     record = {"step": step and int(step[1]), "data": run_settings(weights.config)["data"]}
     record["val_fraction"] = weights.config.data.val_fraction
+    if merge:
+        return _export_merged(weights, out, record, dtype)
     with _replace_export(out, record) as folder:
         copy_assets(checkpoint, weights.config, folder)
-        if not merge:
-            record["base_fingerprint"] = _write_as_adapter(weights, folder, out, dtype)
-            return ""
-        original = recorded_source_format(checkpoint, weights.config.model)
+        base = _write_as_adapter(weights, folder, out, dtype)
+        record["base_fingerprint"] = base.fingerprint
+    return adapter_advice(out, weights.config.model, weights.config.data, base.resize_to)
+
+
+def _export_merged(
+    weights: CheckpointWeights, out: Path, record: dict[str, Any], dtype: Dtype
+) -> str:
+    """Writes the whole model, and its adapter too if 16 bits would lose the update."""
+    config, base = weights.config.model, None
+    with _replace_export(out, record) as folder:
+        copy_assets(weights.folder, weights.config, folder)
+        original = recorded_source_format(weights.folder, config)
         dtypes = original.dtypes or _lossless_dtypes(weights)
         before = {part: weights.before_training(part) for part in weights.origin["sources"]}
         computed_in = set() if weights.has_adapters else set(map(weights.dtype, weights.saved))
-        config, read = weights.config.model, _unrounded_reader(weights)
+        read = _unrounded_reader(weights)
         model = _ExportedModel(config, weights.shapes, read, dtypes, original, before, computed_in)
         notes = [_write_model(model, folder, dtype), _quantization_note(weights)]
         is_widened = "BF16" in dtypes.values() or "F16" in dtypes.values()
         is_widened &= dtype == "auto" and stored_dtype(folder) == "float32"
-        if has_adapter := is_widened and can_be_adapter(weights):
+        if is_widened and can_be_adapter(weights):
             (adapter_folder := folder / ADAPTER).mkdir()
             copy_files(folder, adapter_folder, (*MODEL_FILES, *TOKENIZER_FILES))
             base = _write_as_adapter(weights, adapter_folder, out / ADAPTER, dtype)
-            _write_record(adapter_folder, record | {"base_fingerprint": base})
-    if has_adapter:
+            _write_record(adapter_folder, record | {"base_fingerprint": base.fingerprint})
+    if base:
         notes.append(
             f"To serve it in 16 bits without rounding, use the adapter in {out / ADAPTER}."
         )
-        notes.append(adapter_advice(out / ADAPTER, weights.config.model, weights.config.data))
+        notes.append(adapter_advice(out / ADAPTER, config, weights.config.data, base.resize_to))
     return "\n".join(filter(None, notes))
 
 
-def _write_as_adapter(weights: CheckpointWeights, folder: Path, out: Path, dtype: Dtype) -> str:
-    """Adds the adapter to a folder of assets, and returns the fingerprint of its base."""
-    base, fingerprint = _resolve_adapter_base(weights, folder, out)
+def _write_as_adapter(
+    weights: CheckpointWeights, folder: Path, out: Path, dtype: Dtype
+) -> _AdapterBase:
+    """Adds the adapter to a folder of assets, and returns its base."""
+    base = _resolve_adapter_base(weights, folder, out)
     (folder / "config.json").unlink()  # or transformers would look for a full model
-    write_adapter(weights, folder, base, SAFETENSORS_CODES.get(dtype, "F32"))
-    return fingerprint
+    write_adapter(weights, folder, base.address, SAFETENSORS_CODES.get(dtype, "F32"))
+    return base
 
 
 def _quantization_note(weights: CheckpointWeights) -> str | None:
@@ -202,8 +225,8 @@ def _original_base_folders(weights: TunedWeights) -> set[Path]:
     return {Path(source["folder"]) for source in sources.values()}
 
 
-def _resolve_adapter_base(weights: CheckpointWeights, folder: Path, out: Path) -> tuple[str, str]:
-    """Returns the address and fingerprint of a base model that transformers loads for the adapter.
+def _resolve_adapter_base(weights: CheckpointWeights, folder: Path, out: Path) -> _AdapterBase:
+    """Returns a base model for the adapter that transformers loads.
 
     A base that exists only in a run's folder is written into the adapter's folder: a longer run
     replaces its hf/, and peft would silently put the adapter on the new weights.
@@ -212,8 +235,11 @@ def _resolve_adapter_base(weights: CheckpointWeights, folder: Path, out: Path) -
     source = last.base_sources["connector"]
     if not isinstance(last.base["connector"], TunedWeights):
         fingerprint = fingerprint_sources(last.base_sources)
+        embedding, _ = table_names(weights.config.model)
+        rows, base_rows = (each.shapes[embedding][0] for each in (weights, last.base["decoder"]))
+        resize_to = rows if rows > base_rows else None
         if not source.is_transient:
-            return source.address, fingerprint
+            return _AdapterBase(source.address, fingerprint, resize_to)
         # The base was a nemo-vlm export. Name that folder only if it has not been replaced since.
         for candidate in _original_base_folders(last):
             is_export = all((candidate / f).is_file() for f in (EXPORT_RECORD, "config.json"))
@@ -222,7 +248,7 @@ def _resolve_adapter_base(weights: CheckpointWeights, folder: Path, out: Path) -
                 and not _is_in_run_folder(candidate)
                 and _fingerprint(candidate) == fingerprint
             ):
-                return str(candidate), fingerprint
+                return _AdapterBase(str(candidate), fingerprint, resize_to)
     base, config = folder / ADAPTERS_BASE, weights.config.model
     base.mkdir()
     copy_files(folder, base, (*MODEL_FILES, *TOKENIZER_FILES))
@@ -232,7 +258,7 @@ def _resolve_adapter_base(weights: CheckpointWeights, folder: Path, out: Path) -
     model = _ExportedModel(config, shapes, read, dtypes, original, dict.fromkeys(PARTS))
     _write_model(model, base, "auto")
     _write_record(base, {})
-    return str(out.resolve() / ADAPTERS_BASE), _fingerprint(base)
+    return _AdapterBase(str(out.resolve() / ADAPTERS_BASE), _fingerprint(base))
 
 
 def _is_in_run_folder(export: Path) -> bool:

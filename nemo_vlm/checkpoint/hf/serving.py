@@ -7,10 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nemo_vlm.checkpoint.hf.new_tokens import stored_rows
 from nemo_vlm.checkpoint.hf.rounding import UpdateRetention
-from nemo_vlm.checkpoint.pretrained.new_tokens import needed_rows
-from nemo_vlm.checkpoint.pretrained.sources import ADAPTER_CONFIG, locate, read_json
+from nemo_vlm.checkpoint.pretrained.sources import ADAPTER_CONFIG, read_json
 from nemo_vlm.config.model import ModelConfig
 from nemo_vlm.config.run import DataConfig
 from nemo_vlm.models.architecture import Architecture
@@ -115,15 +113,23 @@ def _why_only_transformers(config: dict[str, Any]) -> str | None:
     return None
 
 
-def adapter_advice(folder: Path, model: ModelConfig, data: DataConfig) -> str:
-    """Returns how to load the adapter in `folder`, and how to serve it if vLLM supports it."""
+def adapter_advice(
+    folder: Path, model: ModelConfig, data: DataConfig, resize_to: int | None
+) -> str:
+    """Returns how to load an adapter, and how to serve it if vLLM supports it.
+
+    Args:
+        folder: The adapter.
+        model: The model's config.
+        data: The data settings of the run that trained it.
+        resize_to: The number of rows that the embedding needs, if the base model has fewer.
+    """
     config, path = read_json(folder / ADAPTER_CONFIG), repr(str(folder))
     base = config["base_model_name_or_path"]
-    may_have_grown = config["modules_to_save"] or config.get("trainable_token_indices")
     lines = [
         "Load it in Python:",
         f"  base = transformers.AutoModelForImageTextToText.from_pretrained({base!r})",
-        *(_resize_command(folder, model) if may_have_grown else ()),
+        *([f"  base.resize_token_embeddings({resize_to})"] if resize_to else []),
         f"  base.generation_config = transformers.GenerationConfig.from_pretrained({path})",
         f"  model = peft.PeftModel.from_pretrained(base, {path})",
         f"  processor = transformers.AutoProcessor.from_pretrained({path})",
@@ -144,14 +150,6 @@ def adapter_advice(folder: Path, model: ModelConfig, data: DataConfig) -> str:
             command += ["--chat-template", str(template)]
         lines += ['Or serve it, and ask for the model "tuned":', f"  {shlex.join(command)}"]
     return "\n".join([*lines, *_request_advice(data)])
-
-
-def _resize_command(folder: Path, model: ModelConfig) -> list[str]:
-    """Returns the line that gives the base model rows for new tokens, if it lacks any."""
-    base = locate(str(folder), weights=False).base
-    size = needed_rows(replace(model, pretrained=str(folder), add_token_ids=()))
-    has_grown = base and size and size > stored_rows(model, base.folder)
-    return [f"  base.resize_token_embeddings({size})"] if has_grown else []
 
 
 def _why_vllm_fails(adapter: dict[str, Any], rank: int, architecture: Architecture) -> str | None:

@@ -9,6 +9,7 @@ import pytest
 import torch
 import yaml
 from huggingface_hub import ModelCard, snapshot_download
+from transformers import AutoTokenizer
 
 from nemo_vlm.checkpoint.hf import model_card as model_cards
 from nemo_vlm.checkpoint.hf.serving import server_commands
@@ -18,7 +19,7 @@ from tests.support.hub import local_hub
 from tests.support.processors import blank_clip, qwen_processor
 from tests.support.published import tiny_checkpoint
 from tests.support.reference import read_tensors, train
-from tests.support.runs import write_data
+from tests.support.runs import exhaustive_case, write_data
 from tests.support.samples import as_messages, chat, noise, opened, unread_video
 from tests.support.serving import printed_commands
 
@@ -88,6 +89,31 @@ def test_an_upload_is_private_and_has_a_card(hub, run, tmp_path):
     assert f"loss: {round(read_metrics(run)[0]['val/loss'], 4)}\n" in str(
         repository.files["README.md"], "utf-8"
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["native", exhaustive_case("transformers")])
+def test_an_adapter_with_new_tokens_exports_after_its_base_left_the_hub(tmp_path, backend):
+    write_data(tmp_path / "data")
+    tokens = [f"<loc_{number}>" for number in range(82)]  # more than the model's spare rows
+    with pytest.MonkeyPatch.context() as patch, local_hub(patch, tmp_path / "first-cache") as hub:
+        hub.add("maker/base", tiny_checkpoint("smolvlm", tmp_path / "base"), kind="models")
+        trained = run_command(
+            "train",
+            *("model=auto", "model.pretrained=maker/base", f"model.backend={backend}", "peft=lora"),
+            *(f"model.add_tokens=[{','.join(tokens)}]", f"data.train={tmp_path}/data/train.jsonl"),
+            *("data.num_workers=0", "trainer.max_steps=1", "checkpoint.export=false"),
+            *("logger=none", f"run_dir={tmp_path / 'run'}"),
+        )
+    assert trained.code == 0, trained.err
+    with pytest.MonkeyPatch.context() as patch, local_hub(patch, tmp_path / "second-cache"):
+        out = tmp_path / "adapter"
+        result = run_command(
+            "export", f"model.pretrained={tmp_path}/run", f"out={out}", "merge=false"
+        )
+    assert result.code == 0, result.err
+    size = len(AutoTokenizer.from_pretrained(out))
+    assert f"from_pretrained('maker/base')\n  base.resize_token_embeddings({size})" in result.out
 
 
 def test_user_text_cannot_close_a_code_block_in_the_card():
