@@ -75,13 +75,15 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(rows if weight.requires_grad else None)
+        # Saving the weight makes autograd reject a change to it before the backward pass.
+        checked = None if has_main_grad(weight) else weight
+        ctx.save_for_backward(rows if weight.requires_grad else None, checked)
         ctx.weight = weight  # a saved-tensor hook would return it without `main_grad`
         return onednn.linear(rows, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (rows,), (needs_input, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        (rows, _), (needs_input, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
         return (
             onednn.linear(gradient, ctx.weight.T) if needs_input else None,
             weight_gradient(ctx.weight, gradient, rows) if needs_weight else None,

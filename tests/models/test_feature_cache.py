@@ -10,6 +10,7 @@ import torch
 from nemo_vlm import VisionConfig, VisionEncoder
 from nemo_vlm.data.batching.pack import DUMMY_PACK, PackedSample, Picture
 from nemo_vlm.models.native.vision.cache import FeatureCache
+from nemo_vlm.parallel.device import onednn
 from tests.support.runs import Run
 
 VISION = VisionConfig(hidden_size=8, patch_size=2, deepstack_layers=(0,))
@@ -61,6 +62,12 @@ def test_a_changed_pixel_size_weight_or_normalisation_misses(tmp_path):
     assert not retrained.check(images(0))
     assert not Cache(tmp_path, vision=replace(VISION, image_mean=(0.4,) * 3)).check(images(0))
     assert Cache(tmp_path, vision=replace(VISION, cpu_offloading=True)).check(images(0))
+
+
+def test_features_from_another_matmul_library_miss(tmp_path, monkeypatch):
+    for is_enabled in False, True:
+        monkeypatch.setattr(onednn, "is_enabled", lambda answer=is_enabled: answer)
+        assert not Cache(tmp_path).check(images(0))
 
 
 def test_a_miss_does_not_wait_for_its_copy_and_serves_before_it_is_written(tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ from nemo_vlm.data.batching.pack import Pack
 from nemo_vlm.models.feature_store import Store
 from nemo_vlm.models.transformers.structure import find_encoders
 from nemo_vlm.nn.quantized import dequantized_values
+from nemo_vlm.parallel.device import onednn
 
 
 class Features:
@@ -103,8 +104,9 @@ class Features:
     def _identity(self, encoder: Any) -> bytes:
         """Returns a hash of everything but the input that affects an encoder's output."""
         if encoder not in self._identities:
-            versions = torch.__version__, transformers.__version__, encoder.device.type
-            described = repr((versions, self._model_config, self.encoders.index(encoder)))
+            versions = torch.__version__, transformers.__version__
+            kernels = encoder.device.type, onednn.is_enabled()
+            described = repr((versions, kernels, self._model_config, self.encoders.index(encoder)))
             digest = hashlib.sha256(described.encode())
             for tensor in (*encoder.parameters(), *encoder.buffers()):
                 # A copy, because FSDP can no longer free memory that NumPy has seen.

@@ -4,6 +4,7 @@ Both libraries are part of torch, but MKL uses AVX-512 only on Intel's processor
 """
 
 import os
+import resource
 from functools import cache
 from pathlib import Path
 
@@ -33,6 +34,20 @@ if is_faster():
         os.environ.setdefault(_variable, "64")
 
 
+def is_enabled() -> bool:
+    """Returns whether this process uses oneDNN for large products.
+
+    It does not under `ulimit -d` or `-v`: oneDNN can crash if it has no memory for a new kernel,
+    where MKL raises an error from which training recovers.
+    """
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
+    return (
+        is_faster()
+        and bool(torch.backends.mkldnn.enabled)
+        and all(limit == resource.RLIM_INFINITY for limit in limits)
+    )
+
+
 def suits(rows: Tensor, weight: Tensor) -> bool:
     """Returns whether oneDNN should compute `rows @ weight.T`."""
     return (
@@ -43,7 +58,7 @@ def suits(rows: Tensor, weight: Tensor) -> bool:
         and weight.numel() >= _MIN_WEIGHT_SIZE
         and (weight.is_contiguous() or weight.T.is_contiguous())
         and not torch.is_autocast_enabled("cpu")
-        and is_faster()
+        and is_enabled()
     )
 
 
@@ -51,4 +66,5 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Computes `F.linear`, with oneDNN if that suits it and autograd is not recording."""
     if torch.is_grad_enabled() or not suits(rows, weight):
         return F.linear(rows, weight, bias)
+    bias = None if bias is None else bias.contiguous()  # oneDNN ignores its strides
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")

@@ -21,6 +21,7 @@ from nemo_vlm.models.feature_store import Store
 from nemo_vlm.models.native.vision.encoder import VisionEncoder
 from nemo_vlm.models.native.vision.patches import cut_patches
 from nemo_vlm.nn.quantized import dequantized_values
+from nemo_vlm.parallel.device import onednn
 from nemo_vlm.parallel.device.meters import matmul_flops
 from nemo_vlm.planning.flops import Grid
 
@@ -158,6 +159,7 @@ class FeatureCache:
             setup.use_compile,
             setup.attention_backend,
             self.together,
+            onednn.is_enabled(),
             torch.__version__,
         )
         digest = hashlib.sha256(repr((settings, self._weight.dtype, kernels)).encode())
