@@ -8,6 +8,7 @@ import transformers
 from nemo_vlm.generation.sampling import SamplingOptions, choose_tokens
 from nemo_vlm.generation.session import Session
 from nemo_vlm.generation.slots import Slots
+from nemo_vlm.models.native.vision import batches
 from tests.support.answers import GREEDY, SAMPLED, answers, transformers_answers
 from tests.support.layouts import tiny_config
 
@@ -38,6 +39,34 @@ from tests.support.layouts import tiny_config
 def test_greedy_answers_match_transformers(tmp_path, family, settings):
     config = tiny_config(tmp_path, family, settings)
     assert answers(config) == transformers_answers(family, config.model.pretrained)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "patches"),
+    [
+        ("qwen3_vl", 60),
+        *(
+            pytest.param(family, 1, marks=pytest.mark.exhaustive)
+            for family in ("qwen2_5_vl", "smolvlm", "gemma4_small")
+        ),
+    ],
+)
+def test_images_encoded_in_several_batches_give_the_same_answers(
+    tmp_path, monkeypatch, family, patches
+):
+    def recording(grids):
+        found = list(split(grids))
+        with (tmp_path / "batches").open("a") as file:
+            print(len(found), file=file)
+        return found
+
+    split = batches._batches
+    monkeypatch.setattr(batches, "_batches", recording)
+    monkeypatch.setattr(batches, "_BATCH_PATCHES", patches)
+    config = tiny_config(tmp_path, family, "data.global_batch_size=9 feature_cache.enabled=false")
+    assert answers(config) == transformers_answers(family, config.model.pretrained)
+    assert max(map(int, (tmp_path / "batches").read_text().split())) > 1
 
 
 @pytest.mark.slow

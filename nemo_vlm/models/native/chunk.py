@@ -16,6 +16,7 @@ from nemo_vlm.data.batching.pack import Pack
 from nemo_vlm.models.interface import ModelOutput, PackLoss, cross_entropy
 from nemo_vlm.models.native.decoder import Decoder
 from nemo_vlm.models.native.stage_io import bundle, sent_shapes, unbundle
+from nemo_vlm.models.native.vision.batches import encode_in_batches
 from nemo_vlm.models.native.vision.cache import FeatureCache
 from nemo_vlm.models.native.vision.encoder import VisionEncoder
 from nemo_vlm.models.native.vision.patches import cut_patches
@@ -104,7 +105,7 @@ class ModelChunk(MegatronModule):
             sample_mask = self._sample_mask(pack)
         if self.vision and len(pack.grids):
             tensors = (
-                self._encode_images(pack)
+                self._encode_images(pack, is_generating=cache is not None)
                 if chunk.is_first
                 else self.vision.encode(tensors, pack.grids)
             )
@@ -158,12 +159,15 @@ class ModelChunk(MegatronModule):
             dist.all_reduce(sample_mask, dist.ReduceOp.MIN, group=group)
         return sample_mask
 
-    def _encode_images(self, pack: Pack) -> list[Tensor]:
+    def _encode_images(self, pack: Pack, is_generating: bool) -> list[Tensor]:
         """Runs the patch embedding and this chunk's vision layers, or reads cached features."""
         assert self.vision is not None
         groups = self.setup.groups
         if self.feature_cache and self.feature_cache.serves(pack):
             return self.feature_cache.features(pack)
+        is_whole = self.vision.finishes and groups.tensor_and_context.size() == 1
+        if is_generating and is_whole and self.setup.device.type == "cpu":
+            return encode_in_batches(self.vision, pack)
         rows = padded_length(pack.patches, groups) // groups.tensor_and_context.size()
         pixels = cut_patches(pack, range(rows), self.model.vision, self.setup.device)
         if not groups.sequence_parallel:
