@@ -73,7 +73,10 @@ def test_deleting_gemma_leaves_no_mention_outside_the_migrations(without_gemma):
 @pytest.mark.parametrize("family", ["composed", *OTHER_FAMILIES])
 def test_other_families_train_after_deleting_gemma(without_gemma, tmp_path, family):
     model = []
-    if family != "composed":
+    if family == "transformers":
+        source = tiny_checkpoint("smolvlm", tmp_path / "source")
+        model = ["model=auto", f"model.pretrained={source}", "model.backend=transformers"]
+    elif family != "composed":
         save = tiny_smolvlm2 if family == "smolvlm2" else partial(tiny_checkpoint, family)
         model = ["model=auto", f"model.pretrained={save(tmp_path / 'source')}"]
     result = run_in(without_gemma, "train", *model, *ONE_STEP, f"run_dir={tmp_path / 'run'}")
