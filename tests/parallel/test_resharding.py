@@ -54,7 +54,7 @@ def test_a_run_continues_in_any_layout(tmp_path, model, common, layouts):
     assert broken == [pytest.approx(row, rel=1e-4) for row in unbroken]
     actual, expected = (read_tensors(tmp_path / name / "hf") for name in ("broken", "unbroken"))
     for name, tensor in expected.items():
-        if name.startswith("connector.") and name.endswith(".k.bias"):
+        if "projector" in name and name.endswith(".k.bias"):
             # Softmax ignores this bias, so only rounding moves it. A real update is 3e-3.
             assert max(actual[name].norm(), tensor.norm()) < 1e-6, name
             continue
