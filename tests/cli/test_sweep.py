@@ -96,6 +96,7 @@ def best(folder):
     return yaml.safe_load((folder / "optimization_results.yaml").read_text())
 
 
+@pytest.mark.exhaustive
 def test_optuna_minimises_the_last_validation_loss_and_never_reuses_a_folder(tmp_path):
     search = (*OPTUNA, "run_dir=s", "optim.lr=tag(log,interval(1e-5,1e-1))", "data.prompt=a, ${b}")
     result, jobs = sweep(tmp_path, *search, "hydra.sweeper.n_trials=3")
@@ -163,6 +164,7 @@ def test_optuna_searches_real_runs(tmp_path):
     assert len(losses) == 2 and best(tmp_path)["best_value"] == min(losses)
 
 
+@pytest.mark.exhaustive
 def test_submitit_runs_a_task_for_each_rank_and_passes_on_a_failure(tmp_path):
     result, jobs = sweep(tmp_path, LOCAL, "trainer.devices=2", f"seed=1,{sweep_job.FAILS}")
     assert result.code == 1, result.err

@@ -69,6 +69,7 @@ def test_a_deep_random_model_raises_no_false_alarm(preset):
     assert result.code == 0 and "scaled-down" in result.out, result.out + result.err
 
 
+@pytest.mark.exhaustive
 def test_near_ties_in_a_router_raise_no_false_alarm(tmp_path):
     folder = tiny_checkpoint("qwen3_vl_moe", tmp_path / "model")
     tensors, random = read_tensors(folder), torch.Generator().manual_seed(0)

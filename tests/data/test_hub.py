@@ -158,6 +158,7 @@ def test_one_of_a_nodes_ranks_downloads(hub, tmp_path):
     assert sum("/resolve/" in path for path in hub.requests) == 2 * len(SHARDS)  # HEAD and GET
 
 
+@pytest.mark.exhaustive
 def test_a_hub_run_matches_local_losses_and_resumes_at_its_commit(hub, tmp_path, monkeypatch):
     folder = write_set(tmp_path / "set", "sharded")
     first = hub.add("org/name", folder)

@@ -85,6 +85,7 @@ def custom_width(part, width, layers):
     return [f"model.{part}.feed_forward.{key}={value}" for key, value in settings.items()]
 
 
+@pytest.mark.exhaustive
 def test_tensor_and_pipeline_parallel_gradients_match_one_process(tmp_path):
     settings = "tp=2 sp pp=2 decoder=[1,2] trainer.max_steps=2 optim.eps=1e-4"
     settings += " data.global_batch_size=6 model.decoder.recompute_granularity=full"

@@ -19,7 +19,7 @@ from tests.support.layouts import tiny_config
     [
         ("qwen2_vl", "data.global_batch_size=9"),
         ("qwen2_5_vl", "data.global_batch_size=1"),
-        ("qwen2_5_vl", "dp=2 pp=2 vpp=2"),
+        pytest.param("qwen2_5_vl", "dp=2 pp=2 vpp=2", marks=pytest.mark.exhaustive),
         ("qwen3_vl", "tp=2 sp pp=2 cp=2"),
         pytest.param("smolvlm", "cp=3", marks=pytest.mark.exhaustive),
         ("qwen3_vl_moe", "dp=2 ep=2 data.global_batch_size=3"),

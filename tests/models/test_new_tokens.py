@@ -120,7 +120,7 @@ def load_as_advised(run, out):
     ("family", "changes", "tokens"),
     [
         ("qwen2_vl", UNTIED, MANY),
-        ("gemma4_small", {}, MANY),
+        exhaustive_case("gemma4_small", {}, MANY),
         exhaustive_case("qwen2_vl", TIED, FEW),
         exhaustive_case("qwen2_5_vl", TIED, MANY),
         exhaustive_case("qwen3_vl", UNTIED, FEW),
@@ -193,15 +193,16 @@ def test_in_half_precision_only_the_new_rows_change(tmp_path, settings):
     ("name", "settings", "tokens"),
     [
         ("gemma4_small", "tp=2 pp=2 sp peft=lora", MANY),
-        exhaustive_case("gemma4_small", "tp=2 peft=lora", ["<turn|>", *MANY]),
-        exhaustive_case("gemma4_small", "dp=2 pp=2 zero peft=lora", MANY),
-        exhaustive_case("gemma4_small", "tp=2", MANY),
-        exhaustive_case("qwen2_vl", f"dp=2 tp=2 zero {FROZEN[0]}", FEW),
-        exhaustive_case("qwen3_vl", f"pp=2 vpp=2 {FROZEN[0]}", MANY),
-        exhaustive_case("smolvlm", "cp=2 peft=lora", MANY),
-        exhaustive_case("mlp", "tp=2 model.freeze=[vision,decoder]", MANY),
+        ("gemma4_small", "tp=2 peft=lora", ["<turn|>", *MANY]),
+        ("gemma4_small", "dp=2 pp=2 zero peft=lora", MANY),
+        ("gemma4_small", "tp=2", MANY),
+        ("qwen2_vl", f"dp=2 tp=2 zero {FROZEN[0]}", FEW),
+        ("qwen3_vl", f"pp=2 vpp=2 {FROZEN[0]}", MANY),
+        ("smolvlm", "cp=2 peft=lora", MANY),
+        ("mlp", "tp=2 model.freeze=[vision,decoder]", MANY),
     ],
 )
+@pytest.mark.exhaustive
 def test_every_layout_has_the_gradients_of_one_process(tmp_path, name, settings, tokens):
     data = Tagged(tmp_path, "smolvlm").data
     overrides = [word for word in model_and_data(name) if not word.startswith("data.train=")]

@@ -68,6 +68,7 @@ def test_compiled_gradients_match_uncompiled(tmp_path, model, settings):
     assert list(Path(compiled_cache(), "compiled").rglob("*.so"))
 
 
+@pytest.mark.exhaustive
 def test_shared_prefixes_give_the_gradients_of_separate_samples(tmp_path):
     record = examples_of("qwen3_vl")[4].record()
     question, answer = record["messages"]

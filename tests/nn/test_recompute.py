@@ -46,7 +46,7 @@ def run(tmp_path_factory):
         pytest.param("qwen2_5_vl", "tp=2", "distributed", marks=pytest.mark.exhaustive),
         pytest.param("qwen2_5_vl", "tp=2", "selective", marks=pytest.mark.exhaustive),
         pytest.param("qwen3_vl", f"tp=2 sp {LORA}", "uniform", marks=pytest.mark.exhaustive),
-        ("qwen3_vl", f"tp=2 sp {LORA}", "selective"),
+        pytest.param("qwen3_vl", f"tp=2 sp {LORA}", "selective", marks=pytest.mark.exhaustive),
         *(
             pytest.param("qwen3_vl", "pp=2 cp=2", mode, marks=pytest.mark.exhaustive)
             for mode in MODES

@@ -128,6 +128,7 @@ def test_no_code_outside_objectives_names_an_objective():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_objectives_state_survives_a_resume_and_a_repeated_step(tmp_path):
     settings = (*REINFORCE, "trainer.max_steps=4", "checkpoint.export=false")
     uninterrupted, broken = (Run(tmp_path / name, *settings, dropout=False) for name in "ab")

@@ -51,33 +51,33 @@ LAYOUTS = {
     "dp=3 zero": "qwen3_vl",
     "dp=2 data.packing=false strategy.overlap_grad_reduce=false": "smolvlm",
     "tp=2": "perceiver",
-    "tp=2 sp": "qwen2_5_vl",
+    "tp=2 sp": None,
     "tp=2 sp strategy.tp_comm_overlap": "qwen2_vl",
-    "tp=4": "qwen3_vl",
+    "tp=4": None,
     "tp=4 sp": None,
     "pp=2": "smolvlm",
-    "pp=2 vpp=2": "qwen3_vl",
+    "pp=2 vpp=2": None,
     "pp=4 vision=[1,3,0,0] decoder=[0,0,1,3]": "qwen3_vl",
-    "pp=3 vision=[0,4,0] decoder=[0,4,0]": "qwen2_5_vl",
+    "pp=3 vision=[0,4,0] decoder=[0,4,0]": None,
     "pp=2 vpp=2 vision=[[2,2],[0,0]] decoder=[[0,1],[2,1]]": "qwen2_5_vl",
-    "cp=2": "qwen2_vl",
+    "cp=2": None,
     "cp=3": "qwen3_vl",
     "dp=2 tp=2 sp zero": "qwen3_vl",
-    "dp=2 pp=2 zero strategy.overlap_param_gather=false": "qwen2_5_vl",
-    "dp=2 pp=2 vpp=2": "perceiver",
-    "pp=3 vpp=2": "qwen2_vl",
+    "dp=2 pp=2 zero strategy.overlap_param_gather=false": None,
+    "dp=2 pp=2 vpp=2": None,
+    "pp=3 vpp=2": None,
     "dp=2 cp=2": None,
     "tp=2 pp=2": None,
-    "tp=2 cp=2": "smolvlm",
-    "pp=2 cp=2 zero": "qwen2_5_vl",
+    "tp=2 cp=2": None,
+    "pp=2 cp=2 zero": None,
     f"tp=2 sp pp=2 vpp=2 cp=2 zero {RECOMPUTE}": "qwen3_vl",
     f"tp=2 {RECOMPUTE} model.vision.distribute_saved_activations "
     "model.decoder.distribute_saved_activations": "qwen3_vl",
     "pp=3 zero vision=[2,2,0] decoder=[0,1,3] model.freeze=[vision]": "qwen3_vl",
     "dp=2 pp=2 model.freeze=[vision,decoder]": "perceiver",
-    f"tp=2 {RECOMPUTE} model.connector.distribute_saved_activations": "perceiver",
+    f"tp=2 {RECOMPUTE} model.connector.distribute_saved_activations": None,
     f"tp=2 sp strategy.tp_comm_overlap {LORA}": None,
-    f"tp=2 sp cp=2 {LORA} {RECOMPUTE}": "qwen3_vl",
+    f"tp=2 sp cp=2 {LORA} {RECOMPUTE}": None,
     f"tp=4 {LORA}": None,
     f"dp=2 pp=2 zero {LORA} {RECOMPUTE}": "qwen3_vl",
 }
@@ -94,7 +94,7 @@ LAYOUTS = {
         )
         for settings, ci_model in LAYOUTS.items()
         for model in MODELS
-        if model == ci_model or "connector.distribute" not in settings  # it needs layers
+        if model == "perceiver" or "connector.distribute" not in settings  # it needs layers
     ],
 )
 def test_a_layout_agrees_with_one_process(tmp_path, settings, model):
@@ -105,9 +105,9 @@ AUX = "model.decoder.moe_aux_loss_coeff=0.5"
 WITH_EXPERTS = ("qwen3_vl_moe", "qwen3_5_moe", "gemma4_moe")
 # As above. Those with `ep` are for the models with experts, whose auxiliary loss is always on.
 NEWER_LAYOUTS = {
-    "dp=2 ep=2": "qwen3_vl_moe",
+    "dp=2 ep=2": None,
     "dp=4 ep=2 zero": None,
-    "tp=2 ep=2": "gemma4_moe",
+    "tp=2 ep=2": None,
     f"tp=2 sp cp=2 ep=4 {RECOMPUTE}": "qwen3_5_moe",
     "dp=2 pp=2 vpp=2 ep=2 zero": "qwen3_vl_moe",
     f"cp=2 ep=2 {LORA}": "gemma4_moe",
@@ -118,7 +118,7 @@ NEWER_LAYOUTS = {
     f"tp=2 pp=2 vpp=2 {SELECTIVE}": None,
     f"tp=2 {SELECTIVE}": "gemma4_small",
     f"cp=3 {SELECTIVE}": "qwen3_5",
-    "pp=2 cp=2": "gemma4",
+    "pp=2 cp=2": None,
     "dp=2 pp=3 model.freeze=[vision]": None,
     f"tp=2 sp {LORA}": None,
 }

@@ -119,7 +119,7 @@ def test_a_stored_run_resumes_with_its_first_command(tmp_path, name):
 
 
 @slow
-@pytest.mark.parametrize("name", ["version-1", *RUNS, exhaustive_case("version-3")])
+@pytest.mark.parametrize("name", ["version-1", *map(exhaustive_case, [*RUNS, "version-3"])])
 def test_a_stored_run_resumes_from_its_config(tmp_path, name):
     assert_resumes(unpack(name, tmp_path), *from_config(tmp_path), "checkpoint.export=false")
 

@@ -82,6 +82,7 @@ def test_the_transformers_backend_augments_a_pdfs_pages(tmp_path, tmp_path_facto
     assert losses("plain", "a.pdf") != expected
 
 
+@pytest.mark.exhaustive
 def test_a_resumed_run_is_identical_and_keeps_its_augmentation(tmp_path):
     whole, parts = (Run(tmp_path / name, AUGMENT, "optim.schedule=constant") for name in "ab")
     whole.finish()

@@ -80,6 +80,7 @@ def test_grpo_starts_at_a_kl_of_0(tmp_path, folder, precision, settings):
     assert first["train/kl"] == 0 < second["train/kl"] and first["train/grad_norm"] > 0
 
 
+@pytest.mark.exhaustive
 def test_grpo_clips_in_later_iterations(tmp_path, folder, precision):
     settings = "objective.beta=0.04 objective.num_iterations=3 trainer.max_steps=1"
     (row,) = train(tmp_path, f"{settings_of(folder, 'grpo', MODEL)} {settings} {half(precision)}")
@@ -194,8 +195,9 @@ def test_generate_reproduces_the_validation_answers(tmp_path, lora_run, precisio
 
 @pytest.mark.parametrize(
     "settings",
-    ["peft=lora peft.rank=3", exhaustive_case("peft=none"), exhaustive_case("peft=none tp=2 pp=2")],
+    ["peft=lora peft.rank=3", "peft=none", "peft=none tp=2 pp=2"],
 )
+@pytest.mark.exhaustive
 def test_a_second_stage_preserves_the_first_stages_update(tmp_path, lora_run, precision, settings):
     """At a learning rate near 0, the second stage must equal the first, in memory and saved."""
     (first, loss), second = lora_run, tmp_path / "second"

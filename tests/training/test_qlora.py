@@ -138,12 +138,13 @@ def test_a_checkpoint_published_in_four_bits_trains_and_exports(tmp_path, option
     ("model", "settings"),
     [
         ("qwen2_5_vl", "tp=2 sp pp=2 peft.parts=[vision,decoder]"),
-        exhaustive_case("qwen3_5_moe", "dp=2 tp=2 ep=2 model.decoder.recompute_granularity=full"),
-        exhaustive_case("qwen3_vl", "tp=4 model.quantize=int8 peft.train_in_full=[connector]"),
-        exhaustive_case("gemma4_small", "tp=2 cp=2"),
-        exhaustive_case("perceiver", "tp=2 sp strategy.tp_comm_overlap=true"),
+        ("qwen3_5_moe", "dp=2 tp=2 ep=2 model.decoder.recompute_granularity=full"),
+        ("qwen3_vl", "tp=4 model.quantize=int8 peft.train_in_full=[connector]"),
+        ("gemma4_small", "tp=2 cp=2"),
+        ("perceiver", "tp=2 sp strategy.tp_comm_overlap=true"),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_layout_agrees_with_one_process(tmp_path, model, settings):
     assert_like_one_process(tiny_config(tmp_path, model, f"{QLORA} {settings}"))
 

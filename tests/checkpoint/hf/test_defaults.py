@@ -33,7 +33,7 @@ from tests.support.runs import exhaustive_case
 pytestmark = pytest.mark.slow
 
 SYSTEM = 'Say "it\'s" {{ 7 * 7 }} %} \\n 😀\n{% endif %} briefly.'
-IN_CI = ("qwen2_5_vl", "smolvlm", "gemma4")
+IN_CI = ("qwen2_5_vl", "smolvlm")
 
 
 def train_one_step(tmp_path, family, *overrides):

@@ -131,7 +131,8 @@ def test_a_third_stage_outlives_a_full_first_and_a_second(tmp_path, start):
     assert stages.check_exports("d", expected)["r"] == 18
 
 
-@pytest.mark.parametrize("start", ["a", pytest.param("a/hf", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("start", ["a", "a/hf"])
+@pytest.mark.exhaustive
 def test_stages_that_were_stored_with_no_copy_are_protected(tmp_path, start):
     stages = Stages(tmp_path, "smolvlm")
     first = (*LORA, "checkpoint.keep_last=1")

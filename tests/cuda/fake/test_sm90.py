@@ -125,7 +125,7 @@ def launches_in(source):
 @pytest.mark.parametrize(
     ("model", "part", "settings", "most_mb"),
     [
-        ("qwen3_vl_2b", "vision", "", 1100),
+        pytest.param("qwen3_vl_2b", "vision", "", 1100, marks=pytest.mark.exhaustive),
         ("qwen3_vl_2b", "decoder", "", 1900),
         pytest.param("qwen3_vl_2b", "decoder", "peft=lora", 1800, marks=pytest.mark.exhaustive),
         ("qwen3_vl_2b", "vision", "model.vision.fp8=true", 2200),

@@ -130,7 +130,7 @@ def step(folder, model, settings="", rank=0, samples=2):
         pytest.param("gemma4_e2b", "", marks=pytest.mark.exhaustive),
         ("gemma4_26b_a4b", "model.freeze=[vision]"),
         ("smolvlm_256m", ""),
-        ("smolvlm2_256m", "peft=lora"),
+        pytest.param("smolvlm2_256m", "peft=lora", marks=pytest.mark.exhaustive),
         ("perceiver_tiny", ""),
     ],
 )
@@ -169,7 +169,7 @@ def test_each_objective_synchronizes_once_per_step(tmp_path, settings):
         ("qwen3_vl_2b", ""),
         pytest.param("qwen3_5_0_8b", "model.freeze=[vision]", marks=pytest.mark.exhaustive),
         pytest.param("gemma4_e2b", "peft=lora", marks=pytest.mark.exhaustive),
-        ("smolvlm_256m", "tp=3"),
+        pytest.param("smolvlm_256m", "tp=3", marks=pytest.mark.exhaustive),
     ],
 )
 def test_grpo_synchronizes_once_per_token_and_can_be_captured(tmp_path, model, settings):

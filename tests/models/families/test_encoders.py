@@ -199,7 +199,6 @@ def with_encoder(name):
 
 
 LORA = "peft=lora peft.rank=3 peft.parts=[vision,connector,decoder]"
-EXHAUSTIVE = pytest.mark.exhaustive
 
 
 @pytest.mark.slow
@@ -207,14 +206,15 @@ EXHAUSTIVE = pytest.mark.exhaustive
     ("name", "settings"),
     [
         ("dinov2_registers", "tp=2 sp pp=2 vision=[1,3] decoder=[0,4]"),
-        pytest.param("dinov2_registers", "cp=3", marks=EXHAUSTIVE),
-        pytest.param("dinov2", "tp=2 model.vision.recompute_granularity=full", marks=EXHAUSTIVE),
-        pytest.param("clip", "tp=2 sp cp=2", marks=EXHAUSTIVE),
-        pytest.param("clip", "dp=2 zero", marks=EXHAUSTIVE),
-        pytest.param("vit", f"pp=2 vision=[2,2] decoder=[0,4] {LORA}", marks=EXHAUSTIVE),
-        pytest.param("naflex", "cp=2", marks=EXHAUSTIVE),
+        ("dinov2_registers", "cp=3"),
+        ("dinov2", "tp=2 model.vision.recompute_granularity=full"),
+        ("clip", "tp=2 sp cp=2"),
+        ("clip", "dp=2 zero"),
+        ("vit", f"pp=2 vision=[2,2] decoder=[0,4] {LORA}"),
+        ("naflex", "cp=2"),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_layout_agrees_with_one_process(tmp_path, name, settings):
     assert_like_one_process(make_config(tmp_path, *with_encoder(name), *layout(settings)))
 

@@ -37,9 +37,9 @@ def case(family, decoder, packing, name, *marks):
     ("family", "decoder", "packing"),
     [
         *(case(family, {}, True, "packed") for family in FAMILIES + NEWER),
-        case("qwen2_vl", WINDOWS | LINEAR, True, "sliding-linear"),
+        case("qwen2_vl", WINDOWS | LINEAR, True, "sliding-linear", pytest.mark.exhaustive),
         case("qwen2_5_vl", WINDOWS | YARN, False, "sliding-yarn-unpacked"),
-        case("qwen3_vl", YARN, False, "yarn-unpacked"),
+        case("qwen3_vl", YARN, False, "yarn-unpacked", pytest.mark.exhaustive),
         case("smolvlm", LLAMA3, False, "llama3-unpacked"),
         case("qwen2_vl", {}, False, "unpacked", pytest.mark.exhaustive),
         case("qwen2_5_vl", WINDOWS, True, "sliding", pytest.mark.exhaustive),

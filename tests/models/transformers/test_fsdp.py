@@ -32,7 +32,9 @@ RECOMPUTE = "model.decoder.recompute_granularity=full model.vision.recompute_gra
     ("model_type", "settings"),
     [
         ("llava", ""),
-        ("mllama", f"peft=lora peft.train_in_full=[connector] {RECOMPUTE}"),
+        pytest.param(
+            "mllama", f"peft=lora peft.train_in_full=[connector] {RECOMPUTE}", marks=exhaustive
+        ),
         pytest.param("gemma3", f"{RECOMPUTE} data.global_batch_size=2", marks=exhaustive),
         pytest.param("llava", "model.freeze=[vision,decoder] optim.offload=true", marks=exhaustive),
         pytest.param("deepseek_ocr2", "peft=lora", marks=exhaustive),

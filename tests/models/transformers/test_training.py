@@ -42,7 +42,9 @@ def with_first_adapter(model_type, checkpoint, folder, *settings):
     ("model_type", "settings"),
     [
         ("gemma3", "peft.parts=[vision,decoder] peft.train_in_full=[connector]"),
-        ("aria", "model.decoder.recompute_granularity=full"),  # it has experts
+        pytest.param(
+            "aria", "model.decoder.recompute_granularity=full", marks=exhaustive
+        ),  # it has experts
         pytest.param("mllama", "peft.modules=[q,v]", marks=exhaustive),
         pytest.param("florence2", "", marks=exhaustive),
         pytest.param("llava", "peft.parts=[vision] peft.train_in_full=[decoder]", marks=exhaustive),
@@ -110,6 +112,7 @@ def test_half_precision_is_as_close_to_fp32_as_transformers_own(precision, dtype
     np.testing.assert_allclose(ours, exact, rtol=2 * rounding)
 
 
+@pytest.mark.exhaustive
 def test_data_parallel_ranks_with_text_only_packs_match_transformers(tiny, tmp_path):
     settings = "trainer.devices=3", "strategy.use_distributed_optimizer=true", "data.pack_length=30"
     recompute = [f"model.{part}.recompute_granularity=full" for part in ("vision", "decoder")]

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.slow
     [
         (2, "writing", [2]),
         (1, "before the rename", [2]),
-        (1, "deleting", [4]),
+        exhaustive_case(1, "deleting", [4]),
         exhaustive_case(1, "writing", [2]),
         exhaustive_case(1, "before pruning", [2, 4]),
         exhaustive_case(2, "before the rename", [2]),
@@ -52,7 +52,8 @@ def test_a_run_killed_during_a_save_resumes_bit_for_bit(
     assert not [name for name in run.checkpoints if name.startswith(".")]
 
 
-@pytest.mark.parametrize("devices", [1, exhaustive_case(2)])
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.exhaustive
 def test_a_run_killed_at_random_moments_resumes_bit_for_bit(tmp_path, uninterrupted, devices):
     run = Run(tmp_path, "checkpoint.every_n_steps=1", "data.num_workers=1", devices=devices)
     rng = random.Random(devices)

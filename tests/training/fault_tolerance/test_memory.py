@@ -71,6 +71,7 @@ def test_one_process_retries_in_place_and_keeps_the_measures_on_resume(
     assert len(json.loads((run.path / "run.json").read_text())["starts"]) == 2
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_restart_when_only_one_runs_out_of_memory(tmp_path, assert_like_uncapped):
     run = wide(tmp_path, devices=2)
     result = run.finish(inject_fault("CapMemory", step=1, rank=1, mb=130))
