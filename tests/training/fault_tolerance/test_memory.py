@@ -32,17 +32,17 @@ def wide(folder, *overrides, **options):
     return Run(folder, *WIDE, *overrides, dropout=False, **options)
 
 
+def assert_same_losses(run, uncapped):
+    for metric in "train/loss", "train/grad_norm", "val/loss":
+        actual, expected = (list(filter(None, r.column(metric))) for r in (run, uncapped))
+        assert actual == pytest.approx(expected, rel=1e-4)
+
+
 @pytest.fixture(scope="module")
 def assert_like_uncapped(tmp_path_factory):
     uncapped = wide(tmp_path_factory.mktemp("uncapped"))
     uncapped.finish()
-
-    def check(run):
-        for metric in "train/loss", "train/grad_norm", "val/loss":
-            actual, expected = (list(filter(None, r.column(metric))) for r in (run, uncapped))
-            assert actual == pytest.approx(expected, rel=1e-4)
-
-    return check
+    return lambda run: assert_same_losses(run, uncapped)
 
 
 def test_the_plan_chooses_settings_that_fit(tmp_path, assert_like_uncapped):
@@ -55,17 +55,19 @@ def test_the_plan_chooses_settings_that_fit(tmp_path, assert_like_uncapped):
     assert "ran out of memory" in wide(tmp_path / "plain", cap, "trainer.max_steps=1").finish().err
 
 
-def test_one_process_retries_in_place_and_keeps_the_measures_on_resume(
-    tmp_path, assert_like_uncapped
-):
-    run = wide(tmp_path, "memory.fit=false", "data.num_workers=1")
+def test_one_process_retries_in_place_and_keeps_the_measures_on_resume(tmp_path):
+    # A sample takes over 135 MB, or up to 80 with recompute. The cap is far from both, because the
+    # heap's fragmentation depends on the tests that ran before.
+    deep, cap = "model.decoder.num_layers=18", {"mb": 110, "onednn": False}
+    (uncapped := wide(tmp_path / "uncapped", deep)).finish()
+    run = wide(tmp_path / "capped", deep, "memory.fit=false", "data.num_workers=1")
     stop = inject_fault("Signal", step=2, name="SIGTERM", to="rank")
-    first = run.attempt(inject_fault("CapMemory", step=1, mb=45, onednn=False), stop)
+    first = run.attempt(inject_fault("CapMemory", step=1, **cap), stop)
     assert first.code == 143 and first.err.count("Warning") == 1, first.err
     assert "Step 1 ran out of memory" in first.err and "full recompute" in first.err
-    second = run.finish(inject_fault("CapMemory", step=3, mb=45, onednn=False))
+    second = run.finish(inject_fault("CapMemory", step=3, **cap))
     assert "since it ran out" in second.out and "Warning" not in second.err
-    assert_like_uncapped(run)
+    assert_same_losses(run, uncapped)
     counts = set(run.column("perf/out_of_memory"))
     assert len(counts) == 1 and min(counts) > 1
     assert len(json.loads((run.path / "run.json").read_text())["starts"]) == 2
