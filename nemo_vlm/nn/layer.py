@@ -2,6 +2,7 @@
 
 import weakref
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -54,6 +55,9 @@ class Layer(nn.Module):
         setup: The run's process groups, dtype and options.
         context_width: The width of the inputs to cross-attend to. None means no cross-attention.
     """
+
+    # megatron-core 0.21's schedules ask each decoder layer whether Transformer Engine captures it.
+    config = SimpleNamespace(cuda_graph_impl="none")
 
     def __init__(
         self, stack: StackConfig, index: int, setup: ModelSetup, context_width: int | None = None
