@@ -54,19 +54,16 @@ IN_CI = {
     ("grpo", "qwen3_5_moe", "dp=2 pp=2 ep=2 zero"),
     ("distill", "qwen2_5_vl", "tp=2 sp pp=2"),
 }
-EVERY = (
-    {
-        ("grpo kl", "qwen2_vl", "tp=2 cp=2"),
-        ("grpo dapo", "smolvlm", "dp=2 pp=2"),
-        ("distill own", "smolvlm", "dp=2 cp=2"),
-    }
-    | {
-        (objective, "qwen3_vl", settings)
-        for objective in OBJECTIVES
-        for settings in ("dp=3 zero", "tp=2 sp pp=2 vpp=2 cp=2")
-    }
-    | {(objective, "gemma4_small", "tp=2 cp=2") for objective in ("dpo", "kto", "grpo once")}
-)
+EVERY = {
+    (objective, "qwen3_vl", settings)
+    for objective in OBJECTIVES
+    for settings in ("dp=3 zero", "tp=2 sp pp=2 vpp=2 cp=2")
+} | {(objective, "gemma4_small", "tp=2 cp=2") for objective in ("dpo", "kto", "grpo once")}
+EVERY |= {
+    ("grpo kl", "qwen2_vl", "tp=2 cp=2"),
+    ("grpo dapo", "smolvlm", "dp=2 pp=2"),
+    ("distill own", "smolvlm", "dp=2 cp=2"),
+}
 EVERY |= {
     (objective, model, "tp=2")
     for objective in ("kto lora", "orpo")

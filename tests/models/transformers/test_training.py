@@ -42,9 +42,8 @@ def with_first_adapter(model_type, checkpoint, folder, *settings):
     ("model_type", "settings"),
     [
         ("gemma3", "peft.parts=[vision,decoder] peft.train_in_full=[connector]"),
-        pytest.param(
-            "aria", "model.decoder.recompute_granularity=full", marks=exhaustive
-        ),  # it has experts
+        # Aria has experts.
+        pytest.param("aria", "model.decoder.recompute_granularity=full", marks=exhaustive),
         pytest.param("mllama", "peft.modules=[q,v]", marks=exhaustive),
         pytest.param("florence2", "", marks=exhaustive),
         pytest.param("llava", "peft.parts=[vision] peft.train_in_full=[decoder]", marks=exhaustive),
