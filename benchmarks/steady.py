@@ -83,7 +83,7 @@ def measure(steps: int, overrides: list[str]) -> dict[str, Any]:
         rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
         return json.loads(out.read_text()) | {
             "megabytes": sum(file.stat().st_size for file in files) / 1e6,
-            "step_s": [row["perf/step_s"] for row in rows],
+            "step_s": [row["perf/step_s"] for row in rows if row["step"]],  # step 0 only validates
         }
 
 

@@ -137,3 +137,12 @@ def test_the_decoding_benchmark_runs_the_current_loop():
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "| 256 | 2000 |" in result.stdout
+
+
+@pytest.mark.exhaustive
+def test_the_leak_benchmark_reads_a_run_that_validates_before_training():
+    command = [sys.executable, BENCHMARKS / "steady.py", "memory", "--steps=20", "logger=none"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    step, mebibytes, files = result.stdout.splitlines()[-1].split()
+    assert step == "20" and float(mebibytes) > 0 and int(files) > 0
