@@ -94,6 +94,7 @@ _OTHERS = {
     "frozen": "model.freeze=[vision]",
     "bf16": "trainer.precision=bf16-mixed",
     "unpacked": "data.packing=false",
+    "compiled": "model.compile=true",
     "vocabulary": "model.decoder.vocab_size=131072",  # so that the loss is taken in chunks
     "grouped": "data.group_by_media=true data.global_batch_size=4",
 }
@@ -117,6 +118,7 @@ CASES = (
     *("qwen3.5", "qwen3.5 selective cp=2", "gemma", "gemma pp=2 full"),
     *("vocabulary", "vocabulary lora", "vocabulary qwen2 dp=2 distributed"),
     *("lora nf4", "lora int8 tp=2", "experts lora nf4 full", "moments"),
+    *("qwen3 bf16", "qwen3 bf16 compiled"),
 )
 BOUNDED = ("grouped",)  # the estimate takes no credit for shared images: it need only not be low
 
