@@ -1,6 +1,7 @@
 """Does the tutorial's export, scored by transformers alone, have the loss that we give its run?
 
-    python benchmarks/export_loss.py runs/receipts receipts/held_out.csv OUT
+    python examples/draw_receipts.py images
+    python benchmarks/export_loss.py runs/receipts images/held_out.csv OUT
 
 It exports with `dtype=auto` and with `dtype=bfloat16`, and computes in float32 with both, so that
 only the stored weights differ. It fails if the first is more than 1% from the run.
