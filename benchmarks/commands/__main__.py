@@ -3,7 +3,8 @@
     python -m benchmarks.commands [--only generate export] [--scales 1] [--repeats 3]
 
 Each runs on a small input and on one ten times as large, with an empty cache_dir. The first call
-makes the inputs, which take 6 GB. Exits with 1 if a peer gives another answer.
+makes the inputs, which take 6 GB. Exits with 1 if a single question gets another answer than
+transformers gives. The other outputs are not compared.
 """
 
 import argparse
