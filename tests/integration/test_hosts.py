@@ -80,7 +80,7 @@ def test_a_cut_link_stops_both_hosts_and_loses_nothing(
     nodes = start(hosts, run, inject_fault("Pause", **place) if moment == "step" else pause)
     nodes[0].wait_until(flag.exists)
     hosts[1].ip("link set cluster0 down")
-    deadline = time.monotonic() + TIMEOUT + 10  # the processes need a moment to exit
+    deadline = time.monotonic() + TIMEOUT
     if not background:  # a background writer stays paused, and leaves half a checkpoint
         flag.unlink()
     for node in nodes:

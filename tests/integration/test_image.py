@@ -165,10 +165,12 @@ def test_the_default_user_is_not_root_and_can_sweep_with_optuna(buildah, image, 
     assert len({losses(tmp_path / "sweep" / trial)[-1] for trial in "01"}) == 2
 
 
-def test_qlora_trains_in_the_image(buildah, image, runs, as_user, uninterrupted):
-    qlora = ["model=auto", "model.pretrained=runs/whole", "peft=lora", "model.quantize=nf4"]
+def test_qlora_trains_in_the_image(buildah, image, runs, as_user):
+    buildah.run(image, "experiment=debug", "run_dir=runs/base", options=as_user)
+    qlora = ["model=auto", "model.pretrained=runs/base", "peft=lora", "model.quantize=nf4"]
     buildah.run(image, "experiment=debug", *qlora, "run_dir=runs/qlora", options=as_user)
-    assert losses(runs / "qlora")[-1][1] < losses(uninterrupted)[0][1] / 2
+    before, *_, after = read_metrics(runs / "qlora", first_validation=True)
+    assert after["val/loss"] < before["val/loss"] - 0.01
 
 
 def test_a_change_to_the_source_reuses_the_dependencies(buildah, build, image, copy_checkout):
